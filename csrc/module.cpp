@@ -1,0 +1,171 @@
+// The Python binding. Arguments are checked here or in the constructors called here, before any kernel runs.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "pass.h"
+#include "top.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace draftwood {
+namespace {
+
+template <class Element>
+using Rows = nb::ndarray<const Element, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+template <class Element>
+using Result = nb::ndarray<nb::numpy, Element, nb::ndim<2>>;
+using Indices = std::vector<int32_t>;
+
+// Best first.
+std::vector<const Kernels*> usable_kernels() {
+  std::vector<const Kernels*> usable;
+#ifdef DRAFTWOOD_X86
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512dq")) {
+    usable.push_back(&avx512_kernels);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2_kernels);
+#endif
+  usable.push_back(&portable_kernels);
+  return usable;
+}
+
+template <class Element>
+Result<Element> to_numpy(std::unique_ptr<Element[]> data, size_t rows, size_t columns) {
+  nb::capsule owner(data.get(), [](void* held) noexcept { delete[] static_cast<Element*>(held); });
+  return Result<Element>(data.release(), {rows, columns}, owner);
+}
+
+class Runtime {
+ public:
+  Runtime(const std::string& instructions, int threads) : threads_(threads) {
+    require(threads > 0 && threads <= 1024, "thread count out of range");
+    for (const Kernels* kernels : usable_kernels()) {
+      if (instructions == kernels->name) kernels_ = kernels;
+    }
+    require(kernels_ != nullptr, "this processor lacks those instructions");
+  }
+
+  int threads() const { return Pool::shared(threads_).threads(); }
+
+  std::shared_ptr<Matrix> matrix(Rows<uint8_t> bytes, Format format, std::vector<float> bias, bool quantize) {
+    const size_t element = format == Format::f32 ? 4 : 2;
+    require(bytes.shape(1) % element == 0 && bytes.shape(0) < (1 << 26) && bytes.shape(1) < (1 << 26), "bad matrix shape");
+    require(reinterpret_cast<uintptr_t>(bytes.data()) % element == 0, "misaligned matrix");
+    Turn turn(threads_);
+    return std::make_shared<Matrix>(bytes.data(), format, bytes.shape(0), bytes.shape(1) / element, std::move(bias), quantize,
+                                    arena_, turn.pool);
+  }
+
+  std::vector<Result<float>> run(const Program& program, const std::vector<Rows<float>>& inputs, const Span* span,
+                                 const Cache* cache, const Rotary* rotary) {
+    require(inputs.size() == program.inputs.size() && (span || !inputs.empty()), "wrong number of inputs");
+    const size_t rows = span ? span->tokens.size() : inputs[0].shape(0);
+    std::vector<std::unique_ptr<float[]>> outputs;
+    std::vector<std::pair<size_t, size_t>> shapes;
+    {
+      Turn turn(threads_);
+      Pass pass(program, int(std::min<size_t>(rows, INT32_MAX)), span, cache, rotary, *kernels_, turn.pool, workspace_);
+      for (size_t i = 0; i < inputs.size(); i++) {
+        const size_t width = pass.width(program.inputs[i]);
+        require(inputs[i].shape(0) == rows && inputs[i].shape(1) == width, "an input has the wrong shape");
+        for (size_t row = 0; row < rows; row++) std::copy_n(inputs[i].data() + row * width, width, pass.row(program.inputs[i], row));
+      }
+      pass.run();
+      for (int value : program.outputs) {
+        const auto [count, width] = shapes.emplace_back(pass.rows(value), pass.width(value));
+        float* out = outputs.emplace_back(new float[count * width]).get();
+        for (size_t row = 0; row < count; row++) std::copy_n(pass.row(value, row), width, out + row * width);
+      }
+    }
+    std::vector<Result<float>> results;
+    for (size_t i = 0; i < outputs.size(); i++) results.push_back(to_numpy(std::move(outputs[i]), shapes[i].first, shapes[i].second));
+    return results;
+  }
+
+  void copy(const Cache& cache, const Indices& sources, const Indices& targets) {
+    require(sources.size() == targets.size(), "sources and targets differ in length");
+    Turn turn(threads_);
+    cache.copy(sources.data(), targets.data(), sources.size(), turn.pool);
+  }
+
+  std::pair<Result<int64_t>, Result<float>> top(Rows<float> logits, size_t width, size_t count) {
+    require(count > 0 && count <= width && width <= logits.shape(1) && width < (1 << 26), "count or width out of range");
+    require(logits.shape(0) < (1 << 20), "too many rows");
+    const size_t rows = logits.shape(0);
+    std::unique_ptr<int64_t[]> tokens(new int64_t[rows * count]);
+    std::unique_ptr<float[]> logprobs(new float[rows * count]);
+    {
+      Turn turn(threads_);
+      std::vector<float> peaks(turn.pool.threads() * blocks(width));
+      std::vector<std::pair<float, int>> heaps(turn.pool.threads() * count);
+      turn.pool.run(int(rows), [&](size_t row, size_t thread) {
+        top_logprobs(*kernels_, logits.data() + row * logits.shape(1), width, count, &peaks[thread * blocks(width)],
+                     &heaps[thread * count], &tokens[row * count], &logprobs[row * count]);
+      });
+    }
+    return {to_numpy(std::move(tokens), rows, count), to_numpy(std::move(logprobs), rows, count)};
+  }
+
+ private:
+  // Trades the GIL for the pool.
+  struct Turn {
+    explicit Turn(int threads) : pool(Pool::shared(threads)), lock(pool.turn) {}
+    Pool& pool;
+    nb::gil_scoped_release released;
+    std::lock_guard<std::mutex> lock;
+  };
+
+  const Kernels* kernels_ = nullptr;
+  const int threads_;
+  Arena arena_;
+  Workspace workspace_;
+};
+
+}  // namespace
+}  // namespace draftwood
+
+NB_MODULE(_native, module) {
+  using namespace draftwood;
+  nb::set_leak_warnings(false);  // a model that lives until exit is no leak
+  module.attr("PAGE_SIZE") = kBlock;
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  nb::enum_<Format>(module, "Format").value("bfloat16", Format::bf16).value("float16", Format::f16).value("float32", Format::f32);
+  nb::class_<Matrix>(module, "Matrix");
+  nb::class_<Cache>(module, "Cache").def(nb::init<int, int, int, int>());
+  nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float>());
+  nb::class_<Span>(module, "Span")
+      .def(nb::init<Indices, Indices, Indices, Indices, Indices, Indices, Indices, Indices, Indices, Indices>(), "tokens"_a,
+           "positions"_a, "cells"_a, "leads"_a, "branch_offsets"_a, "branches"_a, "row_offsets"_a, "page_offsets"_a, "pages"_a,
+           "wanted"_a);
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<>())
+      .def("input", &Program::input)
+      .def("embed", &Program::embed)
+      .def("norm", &Program::norm)
+      .def("linear", &Program::linear)
+      .def("add", &Program::add)
+      .def("swiglu", &Program::swiglu)
+      .def("concat", &Program::concat)
+      .def("select", &Program::select)
+      .def("store", &Program::store)
+      .def("attend", &Program::attend)
+      .def("finish", &Program::finish);
+  nb::class_<Runtime>(module, "Runtime")
+      .def(nb::init<const std::string&, int>())
+      .def_prop_ro("threads", &Runtime::threads)
+      .def("matrix", &Runtime::matrix)
+      .def("run", &Runtime::run, "program"_a, "inputs"_a, "span"_a.none() = nb::none(), "cache"_a.none() = nb::none(),
+           "rotary"_a.none() = nb::none())
+      .def("copy", &Runtime::copy)
+      .def("top", &Runtime::top);
+}

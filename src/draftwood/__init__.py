@@ -1,0 +1,26 @@
+"""Faster generation for Hugging Face language models, with the same output. Only these names are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from draftwood.core.errors import DraftwoodError, DraftwoodWarning
+from draftwood.core.params import SamplingParams
+
+if TYPE_CHECKING:
+    from draftwood.llm.api import LLM
+    from draftwood.llm.generation import Output
+
+__all__ = ["LLM", "DraftwoodError", "DraftwoodWarning", "Output", "SamplingParams"]
+
+# Imported on first use: PyTorch takes seconds, and `draftwood --help` should not.
+_LAZY = {"LLM": "llm.api", "Output": "llm.generation"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'draftwood' has no attribute {name!r}")
+    return getattr(import_module(f"draftwood.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from draftwood.cli import main
+
+main()

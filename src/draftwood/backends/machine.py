@@ -1,0 +1,73 @@
+"""What this process may really use: a container often shows more cores and memory than it is allowed."""
+
+import math
+import os
+import platform
+from pathlib import Path
+
+import psutil
+
+from draftwood.core.errors import DraftwoodError
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+MAX_THREADS = 1024
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _control_groups(controller: str) -> list[Path]:
+    """This process's groups and their ancestors, in both of Linux's layouts. Any of them may set a limit."""
+    folders = []
+    for line in _words(_MEMBERSHIP):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            folders += [_CGROUPS / controllers / level for level in (own, *own.parents)]
+    return folders
+
+
+def _physical_cores() -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or 1
+    # Two threads of one core share its vector units, so the second adds only contention.
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({tuple(_words(Path(siblings.format(cpu)))) or cpu for cpu in os.sched_getaffinity(0)})
+
+
+def usable_cores() -> int:
+    if setting := os.environ.get("DRAFTWOOD_THREADS"):
+        if not setting.isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
+            raise DraftwoodError(f"DRAFTWOOD_THREADS must be a whole number from 1 to {MAX_THREADS}, not {setting!r}.")
+        return int(setting)
+    cores = _physical_cores()
+    for group in _control_groups("cpu"):
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0].isdecimal():
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return max(1, cores)
+
+
+def free_memory() -> int:
+    free = int(psutil.virtual_memory().available)
+    for group in _control_groups("memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if limit and limit[0].isdecimal():
+            words = _words(group / "memory.stat")
+            usage = dict(zip(words[::2], words[1::2], strict=False))  # cached files give way, so they do not count
+            free = min(free, int(limit[0]) - int(usage.get("anon") or usage.get("total_rss") or 0))
+    return free
+
+
+def processor_name() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())

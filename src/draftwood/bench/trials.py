@@ -1,0 +1,143 @@
+"""Running methods side by side.
+
+A machine's speed drifts within seconds, so the methods take turns round by round on the same prompts.
+Everything after the first token is timed, the drafter's reading of the prompt included.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from draftwood.bench.prompts import Prompt
+from draftwood.bench.replay import ReplayedRequest, ReplayEngine
+from draftwood.core.arrays import Floats
+from draftwood.core.errors import DraftwoodError
+from draftwood.core.pages import pages_for
+from draftwood.core.params import SamplingParams, with_defaults
+from draftwood.engine.loop import STAGES, Engine, Step
+from draftwood.engine.request import Request
+from draftwood.llm.loaded import Loaded, Source
+from draftwood.methods.plain import Plain
+
+BASELINE = "plain"
+_TREE_CELLS = 1024
+
+
+@dataclass(frozen=True)
+class Case:
+    tokens: list[int]
+    category: str
+
+    @classmethod
+    def encode(cls, prompt: Prompt, source: Source, raw: bool, template_options: Mapping[str, Any]) -> "Case":
+        try:
+            return cls(source.prompt(prompt.messages, raw, template_options), prompt.category)
+        except DraftwoodError as error:
+            raise DraftwoodError(f"{prompt.where}: {error}") from error
+
+
+@dataclass
+class Trial:
+    """One method on one batch of prompts."""
+
+    method: str
+    batch: int
+    prompts: list[int]  # indices into the prompt file
+    category: str
+    tokens: int = 0  # after each request's first
+    rounds: int = 0  # summed over requests
+    passes: int = 0
+    rows: int = 0
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
+    differing: list[int] = field(default_factory=list)  # prompts whose output is not plain decoding's
+
+    def add(self, step: Step, simulated: bool) -> None:
+        if step.round is None:
+            return
+        rows = sum(map(len, step.trees))
+        self.tokens += sum(map(len, step.paths))
+        self.rounds += len(step.paths)
+        self.passes += 1
+        self.rows += rows
+        spent = step.seconds
+        if simulated:
+            spent = {
+                "draft": step.round.drafted_seconds(),
+                "verify": float(step.round.verify_seconds(rows - len(step.trees))),
+            }
+        for stage, seconds in spent.items():
+            self.seconds[stage] += seconds
+
+
+@dataclass(frozen=True)
+class _Lane:
+    engine: Engine
+    requests: list[Request]
+    trial: Trial
+
+
+class Benchmark:
+    def __init__(self, loaded: Loaded, cases: Sequence[Case], params: SamplingParams, simulated: bool) -> None:
+        self._loaded, self._cases, self._simulated = loaded, cases, simulated
+        self._params = with_defaults(params, loaded.source.defaults)
+        self._recorded: dict[int, Request] = {}
+        self._features: dict[int, Floats] = {}  # of the batch at hand
+
+    def run(self, engines: Mapping[str, Engine], batch: int, advance: Callable[[int], None]) -> list[Trial]:
+        """Every case under every method, `batch` at a time. `engines` includes the baseline."""
+        if self._simulated:
+            engines = {
+                name: ReplayEngine(each.target, each.cache, each.drafter, each.method, self._loaded.costs(), batch)
+                for name, each in engines.items()
+            }
+        trials = []
+        for first in range(0, len(self._cases), batch):
+            # The last batch is filled from the start, so that every batch has the size it claims.
+            prompts = [index % len(self._cases) for index in range(first, first + batch)]
+            category = self._cases[first].category if batch == 1 else "mixed"
+            self._features.clear()
+            lanes = {
+                name: _Lane(
+                    engine, [self._request(index, engine) for index in prompts], Trial(name, batch, prompts, category)
+                )
+                for name, engine in engines.items()
+            }
+            self._race(list(lanes.values()), turn=first // batch)
+            for lane in lanes.values():
+                pairs = zip(prompts, lane.requests, lanes[BASELINE].requests, strict=True)
+                lane.trial.differing = [index for index, ours, plain in pairs if ours.tokens != plain.tokens]
+                trials.append(lane.trial)
+            advance(min(batch, len(self._cases) - first))
+        return trials
+
+    def _request(self, index: int, engine: Engine) -> Request:
+        if not self._simulated:
+            return self._loaded.generation(self._cases[index].tokens, self._params).request
+        if not self._recorded:
+            self._record()
+        if engine.drafter.taps and index not in self._features:
+            self._features[index] = engine.target.backend.to_host(engine.features(self._recorded[index].tokens[:-1]))
+        return ReplayedRequest(self._recorded[index], self._params, self._features.get(index))
+
+    def _record(self) -> None:
+        engine = self._loaded.engine(Plain())
+        for index, case in enumerate(self._cases):
+            self._recorded[index] = self._loaded.generation(case.tokens, self._params).request
+            engine.add(self._recorded[index])
+        while engine.busy:
+            engine.step()
+
+    def _race(self, lanes: list[_Lane], turn: int) -> None:
+        """Always step the lane that is furthest behind. Lanes that the cache cannot hold wait for a later wave."""
+        lanes = lanes[turn % len(lanes) :] + lanes[: turn % len(lanes)]
+        pages = sum(pages_for(request.max_length) + 1 for request in lanes[0].requests)
+        pool = self._loaded.cache.pool
+        together = max(1, (pool.capacity - len(lanes[0].requests) * pages_for(_TREE_CELLS)) // pages)
+        for start in range(0, len(lanes), together):
+            wave = lanes[start : start + together]
+            for lane in wave:
+                for request in lane.requests:
+                    lane.engine.add(request)
+            while running := [lane for lane in wave if lane.engine.busy]:
+                lane = min(running, key=lambda each: each.trial.tokens)
+                lane.trial.add(lane.engine.step(prefill_first=True), self._simulated)

@@ -1,0 +1,58 @@
+"""The `draftwood` command. Commands import the heavy layers only when they run."""
+
+import logging
+import os
+import sys
+import warnings
+
+import typer
+
+from draftwood.cli import bench, chat, generate, profile
+from draftwood.cli.terminal import say
+from draftwood.core.errors import DraftwoodError, DraftwoodWarning
+
+app = typer.Typer(
+    help="Faster generation for Hugging Face language models, with the same output.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (generate.generate, chat.chat, bench.bench, profile.profile):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    warnings.simplefilter("always", DraftwoodWarning)
+    warnings.showwarning = lambda message, *_: say(f"warning: {message}")
+    log = logging.getLogger("draftwood")
+    log.setLevel(logging.INFO)
+    log.addHandler(logging.StreamHandler())
+    sys.exit(_run(sys.argv[1:] or ["--help"]))
+
+
+def _run(arguments: list[str]) -> int:
+    try:
+        status = app(arguments, prog_name="draftwood", standalone_mode=False)
+        sys.stdout.flush()
+        return int(status or 0)
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        return 1
+    except DraftwoodError as error:
+        say(f"error: {error}")
+    except MemoryError:
+        say("error: Out of memory. Free some, or use a smaller model or a shorter prompt.")
+    except OSError as error:
+        say(f"error: {error}.")
+    except Exception as error:
+        # Typer's usage errors have no public base class.
+        if not hasattr(error, "format_message"):
+            raise
+        where = getattr(getattr(error, "ctx", None), "command_path", "draftwood")
+        say(f"error: {error.format_message().rstrip('.')}. See `{where} --help`.")
+        return 2
+    return 1

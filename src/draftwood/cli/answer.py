@@ -1,0 +1,22 @@
+"""Showing one answer."""
+
+from typing import TYPE_CHECKING
+
+from draftwood.cli.terminal import say, write_answer
+
+if TYPE_CHECKING:
+    from draftwood.llm.generation import Generation, Output
+    from draftwood.llm.runner import Runner
+
+
+def stream_answer(runner: "Runner", generation: "Generation") -> "Output":
+    write_answer(runner.stream(generation))
+    return generation.output()
+
+
+def say_speed(output: "Output") -> None:
+    stats = output.stats
+    parts = [f"{stats.tokens} token{'s' * (stats.tokens != 1)}", f"the first after {stats.prefill_seconds:.2f} s"]
+    if stats.rounds:
+        parts += [f"{stats.tokens_per_second:.1f} tokens per second", f"{stats.tokens_per_round:.2f} tokens per round"]
+    say(", ".join(parts))

@@ -1,0 +1,128 @@
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from rich.console import Console
+from rich.progress import Progress
+from typer import Option
+
+from draftwood.bench.prompts import DEFAULT_PROMPTS, read_prompts
+from draftwood.cli import options
+from draftwood.cli.charts import draw_speedups, require_chart
+from draftwood.cli.terminal import print_table, printable, require_writable
+from draftwood.core.errors import DraftwoodError
+from draftwood.core.params import SamplingParams
+
+if TYPE_CHECKING:
+    from draftwood.bench.summary import Figures
+
+
+def bench(
+    model: options.Model,
+    prompts: Annotated[
+        Path | None, Option(help="JSON Lines, JSON, CSV or text. Default: a small built-in set.")
+    ] = None,
+    method: Annotated[list[str] | None, Option(help="Compared with plain. May be repeated. Default: auto.")] = None,
+    drafter: options.Drafter = "auto",
+    batch: Annotated[list[int] | None, Option(min=1, max=256, help="Requests at once. May be repeated.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Use only this many of the prompts.")] = None,
+    max_tokens: options.MaxTokens = 128,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    seed: Annotated[int, Option(help="For temperatures above 0.")] = 0,
+    raw: options.Raw = False,
+    thinking: options.Thinking = None,
+    as_json: options.Json = False,
+    out: Annotated[Path | None, Option(help="Also write the JSON to this file.")] = None,
+    plot: options.Plot = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    quantize: options.Quantize = None,
+    costs: Annotated[
+        Path | None, Option(help="Simulate: decide and account by this cost table, not the clock.")
+    ] = None,
+) -> None:
+    """Compare methods on the same prompts, and check their output against plain decoding."""
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    if max_tokens == 1:
+        raise DraftwoodError("The first token is not timed, so --max-tokens must be at least 2.")
+    require_chart(plot)
+    require_writable(out)
+    chosen = read_prompts(prompts or DEFAULT_PROMPTS)[:limit]
+
+    from draftwood.bench.summary import FORMAT_VERSION, summarize
+    from draftwood.bench.trials import BASELINE, Benchmark, Case
+    from draftwood.llm.loaded import Loaded, Source
+    from draftwood.methods import parse_method
+
+    names, batches = list(dict.fromkeys([BASELINE, *(method or ["auto"])])), list(dict.fromkeys(batch or [1]))
+    methods, source = [parse_method(name) for name in names], Source(model)
+    cases = [Case.encode(prompt, source, raw, options.template_options(thinking)) for prompt in chosen]
+    loaded = Loaded(source, methods, drafter, device, dtype, quantize, costs)
+    # Each batch size gets fresh methods, so that none profits from what it learned on the same prompts.
+    engines = [{name: loaded.engine(parse_method(name), size) for name in names} for size in batches]
+    benchmark, trials = Benchmark(loaded, cases, params, simulated=costs is not None), []
+    with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
+        task = bar.add_task("Benchmarking", total=len(cases) * len(batches))
+        for size, lanes in zip(batches, engines, strict=True):
+            trials += benchmark.run(lanes, size, lambda done: bar.update(task, advance=done, refresh=True))
+    figures = summarize(trials)
+    if not figures:
+        raise DraftwoodError("Every answer ended at its first token, so there was nothing to time. Use other prompts.")
+
+    machine = f"simulated by {costs}" if costs else loaded.target.backend.describe()
+    settings = {"model": model, "drafter": loaded.drafter.name, "machine": machine, "simulated": costs is not None}
+    settings |= {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "seed": seed,
+        "dtype": dtype,
+        "quantize": quantize,
+    }
+    results = {"summary": list(map(asdict, figures)), "trials": list(map(asdict, trials))}
+    report = json.dumps({"version": FORMAT_VERSION, **settings, **results})
+    title = f"{model} with {loaded.drafter.name}; {machine}"
+    if as_json:
+        print(report)
+    else:
+        _print(figures, title, simulated=costs is not None)
+    if out:
+        out.write_text(report)
+    if plot:
+        draw_speedups(figures, title, plot)
+    if wrong := next((trial for trial in trials if trial.differing), None):
+        raise DraftwoodError(
+            f"{wrong.method} differs from plain decoding on {chosen[wrong.differing[0]].where}. Outside the native "
+            "CPU back end, rounding can flip a near-tie; --dtype float32 makes that rare."
+        )
+
+
+def _print(figures: Sequence["Figures"], title: str, simulated: bool) -> None:
+    print(printable(title))
+    rows = [
+        [
+            "all" if each.category is None else each.category,
+            each.method,
+            str(each.batch),
+            f"{each.tokens_per_second:.1f}",
+            f"{each.speedup:.2f}x",
+            "{:.2f}-{:.2f}".format(*each.interval) if each.interval and each.method != "plain" else "",
+            f"{each.tokens_per_round:.2f}",
+            "replayed" if simulated else "same" if each.identical else "DIFFERS",
+        ]
+        for each in figures
+    ]
+    headings = ["category", "method", "batch", "tokens/s", "speedup", "95%", "tokens/round", "output"]
+    print_table("Simulated decoding" if simulated else "Decoding", headings, rows, text_columns=(0, 1))
+    rows = [
+        [
+            each.method,
+            str(each.batch),
+            f"{each.rows_per_round:.1f}",
+            *(f"{1e3 * seconds:.2f}" for seconds in each.stage_seconds.values()),
+        ]
+        for each in figures
+        if each.category is None
+    ]
+    print_table("Milliseconds per round", ["method", "batch", "rows/request", *figures[0].stage_seconds], rows)

@@ -1,0 +1,65 @@
+"""Charts in files, through the optional matplotlib."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from draftwood.cli.terminal import printable, require_writable
+from draftwood.core.costs import Costs
+from draftwood.core.errors import DraftwoodError, unknown
+
+if TYPE_CHECKING:
+    from draftwood.bench.summary import Figures
+
+_FORMATS = (".png", ".svg", ".pdf")
+
+
+def require_chart(path: Path | None) -> None:
+    if path is None:
+        return
+    if find_spec("matplotlib") is None:
+        raise DraftwoodError("--plot needs matplotlib. Run `pip install matplotlib`.")
+    if path.suffix.lower() not in _FORMATS:
+        raise unknown("chart format", path.suffix, _FORMATS)
+    require_writable(path)
+
+
+def _figure(title: str, height: float, columns: int = 1) -> tuple[Any, Any]:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4 + 3.5 * columns, height), layout="constrained", dpi=130)
+    figure.suptitle(printable(title), parse_math=False, fontsize=10)
+    panels = figure.subplots(1, columns, sharey=True, squeeze=False)[0]
+    for panel in panels:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def draw_costs(costs: Costs, path: Path) -> None:
+    figure, [panel] = _figure(f"{costs.about.get('model')} on {costs.about.get('machine')}", height=4.5)
+    for name, curve in (("target", costs.verify), ("drafter level", costs.expand)):
+        for context, seconds in zip(curve.contexts, curve.seconds, strict=True):
+            panel.plot(curve.rows, [1e3 * each for each in seconds], marker=".", label=f"{name}, context {context}")
+    panel.set(xlabel="rows in the pass", ylabel="milliseconds", ylim=0)
+    panel.set_xscale("log", base=2)
+    panel.xaxis.set_major_formatter("{x:g}")
+    panel.legend(frameon=False)
+    figure.savefig(path)
+
+
+def draw_speedups(figures: Sequence["Figures"], title: str, path: Path) -> None:
+    overall = [each for each in figures if each.category is None]
+    batches = list(dict.fromkeys(each.batch for each in overall))
+    figure, panels = _figure(title, 1.5 + 0.4 * len(overall) / len(batches), len(batches))
+    for batch, panel in zip(batches, panels, strict=True):
+        bars = [each for each in overall if each.batch == batch]
+        spans = [each.interval or (each.speedup, each.speedup) for each in bars]
+        errors = [[abs(span[side] - each.speedup) for each, span in zip(bars, spans, strict=True)] for side in (0, 1)]
+        drawn = panel.barh(range(len(bars)), [each.speedup for each in bars], xerr=errors, color="#5b9a7d")
+        panel.bar_label(drawn, [f"{each.speedup:.2f}x" for each in bars], padding=3)
+        panel.set_yticks(range(len(bars)), [printable(each.method) for each in bars], parse_math=False)
+        panel.axvline(1, color="grey", linewidth=0.8)
+        panel.set(xlabel=f"speedup over plain at batch {batch}, 95% interval", ylim=(len(bars) - 0.4, -0.6))
+        panel.margins(x=0.15)
+    figure.savefig(path)

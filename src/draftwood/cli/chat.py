@@ -1,0 +1,73 @@
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+
+from draftwood.cli import options
+from draftwood.cli.answer import say_speed, stream_answer
+from draftwood.cli.terminal import say
+from draftwood.core.errors import DraftwoodError
+from draftwood.core.params import SamplingParams
+
+
+def chat(
+    model: options.Model,
+    drafter: options.Drafter = "auto",
+    method: options.Method = "auto",
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = None,
+    system: options.System = None,
+    thinking: options.Thinking = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    quantize: options.Quantize = None,
+    costs: options.Costs = None,
+) -> None:
+    """Talk with a model. /clear forgets the conversation; /exit or Ctrl-D ends it."""
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+
+    from draftwood.llm.loaded import Loaded, Source
+    from draftwood.llm.runner import Runner
+    from draftwood.methods import parse_method
+
+    chosen, source = parse_method(method), Source(model)
+    history, template = options.opening_messages(system), options.template_options(thinking)
+    source.prompt([*history, {"role": "user", "content": "Hello"}], False, template)  # fails early without a template
+    loaded = Loaded(source, [chosen], drafter, device, dtype, quantize, costs)
+    runner = Runner(loaded.engine(chosen))
+    say("/clear forgets the conversation; /exit or Ctrl-D ends it.")
+    for line in _lines():
+        if line == "/exit":
+            break
+        if line == "/clear":
+            history = options.opening_messages(system)
+            continue
+        messages = [*history, {"role": "user", "content": line}]
+        try:
+            generation = loaded.generation(source.prompt(messages, False, template), params)
+        except DraftwoodError as error:
+            if not sys.stdin.isatty():
+                raise
+            say(f"error: {error} The conversation is kept; /clear forgets it.")
+            continue
+        output = stream_answer(runner, generation)
+        history = [*messages, {"role": "assistant", "content": output.text}]
+        say_speed(output)
+
+
+def _lines() -> Iterator[str]:
+    interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401 - gives `input` editing and history
+    while True:
+        try:
+            line = input("> " if interactive else "").strip()
+        except EOFError:
+            return
+        except UnicodeDecodeError as error:
+            raise DraftwoodError("The input is not valid UTF-8. Give UTF-8 text.") from error
+        if line:
+            yield line

@@ -1,0 +1,57 @@
+import json
+from dataclasses import asdict
+
+from draftwood.cli import options
+from draftwood.cli.answer import say_speed, stream_answer
+from draftwood.core.params import SamplingParams
+
+
+def generate(
+    model: options.Model,
+    prompt: options.Prompt,
+    drafter: options.Drafter = "auto",
+    method: options.Method = "auto",
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    raw: options.Raw = False,
+    system: options.System = None,
+    thinking: options.Thinking = None,
+    as_json: options.Json = False,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    quantize: options.Quantize = None,
+    costs: options.Costs = None,
+) -> None:
+    """Answer one prompt."""
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        seed=seed,
+        stop=stop,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+    )
+    messages = [*options.opening_messages(system), {"role": "user", "content": options.prompt_text(prompt)}]
+
+    from draftwood.llm.loaded import Loaded, Source
+    from draftwood.llm.runner import Runner
+    from draftwood.methods import parse_method
+
+    chosen, source = parse_method(method), Source(model)
+    tokens = source.prompt(messages, raw, options.template_options(thinking))
+    loaded = Loaded(source, [chosen], drafter, device, dtype, quantize, costs)
+    runner, generation = Runner(loaded.engine(chosen)), loaded.generation(tokens, params)
+    if as_json:
+        [output] = runner.run([generation])
+        print(json.dumps({key: value for key, value in asdict(output).items() if key != "logprobs"}))
+    else:
+        output = stream_answer(runner, generation)
+    say_speed(output)

@@ -1,0 +1,50 @@
+"""Options that several commands share."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from draftwood.core.errors import DraftwoodError
+
+Model = Annotated[str, Argument(help="A hub id or a folder.", metavar="MODEL")]
+Prompt = Annotated[str, Argument(help="The prompt, or - to read it from stdin.", metavar="PROMPT")]
+Drafter = Annotated[str, Option(help="auto, lookup, a hub id or a folder.")]
+Method = Annotated[str, Option(help="A name with optional settings, such as auto, plain or chain:depth=4.")]
+Device = Annotated[str, Option(help="auto, or any PyTorch device.")]
+Dtype = Annotated[str, Option(help="auto, bfloat16, float16 or float32.")]
+Quantize = Annotated[str | None, Option(help="int8 runs the model itself in 8 bits, which changes its output.")]
+Costs = Annotated[Path | None, Option(help="A cost table to use instead of measuring this machine.")]
+
+MaxTokens = Annotated[int | None, Option(help="Stop after this many tokens.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy. Sampling defaults come from the model.")]
+TopK = Annotated[int | None, Option(help="Sample among this many best tokens.")]
+TopP = Annotated[float | None, Option(help="Sample among the best tokens that hold this much probability.")]
+MinP = Annotated[float | None, Option(help="Leave out tokens below this share of the best one's probability.")]
+RepetitionPenalty = Annotated[float | None, Option(help="Above 1 discourages tokens that were seen before.")]
+Seed = Annotated[int | None, Option(help="The same seed gives the same text, with any drafter and method.")]
+Stop = Annotated[list[str] | None, Option(help="Stop before this text. May be repeated.")]
+
+Raw = Annotated[bool, Option("--raw", help="Apply no chat template.")]
+System = Annotated[str | None, Option(help="A system message.")]
+Thinking = Annotated[
+    bool | None, Option("--thinking/--no-thinking", help="For models that can think first, like Qwen3.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON for machines.")]
+Plot = Annotated[Path | None, Option(help="Draw a chart in this .png, .svg or .pdf file.")]
+
+
+def template_options(thinking: bool | None) -> dict[str, Any]:
+    return {} if thinking is None else {"enable_thinking": thinking}
+
+
+def opening_messages(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def prompt_text(argument: str) -> str:
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if argument == "-" else argument
+    if not text:
+        raise DraftwoodError("The prompt is empty. Give some text.")
+    return text

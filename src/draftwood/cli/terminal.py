@@ -1,0 +1,54 @@
+"""Writing to the terminal. Results go to stdout, and everything else to stderr."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from draftwood.core.errors import DraftwoodError
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that nobody's text can steer the terminal or break a line."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def say(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
+
+
+def write_answer(pieces: Iterable[str]) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        for piece in pieces:
+            if sys.stdout.isatty():
+                piece = "".join(character for character in piece if character >= " " or character in "\n\t")
+            print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    finally:
+        print(flush=True)
+
+
+def print_table(
+    title: str, headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: Sequence[int] = (0,)
+) -> None:
+    table = Table(title=Text(printable(title)), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, heading in enumerate(headings):
+        table.add_column(
+            Text(printable(heading)), justify="left" if index in text_columns else "right", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def require_writable(path: Path | None) -> None:
+    """Checked before long work, so that its result is not lost."""
+    if path is not None and (
+        path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
+    ):
+        raise DraftwoodError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")

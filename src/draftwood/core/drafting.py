@@ -1,0 +1,166 @@
+"""The contract between the engine, methods and drafters.
+
+A drafter says which children a node might have. A method decides which nodes to ask about, and which to verify.
+Trees grow a level at a time on arrays shaped [requests, nodes], padded where requests differ.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from draftwood.core.arrays import Activations, Bools, Floats, Ints
+from draftwood.core.costs import Costs
+from draftwood.core.tree import Tree
+
+DEFAULT_DEPTH = 8
+
+
+@dataclass(frozen=True)
+class DraftRequest:
+    """What drafters and methods may read of a request."""
+
+    tokens: Sequence[int]  # the prompt and the output so far; the last one is the root
+    state: Any  # from the drafter's `open`
+    max_depth: int  # a deeper guess could never be emitted
+    temperature: float = 0.0
+
+
+@dataclass(frozen=True)
+class Query:
+    """How a method wants children proposed. It stays the same through a round."""
+
+    top_k: int
+
+
+@dataclass(frozen=True)
+class Level:
+    """Nodes of one depth whose children are wanted."""
+
+    paths: Ints  # [requests, nodes, depth]: tokens from the root down, the root left out
+    parents: Ints  # [requests, nodes]: each node's column in the level before; 0 at depth 1
+    live: Bools  # [requests, nodes]: false for padding
+
+    @property
+    def depth(self) -> int:
+        return int(self.paths.shape[2])
+
+    @property
+    def tokens(self) -> Ints:
+        return self.paths[:, :, -1]
+
+
+@dataclass(frozen=True)
+class Children:
+    """Each node's best children, best first. A log-probability of -inf marks an empty place."""
+
+    tokens: Ints  # [requests, nodes, at most top_k]
+    logprobs: Floats
+
+    @classmethod
+    def empty(cls, requests: int, nodes: int, count: int) -> "Children":
+        return cls(np.zeros((requests, nodes, count), np.int64), np.full((requests, nodes, count), -np.inf))
+
+
+class Drafter(ABC):
+    """Proposes children. Drafting writes only scratch state, which the next `begin` discards."""
+
+    name: str = "custom"
+    taps: tuple[int, ...] = ()  # target features for `observe`: j is the residual stream after j layers
+    block_depth: int | None = None  # set if it cannot guess deeper than this
+
+    def open(self) -> Any:
+        """Make the state of a new request."""
+        return None
+
+    def observe(self, state: Any, tokens: Sequence[int], features: Activations | None) -> None:  # noqa: B027
+        """Take tokens that the target has committed, with their tapped features side by side."""
+
+    @abstractmethod
+    def begin(self, requests: Sequence[DraftRequest], query: Query) -> Children:
+        """Start a round: the children of each request's root, as a level of one node."""
+
+    @abstractmethod
+    def expand(self, requests: Sequence[DraftRequest], level: Level, query: Query) -> Children:
+        """The children of the live nodes of `level`, which lies one below the level asked about last."""
+
+    def close(self, state: Any) -> None:  # noqa: B027
+        """Free a request's state."""
+
+    def identity(self) -> object:
+        """Whatever decides this drafter's speed, as JSON values. Cost tables are stored under it."""
+        return f"{type(self).__module__}.{type(self).__qualname__}"
+
+
+@dataclass
+class Round:
+    """What a method builds one round's trees from."""
+
+    drafter: Drafter
+    requests: Sequence[DraftRequest]
+    costs: Costs | None = None  # present if the method `needs_costs`
+    other_rows: int = 0  # prefill rows that share the target pass
+    draft_clock: float = 0.0  # seconds spent in the drafter
+    draft_rows: list[int] = field(default_factory=list)  # rows of each drafter step so far
+    first_guesses: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # each root's best child
+
+    def __post_init__(self) -> None:
+        self.context = sum(len(request.tokens) - 1 for request in self.requests) / len(self.requests)
+
+    def begin(self, query: Query) -> Children:
+        started = time.perf_counter()
+        children = self.drafter.begin(self.requests, query)
+        self._note(len(self.requests), started)
+        self.first_guesses = children.tokens[:, 0, 0]
+        return children
+
+    def expand(self, level: Level, query: Query) -> Children:
+        started = time.perf_counter()
+        children = self.drafter.expand(self.requests, level, query)
+        self._note(int(level.live.sum()), started)
+        return children
+
+    def root_only(self) -> list[Tree]:
+        return [Tree.root_only(request.tokens[-1]) for request in self.requests]
+
+    def verify_seconds(self, guesses: ArrayLike) -> Floats:
+        """The price of the target pass with this many guesses over the whole batch."""
+        batch = len(self.requests)
+        return self._table().verify(np.add(guesses, batch + self.other_rows), batch, self.context)
+
+    def begin_seconds(self) -> float:
+        return float(self._table().begin(len(self.requests), len(self.requests), self.context))
+
+    def expand_seconds(self, nodes: ArrayLike) -> Floats:
+        return self._table().expand(nodes, len(self.requests), self.context)
+
+    def drafted_seconds(self) -> float:
+        """The price of the drafter steps taken so far."""
+        return self.begin_seconds() + float(self.expand_seconds(self.draft_rows[1:]).sum()) if self.draft_rows else 0.0
+
+    def _table(self) -> Costs:
+        if self.costs is None:
+            raise RuntimeError("a method that prices its trees must set needs_costs")
+        return self.costs
+
+    def _note(self, rows: int, started: float) -> None:
+        self.draft_rows.append(rows)
+        self.draft_clock += time.perf_counter() - started
+
+
+class Method(ABC):
+    """Decides each round's trees. It cannot change the output, only its speed."""
+
+    needs_costs: ClassVar[bool] = False
+    needs_drafter: ClassVar[bool] = True
+
+    @abstractmethod
+    def build(self, round: Round) -> list[Tree]:
+        """One tree per request."""
+
+    def review(self, emitted: Sequence[Sequence[int]]) -> None:  # noqa: B027
+        """Take the tokens that each request of the last `build` went on to emit in that round."""

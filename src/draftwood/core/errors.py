@@ -1,0 +1,31 @@
+"""What we raise, and what we warn with."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class DraftwoodError(ValueError):
+    """A problem that the user can fix. The message is one line, with the cause and the remedy."""
+
+
+class DraftwoodWarning(UserWarning):
+    """The output is right, but comes more slowly than it could."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DraftwoodWarning, stacklevel=2)
+
+
+def brief(error: BaseException) -> str:
+    """The first line of another library's error, for quoting inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".")[:300] if lines else type(error).__name__
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> DraftwoodError:
+    options = list(choices)
+    close = difflib.get_close_matches(str(name), options, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    remedy = f"Choose from: {', '.join(options)}." if options else "There are none; leave it out."
+    return DraftwoodError(f"Unknown {kind} {name!r}.{hint} {remedy}")

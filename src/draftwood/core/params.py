@@ -1,0 +1,104 @@
+"""What a user asks of one generation."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any
+
+from draftwood.core.errors import DraftwoodError
+
+MAX_LOGPROBS = 1024
+
+# Field: (type, least, most).
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "temperature": (float, 0, math.inf),
+    "top_k": (int, -1, math.inf),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "repetition_penalty": (float, 0.01, 100),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "min_tokens": (int, 0, math.inf),
+    "max_tokens": (int, 1, math.inf),
+    "logprobs": (int, 0, MAX_LOGPROBS),
+    "seed": (int, -(2**63), 2**64 - 1),
+}
+
+
+def checked_number(name: str, value: object, kind: type, least: float, most: float) -> Any:
+    """`value` as a plain int or float, or an error that says what `name` may be."""
+    if isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool):
+        try:
+            number = kind(value)
+            if least <= number <= most and math.isfinite(number):
+                return number
+        except OverflowError:
+            pass
+    bounds = f" from {least} to {most}" if most < math.inf else f" of at least {least}" if least > -math.inf else ""
+    raise DraftwoodError(f"{name} must be a {'whole ' if kind is int else ''}number{bounds}, not {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose tokens and when to stop. Fields left at None follow the model's generation config."""
+
+    temperature: float | None = None  # 0 is greedy
+    top_k: int | None = None  # 0 or -1 keeps every token
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None  # counts the prompt too
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    min_tokens: int | None = None
+    max_tokens: int | None = None  # None runs to the end token or the context limit
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None  # alternatives to report beside each chosen token
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        checked = {
+            name: checked_number(name, value, *limits)
+            for name, limits in _RANGES.items()
+            if (value := getattr(self, name)) is not None
+        }
+        if self.logit_bias is not None:
+            if not isinstance(self.logit_bias, Mapping):
+                raise DraftwoodError("logit_bias must map token ids to numbers.")
+            checked["logit_bias"] = {
+                _token_id("logit_bias", token): checked_number("Each bias in logit_bias", bias, float, -100, 100)
+                for token, bias in self.logit_bias.items()
+            }
+        if self.stop is not None:
+            checked["stop"] = _items("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
+            if not all(isinstance(text, str) and text for text in checked["stop"]):
+                raise DraftwoodError("stop must hold non-empty strings.")
+        if self.stop_token_ids is not None:
+            tokens = _items("stop_token_ids", self.stop_token_ids)
+            checked["stop_token_ids"] = tuple(_token_id("stop_token_ids", token) for token in tokens)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise DraftwoodError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}); lower it.")
+
+
+def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
+    unset = {
+        field.name: getattr(defaults, field.name) for field in fields(params) if getattr(params, field.name) is None
+    }
+    if params.max_tokens is not None and unset.get("min_tokens"):
+        unset["min_tokens"] = min(unset["min_tokens"], params.max_tokens)
+    return replace(params, **unset)
+
+
+def _token_id(name: str, token: object) -> Any:
+    return checked_number(f"Each token id in {name}", token, int, 0, math.inf)
+
+
+def _items(name: str, values: object) -> tuple[Any, ...]:
+    if not isinstance(values, Iterable):
+        raise DraftwoodError(f"{name} must be a list, not {values!r}.")
+    return tuple(values)

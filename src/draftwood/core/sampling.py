@@ -1,0 +1,117 @@
+"""Choosing the target's next token.
+
+A draw is the argmax of the scores plus Gumbel noise, and the noise is a hash of seed, choice index, position
+and token. There is no generator state, so the text cannot depend on how the work was split into rounds.
+"""
+
+import secrets
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from draftwood.core.arrays import Floats, Ints
+from draftwood.core.params import SamplingParams
+
+GREEDY_BELOW = 1e-5
+_WORD = 2**64 - 1
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def _scramble(word: int) -> int:
+    """SplitMix64's finalizer."""
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & _WORD
+    word = (word ^ word >> 27) * 0x94D049BB133111EB & _WORD
+    return word ^ word >> 31
+
+
+def gumbel_noise(seed: int, choice: int, position: int, tokens: Ints) -> Floats:
+    key = 0
+    for part in (seed, choice, position):
+        key = _scramble((key + part + _GOLDEN) & _WORD)
+    words = tokens.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        words ^= words >> np.uint64(shift)
+        words *= np.uint64(multiplier)
+    uniform = ((words >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52  # strictly between 0 and 1
+    return -np.log(-np.log(uniform))
+
+
+def best_tokens(scores: Floats, count: int) -> Ints:
+    """The `count` highest, best first; the lower id wins a tie."""
+    contenders = np.flatnonzero(scores >= _kth_largest(scores, count))
+    return contenders[np.argsort(-scores[contenders], kind="stable")[:count]]
+
+
+def _kth_largest(scores: Floats, rank: int) -> float:
+    index = max(0, len(scores) - rank)
+    return float(np.partition(scores, index)[index])
+
+
+def token_logprobs(logits: Floats, token: int, alternatives: int) -> dict[int, float]:
+    """The model's own log-probabilities, before any penalty or temperature: `token` first, then the best."""
+    peak = float(logits.max())
+    normalizer = peak + float(np.log(np.exp(logits - peak).sum()))
+    tokens = [token, *best_tokens(logits, alternatives).tolist()] if alternatives else [token]
+    return {listed: float(logits[listed]) - normalizer for listed in tokens}
+
+
+class Sampler:
+    """Chooses one request's tokens, in order. It sees only what was emitted, never a guess."""
+
+    def __init__(self, params: SamplingParams, prompt: Sequence[int], end_tokens: Collection[int], choice: int = 0):
+        self._params = params
+        self.temperature = params.temperature if params.temperature and params.temperature >= GREEDY_BELOW else 0.0
+        self._seed = secrets.randbits(64) if params.seed is None else params.seed
+        self._choice = choice
+        self._end_tokens = list(end_tokens)
+        self._position = len(prompt)
+        self._earliest_end = len(prompt) + (params.min_tokens or 0)
+        self._seen = set(prompt)
+        self._emitted: Counter[int] = Counter()
+
+    def choose(self, logits: Floats) -> int:
+        scores = self._adjusted(logits)
+        token = self._draw(scores) if self.temperature else int(scores.argmax())
+        self._position += 1
+        self._seen.add(token)
+        self._emitted[token] += 1
+        return token
+
+    def _adjusted(self, logits: Floats) -> Floats:
+        params, scores = self._params, logits.copy()
+        if params.logit_bias:
+            scores[list(params.logit_bias)] += np.fromiter(params.logit_bias.values(), np.float32)
+        if (penalty := params.repetition_penalty) not in (None, 1):
+            seen = np.fromiter(self._seen, np.int64)
+            scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+        if params.frequency_penalty or params.presence_penalty:
+            counts = np.fromiter(self._emitted.values(), np.float32)
+            scores[list(self._emitted)] -= counts * (params.frequency_penalty or 0) + (params.presence_penalty or 0)
+        if self._position < self._earliest_end:
+            scores[self._end_tokens] = -np.inf
+        return scores
+
+    def _draw(self, scores: Floats) -> int:
+        """Filters apply in transformers' order: temperature, top-k, top-p, min-p."""
+        params = self._params
+        floor = _kth_largest(scores, params.top_k) if params.top_k and params.top_k > 0 else -np.inf
+        tokens = np.flatnonzero(scores >= floor)
+        logweights = (scores[tokens].astype(np.float64) - scores.max()) / self.temperature
+        cut = np.log(params.min_p) if params.min_p else -np.inf
+        if params.top_p is not None and params.top_p < 1:
+            cut = max(cut, _nucleus_cut(logweights, params.top_p))
+        if cut > -np.inf:
+            kept = logweights >= cut
+            tokens, logweights = tokens[kept], logweights[kept]
+        return int(tokens[(logweights + gumbel_noise(self._seed, self._choice, self._position, tokens)).argmax()])
+
+
+def _nucleus_cut(logweights: Floats, top_p: float) -> float:
+    """The lowest log-weight in the smallest set of best tokens that holds `top_p` of the mass."""
+    weights = np.exp(logweights)
+    total = weights.sum()
+    # Tokens below this share cannot add up to the part left out, so they need no sorting.
+    descending = -np.sort(-logweights[weights >= total * (1 - top_p) / len(weights) / 2])
+    last = np.searchsorted(np.cumsum(np.exp(descending)), top_p * total)
+    return float(descending[min(last, len(descending) - 1)])

@@ -1,0 +1,51 @@
+"""A round's guesses."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from draftwood.core.arrays import Bools, Floats, Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """Guessed continuations, as flat arrays with one entry per node.
+
+    Node 0 is the root: the last emitted token. Scores never rise along a path and nodes are sorted by
+    score, so parents come before their children and every prefix of the arrays is a tree.
+    """
+
+    tokens: Ints
+    parents: Ints  # -1 for the root
+    depths: Ints
+    scores: Floats  # what the method ranked by, on a log scale
+    path_logprobs: Floats  # the drafter's own, summed from the root
+
+    @classmethod
+    def root_only(cls, token: int) -> "Tree":
+        return cls(np.array([token]), np.array([-1]), np.array([0]), np.zeros(1), np.zeros(1))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def paths(self) -> list[list[int]]:
+        """Each guess's tokens from the root down to it, the root left out."""
+        paths: list[list[int]] = [[]]
+        for token, parent in zip(self.tokens[1:].tolist(), self.parents[1:].tolist(), strict=True):
+            paths.append([*paths[parent], token])
+        return paths[1:]
+
+    @property
+    def logprobs(self) -> list[float]:
+        """The drafter's log-probability of each of `paths()`."""
+        return [float(logprob) for logprob in self.path_logprobs[1:]]
+
+    def pruned(self, size: int, depth: int) -> "Tree":
+        """The best `size` nodes, root included, among those no deeper than `depth`."""
+        if len(self) <= size and self.depths.max() <= depth:
+            return self
+        kept: Bools = self.depths <= depth
+        kept &= np.cumsum(kept) <= size
+        parents = (np.cumsum(kept) - 1)[self.parents[kept]]
+        parents[0] = -1
+        return Tree(self.tokens[kept], parents, self.depths[kept], self.scores[kept], self.path_logprobs[kept])

@@ -1,0 +1,1 @@
+"""The decoding loop. It deals in token ids, never text."""

@@ -1,0 +1,187 @@
+"""The one decoding loop. A step: schedule, build trees, one target pass, accept, commit."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from draftwood.backends.base import Cache
+from draftwood.core.acceptance import accept
+from draftwood.core.arrays import Activations, Floats
+from draftwood.core.costs import Costs
+from draftwood.core.drafting import Drafter, DraftRequest, Method, Round
+from draftwood.core.errors import warn
+from draftwood.core.pages import slots_of
+from draftwood.core.span import Segment, Span
+from draftwood.core.tree import Tree
+from draftwood.engine.request import Request
+from draftwood.engine.scheduler import MAX_BATCH, Plan, Scheduler
+from draftwood.models.decoder import Decoder, PassOutput
+
+STAGES = ("draft", "build", "verify", "commit")
+_ROUNDS_TO_JUDGE_DRAFTER = 24
+
+
+@dataclass
+class Step:
+    """What one step did. The lists have one entry per decoding request."""
+
+    plan: Plan
+    round: Round | None = None
+    trees: list[Tree] = field(default_factory=list)
+    paths: list[list[int]] = field(default_factory=list)  # nodes walked, root first
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage
+
+
+class Engine:
+    def __init__(
+        self,
+        target: Decoder,
+        cache: Cache,
+        drafter: Drafter,
+        method: Method,
+        costs: Costs | None = None,
+        max_batch: int = MAX_BATCH,
+    ) -> None:
+        self.target, self.cache, self.drafter, self.method, self.costs = target, cache, drafter, method, costs
+        self.scheduler = Scheduler(cache.pool, drafter, target.backend.prefill_rows, max_batch)
+        self._drafted_rounds = self._helped_rounds = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, request: Request) -> None:
+        self.scheduler.waiting.append(request)
+
+    def cancel(self, request: Request) -> None:
+        request.finish_reason = request.finish_reason or "abort"
+        self.scheduler.remove(request)
+
+    def step(self, prefill_first: bool = False) -> Step:
+        started = time.perf_counter()
+        step = Step(self.scheduler.plan(prefill_first))
+        try:
+            self._build_trees(step)
+            built = time.perf_counter()
+            output, logits = self._verify(step)
+            verified = time.perf_counter()
+            self._commit(step, output, logits)
+        except BaseException:
+            # Half of a round may have been applied. Those who still want their requests get a clean prefill.
+            self.scheduler.restart_all()
+            raise
+        ended, drafting = time.perf_counter(), step.round.draft_clock if step.round else 0.0
+        step.seconds = dict(
+            zip(STAGES, (drafting, built - started - drafting, verified - built, ended - verified), strict=True)
+        )
+        self._record(step, ended - started)
+        return step
+
+    def draft(self, tokens: Sequence[int], max_depth: int) -> Tree:
+        """The tree for the last of `tokens`, outside any request."""
+        state = self.drafter.open()
+        try:
+            if len(tokens) > 1:
+                self.drafter.observe(state, tokens[:-1], self.features(tokens[:-1]))
+            [tree] = self.method.build(Round(self.drafter, [DraftRequest(tokens, state, max_depth)], self.costs))
+            return tree
+        finally:
+            self.drafter.close(state)
+
+    def features(self, tokens: Sequence[int]) -> Activations | None:
+        """What the drafter taps of the target, for text outside any request."""
+        if not self.drafter.taps:
+            return None
+        backend, pages = self.target.backend, list[int]()
+        try:
+            self.cache.pool.resize(pages, len(tokens))
+            chunks = [
+                Segment(pages, start, tokens[start : start + backend.prefill_rows])
+                for start in range(0, len(tokens), backend.prefill_rows)
+            ]
+            return backend.stack(
+                [self.target(Span.pack([chunk]), self.cache, self.drafter.taps).features for chunk in chunks]
+            )
+        finally:
+            self.cache.pool.resize(pages, 0)
+
+    def _build_trees(self, step: Step) -> None:
+        requests, pool = step.plan.decoding, self.cache.pool
+        if not requests:
+            return
+        views = [
+            DraftRequest(each.tokens, each.draft_state, each.max_depth, each.sampler.temperature) for each in requests
+        ]
+        step.round = Round(self.drafter, views, self.costs, sum(rows for _, rows in step.plan.prefilling))
+        for request, built in zip(requests, self.method.build(step.round), strict=True):
+            tree = built.pruned(pool.room(request.pages) - request.cached, request.max_depth)
+            pool.resize(request.pages, request.cached + len(tree))
+            step.trees.append(tree)
+
+    def _verify(self, step: Step) -> tuple[PassOutput, Floats]:
+        segments = [
+            Segment(request.pages, request.cached, tree.tokens.tolist(), len(tree), tree.parents.tolist())
+            for request, tree in zip(step.plan.decoding, step.trees, strict=True)
+        ]
+        for request, rows in step.plan.prefilling:
+            end = request.cached + rows
+            segments.append(
+                Segment(
+                    request.pages, request.cached, request.tokens[request.cached : end], int(end == len(request.tokens))
+                )
+            )
+        output = self.target(Span.pack(segments), self.cache, self.drafter.taps)
+        return output, self.target.backend.to_host(output.logits)
+
+    def _commit(self, step: Step, output: PassOutput, logits: Floats) -> None:
+        row = 0  # trees come first in the pass, and all of their rows have logits
+        for request, tree in zip(step.plan.decoding, step.trees, strict=True):
+            step.paths.append(self._walk(request, tree, logits[row:]))
+            self._keep(request, step.paths[-1], output, row)
+            row += len(tree)
+        if step.paths:
+            self.method.review(
+                [each.tokens[-len(path) :] for each, path in zip(step.plan.decoding, step.paths, strict=True)]
+            )
+        last_logits = iter(logits[row:])
+        for request, rows in step.plan.prefilling:
+            if request.cached + rows == len(request.tokens):
+                request.emit(next(last_logits))
+            self._keep(request, range(rows), output, row)
+            row += rows
+
+    def _walk(self, request: Request, tree: Tree, logits: Floats) -> list[int]:
+        return accept(tree, lambda node: request.emit(logits[node]))
+
+    def _keep(self, request: Request, rows: Sequence[int], output: PassOutput, first_row: int) -> None:
+        """Commit these of the request's rows: close the gaps in its cells, and tell the drafter."""
+        if request.finish_reason:
+            self.scheduler.remove(request)
+            return
+        start = request.cached
+        self._move_cells(request, rows)
+        request.cached += len(rows)
+        self.cache.pool.resize(request.pages, min(len(request.tokens), self.cache.pool.room(request.pages)))
+        features = None if output.features is None else output.features[[first_row + row for row in rows]]
+        self.drafter.observe(request.draft_state, request.tokens[start : request.cached], features)
+
+    def _move_cells(self, request: Request, rows: Sequence[int]) -> None:
+        if moves := [(request.cached + row, request.cached + place) for place, row in enumerate(rows) if row != place]:
+            self.cache.copy(*(slots_of(request.pages, cells) for cells in zip(*moves, strict=True)))
+
+    def _record(self, step: Step, seconds: float) -> None:
+        for request, tree, path in zip(step.plan.decoding, step.trees, step.paths, strict=True):
+            request.stats.add_round(seconds, len(tree) - 1, len(path) - 1)
+        for request, _ in step.plan.prefilling:
+            request.stats.prefill_seconds += seconds
+        if step.round and step.round.draft_rows and self._drafted_rounds < _ROUNDS_TO_JUDGE_DRAFTER:
+            self._drafted_rounds += 1
+            # Judged by its first guesses, so that it makes no difference whether the method verified them.
+            roots = [each.tokens[-len(path)] for each, path in zip(step.plan.decoding, step.paths, strict=True)]
+            self._helped_rounds += bool((step.round.first_guesses == roots).any())
+            hopeless = self._helped_rounds <= 1
+            if self._drafted_rounds == _ROUNDS_TO_JUDGE_DRAFTER and hopeless and self.drafter.name != "lookup":
+                warn(
+                    f"The drafter {self.drafter.name} is almost never right. Check that it was made for "
+                    f"{self.target.name}, or use the drafter 'lookup'."
+                )

@@ -1,0 +1,162 @@
+"""Measuring a cost table, on the code that serves.
+
+A shared machine drifts, so all points are timed in turn, sweep after sweep, and each keeps one of its best times.
+"""
+
+import time
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from draftwood.core.costs import Costs, Curve
+from draftwood.core.drafting import Drafter, DraftRequest, Level, Query
+from draftwood.core.pages import PAGE_SIZE, pages_for
+from draftwood.core.span import Segment, Span
+from draftwood.models.decoder import Decoder
+
+_VERIFY_ROWS = (*range(1, 11), 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+_EXPAND_ROWS = (1, 2, 4, 8, 16, 64)
+_COSTLIEST = 5  # passes that take this many 1-row passes end the table; larger ones are extrapolated
+_SHORT, _LONG = PAGE_SIZE, 24 * PAGE_SIZE  # contexts
+_BATCH = 8
+_NEW_TOKENS = 3  # what a drafter typically has to catch up on
+_QUERY = Query(top_k=8)
+_MAX_SWEEPS = 9
+_SECONDS = 14.0
+
+Progress = Callable[[float], None]  # takes the share done
+
+
+class _Timings:
+    def __init__(self) -> None:
+        self._points: dict[Hashable, Callable[[], float]] = {}
+        self._samples: dict[Hashable, list[float]] = {}
+
+    def add(self, key: Hashable, measure: Callable[[], float]) -> float:
+        self._points[key], self._samples[key] = measure, [measure()]
+        return self._samples[key][0]
+
+    def sweep(self) -> None:
+        for key, measure in self._points.items():
+            self._samples[key].append(measure())
+
+    def __getitem__(self, key: Hashable) -> float:
+        return float(np.quantile(self._samples[key], 0.25, method="lower"))
+
+    def curve(self, name: str, rows: list[int], long_rows: list[int], long: int) -> Curve:
+        """Long contexts were timed at a few row counts, and attention's extra time is linear in rows."""
+        short_times = np.array([self[name, count, 1, _SHORT] for count in rows])
+        extras = [max(0.0, self[name, count, 1, long] - self[name, count, 1, _SHORT]) for count in long_rows]
+        long_times = short_times + np.interp(rows, long_rows, np.maximum.accumulate(extras))
+        alone = float(np.interp(_BATCH, rows, short_times))
+        per_request = max(0.0, self[name, _BATCH, _BATCH, _SHORT] - alone) / (_BATCH - 1)
+        seconds = [short_times.tolist(), long_times.tolist()]
+        return Curve(rows, [_SHORT, long], seconds, per_request, extras[0] / (long - _SHORT))
+
+
+class _TargetBench:
+    def __init__(self, target: Decoder, taps: tuple[int, ...], long: int) -> None:
+        self._target, self._taps = target, taps
+        self._pages = range(pages_for(max(long + _VERIFY_ROWS[-1], _BATCH * 2 * PAGE_SIZE)))
+        self._cache = target.backend.cache(target.config.cache, len(self._pages))
+        # Unwritten memory would read far too fast, and a real prefill would take most of our time.
+        self.time(_SHORT, 1, 0)
+        cells = range(_SHORT, max(long, _BATCH * 2 * PAGE_SIZE))
+        self._cache.copy([cell % _SHORT for cell in cells], cells)
+
+    def time(self, rows: int, batch: int, context: int) -> float:
+        count, vocabulary = rows // batch, self._target.config.vocab_size
+        tokens, parents = [7 * node % vocabulary for node in range(count)], [(node - 1) // 2 for node in range(count)]
+        started = time.perf_counter()
+        stride = len(self._pages) if batch == 1 else 2
+        segments = [
+            Segment(self._pages[i * stride : (i + 1) * stride], context, tokens, count, parents) for i in range(batch)
+        ]
+        self._target.backend.to_host(self._target(Span.pack(segments), self._cache, self._taps).logits)
+        return time.perf_counter() - started
+
+
+class _DrafterBench:
+    def __init__(self, drafter: Drafter, target: Decoder, exits: ExitStack) -> None:
+        self._drafter, self._target, self._exits = drafter, target, exits
+        self._random = np.random.default_rng(0)
+        self._batches: dict[tuple[int, int], list[DraftRequest]] = {}
+
+    def _advance(self, request: DraftRequest, count: int) -> DraftRequest:
+        tokens = [*request.tokens, *self._tokens(count).tolist()]
+        width = len(self._drafter.taps) * self._target.config.hidden_size
+        features = self._target.backend.from_host(self._random.standard_normal((count, width))) if width else None
+        self._drafter.observe(request.state, tokens[-count - 1 : -1], features)
+        return replace(request, tokens=tokens)
+
+    def _tokens(self, count: int) -> np.ndarray:
+        return self._random.integers(min(64, self._target.config.vocab_size), size=count)
+
+    def time_begin(self, rows: int, batch: int, context: int) -> float:
+        if (batch, context) not in self._batches:
+            requests = [DraftRequest([0], self._drafter.open(), max_depth=2) for _ in range(batch)]
+            for request in requests:
+                self._exits.callback(self._drafter.close, request.state)
+            self._batches[batch, context] = [self._advance(request, context) for request in requests]
+            self._drafter.begin(self._batches[batch, context], _QUERY)
+        requests = self._batches[batch, context]
+        started = time.perf_counter()
+        requests[:] = [self._advance(request, _NEW_TOKENS) for request in requests]
+        self._drafter.begin(requests, _QUERY)
+        return time.perf_counter() - started
+
+    def time_expand(self, rows: int, batch: int, context: int) -> float:
+        requests, shape = self._batches[batch, context], (batch, rows // batch)
+        live = np.broadcast_to(self._drafter.begin(requests, _QUERY).logprobs[:, :, 0] > -np.inf, shape)
+        level = Level(self._tokens(rows).reshape(*shape, 1), np.zeros(shape, np.int64), live)
+        started = time.perf_counter()
+        self._drafter.expand(requests, level, _QUERY)
+        return time.perf_counter() - started
+
+
+def measure_costs(target: Decoder, drafter: Drafter, context_limit: int, progress: Progress) -> Costs:
+    started, timings = time.perf_counter(), _Timings()
+    long = max(2 * _SHORT, min(_LONG, context_limit // 2))
+
+    def add(
+        name: str, timer: Callable[[int, int, int], float], rows: int, batch: int = 1, context: int = _SHORT
+    ) -> float:
+        seconds = timings.add((name, rows, batch, context), partial(timer, rows, batch, context))
+        progress(min(0.99, (time.perf_counter() - started) / _SECONDS))
+        return seconds
+
+    with ExitStack() as exits:
+        verifier, drafting = _TargetBench(target, drafter.taps, long), _DrafterBench(drafter, target, exits)
+        verify_rows, fastest = [], np.inf
+        for rows in _VERIFY_ROWS:
+            verify_rows.append(rows)
+            seconds = add("verify", verifier.time, rows)
+            fastest = min(fastest, seconds)
+            if rows >= 16 and seconds > _COSTLIEST * fastest:
+                break
+        grids = {
+            "verify": (verifier.time, verify_rows, [1, verify_rows[-1]]),
+            "begin": (drafting.time_begin, [1], [1]),
+            "expand": (drafting.time_expand, list(_EXPAND_ROWS), [1, _EXPAND_ROWS[-1]]),
+        }
+        for name, (timer, all_rows, long_rows) in grids.items():
+            for rows in all_rows if name != "verify" else ():
+                add(name, timer, rows)
+            for rows in long_rows:
+                add(name, timer, rows, context=long)
+            add(name, timer, _BATCH, _BATCH)
+
+        sweep_seconds = 0.0
+        for sweeps in range(1, _MAX_SWEEPS):
+            elapsed = time.perf_counter() - started
+            if sweeps > 1 and elapsed + sweep_seconds > _SECONDS:
+                break
+            timings.sweep()
+            sweep_seconds = time.perf_counter() - started - elapsed
+            progress(min(0.99, max(sweeps / _MAX_SWEEPS, (elapsed + sweep_seconds) / _SECONDS)))
+    progress(1.0)
+    verify, begin, expand = (timings.curve(name, rows, ends, long) for name, (_, rows, ends) in grids.items())
+    return Costs(verify, begin, expand)

@@ -1,0 +1,1 @@
+"""Loading, wiring and text: everything between users and the engine."""

@@ -1,0 +1,55 @@
+"""Cost tables on disk: measured on first use, and again when stale or damaged."""
+
+import hashlib
+import json
+import os
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import platformdirs
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+
+from draftwood.core.costs import Costs
+from draftwood.core.drafting import Drafter
+from draftwood.core.errors import DraftwoodError, brief, warn
+from draftwood.engine.profiler import measure_costs
+from draftwood.models.decoder import Decoder
+
+MAX_AGE_SECONDS = 30 * 24 * 3600
+
+
+def cost_path(target: Decoder, drafter: Drafter) -> Path:
+    """Named after what decides speed, so that fine-tunes of one model share a table."""
+    key = json.dumps([target.backend.describe(), target.identity(), drafter.identity()])
+    folder = Path(os.environ.get("DRAFTWOOD_CACHE") or platformdirs.user_cache_dir("draftwood"))
+    return folder / "costs" / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.json"
+
+
+def machine_costs(target: Decoder, drafter: Drafter, context_limit: int, refresh: bool = False) -> Costs:
+    path, build = cost_path(target, drafter), target.backend.build_id()
+    if not refresh:
+        with suppress(DraftwoodError, KeyError, TypeError):
+            stored = Costs.load(path)
+            if stored.about["build"] == build and 0 <= time.time() - stored.about["measured_at"] < MAX_AGE_SECONDS:
+                return stored
+
+    columns = ("Measuring this machine, once", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    # Drawn only between passes: a refresh thread would disturb the timings.
+    with Progress(*columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=1)
+        measured = measure_costs(
+            target, drafter, context_limit, lambda done: bar.update(task, completed=done, refresh=True)
+        )
+    about = {"model": target.name, "drafter": drafter.name, "machine": target.backend.describe(), "build": build}
+    costs = replace(measured, about=about | {"measured_at": int(time.time())})
+    try:
+        costs.save(path)
+    except OSError as error:
+        warn(
+            f"Cannot store the cost table ({brief(error)}), so the next run measures again. "
+            "Set DRAFTWOOD_CACHE to a writable folder."
+        )
+    return costs

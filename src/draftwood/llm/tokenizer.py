@@ -1,0 +1,104 @@
+"""From what users give to token ids."""
+
+import filecmp
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from draftwood.core.errors import DraftwoodError, brief
+from draftwood.models.hub import Checkpoint
+
+Conversation = Sequence[Mapping[str, Any]]
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        if not any((checkpoint.folder / name).is_file() for name in _FILES):
+            raise DraftwoodError(f"{checkpoint.name} has no tokenizer.json. Copy the model's tokenizer files there.")
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise DraftwoodError(
+                f"Cannot load the tokenizer of {checkpoint.name}: {brief(error)}. Download it again."
+            ) from error
+        self._longest_token: int | None = None
+
+    @property
+    def end_token(self) -> int | None:
+        token: int | None = self._tokenizer.eos_token_id
+        return token
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+
+    def encode(self, prompt: object, limit: int, add_special_tokens: bool = True) -> list[int]:
+        """Text, or ids as they are. Text that cannot fit in `limit` tokens is refused before the work is done."""
+        if not isinstance(prompt, str):
+            ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+            if not isinstance(ids, list | tuple) or not all(is_token_id(token) for token in ids):
+                raise DraftwoodError("A prompt is a string or a list of token ids. For messages, use `chat`.")
+            return [int(token) for token in ids]
+        if len(prompt) > 8 * limit and len(prompt) > limit * self._longest():
+            raise DraftwoodError(
+                f"The prompt has {len(prompt)} characters, far past the context of {limit} tokens. Shorten it."
+            )
+        try:
+            prompt.encode()
+        except UnicodeEncodeError as error:
+            raise DraftwoodError(
+                f"The prompt is not valid Unicode at character {error.start}. Give UTF-8 text."
+            ) from None
+        return (
+            list(self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, verbose=False)) if prompt else []
+        )
+
+    def encode_chat(
+        self, messages: Conversation, limit: int, template_options: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        if not isinstance(messages, list | tuple) or not messages:
+            raise DraftwoodError("A conversation is a non-empty list of messages, each with a role and content.")
+        for index, message in enumerate(messages):
+            if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+                raise DraftwoodError(f"Message {index} needs a role, as in {{'role': 'user', 'content': 'Hello'}}.")
+            if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
+                raise DraftwoodError(f"Message {index} needs text as its content.")
+        if not any(message.get("content") or message.get("tool_calls") for message in messages):
+            raise DraftwoodError("The prompt is empty. Give some text.")
+        if not self.has_chat_template:
+            raise DraftwoodError(f"{self._checkpoint.name} has no chat template. Add --raw, or call `LLM.generate`.")
+        try:
+            options = {"add_generation_prompt": True, **(template_options or {}), "tokenize": False}
+            text = self._tokenizer.apply_chat_template([dict(message) for message in messages], **options)
+        except Exception as error:  # a template can raise anything
+            raise DraftwoodError(f"The model's chat template refused the conversation: {brief(error)}.") from error
+        return self.encode(text, limit, add_special_tokens=False)
+
+    def require_same_as(self, drafter: Checkpoint) -> None:
+        """Added tokens may differ, as they do within a family: at worst they are guessed badly."""
+        files = [checkpoint.folder / "tokenizer.json" for checkpoint in (self._checkpoint, drafter)]
+        if all(path.is_file() for path in files) and filecmp.cmp(files[0], files[1], shallow=False):
+            return
+        ours, theirs = self._tokenizer, Tokenizer(drafter)._tokenizer
+        added = {*ours.get_added_vocab().values(), *theirs.get_added_vocab().values()}
+        if any(token not in added for _, token in ours.get_vocab().items() ^ theirs.get_vocab().items()):
+            raise DraftwoodError(
+                f"The drafter {drafter.name} has a different tokenizer from {self._checkpoint.name}. "
+                "Use a drafter of the same family, or 'lookup'."
+            )
+
+    def _longest(self) -> int:
+        if self._longest_token is None:
+            self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        return self._longest_token
+
+
+def is_token_id(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)

@@ -1,0 +1,164 @@
+"""The default: spend drafter steps and target rows only where they pay.
+
+Time is valued at the long-run rate in tokens per second, so a plan is worth its expected tokens minus rate times
+seconds. Maximising that, unlike each round's own ratio, maximises overall speed. One row budget serves the whole
+batch, and every size is tried against the cost table, which may be any staircase.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from draftwood.core.arrays import Bools, Floats, Ints
+from draftwood.core.drafting import Children, Method, Query, Round
+from draftwood.core.tree import Tree
+from draftwood.methods.calibration import Calibration, sharpened
+from draftwood.methods.growth import Growth
+
+_MAX_DEPTH = 16
+_MAX_GUESSES = 1024
+_RATE_FADE = 0.97  # per round
+_PROBE_SHARE = 0.01  # of time, spent on checking whether a paused drafter has become useful again
+_HOPEFUL_RATES = np.array([0.9, 0.05])
+
+
+@dataclass(frozen=True)
+class _Proposal:
+    """One level's children, kept until the verdicts are in. Each array is [requests, nodes, children]."""
+
+    tokens: Ints
+    confidence: Floats
+    bins: Ints
+    expanded: Bools  # [requests, nodes]
+
+
+class _Market:
+    """One round's prices, in tokens."""
+
+    def __init__(self, round: Round, rate: float) -> None:
+        self.round, self.rate = round, rate
+        self.row_prices = rate * round.verify_seconds(np.arange(_MAX_GUESSES + 1))
+        self.row_prices -= self.row_prices[0]
+
+    def best_size(self, chances: Floats) -> tuple[int, float]:
+        """How many of these guesses to verify, and what that is worth."""
+        ranked = -np.sort(-chances)[:_MAX_GUESSES]
+        worth = np.append(0, np.cumsum(ranked)) - self.row_prices[: len(ranked) + 1]
+        size = int(worth.argmax())
+        return size, float(worth[size])
+
+    def pays_to_expand(self, known: Floats, parents: Floats, rates: Floats, step_prices: Floats) -> bool:
+        """Whether typical descendants of `parents` would earn their steps, one level down or several.
+
+        `step_prices` has one entry per level left. Looking further than one level lets a big tree cross a
+        cliff in the cost that a small one could not.
+        """
+        to_beat, chances = self.best_size(known)[1], known
+        for level, spent in enumerate(np.cumsum(step_prices), 1):
+            chances = np.concatenate([chances, parents * rates[0], parents * rates[1]])
+            parents = parents * rates[0]
+            if level in (1, 4, len(step_prices)) and self.best_size(chances)[1] - spent > to_beat:
+                return True
+        return False
+
+
+class Auto(Method):
+    needs_costs = True
+
+    def __init__(self) -> None:
+        self._calibration = Calibration()
+        self._progress: dict[int, Floats] = {}  # batch size -> fading sums of tokens and priced seconds
+        self._paused_seconds = 0.0
+        self._probing = False
+        self._proposals: list[_Proposal] = []
+        self._growth: Growth | None = None
+        self._seconds = 0.0
+
+    def build(self, round: Round) -> list[Tree]:
+        market = _Market(round, self._rate(round))
+        # Rows that could pay at all bound how wide the search needs to be.
+        width = int(np.clip(np.count_nonzero(market.row_prices < len(round.requests)) // len(round.requests), 4, 64))
+        growth = self._growth = Growth(round, Query(top_k=int(np.clip(width // 2, 4, 16))), _MAX_DEPTH)
+        self._proposals = []
+        sizes = np.zeros(len(round.requests), np.int64)
+        if self._should_draft(market, growth.max_depth):
+            temperatures = np.array([request.temperature for request in round.requests])
+            while growth.deepen(width, lambda children, live: self._log_chances(children, live, temperatures)):
+                if not self._choose_frontier(market, growth):
+                    break
+            chances = np.exp(growth.scores)
+            best = np.argsort(-chances.ravel(), kind="stable")[: market.best_size(chances.ravel())[0]]
+            sizes = np.bincount(best // max(1, chances.shape[1]), minlength=len(sizes))
+        # A round shared with a prefill says nothing about the decoding rate.
+        self._seconds = 0.0 if round.other_rows else round.drafted_seconds() + float(round.verify_seconds(sizes.sum()))
+        return growth.trees(sizes)
+
+    def _rate(self, round: Round) -> float:
+        batch = len(round.requests)
+        plain_rate = batch / float(round.verify_seconds(-round.other_rows))
+        tokens, seconds = self._progress.setdefault(batch, np.array([4.0 * batch, 4.0 * batch / plain_rate]))
+        return max(plain_rate, float(tokens / seconds))
+
+    def _should_draft(self, market: _Market, levels: int) -> bool:
+        round = market.round
+        roots, step = np.ones(len(round.requests)), round.begin_seconds()
+        prices = np.full(levels, market.rate * round.expand_seconds(len(roots)))
+        prices[:1] = market.rate * step
+        self._probing = False
+        if not market.pays_to_expand(roots[:0], roots, self._calibration.rank_rates, prices):
+            self._paused_seconds += float(round.verify_seconds(0))
+            if self._paused_seconds * _PROBE_SHARE < step or not market.pays_to_expand(
+                roots[:0], roots, _HOPEFUL_RATES, prices
+            ):
+                return False
+            self._probing = True
+        self._paused_seconds = 0.0
+        return True
+
+    def _log_chances(self, children: Children, live: Bools, temperatures: Floats) -> Floats:
+        confidence = sharpened(children, temperatures)
+        bins = self._calibration.bins(confidence, temperatures > 0)
+        self._proposals.append(_Proposal(children.tokens, confidence, bins, live))
+        with np.errstate(divide="ignore"):
+            return np.log(self._calibration.chances(confidence, bins))
+
+    def _choose_frontier(self, market: _Market, growth: Growth) -> bool:
+        """Narrow the newest level to the nodes worth expanding, and say whether another level pays."""
+        known, newest = np.exp(growth.scores).ravel(), np.exp(growth.levels[-1].scores)
+        rates, levels = self._calibration.rank_rates, growth.max_depth - len(growth.levels)
+        ranked = -np.sort(-newest[newest > 0])
+        step_prices = market.rate * market.round.expand_seconds(np.arange(1, len(ranked) + 1))
+        # A node's row in the drafter must earn its price, through a child good enough to be verified.
+        hoped = np.concatenate([known, ranked * _HOPEFUL_RATES[0]])
+        size = market.best_size(hoped)[0]
+        cut = -np.partition(-hoped, size - 1)[size - 1] if size else ranked[0] * _HOPEFUL_RATES[0]
+        promising = ranked[ranked * _HOPEFUL_RATES[0] >= min(cut, ranked[0] * _HOPEFUL_RATES[0])]
+        count = 1 + int((np.cumsum(promising * rates[0]) - step_prices[: len(promising)]).argmax())
+        if not market.pays_to_expand(known, ranked[:count], rates, np.full(levels, step_prices[count - 1])):
+            return False
+        growth.narrow((newest >= ranked[count - 1]).sum(axis=1))
+        return True
+
+    def review(self, emitted: Sequence[Sequence[int]]) -> None:
+        if self._seconds:
+            progress = self._progress[len(emitted)]
+            progress[:] = _RATE_FADE * progress + (sum(map(len, emitted)), self._seconds)
+        if self._growth is None or not self._proposals:
+            return
+        # Each emitted token judges all the children proposed at its place, verified or not.
+        confidence, bins, right = [], [], []
+        for row, tokens in enumerate(emitted):
+            node = 0
+            for token, proposal, level in zip(tokens, self._proposals, self._growth.levels, strict=False):
+                if node >= proposal.expanded.shape[1] or not proposal.expanded[row, node]:
+                    break
+                confidence.append(proposal.confidence[row, node])
+                bins.append(proposal.bins[row, node])
+                right.append((proposal.tokens[row, node] == token) & (proposal.confidence[row, node] > 0))
+                reached = np.flatnonzero((level.tokens[row] == token) & (level.parents[row] == node))
+                if not len(reached):
+                    break
+                node = reached[0]
+        if right:
+            self._calibration.learn(confidence, bins, right, self._probing)

@@ -1,0 +1,1 @@
+"""Checkpoints and the networks built from them."""

@@ -1,0 +1,80 @@
+"""The decoder of the Llama, Mistral, Qwen2 and Qwen3 families."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from draftwood.backends.base import Backend, Cache, Ops, Program, Value
+from draftwood.core.arrays import Activations
+from draftwood.core.span import Span
+from draftwood.models.config import ModelConfig
+from draftwood.models.hub import Checkpoint
+from draftwood.models.layer import Layer, layer_shapes
+from draftwood.models.weights import Loader, Weights, require_memory
+
+
+@dataclass(frozen=True)
+class PassOutput:
+    logits: Activations  # [wanted rows, vocabulary]
+    features: Activations | None  # [rows, taps * hidden]
+
+
+def decoder_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    table = (config.vocab_size, config.hidden_size)
+    shapes = {"model.embed_tokens.weight": table, "model.norm.weight": table[1:]}
+    for index in range(config.layers):
+        shapes |= layer_shapes(config, f"model.layers.{index}")
+    return shapes if config.tied_head else shapes | {"lm_head.weight": table}
+
+
+class Decoder:
+    """Holds weights only. Every request's state is in the cache and the span."""
+
+    def __init__(self, checkpoint: Checkpoint, config: ModelConfig, backend: Backend, quantize: bool = False) -> None:
+        shapes = decoder_shapes(config)
+        require_memory(checkpoint.name, shapes, config.stored, backend, quantize)
+        self.weights = Weights(checkpoint)
+        # Like transformers, use a stored head that differs from the embedding even if the config ties them.
+        own_head = not config.tied_head or self._stores_another_head()
+        self.weights.check(shapes, ignored=("rotary_emb.inv_freq", "lm_head.weight"))
+        self.name, self.config, self.backend, self.quantized = checkpoint.name, config, backend, quantize
+        load = Loader(self.weights, backend, quantize)
+        self._layers = [Layer(config, load, f"model.layers.{index}", index) for index in range(config.layers)]
+        self._norm = load.vector("model.norm")
+        self.head_name = "lm_head" if own_head else "model.embed_tokens"
+        self.head = load.matrix(self.head_name)
+        self.embedding = load.matrix("model.embed_tokens") if own_head else self.head
+        self._programs: dict[tuple[int, ...], Program] = {}
+
+    def _stores_another_head(self) -> bool:
+        head, table, shapes = "lm_head.weight", "model.embed_tokens.weight", self.weights.shapes
+        if head not in shapes or shapes[head] != shapes.get(table):
+            return False
+        return not self.weights.floats(head).equal(self.weights.floats(table))
+
+    def __call__(self, span: Span, cache: Cache, taps: tuple[int, ...] = ()) -> PassOutput:
+        if taps not in self._programs:
+            self._programs[taps] = self.backend.compile(partial(self._network, taps=taps))
+        logits, *features = self._programs[taps](span=span, cache=cache)
+        return PassOutput(logits, features[0] if features else None)
+
+    def _network(self, ops: Ops, taps: Sequence[int]) -> list[Value]:
+        x = ops.embed(self.embedding)
+        tapped = {0: x}
+        for done, layer in enumerate(self._layers, 1):
+            x = layer(ops, x)
+            if done in taps:
+                tapped[done] = x
+        [logits] = ops.linear(ops.norm(ops.select(x), self._norm, self.config.eps), [self.head])
+        return [logits, ops.concat([tapped[tap] for tap in taps])] if taps else [logits]
+
+    def identity(self) -> object:
+        """Whatever decides this model's speed on its back end."""
+        config = self.config
+        sizes = [config.vocab_size, config.hidden_size, config.mlp_size, config.heads, config.cache.heads]
+        return [
+            *sizes,
+            config.cache.head_dim,
+            list(config.windows),
+            self.backend.weight_bytes(config.stored, self.quantized),
+        ]

@@ -1,0 +1,104 @@
+"""Finding a checkpoint's files, in a folder or on the Hugging Face Hub. Cached files need no network."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import snapshot_download
+
+from draftwood.core.errors import DraftwoodError, brief
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+# In order of preference. Some repositories hold the same weights again under other names.
+_WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise DraftwoodError(f"Cannot read {path}: {brief(error)}. Repair it, or download it again.") from error
+    if not isinstance(content, dict):
+        raise DraftwoodError(f"{path} should hold a JSON object. Repair it, or download it again.")
+    return content
+
+
+class Checkpoint:
+    """A model's files. The weights are fetched only when asked for, so a config can be refused cheaply."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+            raise DraftwoodError(f"A model is named by a hub id or a folder, not by {name!r}.")
+        self.name = os.fspath(name)
+        path = Path(os.path.expanduser(self.name))  # noqa: PTH111 - Path's version raises for an unknown user
+        self._on_hub = not os.path.isdir(path)  # noqa: PTH112 - and this one for a name that is too long
+        if self._on_hub and (os.path.exists(path) or self.name.startswith((".", "/", "~"))):  # noqa: PTH110
+            raise DraftwoodError(f"{self.name!r} is not a folder. Give a model's folder or a hub id like 'org/name'.")
+        self.folder = self._fetch(_SMALL_FILES, "config.json") if self._on_hub else path
+        if not (self.folder / "config.json").is_file():
+            raise DraftwoodError(f"{self.name} has no config.json. Give a model in the Hugging Face format.")
+        self.config = read_json(self.folder / "config.json")
+
+    def weight_files(self) -> list[Path]:
+        found = self._local_weights()
+        for patterns in _WEIGHT_FILES:
+            if self._on_hub and not (found and all(path.is_file() for path in found)):
+                self.folder = self._download(_SMALL_FILES + patterns)
+                found = self._local_weights()
+        if not found:
+            raise DraftwoodError(f"{self.name} has no model.safetensors. Give a model with Hugging Face weights.")
+        for path in found:
+            if not path.is_file():
+                raise DraftwoodError(f"The weights file {path} is missing. Download the model again.")
+        return found
+
+    def _local_weights(self) -> list[Path]:
+        """The files of the best format present, some of which may still be missing."""
+        listed: list[Path] = []
+        for single in ("model.safetensors", "pytorch_model.bin"):
+            if (self.folder / single).is_file():
+                return [self.folder / single]
+            if (index := self.folder / f"{single}.index.json").is_file():
+                shards = read_json(index).get("weight_map")
+                if not isinstance(shards, dict):
+                    raise DraftwoodError(f"{index} has no weight_map. Download the model again.")
+                paths = sorted({self.folder / Path(str(shard)).name for shard in shards.values()})
+                if all(path.is_file() for path in paths):
+                    return paths
+                listed = listed or paths
+        return listed
+
+    def _fetch(self, patterns: list[str], needed: str) -> Path:
+        try:
+            cached = Path(
+                snapshot_download(self.name, allow_patterns=patterns, ignore_patterns="*/*", local_files_only=True)
+            )
+        except (OSError, ValueError):
+            return self._download(patterns)
+        return cached if (cached / needed).is_file() else self._download(patterns)
+
+    def _download(self, patterns: list[str]) -> Path:
+        try:
+            return Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns="*/*"))
+        except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
+            raise DraftwoodError(f"Cannot fetch {self.name!r}: {_explain(error)}") from error
+
+
+def _explain(error: Exception) -> str:
+    cause = error.__cause__ or error
+    if isinstance(error, hub_errors.HFValidationError):
+        return "it is neither a folder nor a hub id like 'org/name'. Check the name."
+    if isinstance(error, hub_errors.GatedRepoError):
+        return "it is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+    if isinstance(cause, hub_errors.OfflineModeIsEnabled):
+        return "it is not cached and HF_HUB_OFFLINE is set. Unset that, or give a local folder."
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if isinstance(error, hub_errors.RepositoryNotFoundError) or status in (401, 403, 404):
+        return "no such folder, and the hub has no such model for you. Check the name; if private, run `hf auth login`."
+    if isinstance(error, OSError) and error.errno:
+        return f"{brief(error)}. Check the free space and permissions of the hub's cache (HF_HOME)."
+    return (
+        f"it is not cached and the hub cannot be reached ({brief(cause)}). Check the network, or give a local folder."
+    )
