@@ -30,13 +30,15 @@ class Cache {
   void write(float* head, int slot, const float* key, const float* value) const {
     float *keys = key_at(head, slot), *values = value_at(head, slot);
     for (int dim = 0; dim < head_dim; dim++) keys[dim * kBlock] = key[dim];
-    for (int dim = 0; dim < head_dim; dim += kBlock) std::copy_n(value + dim, std::min(kBlock, head_dim - dim), values + dim * kBlock);
+    for (int dim = 0; dim < head_dim; dim += kBlock)
+      std::copy_n(value + dim, std::min(kBlock, head_dim - dim), values + dim * kBlock);
   }
 
   // Copies slots in the order given.
   void copy(const int32_t* sources, const int32_t* targets, size_t count, Pool& pool) const {
     for (size_t i = 0; i < count; i++) {
-      require(std::min(sources[i], targets[i]) >= 0 && std::max(sources[i], targets[i]) < pages * kBlock, "slot out of range");
+      require(std::min(sources[i], targets[i]) >= 0 && std::max(sources[i], targets[i]) < pages * kBlock,
+              "slot out of range");
     }
     pool.run(layers * heads, [&](int index, int) {
       float* data = head(index / heads, index % heads);
@@ -45,7 +47,8 @@ class Cache {
         const float *key = key_at(data, sources[i]), *value = value_at(data, sources[i]);
         float *keys = key_at(data, targets[i]), *values = value_at(data, targets[i]);
         for (int dim = 0; dim < head_dim; dim++) keys[dim * kBlock] = key[dim * kBlock];
-        for (int dim = 0; dim < head_dim; dim += kBlock) std::copy_n(value + dim * kBlock, kBlock, values + dim * kBlock);
+        for (int dim = 0; dim < head_dim; dim += kBlock)
+          std::copy_n(value + dim * kBlock, kBlock, values + dim * kBlock);
       }
     });
   }
@@ -54,7 +57,9 @@ class Cache {
 
  private:
   float* key_at(float* head, int slot) const { return head + slot / kBlock * page_stride_ + slot % kBlock; }
-  float* value_at(float* head, int slot) const { return head + slot / kBlock * page_stride_ + half_ + slot % kBlock * kBlock; }
+  float* value_at(float* head, int slot) const {
+    return head + slot / kBlock * page_stride_ + half_ + slot % kBlock * kBlock;
+  }
 
   const size_t half_;  // floats in one head's keys, or values, of one page
   const size_t page_stride_;

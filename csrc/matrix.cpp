@@ -51,8 +51,8 @@ void quantize_column(const void* source, Format format, size_t start, int count,
 
 }  // namespace
 
-Matrix::Matrix(const void* source, Format source_format, int outputs, int inputs, std::vector<float> bias, bool quantize,
-               Arena& arena, Pool& pool)
+Matrix::Matrix(const void* source, Format source_format, int outputs, int inputs, std::vector<float> bias,
+               bool quantize, Arena& arena, Pool& pool)
     : format(quantize ? Format::int8 : source_format), outputs(outputs), inputs(inputs), bias_(std::move(bias)) {
   require(outputs > 0 && inputs > 0, "a matrix cannot be empty");
   require(bias_.empty() || int(bias_.size()) == outputs, "the bias needs one entry per output");

@@ -25,8 +25,8 @@ using Indices = std::vector<int32_t>;
 std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable;
 #ifdef DRAFTWOOD_X86
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512dq")) {
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
     usable.push_back(&avx512_kernels);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2_kernels);
@@ -55,11 +55,12 @@ class Runtime {
 
   std::shared_ptr<Matrix> matrix(Rows<uint8_t> bytes, Format format, std::vector<float> bias, bool quantize) {
     const size_t element = format == Format::f32 ? 4 : 2;
-    require(bytes.shape(1) % element == 0 && bytes.shape(0) < (1 << 26) && bytes.shape(1) < (1 << 26), "bad matrix shape");
+    require(bytes.shape(1) % element == 0 && bytes.shape(0) < (1 << 26) && bytes.shape(1) < (1 << 26),
+            "bad matrix shape");
     require(reinterpret_cast<uintptr_t>(bytes.data()) % element == 0, "misaligned matrix");
     Turn turn(threads_);
-    return std::make_shared<Matrix>(bytes.data(), format, bytes.shape(0), bytes.shape(1) / element, std::move(bias), quantize,
-                                    arena_, turn.pool);
+    return std::make_shared<Matrix>(bytes.data(), format, bytes.shape(0), bytes.shape(1) / element, std::move(bias),
+                                    quantize, arena_, turn.pool);
   }
 
   std::vector<Result<float>> run(const Program& program, const std::vector<Rows<float>>& inputs, const Span* span,
@@ -74,7 +75,8 @@ class Runtime {
       for (size_t i = 0; i < inputs.size(); i++) {
         const size_t width = pass.width(program.inputs[i]);
         require(inputs[i].shape(0) == rows && inputs[i].shape(1) == width, "an input has the wrong shape");
-        for (size_t row = 0; row < rows; row++) std::copy_n(inputs[i].data() + row * width, width, pass.row(program.inputs[i], row));
+        for (size_t row = 0; row < rows; row++)
+          std::copy_n(inputs[i].data() + row * width, width, pass.row(program.inputs[i], row));
       }
       pass.run();
       for (int value : program.outputs) {
@@ -84,7 +86,8 @@ class Runtime {
       }
     }
     std::vector<Result<float>> results;
-    for (size_t i = 0; i < outputs.size(); i++) results.push_back(to_numpy(std::move(outputs[i]), shapes[i].first, shapes[i].second));
+    for (size_t i = 0; i < outputs.size(); i++)
+      results.push_back(to_numpy(std::move(outputs[i]), shapes[i].first, shapes[i].second));
     return results;
   }
 
@@ -95,7 +98,8 @@ class Runtime {
   }
 
   std::pair<Result<int64_t>, Result<float>> top(Rows<float> logits, size_t width, size_t count) {
-    require(count > 0 && count <= width && width <= logits.shape(1) && width < (1 << 26), "count or width out of range");
+    require(count > 0 && count <= width && width <= logits.shape(1) && width < (1 << 26),
+            "count or width out of range");
     require(logits.shape(0) < (1 << 20), "too many rows");
     const size_t rows = logits.shape(0);
     std::unique_ptr<int64_t[]> tokens(new int64_t[rows * count]);
@@ -139,14 +143,17 @@ NB_MODULE(_native, module) {
     for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
     return names;
   });
-  nb::enum_<Format>(module, "Format").value("bfloat16", Format::bf16).value("float16", Format::f16).value("float32", Format::f32);
+  nb::enum_<Format>(module, "Format")
+      .value("bfloat16", Format::bf16)
+      .value("float16", Format::f16)
+      .value("float32", Format::f32);
   nb::class_<Matrix>(module, "Matrix");
   nb::class_<Cache>(module, "Cache").def(nb::init<int, int, int, int>());
   nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float>());
   nb::class_<Span>(module, "Span")
-      .def(nb::init<Indices, Indices, Indices, Indices, Indices, Indices, Indices, Indices, Indices, Indices>(), "tokens"_a,
-           "positions"_a, "cells"_a, "leads"_a, "branch_offsets"_a, "branches"_a, "row_offsets"_a, "page_offsets"_a, "pages"_a,
-           "wanted"_a);
+      .def(nb::init<Indices, Indices, Indices, Indices, Indices, Indices, Indices, Indices, Indices, Indices>(),
+           "tokens"_a, "positions"_a, "cells"_a, "leads"_a, "branch_offsets"_a, "branches"_a, "row_offsets"_a,
+           "page_offsets"_a, "pages"_a, "wanted"_a);
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
       .def("input", &Program::input)

@@ -5,14 +5,54 @@
 namespace draftwood {
 namespace {
 
-constexpr int kTaskElements = 16384;     // less row-wise work than this is not worth another thread
-constexpr size_t kTaskBytes = TASK_BYTES;  // weights per task: small enough for threads to end together
+constexpr int kTaskElements = 16384;  // less row-wise work than this is not worth another thread
+constexpr size_t kTaskBytes = 32768;  // weights per task: small enough for threads to end together
+
+// A linear step's matrices, cut into tasks of neighbouring panels.
+class Products {
+ public:
+  struct Piece {
+    int matrix, panel, panels;
+  };
+
+  explicit Products(const Step& step)
+      : step_(step), panels_per_task_(int(std::max<size_t>(1, kTaskBytes / step.matrices[0]->panel_bytes()))) {
+    for (size_t which = 0; which < step.matrices.size(); which++) tasks += tasks_of(which);
+  }
+
+  Piece locate(int task) const {
+    int which = 0;
+    while (task >= tasks_of(which)) task -= tasks_of(which++);
+    const int panel = task * panels_per_task_;
+    return {which, panel, std::min(panels_per_task_, blocks(step_.matrices[which]->outputs) - panel)};
+  }
+
+  const char* weights(int task) const {
+    const Piece piece = locate(std::min(task, tasks - 1));
+    return step_.matrices[piece.matrix]->panel(piece.panel);
+  }
+
+  int tasks = 0;
+
+ private:
+  int tasks_of(size_t which) const { return (blocks(step_.matrices[which]->outputs) - 1) / panels_per_task_ + 1; }
+
+  const Step& step_;
+  const int panels_per_task_;
+};
 
 }  // namespace
 
-Pass::Pass(const Program& program, int rows, const Span* span, const Cache* cache, const Rotary* rotary, const Kernels& kernels,
-           Pool& pool, Workspace& workspace)
-    : program_(program), rows_(rows), span_(span), cache_(cache), rotary_(rotary), kernels_(kernels), pool_(pool), workspace_(workspace) {
+Pass::Pass(const Program& program, int rows, const Span* span, const Cache* cache, const Rotary* rotary,
+           const Kernels& kernels, Pool& pool, Workspace& workspace)
+    : program_(program),
+      rows_(rows),
+      span_(span),
+      cache_(cache),
+      rotary_(rotary),
+      kernels_(kernels),
+      pool_(pool),
+      workspace_(workspace) {
   require(program.finished, "the program is not finished");
   require(rows > 0 && rows < (1 << 20), "row count out of range");
   require(!span == !cache && !span == !rotary, "a span, a cache and rotary settings go together");
@@ -35,7 +75,8 @@ Pass::Pass(const Program& program, int rows, const Span* span, const Cache* cach
 void Pass::check(const Step& step) const {
   const Operation operation = step.operation;
   const bool caches = operation == Operation::store || operation == Operation::attend;
-  require(span_ || !(caches || operation == Operation::embed || operation == Operation::select), "the program needs a span");
+  require(span_ || !(caches || operation == Operation::embed || operation == Operation::select),
+          "the program needs a span");
   if (operation == Operation::embed) {
     for (int token : span_->tokens) require(token >= 0 && token < step.matrices[0]->outputs, "token id out of range");
   }
@@ -57,7 +98,8 @@ void Pass::run() {
       attend(step);
     } else if (step.operation == Operation::linear) {
       const int count = rows(step.inputs[0]);
-      for (int first = 0; first < count; first += kMaxMatmulRows) linear(step, first, std::min(kMaxMatmulRows, count - first));
+      for (int first = 0; first < count; first += kMaxMatmulRows)
+        linear(step, first, std::min(kMaxMatmulRows, count - first));
     } else {
       for_rows(rows(step.outputs[0]), width(step.outputs[0]), [&](int index) { rowwise(step, index); });
     }
@@ -77,10 +119,18 @@ void Pass::rowwise(const Step& step, int index) const {
   const int size = width(step.outputs[0]);
   auto in = [&](int which) { return row(step.inputs[which], index); };
   switch (step.operation) {
-    case Operation::embed: step.matrices[0]->read_row(span_->tokens[index], out); break;
-    case Operation::add: kernels_.add(in(0), in(1), size, out); break;
-    case Operation::swiglu: kernels_.swiglu(in(0), in(1), size, out); break;
-    case Operation::select: std::copy_n(row(step.inputs[0], span_->wanted[index]), size, out); break;
+    case Operation::embed:
+      step.matrices[0]->read_row(span_->tokens[index], out);
+      break;
+    case Operation::add:
+      kernels_.add(in(0), in(1), size, out);
+      break;
+    case Operation::swiglu:
+      kernels_.swiglu(in(0), in(1), size, out);
+      break;
+    case Operation::select:
+      std::copy_n(row(step.inputs[0], span_->wanted[index]), size, out);
+      break;
     case Operation::concat:
       for (int part : step.inputs) out = std::copy_n(row(part, index), width(part), out);
       break;
@@ -89,7 +139,8 @@ void Pass::rowwise(const Step& step, int index) const {
         kernels_.rms_norm(in(0) + start, step.weight.data(), group, step.eps, out + start);
       }
       break;
-    default: break;
+    default:
+      break;
   }
 }
 
@@ -97,20 +148,24 @@ void Pass::linear(const Step& step, int first_row, int count) {
   const int x = step.inputs[0];
   const Matrix& leading = *step.matrices[0];
   float* packed = workspace_.packed.reserve(size_t(count) * padded(width(x)));
-  for_rows(count, width(x), [&](int index) { kernels_.pack_row(leading.format, row(x, first_row + index), width(x), index, count, packed); });
+  for_rows(count, width(x), [&](int index) {
+    kernels_.pack_row(leading.format, row(x, first_row + index), width(x), index, count, packed);
+  });
 
-  const int panels_per_task = int(std::max<size_t>(1, kTaskBytes / leading.panel_bytes()));
-  auto tasks_of = [&](const Matrix& matrix) { return (blocks(matrix.outputs) + panels_per_task - 1) / panels_per_task; };
-  int tasks = 0;
-  for (const auto& matrix : step.matrices) tasks += tasks_of(*matrix);
-  pool_.run(tasks, [&](int task, int) {
-    size_t which = 0;
-    while (task >= tasks_of(*step.matrices[which])) task -= tasks_of(*step.matrices[which++]);
+  const Products products(step);
+  const Step* later = &step + 1;
+  const Step* const end = program_.steps.data() + program_.steps.size();
+  while (later < end && later->operation != Operation::linear) later++;
+  const Products following(later < end ? *later : step);
+  pool_.run(products.tasks, [&](int task, int thread) {
+    const auto [which, panel, panels] = products.locate(task);
     const Matrix& matrix = *step.matrices[which];
-    const int panel = task * panels_per_task;
-    kernels_.matmul({matrix.format, matrix.panel(panel), std::min(panels_per_task, blocks(matrix.outputs) - panel),
-                     blocks(matrix.inputs), packed, count, matrix.panel_bias(panel),
-                     row(step.outputs[which], first_row) + panel * kBlock, size_t(padded(matrix.outputs))});
+    const bool ends_run = task + 1 == pool_.first_task(thread + 1, products.tasks) || task + 1 == products.tasks;
+    const char* next =
+        ends_run ? following.weights(pool_.first_task(thread, following.tasks)) : products.weights(task + 1);
+    kernels_.matmul({matrix.format, matrix.panel(panel), panels, blocks(matrix.inputs), packed, count,
+                     matrix.panel_bias(panel), row(step.outputs[which], first_row) + panel * kBlock,
+                     size_t(padded(matrix.outputs)), next});
   });
 }
 
@@ -143,7 +198,8 @@ void Pass::store(const Step& step) {
     for (int sequence = 0; sequence < span_->sequences(); sequence++) {
       for (int index = span_->row_offsets[sequence]; index < span_->row_offsets[sequence + 1]; index++) {
         rotate(row(step.inputs[0], index) + head * head_dim, index, key);
-        cache_->write(cache_->head(step.layer, head), span_->slot(sequence, index), key, row(step.inputs[1], index) + head * head_dim);
+        cache_->write(cache_->head(step.layer, head), span_->slot(sequence, index), key,
+                      row(step.inputs[1], index) + head * head_dim);
       }
     }
   });

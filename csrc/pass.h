@@ -20,13 +20,15 @@ struct Workspace {
 class Pass {
  public:
   // Checks the span and the cache against the program. Both are null for a program that needs neither.
-  Pass(const Program& program, int rows, const Span* span, const Cache* cache, const Rotary* rotary, const Kernels& kernels,
-       Pool& pool, Workspace& workspace);
+  Pass(const Program& program, int rows, const Span* span, const Cache* cache, const Rotary* rotary,
+       const Kernels& kernels, Pool& pool, Workspace& workspace);
 
   void run();
   int rows(int value) const { return rows(program_.values[value]); }
   int width(int value) const { return program_.values[value].width; }
-  float* row(int value, int index) const { return buffers_[program_.values[value].buffer] + size_t(index) * padded(width(value)); }
+  float* row(int value, int index) const {
+    return buffers_[program_.values[value].buffer] + size_t(index) * padded(width(value));
+  }
 
  private:
   // Neighbouring queries of one sequence; query q is head q % group of row q / group.

@@ -50,9 +50,9 @@ void Pool::run(int count, Call call, const void* context) {
   call_ = call;
   context_ = context;
   unfinished_.store(count, std::memory_order_relaxed);
-  auto boundary = [&](uint64_t thread) { return (thread * count + threads() - 1) / threads(); };
   for (int thread = 0; thread < threads(); thread++) {
-    runs_[thread].bounds.store(boundary(thread) | boundary(thread + 1) << 32, std::memory_order_release);
+    const uint64_t first = first_task(thread, count), end = first_task(thread + 1, count);
+    runs_[thread].bounds.store(first | end << 32, std::memory_order_release);
   }
   job_number_++;
   if (sleepers_ > 0) {

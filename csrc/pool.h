@@ -20,13 +20,18 @@ class Pool {
 
   int threads() const { return int(runs_.size()); }
 
+  // Where a thread's own run starts, in a job of `count` tasks.
+  int first_task(int thread, int count) const { return int((int64_t(thread) * count + threads() - 1) / threads()); }
+
   // Hold this around any use of the pool: engines take turns, a whole pass at a time.
   std::mutex turn;
 
   // Calls task(index, thread) for each index in [0, count). Tasks must not throw.
   template <class Task>
   void run(int count, const Task& task) {
-    run(count, [](const void* context, int index, int thread) { (*static_cast<const Task*>(context))(index, thread); }, &task);
+    run(
+        count, [](const void* context, int index, int thread) { (*static_cast<const Task*>(context))(index, thread); },
+        &task);
   }
 
  private:

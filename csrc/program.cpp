@@ -37,7 +37,8 @@ std::vector<int> Program::linear(int x, std::vector<std::shared_ptr<Matrix>> mat
   require(!matrices.empty(), "linear needs a matrix");
   for (const auto& matrix : matrices) {
     require(matrix && matrix->inputs == in.width, "the matrix does not fit its input");
-    require((matrix->format == Format::int8) == (matrices[0]->format == Format::int8), "mixed 8-bit and float matrices");
+    require((matrix->format == Format::int8) == (matrices[0]->format == Format::int8),
+            "mixed 8-bit and float matrices");
   }
   std::vector<int> results;
   for (const auto& matrix : matrices) results.push_back(make(matrix->outputs, in.selected));
@@ -97,8 +98,8 @@ void Program::finish(std::vector<int> results) {
   auto place = [&](int index, size_t step) {
     Value& value = values[index];
     size_t buffer = 0;
-    while (buffer < buffers.size() &&
-           (busy_until[buffer] >= step || buffers[buffer].width != value.width || buffers[buffer].selected != value.selected)) {
+    while (buffer < buffers.size() && (busy_until[buffer] >= step || buffers[buffer].width != value.width ||
+                                       buffers[buffer].selected != value.selected)) {
       buffer++;
     }
     if (buffer == buffers.size()) {

@@ -14,7 +14,9 @@ namespace draftwood {
 inline void top_logprobs(const Kernels& kernels, const float* logits, int width, int count, float* peaks,
                          std::pair<float, int>* heap, int64_t* tokens, float* logprobs) {
   const float normalizer = kernels.log_sum_exp(logits, width, peaks);
-  auto better = [](const auto& a, const auto& b) { return a.first > b.first || (a.first == b.first && a.second < b.second); };
+  auto better = [](const auto& a, const auto& b) {
+    return a.first > b.first || (a.first == b.first && a.second < b.second);
+  };
   std::fill_n(heap, count, std::pair(-INFINITY, 0));  // the worst entry is on top
   for (int block = 0; block < blocks(width); block++) {
     if (!(peaks[block] > heap[0].first)) continue;

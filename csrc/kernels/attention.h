@@ -74,8 +74,9 @@ class AttentionTask {
     const size_t share = chunks * kChunkBytes[int(Format::f32)] / tiling_.count;
     for (int tile = 0; tile < tiling_.count; tile++) {
       const int offset = tiling_.first(tile) * kBlock;
-      multiply_rows<F32>(tiling_.size(tile), {reinterpret_cast<const char*>(panel), chunks, x + offset, stride_, sums + offset,
-                                              resume, reinterpret_cast<const char*>(next) + tile * share, share});
+      multiply_rows<F32>(tiling_.size(tile),
+                         {reinterpret_cast<const char*>(panel), chunks, x + offset, stride_, sums + offset, resume,
+                          reinterpret_cast<const char*>(next) + tile * share, share});
     }
   }
 
@@ -89,7 +90,8 @@ class AttentionTask {
     for (int position = begin; position < window_start(query); position++) at(scores_, query, position) = -kInfinity;
     for (int position = length(query); position < end; position++) at(scores_, query, position) = -kInfinity;
     Floats peaks = splat(-kInfinity), totals{};
-    for (int position = begin; position < end; position += kLanes) peaks = greater(peaks, load(&at(scores_, query, position)));
+    for (int position = begin; position < end; position += kLanes)
+      peaks = greater(peaks, load(&at(scores_, query, position)));
     const float peak = max_lanes(peaks);
     for (int position = begin; position < end; position += kLanes) {
       const Floats weights = exponential(load(&at(scores_, query, position)) - peak);

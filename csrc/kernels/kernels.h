@@ -44,6 +44,7 @@ struct Matmul {
   const float* bias;  // [panels * 32], or null
   float* out;         // [rows][out_stride]
   size_t out_stride;
+  const char* next_weights;  // what this thread will probably read next
 };
 
 // What one row attends to, in logical order: cells [0, lead), then its branch of the tree.

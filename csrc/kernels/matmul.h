@@ -6,8 +6,9 @@
 namespace draftwood {
 namespace {
 
-constexpr int kReusedChunks = REUSE;       // weights that stay in L1 while every tile reads them
-constexpr size_t kPrefetchBytes = PF_DIST;  // covers memory latency at full bandwidth
+constexpr int kReusedChunks = 16;                 // weights that stay in cache while every tile reads them
+constexpr size_t kPrefetchBytes = 16384;          // covers memory latency at full bandwidth
+constexpr size_t kQuantizedPrefetchBytes = 8192;  // less, since a drafter's matrices are small
 constexpr int kQuantizedTileRows = 16;
 
 void quantize_chunk(const float* x, QuantizedChunk& out) {
@@ -63,8 +64,8 @@ void float_panel(const Matmul& job, const char* weights, float* sums) {
     for (int tile = 0; tile < tiling.count; tile++) {
       const size_t first = tiling.first(tile), rows = tiling.size(tile);
       const float* x = static_cast<const float*>(job.packed) + (first * job.chunks + chunk * rows) * kBlock;
-      multiply_rows<Reader>(
-          rows, {block, chunks, x, rows * kBlock, sums + first * kBlock, chunk > 0, block + distance + tile * share, share});
+      multiply_rows<Reader>(rows, {block, chunks, x, rows * kBlock, sums + first * kBlock, chunk > 0,
+                                   block + distance + tile * share, share});
     }
   }
 }
@@ -80,7 +81,8 @@ INLINE void quantized_chunk(const char* weights, const QuantizedChunk* x, int ro
       Floats low, high;
       Bf16::read(weights, column % 16, low, high);
       scales[v] = column < 16 ? low : high;
-      UNROLL for (int quad = 0; quad < kQuads; quad++) quads[v][quad] = dot_weights(weights + 64 + 4 * (quad * kBlock + column));
+      UNROLL for (int quad = 0; quad < kQuads; quad++) quads[v][quad] =
+          dot_weights(weights + 64 + 4 * (quad * kBlock + column));
     }
     for (int row = 0; row < rows; row++) {
       Ints dots[kVectors];
@@ -99,6 +101,7 @@ INLINE void quantized_chunk(const char* weights, const QuantizedChunk* x, int ro
 void quantized_panel(const Matmul& job, const char* weights, float* sums) {
   constexpr size_t kBytes = kChunkBytes[int(Format::int8)];
   const Tiling tiling(job.rows, kQuantizedTileRows);
+  const char* end = job.weights + size_t(job.panels) * job.chunks * kBytes;
   memset(sums, 0, job.rows * kBlock * sizeof(float));
   for (int tile = 0; tile < tiling.count; tile++) {
     const size_t first = tiling.first(tile), rows = tiling.size(tile);
@@ -106,7 +109,9 @@ void quantized_panel(const Matmul& job, const char* weights, float* sums) {
     for (int chunk = 0; chunk < job.chunks; chunk++) {
       const char* block = weights + chunk * kBytes;
       if (tile == 0) {
-        UNROLL for (size_t line = 0; line < kBytes; line += 64) __builtin_prefetch(block + kPrefetchBytes + line, 0, PF_HINT);
+        const char* ahead = block + kQuantizedPrefetchBytes;
+        if (ahead >= end) ahead = job.next_weights + (ahead - end);
+        UNROLL for (size_t line = 0; line < kBytes; line += 64) __builtin_prefetch(ahead + line);
       }
       quantized_chunk(block, x + chunk * rows, rows, sums + first * kBlock);
     }
@@ -118,10 +123,18 @@ void matmul(const Matmul& job) {
   for (int panel = 0; panel < job.panels; panel++) {
     const char* weights = job.weights + size_t(panel) * job.chunks * kChunkBytes[int(job.format)];
     switch (job.format) {
-      case Format::bf16: float_panel<Bf16>(job, weights, sums); break;
-      case Format::f16: float_panel<F16>(job, weights, sums); break;
-      case Format::f32: float_panel<F32>(job, weights, sums); break;
-      case Format::int8: quantized_panel(job, weights, sums); break;
+      case Format::bf16:
+        float_panel<Bf16>(job, weights, sums);
+        break;
+      case Format::f16:
+        float_panel<F16>(job, weights, sums);
+        break;
+      case Format::f32:
+        float_panel<F32>(job, weights, sums);
+        break;
+      case Format::int8:
+        quantized_panel(job, weights, sums);
+        break;
     }
     for (int row = 0; row < job.rows; row++) {
       UNROLL for (int i = 0; i < kBlock; i += kLanes) {

@@ -46,10 +46,14 @@ INLINE void store(float* to, Floats value) { memcpy(to, &value, sizeof value); }
 INLINE Floats splat(float value) { return value - Floats{}; }
 
 template <class T>
-INLINE T lesser(T a, T b) { return a < b ? a : b; }
+INLINE T lesser(T a, T b) {
+  return a < b ? a : b;
+}
 
 template <class T>
-INLINE T greater(T a, T b) { return a > b ? a : b; }
+INLINE T greater(T a, T b) {
+  return a > b ? a : b;
+}
 
 // Contraction is off in the build, so that the compiler cannot fuse in one tile and not in another.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
@@ -120,8 +124,12 @@ INLINE float fold(Floats vector, Combine combine) {
   return lanes[0];
 }
 
-INLINE float sum_lanes(Floats vector) { return fold(vector, [](float a, float b) { return a + b; }); }
-INLINE float max_lanes(Floats vector) { return fold(vector, [](float a, float b) { return greater(a, b); }); }
+INLINE float sum_lanes(Floats vector) {
+  return fold(vector, [](float a, float b) { return a + b; });
+}
+INLINE float max_lanes(Floats vector) {
+  return fold(vector, [](float a, float b) { return greater(a, b); });
+}
 
 // Adding this leaves the nearest integer in a float's low mantissa bits.
 constexpr float kRounder = 0x1.8p23f;

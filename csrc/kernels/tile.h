@@ -1,12 +1,15 @@
 // The innermost float32 loop: a few rows times one panel, with the sums held in registers.
 #pragma once
 
+#include <type_traits>
+
 #include "simd.h"
 
 namespace draftwood {
 namespace {
 
 constexpr int kTileRows = kAccumulators / 2;
+constexpr int kIntoL2 = 2;  // a prefetch hint; L1 is kept for the inputs
 
 // Each reader widens columns [column, column + kLanes) of one input, and the same columns plus 16.
 struct Bf16 {
@@ -61,7 +64,9 @@ void multiply_tile(const Tile& tile) {
   const size_t ahead_step = (tile.ahead_bytes - 1) / (size_t(kSlices) * tile.chunks * kBlock) + 1;
   for (int first = 0; first < 16; first += kPairs * kLanes) {
     Floats sums[Rows][kPairs][2];
-    auto stored = [&](int row, int pair, int half) { return tile.sums + row * kBlock + first + pair * kLanes + 16 * half; };
+    auto stored = [&](int row, int pair, int half) {
+      return tile.sums + row * kBlock + first + pair * kLanes + 16 * half;
+    };
     UNROLL for (int row = 0; row < Rows; row++) {
       UNROLL for (int i = 0; i < 2 * kPairs; i++) {
         sums[row][i / 2][i % 2] = tile.resume ? load(stored(row, i / 2, i % 2)) : Floats{};
@@ -72,13 +77,16 @@ void multiply_tile(const Tile& tile) {
       const float* x = tile.x + chunk * tile.x_stride;
 #pragma GCC unroll 2
       for (int input = 0; input < kBlock; input++, weights += Reader::kInputBytes, ahead += ahead_step) {
-        __builtin_prefetch(ahead, 0, PF_HINT);
-        if (Reader::kInputBytes > 64 * kSlices) __builtin_prefetch(ahead + 64, 0, PF_HINT);
+        __builtin_prefetch(ahead, 0, kIntoL2);
+        if (Reader::kInputBytes > 64 * kSlices) __builtin_prefetch(ahead + 64, 0, kIntoL2);
         UNROLL for (int pair = 0; pair < kPairs; pair++) {
           Floats low, high;
           Reader::read(weights, first + pair * kLanes, low, high);
           UNROLL for (int row = 0; row < Rows; row++) {
-            Floats value = splat(x[row * kBlock + input]);
+            // With every register taken, reading an input twice beats spilling a sum to keep it.
+            using Input = std::conditional_t<(kPairs > 1 && 2 * kPairs * Rows == kAccumulators), const volatile float,
+                                             const float>;
+            Floats value = splat(static_cast<Input*>(x)[row * kBlock + input]);
             sums[row][pair][0] = multiply_add(value, low, sums[row][pair][0]);
             sums[row][pair][1] = multiply_add(value, high, sums[row][pair][1]);
           }

@@ -1,8 +1,11 @@
 """What passes cost on one machine. Nothing here assumes that a curve is smooth or convex."""
 
 import json
+import math
 import os
 import tempfile
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,14 +17,7 @@ from draftwood.core.arrays import Floats
 from draftwood.core.errors import DraftwoodError, brief
 
 FORMAT_VERSION = 1
-
-
-def _interpolate(x: ArrayLike, known_x: Floats, known_y: Floats) -> Floats:
-    """Linear between the known points, level before the first, and on the last slope past the last."""
-    slope = max(0.0, (known_y[-1] - known_y[-2]) / (known_x[-1] - known_x[-2])) if len(known_x) > 1 else 0.0
-    points = np.asarray(x, np.float64)
-    values: Floats = np.interp(points, known_x, known_y) + slope * np.maximum(0, points - known_x[-1])
-    return values
+_FAR = 2**20  # rows
 
 
 @dataclass(frozen=True)
@@ -35,9 +31,9 @@ class Curve:
     per_request_token: float = 0.0  # and this for each token of its context
 
     def __post_init__(self) -> None:
-        for axis in (np.asarray(self.rows, float), np.asarray(self.contexts, float)):
-            if axis.ndim != 1 or not axis.size or not np.isfinite(axis).all() or (np.diff(axis) <= 0).any():
-                raise ValueError("rows and contexts must be ascending lists of numbers")
+        for axis in (np.asarray(self.rows), np.asarray(self.contexts)):
+            if axis.ndim != 1 or axis.dtype.kind != "i" or (np.diff(axis) <= 0).any():
+                raise ValueError("rows and contexts must be ascending lists of whole numbers")
         grid = np.asarray(self.seconds)
         if grid.shape != (len(self.contexts), len(self.rows)):
             raise ValueError("seconds needs one list per context, with one time per row count")
@@ -51,14 +47,24 @@ class Curve:
 
     def __call__(self, rows: ArrayLike, batch: int = 1, context: float = 0) -> Floats:
         """Seconds for `rows` rows in all, spread over `batch` requests with `context` tokens each."""
-        upper = min(int(np.searchsorted(self.contexts, context)), len(self.contexts) - 1)
-        times = np.array(self.seconds[upper], np.float64)
+        return self.at(batch, context)(rows)
+
+    def at(self, batch: int, context: float) -> Callable[[ArrayLike], Floats]:
+        """Seconds by rows. Both axes are linear between points, level before them, and keep their last slope."""
+        upper = min(bisect_left(self.contexts, context), len(self.contexts) - 1)
+        times = self.seconds[upper]
         if upper > 0:
-            low, high = self.contexts[upper - 1], self.contexts[upper]
-            rise = times - self.seconds[upper - 1]
-            times += (context - high) / (high - low) * (np.maximum(rise, 0) if context > high else rise)
+            beyond = (context - self.contexts[upper]) / (self.contexts[upper] - self.contexts[upper - 1])
+            least_rise = 0.0 if beyond > 0 else -math.inf
+            times = [
+                high + beyond * max(high - low, least_rise)
+                for low, high in zip(self.seconds[upper - 1], times, strict=True)
+            ]
+        slope = max(0.0, (times[-1] - times[-2]) / (self.rows[-1] - self.rows[-2])) if len(times) > 1 else 0.0
         others = (batch - 1) * (self.per_request + self.per_request_token * context)
-        return _interpolate(rows, np.array(self.rows, np.float64), times) + others
+        known_rows = np.array([*self.rows, self.rows[-1] + _FAR], np.float64)
+        known_times = np.array([*times, times[-1] + slope * _FAR]) + others
+        return lambda rows: np.interp(np.asarray(rows), known_rows, known_times)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ Trees grow a level at a time on arrays shaped [requests, nodes], padded where re
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -129,18 +130,25 @@ class Round:
 
     def verify_seconds(self, guesses: ArrayLike) -> Floats:
         """The price of the target pass with this many guesses over the whole batch."""
-        batch = len(self.requests)
-        return self._table().verify(np.add(guesses, batch + self.other_rows), batch, self.context)
+        return self._verify_prices(np.add(guesses, len(self.requests) + self.other_rows))
 
     def begin_seconds(self) -> float:
         return float(self._table().begin(len(self.requests), len(self.requests), self.context))
 
     def expand_seconds(self, nodes: ArrayLike) -> Floats:
-        return self._table().expand(nodes, len(self.requests), self.context)
+        return self._expand_prices(nodes)
 
     def drafted_seconds(self) -> float:
         """The price of the drafter steps taken so far."""
         return self.begin_seconds() + float(self.expand_seconds(self.draft_rows[1:]).sum()) if self.draft_rows else 0.0
+
+    @cached_property
+    def _verify_prices(self) -> Callable[[ArrayLike], Floats]:
+        return self._table().verify.at(len(self.requests), self.context)
+
+    @cached_property
+    def _expand_prices(self) -> Callable[[ArrayLike], Floats]:
+        return self._table().expand.at(len(self.requests), self.context)
 
     def _table(self) -> Costs:
         if self.costs is None:

@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from draftwood.core.arrays import Floats, Ints
+from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import SamplingParams
 
 GREEDY_BELOW = 1e-5
@@ -71,6 +72,8 @@ class Sampler:
         self._emitted: Counter[int] = Counter()
 
     def choose(self, logits: Floats) -> int:
+        if not np.isfinite(logits.max()):
+            raise DraftwoodError("The model's logits are not finite. Its weights may be damaged; try dtype float32.")
         scores = self._adjusted(logits)
         token = self._draw(scores) if self.temperature else int(scores.argmax())
         self._position += 1

@@ -9,16 +9,16 @@ from draftwood.core.acceptance import accept
 from draftwood.core.arrays import Activations, Floats
 from draftwood.core.costs import Costs
 from draftwood.core.drafting import Drafter, DraftRequest, Method, Round
-from draftwood.core.errors import warn
+from draftwood.core.live_costs import LiveCosts
 from draftwood.core.pages import slots_of
 from draftwood.core.span import Segment, Span
 from draftwood.core.tree import Tree
+from draftwood.engine.drafter_watch import DrafterWatch
 from draftwood.engine.request import Request
 from draftwood.engine.scheduler import MAX_BATCH, Plan, Scheduler
 from draftwood.models.decoder import Decoder, PassOutput
 
 STAGES = ("draft", "build", "verify", "commit")
-_ROUNDS_TO_JUDGE_DRAFTER = 24
 
 
 @dataclass
@@ -41,10 +41,13 @@ class Engine:
         method: Method,
         costs: Costs | None = None,
         max_batch: int = MAX_BATCH,
+        follow_clock: bool = False,
     ) -> None:
+        """With `follow_clock`, the time that passes really take corrects `costs`."""
         self.target, self.cache, self.drafter, self.method, self.costs = target, cache, drafter, method, costs
         self.scheduler = Scheduler(cache.pool, drafter, target.backend.prefill_rows, max_batch)
-        self._drafted_rounds = self._helped_rounds = 0
+        self._live_costs = LiveCosts(costs) if costs and follow_clock else None
+        self._watch = DrafterWatch(drafter.name, target.name)
 
     @property
     def busy(self) -> bool:
@@ -174,14 +177,10 @@ class Engine:
             request.stats.add_round(seconds, len(tree) - 1, len(path) - 1)
         for request, _ in step.plan.prefilling:
             request.stats.prefill_seconds += seconds
-        if step.round and step.round.draft_rows and self._drafted_rounds < _ROUNDS_TO_JUDGE_DRAFTER:
-            self._drafted_rounds += 1
-            # Judged by its first guesses, so that it makes no difference whether the method verified them.
-            roots = [each.tokens[-len(path)] for each, path in zip(step.plan.decoding, step.paths, strict=True)]
-            self._helped_rounds += bool((step.round.first_guesses == roots).any())
-            hopeless = self._helped_rounds <= 1
-            if self._drafted_rounds == _ROUNDS_TO_JUDGE_DRAFTER and hopeless and self.drafter.name != "lookup":
-                warn(
-                    f"The drafter {self.drafter.name} is almost never right. Check that it was made for "
-                    f"{self.target.name}, or use the drafter 'lookup'."
-                )
+        if self._live_costs and step.round and not step.plan.prefilling:
+            rows = sum(map(len, step.trees))
+            self._live_costs.observe(rows, len(step.trees), step.round.context, step.seconds["verify"])
+            self.costs = self._live_costs.current
+        if step.round and step.round.draft_rows:
+            after_roots = [each.tokens[-len(path)] for each, path in zip(step.plan.decoding, step.paths, strict=True)]
+            self._watch.note(step.round, after_roots)

@@ -1,6 +1,7 @@
 """Measuring a cost table, on the code that serves.
 
-A shared machine drifts, so all points are timed in turn, sweep after sweep, and each keeps one of its best times.
+A shared machine drifts, so all points are timed in turn, sweep after sweep, and each keeps its best time.
+Live timings correct a table that is too hopeful sooner than one that is too gloomy.
 """
 
 import time
@@ -44,7 +45,7 @@ class _Timings:
             self._samples[key].append(measure())
 
     def __getitem__(self, key: Hashable) -> float:
-        return float(np.quantile(self._samples[key], 0.25, method="lower"))
+        return min(self._samples[key])
 
     def curve(self, name: str, rows: list[int], long_rows: list[int], long: int) -> Curve:
         """Long contexts were timed at a few row counts, and attention's extra time is linear in rows."""

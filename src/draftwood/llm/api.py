@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from draftwood.core.drafting import Drafter, Method
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import SamplingParams
 from draftwood.core.tree import Tree
@@ -32,8 +33,8 @@ class LLM:
     def __init__(
         self,
         model: Location,
-        drafter: Location = "auto",
-        method: str = "auto",
+        drafter: Location | Drafter = "auto",
+        method: str | Method = "auto",
         device: str = "auto",
         dtype: str = "auto",
         quantize: str | None = None,

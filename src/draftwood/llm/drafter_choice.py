@@ -36,13 +36,14 @@ def known_drafter(model: str) -> str | None:
 class DrafterChoice:
     """Does the cheap checks at once, so that a bad drafter is refused before the target takes its time to load."""
 
-    def __init__(self, choice: str | os.PathLike[str], model: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, choice: str | os.PathLike[str] | Drafter, model: str, tokenizer: Tokenizer) -> None:
         self._automatic = choice == "auto"
-        name = known_drafter(model) if self._automatic else None if choice == "lookup" else choice
+        self._ready = choice if isinstance(choice, Drafter) else LookupDrafter()
+        name = known_drafter(model) if self._automatic else choice
         self._source: tuple[Checkpoint, ModelConfig] | None = None
-        if name is not None:
+        if not isinstance(name, Drafter) and name != "lookup" and (name or not self._automatic):
             try:
-                checkpoint = Checkpoint(name)
+                checkpoint = Checkpoint(name or "")
                 config = ModelConfig.parse(checkpoint.config, checkpoint.name)
                 tokenizer.require_same_as(checkpoint)
                 self._source = checkpoint, config
@@ -56,7 +57,7 @@ class DrafterChoice:
                 return SmallLMDrafter(model, _cache(target, model.config.cache), target.config.vocab_size)
             except DraftwoodError as error:
                 self._fall_back(error)
-        return LookupDrafter()
+        return self._ready
 
     def _fall_back(self, error: DraftwoodError) -> None:
         if not self._automatic:

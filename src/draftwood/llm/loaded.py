@@ -70,7 +70,7 @@ class Loaded:
         self,
         source: Source,
         methods: Iterable[Method],
-        drafter: Location = "auto",
+        drafter: Location | Drafter = "auto",
         device: str = "auto",
         dtype: str = "auto",
         quantize: str | None = None,
@@ -80,6 +80,7 @@ class Loaded:
         if quantize not in (None, "int8"):
             raise unknown("quantize", quantize, ["int8"])
         self.source, self.tokenizer = source, source.tokenizer
+        self._follow_clock = costs is None  # a table that the user gives is used as it is
         self._costs = costs if costs is None or isinstance(costs, Costs) else Costs.load(costs)
         backend = choose_backend(device, dtype, source.config.stored)
         if quantize and not backend.quantizes:
@@ -106,7 +107,8 @@ class Loaded:
     def engine(self, method: Method, max_batch: int = MAX_BATCH) -> Engine:
         """Engines share the weights and the cache."""
         drafter = self.drafter if method.needs_drafter else LookupDrafter()
-        return Engine(self.target, self.cache, drafter, method, self.costs() if method.needs_costs else None, max_batch)
+        costs = self.costs() if method.needs_costs else None
+        return Engine(self.target, self.cache, drafter, method, costs, max_batch, self._follow_clock)
 
     def check_prompt(self, prompt: Sequence[int]) -> None:
         self.source.check_prompt(prompt)

@@ -10,8 +10,10 @@ from draftwood.methods.settings import configure
 METHODS: dict[str, type[Method]] = {"auto": Auto, "plain": Plain, "chain": Chain}
 
 
-def parse_method(spec: str) -> Method:
+def parse_method(spec: str | Method) -> Method:
     """A method from its name and optional settings, such as `chain:depth=4`."""
+    if isinstance(spec, Method):
+        return spec
     name, _, settings = str(spec).strip().partition(":")
     if name not in METHODS:
         raise unknown("method", name, METHODS)

@@ -43,10 +43,12 @@ class _Market:
 
     def best_size(self, chances: Floats) -> tuple[int, float]:
         """How many of these guesses to verify, and what that is worth."""
-        ranked = -np.sort(-chances)[:_MAX_GUESSES]
-        worth = np.append(0, np.cumsum(ranked)) - self.row_prices[: len(ranked) + 1]
-        size = int(worth.argmax())
-        return size, float(worth[size])
+        if not len(chances):
+            return 0, 0.0
+        ranked = np.sort(chances)[: -_MAX_GUESSES - 1 : -1]
+        worth = ranked.cumsum() - self.row_prices[1 : len(ranked) + 1]
+        last = int(worth.argmax())
+        return (last + 1, float(worth[last])) if worth[last] > 0 else (0, 0.0)
 
     def pays_to_expand(self, known: Floats, parents: Floats, rates: Floats, step_prices: Floats) -> bool:
         """Whether typical descendants of `parents` would earn their steps, one level down or several.
@@ -54,13 +56,14 @@ class _Market:
         `step_prices` has one entry per level left. Looking further than one level lets a big tree cross a
         cliff in the cost that a small one could not.
         """
-        to_beat, chances = self.best_size(known)[1], known
-        for level, spent in enumerate(np.cumsum(step_prices), 1):
-            chances = np.concatenate([chances, parents * rates[0], parents * rates[1]])
-            parents = parents * rates[0]
-            if level in (1, 4, len(step_prices)) and self.best_size(chances)[1] - spent > to_beat:
-                return True
-        return False
+        to_beat = self.best_size(known)[1]
+        descendants = np.outer(rates[0] ** np.arange(len(step_prices)), np.outer(rates, parents))  # [levels, nodes]
+        return any(
+            self.best_size(np.concatenate([known, descendants[:levels].ravel()]))[1] - step_prices[:levels].sum()
+            > to_beat
+            for levels in (1, 4, len(step_prices))
+            if 0 < levels <= len(step_prices)
+        )
 
 
 class Auto(Method):
@@ -132,7 +135,7 @@ class Auto(Method):
         # A node's row in the drafter must earn its price, through a child good enough to be verified.
         hoped = np.concatenate([known, ranked * _HOPEFUL_RATES[0]])
         size = market.best_size(hoped)[0]
-        cut = -np.partition(-hoped, size - 1)[size - 1] if size else ranked[0] * _HOPEFUL_RATES[0]
+        cut = np.sort(hoped)[-size] if size else np.inf
         promising = ranked[ranked * _HOPEFUL_RATES[0] >= min(cut, ranked[0] * _HOPEFUL_RATES[0])]
         count = 1 + int((np.cumsum(promising * rates[0]) - step_prices[: len(promising)]).argmax())
         if not market.pays_to_expand(known, ranked[:count], rates, np.full(levels, step_prices[count - 1])):

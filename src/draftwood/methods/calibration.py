@@ -34,6 +34,7 @@ class Calibration:
         self._expected, self._accepted = np.zeros(len(typical)), np.zeros(len(typical))
         self._ratios = np.ones(len(typical))
         self.rank_rates = np.array([0.7, 0.1])  # how often the first and second child were right of late
+        self._verdicts = _PRIOR_GUESSES
 
     def bins(self, confidence: Floats, sampled: Bools) -> Ints:
         result: Ints = np.searchsorted(_BIN_EDGES, confidence) + sampled[:, None, None] * (len(_BIN_EDGES) + 1)
@@ -50,6 +51,7 @@ class Calibration:
         self._expected = fade * self._expected + np.bincount(all_bins, np.concatenate(confidence), size)
         self._accepted = fade * self._accepted + np.bincount(all_bins, np.concatenate(right), size)
         self._ratios = (self._accepted + self._prior) / (self._expected + self._prior)
+        self._verdicts += len(right)
         rates = np.array([sum(bool(node[rank : rank + 1].any()) for node in right) for rank in (0, 1)]) / len(right)
-        weight = _PROBE_WEIGHT if probe else _RECENT_WEIGHT
+        weight = max(_PROBE_WEIGHT if probe else _RECENT_WEIGHT, 1 / self._verdicts)
         self.rank_rates += (1 - (1 - weight) ** len(right)) * (rates - self.rank_rates)

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+PROMPT ?= Write a Python function that merges two sorted lists.
+
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: run test lint
+
+run: $(INSTALLED)
+	$(BIN)/draftwood generate "$(MODEL)" "$(PROMPT)"
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Python edits need no reinstall; a change to the native code rebuilds it.
+$(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
+	touch $@

@@ -1,0 +1,43 @@
+"""A measured cost table, kept true by the clock.
+
+A neighbour that takes memory bandwidth slows small passes and leaves large ones alone, so the curve changes its
+shape and not only its height. Each timing therefore corrects mostly the row counts near its own.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from draftwood.core.costs import Costs, Curve
+
+_REACH = 0.3  # of a timing, in doublings of the row count
+_LEARNING_RATE = 0.3
+# Sizes that look too dear are never tried, and so never corrected. Slowly assume the best of them.
+_HOPE = 0.02
+_LARGEST_SURPRISE = np.log(1.5)  # beyond this, the process was probably suspended
+_TIMINGS_PER_UPDATE = 2
+
+
+class LiveCosts:
+    def __init__(self, measured: Costs) -> None:
+        self.current = self._measured = measured
+        self._seconds, self._log_rows = np.array(measured.verify.seconds), np.log2(measured.verify.rows)
+        self._errors = np.zeros(len(self._log_rows))  # log of the clock's time over the table's
+        self._timings = 0
+
+    def observe(self, rows: int, batch: int, context: float, seconds: float) -> None:
+        """Take the time of a target pass."""
+        error = np.log(seconds / self._measured.verify(rows, batch, context))
+        nearness = np.exp(-0.5 * ((self._log_rows - min(np.log2(rows), self._log_rows[-1])) / _REACH) ** 2)
+        surprise = np.clip(error - self._errors, -_LARGEST_SURPRISE, _LARGEST_SURPRISE)
+        self._errors += _LEARNING_RATE * nearness * surprise
+        self._errors -= _HOPE * np.maximum(0, self._errors - min(0.0, error))
+        self._timings += 1
+        if self._timings % _TIMINGS_PER_UPDATE == 0:
+            self.current = replace(self._measured, verify=self._corrected())
+
+    def _corrected(self) -> Curve:
+        # Keep the dips that were measured, and make no new ones out of noise.
+        envelope = np.maximum.accumulate(self._seconds, axis=1)
+        seconds = np.maximum.accumulate(envelope * np.exp(self._errors), axis=1) * self._seconds / envelope
+        return replace(self._measured.verify, seconds=seconds.tolist())

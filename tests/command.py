@@ -1,0 +1,17 @@
+"""Running the command, in this process for speed or in its own where that is the point."""
+
+import subprocess
+import sys
+
+from draftwood import cli
+
+
+def call(capsys, *arguments):
+    """The exit status, stdout and stderr."""
+    status = cli._run(list(map(str, arguments)))
+    return status, *capsys.readouterr()
+
+
+def start(*arguments, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
+    return subprocess.Popen([sys.executable, "-m", "draftwood", *map(str, arguments)], **pipes | options)

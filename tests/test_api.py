@@ -1,0 +1,179 @@
+"""The public interface, and what it says to bad input."""
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
+
+from draftwood import LLM, DraftwoodError, DraftwoodWarning, SamplingParams
+from draftwood.llm import drafter_choice
+from draftwood.llm.detokenizer import Detokenizer
+
+SHORT = SamplingParams(max_tokens=12)
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def test_one_or_many_as_text_or_ids(plain, target):
+    ids = AutoTokenizer.from_pretrained(target).encode("one")
+    [one], [two] = plain.generate("one", SHORT), plain.generate("two", SHORT)
+    assert one != two
+    assert plain.generate(ids, SHORT) == plain.generate(torch.tensor(ids), SHORT) == [one]
+    assert plain.generate([ids, "two"], SHORT) == [one, two]
+    assert one.stats.tokens_per_round == 1
+    assert one.stats.prefill_seconds > 0 < one.stats.decode_seconds
+
+
+@pytest.mark.parametrize("options", [{}, {"enable_thinking": False}])
+def test_chat_applies_the_template(plain, target, options):
+    ids = AutoTokenizer.from_pretrained(target).apply_chat_template(HELLO, **options)["input_ids"]
+    [expected] = plain.generate(ids, SHORT)
+    assert plain.chat([HELLO, HELLO], SHORT, chat_template_kwargs=options) == [expected] * 2
+    assert "".join(plain.stream(HELLO, SHORT, chat_template_kwargs=options)) == expected.text
+
+
+def test_text_is_what_the_tokenizer_decodes(plain, target):
+    tokenizer = AutoTokenizer.from_pretrained(target)
+    for output in plain.generate(["a"] * 20, [SamplingParams(max_tokens=30, temperature=5, seed=n) for n in range(20)]):
+        assert output.text == tokenizer.decode(output.token_ids, skip_special_tokens=True)
+
+
+def test_a_leading_space_survives_a_tokenizer_that_strips_it():
+    words = ["", " one", " two"]
+    detokenizer = Detokenizer(lambda tokens: "".join(words[token] for token in tokens).lstrip(), [1], (), 0)
+    for token in (2, 0, 1):
+        detokenizer.push(token)
+    assert detokenizer.take() == " two one"
+
+
+def test_draft_shows_the_tree(make):
+    tree = make("lookup", "chain:depth=3").draft([1, 2, 3, 4, 5, 1, 2])
+    assert tree.paths() == [[3], [3, 4], [3, 4, 5]]
+    assert 0 > tree.logprobs[0] > tree.logprobs[1] > tree.logprobs[2]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda llm: llm.generate(""), "empty"),
+        (lambda llm: llm.generate([[]]), "empty"),
+        (lambda llm: llm.chat([{"role": "user", "content": ""}]), "empty"),
+        (lambda llm: llm.generate("x" * 512), "context of 512"),
+        (lambda llm: llm.generate("x" * 10**8), "context of 512"),
+        (lambda llm: llm.stream([1, 259]), "token id 259"),
+        (lambda llm: llm.draft([-1]), "token id -1"),
+        (lambda llm: llm.generate([1, 2.5]), "list of token ids"),
+        (lambda llm: llm.generate(HELLO), "use `chat`"),
+        (lambda llm: llm.generate("\ud800"), "Unicode"),
+        (lambda llm: llm.chat("Hello"), "list of messages"),
+        (lambda llm: llm.chat([{"content": "Hello"}]), "role"),
+        (lambda llm: llm.generate("x", {"max_tokens": 1}), "SamplingParams"),
+        (lambda llm: llm.generate(["x", "y"], [SHORT]), "1 params for 2"),
+        (lambda llm: llm.generate("x", SamplingParams(logit_bias={999: 1})), "logit_bias has the token id 999"),
+    ],
+)
+def test_bad_requests(plain, call, message):
+    with pytest.raises(DraftwoodError, match=message):
+        call(plain)
+    assert not plain._runner.engine.busy
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "chian"}, "Did you mean 'chain'"),
+        ({"method": "chain:dept=3"}, "Did you mean 'depth'"),
+        ({"method": "chain:depth=0"}, "depth must be a whole number from 1"),
+        ({"method": "chain:depth=two"}, "depth must be"),
+        ({"method": "chain:depth"}, "with a value"),
+        ({"method": "auto:depth=3"}, "There are none"),
+        ({"dtype": "int4"}, "Unknown dtype"),
+        ({"quantize": "int3"}, "Unknown quantize"),
+        ({"device": "abacus"}, "Cannot use the device"),
+        ({"drafter": "./nowhere"}, "not a folder"),
+        ({"drafter": "not a name"}, "neither a folder nor a hub id"),
+        ({"costs": "nowhere.json"}, "Cannot use the cost table"),
+    ],
+    ids=str,
+)
+def test_bad_options(target, options, message):
+    with pytest.raises(DraftwoodError, match=message):
+        LLM(target, **options)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
+        ({"quantization_config": {"bits": 4}}, "stored quantized"),
+        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "RoPE type 'dynamic'"),
+        ({"num_key_value_heads": 4}, "must divide"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"num_hidden_layers": 3}, "layers.2.input_layernorm.weight is missing"),
+        ({"num_hidden_layers": 1}, "is unexpected"),
+        ({"intermediate_size": 91}, r"has shape \[60, 90\], not \[60, 91\]"),
+        ({"intermediate_size": 10**7, "num_hidden_layers": 1000}, "GB of memory"),
+    ],
+    ids=str,
+)
+def test_bad_configs(target_copy, change, message):
+    tiny.edit_json(target_copy / "config.json", **change)
+    with pytest.raises(DraftwoodError, match=message) as caught:
+        LLM(target_copy, method="plain")
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json", "generation_config.json"])
+def test_truncated_files(target_copy, name):
+    (target_copy / name).write_bytes((target_copy / name).read_bytes()[:-40])
+    with pytest.raises(DraftwoodError, match=r"(?i)download it again"):
+        LLM(target_copy, method="plain")
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    shard = sorted(tiny.write_model(tmp_path, shard="40KB").glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(DraftwoodError, match=f"{shard.name} is missing"):
+        LLM(tmp_path, method="plain")
+
+
+def test_pickled_weights_load_and_pickled_code_does_not(plain, target_copy):
+    torch.save(load_file(target_copy / "model.safetensors"), target_copy / "pytorch_model.bin")
+    (target_copy / "model.safetensors").unlink()
+    assert LLM(target_copy, method="plain", device="cpu").generate("a", SHORT) == plain.generate("a", SHORT)
+    torch.save({"model.norm.weight": print}, target_copy / "pytorch_model.bin")
+    with pytest.raises(DraftwoodError, match="damaged"):
+        LLM(target_copy, method="plain")
+
+
+def test_weights_that_give_no_numbers_are_reported(make, target_copy):
+    tensors = load_file(target_copy / "model.safetensors")
+    save_file(tensors | {"model.norm.weight": tensors["model.norm.weight"] * torch.nan}, target_copy / "nan")
+    (target_copy / "nan").replace(target_copy / "model.safetensors")
+    assert make(target_copy, "auto").generate("a", SHORT)[0].stats.tokens == 12  # harmless in a drafter
+    with pytest.raises(DraftwoodError, match="not finite"):
+        make("lookup", model=target_copy).generate("a", SHORT)
+
+
+@pytest.mark.parametrize(
+    ("model", "drafter"),
+    [
+        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("/hub/models--HuggingFaceTB--SmolLM2-1.7B/snapshots/31b7/", "HuggingFaceTB/SmolLM2-135M"),
+        ("Qwen/Qwen2.5-Coder-7B-Instruct", "Qwen/Qwen2.5-Coder-0.5B-Instruct"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", None),
+    ],
+)
+def test_known_drafters(model, drafter):
+    assert drafter_choice.known_drafter(model) == drafter
+
+
+def test_auto_falls_back_to_lookup(plain, make, target_copy, monkeypatch):
+    monkeypatch.setattr(drafter_choice, "known_drafter", lambda _: str(target_copy))
+    assert make("auto")._loaded.drafter.name == str(target_copy)
+    for lost in ("model.safetensors", "config.json"):
+        (target_copy / lost).unlink()
+        with pytest.warns(DraftwoodWarning, match=f"'lookup'.*no {lost}"):
+            assert make("auto").generate("a", SHORT) == plain.generate("a", SHORT)

@@ -1,0 +1,86 @@
+"""The default policy, under made-up cost tables. Time here is the table's, never the clock's."""
+
+import numpy as np
+import pytest
+from guessers import Oracle, never
+
+from draftwood.core.acceptance import accept
+from draftwood.core.costs import Costs, Curve
+from draftwood.core.drafting import DraftRequest, Round
+from draftwood.drafters.lookup import LookupDrafter
+from draftwood.methods import parse_method
+
+# Five free rows, then a price per row.
+CPU = Costs(Curve([1, 5, 100], [0], [[1.0, 1.0, 20.0]]), Curve.constant(0.07), Curve.constant(0.07))
+CLIFF = Costs(Curve([1, 2, 100], [0], [[1.0, 5.0, 5.0]]), Curve.constant(0.02), Curve.constant(0.02))
+
+
+def texts(count, length=300):
+    return [[index, *np.random.default_rng(index).integers(256, size=length).tolist()] for index in range(count)]
+
+
+def sometimes(share):
+    return lambda request, position: (
+        0 if np.random.default_rng([request.tokens[0], position]).random() < share else None
+    )
+
+
+def play(method, drafter, costs, known):
+    """The speedup over plain decoding, and each round's tree sizes."""
+    method, sizes, seconds = parse_method(method), [], 0.0
+    tokens = [text[:1] for text in known]
+    states = [drafter.open() for _ in known]
+    while all(len(done) < len(text) - 20 for done, text in zip(tokens, known, strict=True)):
+        round = Round(drafter, [DraftRequest(*pair, 16) for pair in zip(tokens, states, strict=True)], costs)
+        trees, emitted = method.build(round), []
+        for done, text, tree in zip(tokens, known, trees, strict=True):
+            path = accept(tree, lambda _, done=done, text=text: done.append(text[len(done)]) or done[-1])
+            emitted.append(done[-len(path) :])
+        method.review(emitted)
+        sizes.append([len(tree) for tree in trees])
+        seconds += round.drafted_seconds() + round.verify_seconds(sum(sizes[-1]) - len(trees))
+    return sum(len(done) - 1 for done in tokens) / len(known) * round.verify_seconds(0) / seconds, np.array(sizes)
+
+
+@pytest.mark.parametrize("share", [0.4, 0.7, 0.95])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_it_keeps_up_with_the_best_chain(share, batch):
+    known = texts(batch, 600)
+    drafter = Oracle(known, sometimes(share))
+    best = max(
+        play(method, drafter, CPU, known)[0] for method in ["plain", *(f"chain:depth={d}" for d in (1, 2, 4, 8))]
+    )
+    assert play("auto", drafter, CPU, known)[0] > 0.95 * best
+
+
+def test_a_useless_drafter_is_switched_off():
+    known = texts(1)
+    assert play("auto", Oracle(known, never), CPU, known)[0] > 0.97
+
+
+def test_a_drafter_that_turns_useful_is_switched_back_on():
+    known = texts(1, 400)
+    _, sizes = play("auto", Oracle(known, lambda _, position: 0 if position > 150 else None), CPU, known)
+    assert (sizes[100:140] == 1).mean() > 0.8  # the rest are probes
+    assert (sizes[-10:] > 3).all()
+
+
+def test_off_is_free_under_load():
+    known = texts(24, 60)
+    drafter = Oracle(known, sometimes(0.8))
+    speedup, _ = play("auto", drafter, CPU, known)
+    assert (speedup, drafter.steps) == (pytest.approx(1), 0)
+
+
+@pytest.mark.parametrize("share", [0.3, 1.0])
+def test_a_cliff_gets_no_draft_or_a_big_one(share):
+    known = texts(1)
+    speedup, sizes = play("auto", Oracle(known, sometimes(share), confidence=0.97), CLIFF, known)
+    assert ((sizes == 1) | (sizes > 6)).all()
+    assert speedup > (2 if share == 1 else 0.95)
+
+
+def test_rows_go_to_the_confident_request():
+    random_text, repetitive = texts(1)[0], [1, *range(10, 20)] * 30
+    _, sizes = play("auto", LookupDrafter(), CPU, [random_text, repetitive])
+    assert sizes[15:, 1].mean() > 3 * sizes[15:, 0].mean()

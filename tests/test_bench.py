@@ -1,0 +1,111 @@
+import json
+
+import pytest
+import tiny
+from command import call
+
+from draftwood import DraftwoodError
+from draftwood.bench.prompts import read_prompts
+from draftwood.bench.summary import summarize
+from draftwood.bench.trials import Trial
+from draftwood.engine.loop import Engine
+
+TEXTS = ["Café, please", 'Say "hi"']
+FILES = {
+    "turns.jsonl": '{"turns": ["Café, please", "More"]}\n\n{"turns": ["Say \\"hi\\""]}\n',
+    "prompt.json": json.dumps([{"prompt": text} for text in TEXTS], indent=2),
+    "strings.json": json.dumps(TEXTS),
+    "messages.jsonl": "\n".join(
+        json.dumps({"messages": [{"role": "user", "content": text}, {"role": "assistant", "content": "Yes"}]})
+        for text in TEXTS
+    ),
+    "table.csv": 'id,Prompt\n1,"Café, please"\n,\n2,"Say ""hi"""\n',
+    "titled.csv": 'My prompts\n\nprompt;id\nCafé, please;1\n"Say ""hi""";2',
+    "lines.txt": 'Café, please\n\nSay "hi"\n',
+}
+
+
+@pytest.fixture
+def bench(target, similar, capsys, tmp_path):
+    (tmp_path / "prompts.csv").write_text('category,prompt\n[red]a\x1b[2J,one\nb,two\nb,"three three"\n')
+    common = ["--drafter", similar, "--prompts", tmp_path / "prompts.csv", "--max-tokens", 30, "--device", "cpu"]
+    return lambda *arguments: call(capsys, "bench", target, *common, *arguments)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("name", FILES)
+def test_prompt_files_as_people_save_them(name, encoding, newline, tmp_path):
+    (tmp_path / name).write_text(FILES[name], encoding, newline=newline)
+    assert [each.messages for each in read_prompts(tmp_path / name)] == [
+        [{"role": "user", "content": t}] for t in TEXTS
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}', "line 3: not valid JSON"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"text": "b"}', "line 2: no prompt"),
+        ("a.jsonl", b'{"turns": [5]}', "line 1: turns must hold text"),
+        ("a.jsonl", b'{"messages": [{"role": "user"}]}', "line 1: each message needs"),
+        ("a.json", b"[" * 10**5, "line 1: not valid JSON"),
+        ("a.csv", b"question\nWhy?", "no column is named 'prompt'"),
+        ("a.csv", b"prompt\nfine\nwell, no", "line 3: 2 cells under 1"),
+        ("a.txt", b"fine\ncaf\xe9", "line 2: not UTF-8"),
+        ("a.txt", b"\n \n", "no prompts"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_prompt_file_names_the_line(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DraftwoodError, match=message):
+        read_prompts(tmp_path / name)
+
+
+def test_table_json_and_plot(bench, tmp_path):
+    files = ["--out", tmp_path / "out.json", "--plot", tmp_path / "out.svg"]
+    status, out, _ = bench("--method", "auto", "--method", "chain:depth=2", "--batch", 1, "--batch", 2, *files)
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert (status, report["version"], report["simulated"]) == (0, 1, False)
+    assert "[red]a\\x1b[2J" in out
+    assert len(report["summary"]) == 3 * 3 + 3
+    assert all(row["identical"] for row in report["summary"])
+    assert all(row["tokens_per_round"] > 1 for row in report["summary"] if row["method"] == "chain:depth=2")
+    assert "chain:depth=2" in (tmp_path / "out.svg").read_text()
+
+
+def test_a_changed_output_fails_the_run(bench, monkeypatch):
+    monkeypatch.setattr(Engine, "_verify", corrupting(Engine._verify))
+    status, out, err = bench("--method", "chain")
+    assert status == 1
+    assert "DIFFERS" in out
+    assert "chain differs from plain decoding on" in err
+
+
+def corrupting(verify):
+    def corrupted(self, step):
+        output, logits = verify(self, step)
+        logits[1:, 7] += 100
+        return output, logits
+
+    return corrupted
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_simulation_counts_what_a_real_run_does(bench, costs, temperature):
+    arguments = ["--method", "chain:depth=3", "--temperature", temperature, "--json"]
+    real, simulated = (json.loads(bench(*arguments, *extra)[1]) for extra in ([], ["--costs", costs]))
+    counts = [[(each["tokens"], each["rounds"], each["rows"]) for each in run["trials"]] for run in (real, simulated)]
+    assert counts[0] == counts[1]
+    assert simulated["simulated"]
+    assert simulated["summary"][0]["tokens_per_second"] == pytest.approx(1 / tiny.COSTS.verify(1))
+
+
+def test_speedup_is_a_ratio_of_totals():
+    def trial(method, tokens, seconds):
+        return Trial(method, 1, [0], "a", tokens, 5, 5, 5, {"draft": 0, "build": 0, "verify": seconds, "commit": 0})
+
+    _, ours = summarize([trial("plain", 10, 10), trial("x", 10, 2), trial("plain", 30, 30), trial("x", 30, 18)])
+    assert (ours.speedup, ours.tokens_per_round) == (2, 4)
+    assert ours.interval == pytest.approx((30 / 18, 5))

@@ -1,0 +1,84 @@
+import json
+
+import numpy as np
+import pytest
+import tiny
+
+from draftwood import LLM, DraftwoodError, DraftwoodWarning
+from draftwood.core.costs import Costs, Curve
+from draftwood.core.live_costs import LiveCosts
+from draftwood.llm import cost_store
+
+
+def test_a_curve_interpolates_and_extends():
+    curve = Curve([1, 2, 4], [100, 200], [[1, 5, 6], [2, 6, 9]], per_request=0.5, per_request_token=0.01)
+    assert curve([1, 2, 3, 6]).tolist() == pytest.approx([1, 5, 5.5, 7])
+    assert [curve(4, context=context) for context in (150, 400)] == pytest.approx([7.5, 15])
+    assert curve(4, batch=3, context=100) == pytest.approx(9)
+
+
+def test_live_timings_reshape_the_curve():
+    measured = Curve([1, 2, 4, 8, 16], [0], [[50, 50, 50, 80, 160]])
+    live = LiveCosts(Costs(measured, Curve.constant(1), Curve.constant(1)))
+    for _ in range(20):
+        live.observe(4, 1, 0, 78)
+    assert live.current.verify([4, 16]) == pytest.approx([78, 160], rel=0.04)
+    for seconds in (78_000, 78):  # a laptop's lid was closed
+        live.observe(4, 1, 0, seconds)
+    assert live.current.verify(4) < 90
+
+
+def test_the_first_format_still_opens(tmp_path):
+    curve = {"rows": [1, 8], "contexts": [32], "seconds": [[0.1, 0.2]], "per_request": 0.01, "per_request_token": 0.0}
+    (tmp_path / "v1.json").write_text(json.dumps({"version": 1, "verify": curve, "begin": curve, "expand": curve}))
+    assert Costs.load(tmp_path / "v1.json").verify(8, batch=2) == pytest.approx(0.21)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"version": 99},
+        {"verify": None},
+        {"verify": {"rows": [1], "contexts": [0], "seconds": [[0]]}},
+        {"begin": {"rows": [2, 1], "contexts": [0], "seconds": [[1, 1]]}},
+        {"begin": {"rows": [1], "contexts": [0], "seconds": [[float("nan")]]}},
+        {"begin": {"rows": [1], "contexts": [0], "seconds": [["1"]]}},
+        {"begin": {"rows": [1], "contexts": [0], "seconds": [[1, 2]]}},
+    ],
+    ids=str,
+)
+def test_a_bad_table_is_refused(change, tmp_path):
+    tiny.COSTS.save(tmp_path / "costs.json")
+    tiny.edit_json(tmp_path / "costs.json", **change)
+    with pytest.raises(DraftwoodError, match="Cannot use the cost table"):
+        Costs.load(tmp_path / "costs.json")
+
+
+def test_a_table_is_measured_once_and_again_when_stale_or_damaged(target, similar, tmp_path, monkeypatch):
+    monkeypatch.setenv("DRAFTWOOD_CACHE", str(tmp_path))
+    runs = []
+    monkeypatch.setattr(cost_store, "measure_costs", lambda *_: runs.append(1) or tiny.COSTS)
+
+    def measures(drafter=similar):
+        runs.clear()
+        LLM(target, drafter, device="cpu")
+        return bool(runs)
+
+    assert [measures(), measures()] == [True, False]
+    [path] = tmp_path.glob("costs/*")
+    for stale in ({"build": "another"}, {"measured_at": 0}):
+        tiny.edit_json(path, about=json.loads(path.read_text())["about"] | stale)
+        assert [measures(), measures()] == [True, False]
+    path.write_text(path.read_text()[:40])
+    assert [measures(), measures(), measures("lookup")] == [True, False, True]
+    monkeypatch.setenv("DRAFTWOOD_CACHE", str(path))
+    with pytest.warns(DraftwoodWarning, match="Cannot store"):
+        assert measures()
+
+
+def test_profiling_covers_every_curve_and_holds_nothing(make, similar, backend):
+    loaded = make(similar)._loaded
+    costs = loaded.costs(refresh=True)
+    assert costs.verify.rows[:4] == [1, 2, 3, 4]
+    assert all(np.min(curve.seconds) > 0 for curve in (costs.verify, costs.begin, costs.expand))
+    assert loaded.drafter.cache.pool.used == 0

@@ -1,0 +1,111 @@
+"""Speculative output equals plain output: over random trees, drafters, batches and sampling settings."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from guessers import Oracle, RandomTrees
+
+from draftwood import LLM, SamplingParams
+from draftwood.core.pages import PagePool
+
+CHOICES = {
+    "temperature": [0, 0, 0.3, 1.0, 2.0],
+    "top_k": [None, 1, 5, 1000],
+    "top_p": [None, 0.3, 0.9],
+    "min_p": [None, 0.1],
+    "repetition_penalty": [None, 0.7, 1.4],
+    "presence_penalty": [None, -1, 1],
+    "frequency_penalty": [None, -0.5, 0.5],
+    "logit_bias": [None, {3: 4.0, 258: 2.0}],
+    "min_tokens": [None, 6],
+    "max_tokens": [7, 25, 60],
+    "stop": [None, ["e", "ab"]],
+    "stop_token_ids": [None, [17, 40]],
+    "logprobs": [None, 3],
+    "seed": range(1000),
+}
+
+
+def random_requests(seed, count):
+    draw = random.Random(seed)
+    prompts = [draw.choices(range(256), k=draw.choice([1, 2, 31, 32, 50, 300])) for _ in range(count)]
+    return prompts, [SamplingParams(**{name: draw.choice(values) for name, values in CHOICES.items()}) for _ in prompts]
+
+
+def solo(llm, prompts, params):
+    return [llm.generate(prompt, each)[0] for prompt, each in zip(prompts, params, strict=True)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("method", ["auto", "chain:depth=5", "random"])
+@pytest.mark.parametrize("drafter", ["similar", "lookup", "oracle"])
+def test_bit_for_bit_alone_and_in_a_batch(plain, make, similar, drafter, method, seed):
+    prompts, params = random_requests(seed, 6)
+    expected = solo(plain, prompts, params)
+    texts = [prompt + output.token_ids for prompt, output in zip(prompts, expected, strict=True)]
+    drafters = {"similar": similar, "lookup": "lookup", "oracle": Oracle(texts, lambda _, position: position % 7 // 5)}
+    llm = make(drafters[drafter], RandomTrees(seed) if method == "random" else method)
+    together = llm.generate(prompts, params)
+    assert together == expected
+    assert solo(llm, prompts, params) == expected
+    assert sum(output.stats.drafted if drafter == "lookup" else output.stats.accepted for output in together) > 0
+
+
+def test_pytorch_gives_the_same_tokens(plain, make, similar, monkeypatch):
+    prompts, params = random_requests(9, 8)
+    monkeypatch.setenv("DRAFTWOOD_BACKEND", "pytorch")
+    outputs = make(similar, RandomTrees(0)).generate(prompts, params)
+    assert [each.token_ids for each in outputs] == [each.token_ids for each in plain.generate(prompts, params)]
+    assert sum(output.stats.accepted for output in outputs) > 10
+
+
+def test_a_small_cache_preempts_and_changes_nothing(plain, make, similar, monkeypatch):
+    prompts = [[index + 1] * 20 for index in range(12)]
+    params = SamplingParams(max_tokens=120, temperature=1, seed=1, ignore_eos=True)
+    monkeypatch.setattr("draftwood.llm.loaded.cache_pages", lambda *_, **__: 9)
+    monkeypatch.setattr("draftwood.llm.drafter_choice.cache_pages", lambda *_, **__: 6)
+    llm = make(similar, RandomTrees(0))
+    opened, open_state = [], llm._loaded.drafter.open
+    monkeypatch.setattr(llm._loaded.drafter, "open", lambda: opened.append(1) or open_state())
+    assert llm.generate(prompts, params) == plain.generate(prompts, params)
+    assert len(opened) > len(prompts)
+
+
+def test_threads_share_one_model(plain, make, similar):
+    prompts, params = random_requests(5, 12)
+    llm = make(similar, "auto")
+    with ThreadPoolExecutor(4) as threads:
+        texts = list(threads.map(lambda prompt, each: "".join(llm.stream(prompt, each)), prompts, params))
+    assert texts == [output.text for output in solo(plain, prompts, params)]
+
+
+def test_an_interrupted_round_spoils_nothing(plain, make, similar, monkeypatch):
+    params = SamplingParams(max_tokens=40, temperature=1, seed=3)
+    llm = make(similar)
+    bystander = llm.stream("waiting", params)
+    first = next(bystander)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llm._loaded.drafter, "observe", interrupt)
+        llm.generate("interrupted", params)
+    assert first + "".join(bystander) == plain.generate("waiting", params)[0].text
+    assert llm._loaded.cache.pool.used == 0
+
+
+def test_a_model_drafting_for_itself_is_always_right(target, costs):
+    llm = LLM(target, target, "chain:depth=7", device="cpu", dtype="float32", costs=costs)
+    [output] = llm.generate("abc", SamplingParams(max_tokens=41, ignore_eos=True))
+    assert (output.stats.rounds, output.stats.tokens_per_round) == (5, 8)
+
+
+def test_pages_are_reused_lowest_first():
+    pool, first, second = PagePool(4), [], []
+    pool.resize(first, 33)
+    pool.resize(second, 32)
+    pool.resize(first, 0)
+    pool.resize(second, 64)
+    assert (second, pool.used, pool.room(second)) == ([2, 0], 2, 128)

@@ -1,0 +1,74 @@
+"""The decoder against transformers, in float32."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from draftwood import LLM, SamplingParams
+from draftwood.backends.native import instruction_sets
+from draftwood.core.span import Segment, Span
+from draftwood.llm.loaded import Loaded, Source
+
+STRETCH = {"rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
+MODELS = {
+    "llama": {},
+    "llama with biases, tied": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "llama 3": {"rope_parameters": STRETCH | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    "llama, linear RoPE": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
+    "mistral": {"family": "mistral", "sliding_window": 37, "head_dim": 40, "dtype": torch.float16},
+    "qwen2": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    "qwen2, YaRN": {"family": "qwen2", "rope_parameters": STRETCH | {"rope_type": "yarn"}, "dtype": torch.float32},
+    "qwen3, sharded": {"family": "qwen3", "head_dim": 128, "num_key_value_heads": 1, "shard": "40KB"},
+    "qwen3, YaRN": {
+        "family": "qwen3",
+        "head_dim": 24,
+        "rope_parameters": STRETCH | {"rope_type": "yarn", "beta_fast": 4.0},
+    },
+}
+
+
+def our_pass(model, tokens, taps=()):
+    loaded = Loaded(Source(model), [], device="cpu", dtype="float32")
+    pages = [11, 3, 7, 0, 5, 9, 1, 2, 4, 6]
+    output = loaded.target(Span.pack([Segment(pages, 0, tokens, len(tokens))]), loaded.cache, taps)
+    return loaded.target.backend.to_host(output.features if taps else output.logits)
+
+
+def their_pass(model, tokens):
+    with torch.no_grad():
+        reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        return reference(torch.tensor([tokens]), output_hidden_states=True)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_family_on_each_back_end(name, tmp_path, monkeypatch):
+    tiny.write_model(tmp_path, **MODELS[name])
+    tokens = np.random.default_rng(0).integers(tiny.VOCAB_SIZE, size=300).tolist()
+    expected = their_pass(tmp_path, tokens).logits[0].numpy()
+    for variable, value in [*(("INSTRUCTIONS", each) for each in instruction_sets()), ("BACKEND", "pytorch")]:
+        monkeypatch.setenv(f"DRAFTWOOD_{variable}", value)
+        np.testing.assert_allclose(our_pass(tmp_path, tokens), expected, atol=5e-4, err_msg=value)
+
+
+def test_taps_are_the_residual_stream(target, backend):
+    hidden = their_pass(target, [5, 6, 7]).hidden_states
+    np.testing.assert_allclose(our_pass(target, [5, 6, 7], (1, 0)), torch.cat([hidden[1], hidden[0]], -1)[0], atol=1e-4)
+
+
+def test_smollm_logits(smollm, backend):
+    tokens = AutoTokenizer.from_pretrained(smollm).encode("The tide comes in twice a day, because the moon " * 5)
+    np.testing.assert_allclose(our_pass(smollm, tokens), their_pass(smollm, tokens).logits[0], atol=1e-3)
+
+
+def test_smollm_answers_as_transformers_does(smollm, costs):
+    messages = [{"role": "user", "content": "Name three rivers, then translate 'river' into Korean."}]
+    tokenizer = AutoTokenizer.from_pretrained(smollm)
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    reference = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
+    expected = reference.generate(**inputs, max_new_tokens=40)[0, inputs["input_ids"].shape[1] :].tolist()
+    [output] = LLM(smollm, drafter=smollm, device="cpu", costs=costs).chat(messages, SamplingParams(max_tokens=40))
+    assert output.token_ids == expected
+    assert output.text == tokenizer.decode(expected, skip_special_tokens=True)
+    assert output.stats.tokens_per_round > 5  # an 8-bit copy of the model nearly always agrees with it
