@@ -34,7 +34,7 @@ class Calibration:
         self._expected, self._accepted = np.zeros(len(typical)), np.zeros(len(typical))
         self._ratios = np.ones(len(typical))
         self.rank_rates = np.array([0.7, 0.1])  # how often the first and second child were right of late
-        self._verdicts = _PRIOR_GUESSES
+        self._verdicts = 2  # the opening rates count for this many
 
     def bins(self, confidence: Floats, sampled: Bools) -> Ints:
         result: Ints = np.searchsorted(_BIN_EDGES, confidence) + sampled[:, None, None] * (len(_BIN_EDGES) + 1)
