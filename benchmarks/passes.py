@@ -18,7 +18,8 @@ import numpy as np
 from draftwood.backends.machine import usable_cores
 from draftwood.core.drafting import DraftRequest, Level, Query
 from draftwood.core.span import Segment, Span
-from draftwood.llm.loaded import Loaded, Source
+from draftwood.llm.loaded import Loaded
+from draftwood.llm.source import Source
 from draftwood.methods.auto import Auto
 from draftwood.models.decoder import decoder_shapes
 

@@ -1,9 +1,9 @@
 // The Python binding. Arguments are checked here or in the constructors called here, before any kernel runs.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "pass.h"
@@ -97,23 +97,36 @@ class Runtime {
     cache.copy(sources.data(), targets.data(), sources.size(), turn.pool);
   }
 
-  std::pair<Result<int64_t>, Result<float>> top(Rows<float> logits, size_t width, size_t count) {
+  Result<float> lookup(const Matrix& table, const Indices& ids) {
+    require(ids.size() < (1 << 26), "too many rows");
+    for (int id : ids) require(id >= 0 && id < table.outputs, "token id out of range");
+    const size_t width = table.inputs;
+    std::unique_ptr<float[]> rows(new float[ids.size() * width]);
+    {
+      Turn turn(threads_);
+      turn.pool.run(int(ids.size()), [&](size_t row, size_t) { table.read_row(ids[row], &rows[row * width]); });
+    }
+    return to_numpy(std::move(rows), ids.size(), width);
+  }
+
+  std::tuple<Result<int64_t>, Result<float>, Result<float>> top(Rows<float> logits, size_t width, size_t count) {
     require(count > 0 && count <= width && width <= logits.shape(1) && width < (1 << 26),
             "count or width out of range");
     require(logits.shape(0) < (1 << 20), "too many rows");
     const size_t rows = logits.shape(0);
     std::unique_ptr<int64_t[]> tokens(new int64_t[rows * count]);
-    std::unique_ptr<float[]> logprobs(new float[rows * count]);
+    std::unique_ptr<float[]> logprobs(new float[rows * count]), entropies(new float[rows]);
     {
       Turn turn(threads_);
       std::vector<float> peaks(turn.pool.threads() * blocks(width));
       std::vector<std::pair<float, int>> heaps(turn.pool.threads() * count);
       turn.pool.run(int(rows), [&](size_t row, size_t thread) {
         top_logprobs(*kernels_, logits.data() + row * logits.shape(1), width, count, &peaks[thread * blocks(width)],
-                     &heaps[thread * count], &tokens[row * count], &logprobs[row * count]);
+                     &heaps[thread * count], &tokens[row * count], &logprobs[row * count], &entropies[row]);
       });
     }
-    return {to_numpy(std::move(tokens), rows, count), to_numpy(std::move(logprobs), rows, count)};
+    return {to_numpy(std::move(tokens), rows, count), to_numpy(std::move(logprobs), rows, count),
+            to_numpy(std::move(entropies), rows, 1)};
   }
 
  private:
@@ -158,10 +171,13 @@ NB_MODULE(_native, module) {
       .def(nb::init<>())
       .def("input", &Program::input)
       .def("embed", &Program::embed)
-      .def("norm", &Program::norm)
+      .def("norm", &Program::norm, "x"_a, "weight"_a, "eps"_a, "group"_a = 0)
       .def("linear", &Program::linear)
       .def("add", &Program::add)
+      .def("center", &Program::center)
+      .def("silu", &Program::silu)
       .def("swiglu", &Program::swiglu)
+      .def("gru", &Program::gru)
       .def("concat", &Program::concat)
       .def("select", &Program::select)
       .def("store", &Program::store)
@@ -174,5 +190,6 @@ NB_MODULE(_native, module) {
       .def("run", &Runtime::run, "program"_a, "inputs"_a, "span"_a.none() = nb::none(), "cache"_a.none() = nb::none(),
            "rotary"_a.none() = nb::none())
       .def("copy", &Runtime::copy)
+      .def("lookup", &Runtime::lookup)
       .def("top", &Runtime::top);
 }

@@ -128,6 +128,17 @@ void Pass::rowwise(const Step& step, int index) const {
     case Operation::swiglu:
       kernels_.swiglu(in(0), in(1), size, out);
       break;
+    case Operation::center:
+      kernels_.center(in(0), size, out);
+      break;
+    case Operation::silu:
+      kernels_.silu(in(0), size, out);
+      break;
+    case Operation::gru: {
+      const float* gates[] = {in(0), in(1), in(2), in(3), in(4), in(5)};
+      kernels_.gru(gates, in(6), size, out);
+      break;
+    }
     case Operation::select:
       std::copy_n(row(step.inputs[0], span_->wanted[index]), size, out);
       break;
@@ -135,8 +146,9 @@ void Pass::rowwise(const Step& step, int index) const {
       for (int part : step.inputs) out = std::copy_n(row(part, index), width(part), out);
       break;
     case Operation::norm:
-      for (int start = 0, group = int(step.weight.size()); start < size; start += group) {
-        kernels_.rms_norm(in(0) + start, step.weight.data(), group, step.eps, out + start);
+      for (int start = 0; start < size; start += step.group) {
+        kernels_.rms_norm(in(0) + start, step.weight.data() + start % step.weight.size(), step.group, step.eps,
+                          out + start);
       }
       break;
     default:

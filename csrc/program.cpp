@@ -24,11 +24,13 @@ int Program::embed(std::shared_ptr<Matrix> table) {
   return out;
 }
 
-int Program::norm(int x, std::vector<float> weight, float eps) {
+int Program::norm(int x, std::vector<float> weight, float eps, int group) {
   const Value in = known(x);
   require(!weight.empty() && in.width % weight.size() == 0, "the norm's weight must divide the width");
+  if (group == 0) group = int(weight.size());
+  require(group > 0 && weight.size() % group == 0, "the norm's group must divide its weight");
   const int out = make(in.width, in.selected);
-  steps.push_back({Operation::norm, {x}, {out}, {}, std::move(weight), eps});
+  steps.push_back({Operation::norm, {x}, {out}, {}, std::move(weight), eps, 0, 0, group});
   return out;
 }
 
@@ -46,12 +48,21 @@ std::vector<int> Program::linear(int x, std::vector<std::shared_ptr<Matrix>> mat
   return results;
 }
 
-int Program::elementwise(Operation operation, int a, int b) {
-  const Value left = known(a), right = known(b);
-  require(left.width == right.width && left.selected == right.selected, "the operands differ in shape");
-  const int out = make(left.width, left.selected);
-  steps.push_back({operation, {a, b}, {out}});
+int Program::rowwise(Operation operation, std::vector<int> operands) {
+  const Value first = known(operands[0]);
+  for (int operand : operands) {
+    require(known(operand).width == first.width && known(operand).selected == first.selected,
+            "the operands differ in shape");
+  }
+  const int out = make(first.width, first.selected);
+  steps.push_back({operation, std::move(operands), {out}});
   return out;
+}
+
+int Program::gru(std::vector<int> gates, int state) {
+  require(gates.size() == 6, "a GRU has six gates");
+  gates.push_back(state);
+  return rowwise(Operation::gru, std::move(gates));
 }
 
 int Program::concat(std::vector<int> parts) {

@@ -15,7 +15,7 @@ struct Value {
   int buffer = -1;
 };
 
-enum class Operation { embed, norm, linear, add, swiglu, concat, select, store, attend };
+enum class Operation { embed, norm, linear, center, add, silu, swiglu, gru, concat, select, store, attend };
 
 struct Step {
   Operation operation;
@@ -23,17 +23,20 @@ struct Step {
   std::vector<std::shared_ptr<Matrix>> matrices = {};
   std::vector<float> weight = {};
   float eps = 0;
-  int layer = 0, window = 0;
+  int layer = 0, window = 0, group = 0;
 };
 
 class Program {
  public:
   int input(int width);
   int embed(std::shared_ptr<Matrix> table);
-  int norm(int x, std::vector<float> weight, float eps);
+  int norm(int x, std::vector<float> weight, float eps, int group);
   std::vector<int> linear(int x, std::vector<std::shared_ptr<Matrix>> matrices);
-  int add(int a, int b) { return elementwise(Operation::add, a, b); }
-  int swiglu(int gate, int up) { return elementwise(Operation::swiglu, gate, up); }
+  int center(int x) { return rowwise(Operation::center, {x}); }
+  int add(int a, int b) { return rowwise(Operation::add, {a, b}); }
+  int silu(int x) { return rowwise(Operation::silu, {x}); }
+  int swiglu(int gate, int up) { return rowwise(Operation::swiglu, {gate, up}); }
+  int gru(std::vector<int> gates, int state);
   int concat(std::vector<int> parts);
   int select(int x);
   void store(int keys, int values, int layer);
@@ -50,7 +53,7 @@ class Program {
  private:
   int make(int width, bool selected);
   Value known(int value) const;
-  int elementwise(Operation operation, int a, int b);
+  int rowwise(Operation operation, std::vector<int> operands);  // all of one shape, as is the result
 };
 
 }  // namespace draftwood

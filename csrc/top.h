@@ -12,8 +12,8 @@ namespace draftwood {
 // Writes the `count` best of log_softmax(logits), best first; the lower id wins a tie.
 // `peaks` has room for blocks(width) floats and `heap` for `count` entries.
 inline void top_logprobs(const Kernels& kernels, const float* logits, int width, int count, float* peaks,
-                         std::pair<float, int>* heap, int64_t* tokens, float* logprobs) {
-  const float normalizer = kernels.log_sum_exp(logits, width, peaks);
+                         std::pair<float, int>* heap, int64_t* tokens, float* logprobs, float* entropy) {
+  const float normalizer = kernels.log_sum_exp(logits, width, peaks, entropy);
   auto better = [](const auto& a, const auto& b) {
     return a.first > b.first || (a.first == b.first && a.second < b.second);
   };

@@ -1,10 +1,14 @@
 import shutil
 from pathlib import Path
 
+import drafts
 import pytest
 import tiny
+import torch
 
 from draftwood import LLM, DraftwoodError
+from draftwood.llm.scorer_store import save_scorer
+from draftwood.methods.scorer import scorer_shapes
 from draftwood.models.hub import Checkpoint
 
 
@@ -25,6 +29,27 @@ def target(tmp_path_factory):
 def similar(tmp_path_factory):
     """A drafter that is right about half of the time."""
     return tiny.write_model(tmp_path_factory.mktemp("similar"), noise=0.015)
+
+
+@pytest.fixture(scope="session")
+def networks(tmp_path_factory):
+    return {layout: drafts.write_drafter(tmp_path_factory.mktemp("network"), layout) for layout in drafts.LAYOUTS}
+
+
+@pytest.fixture(scope="session")
+def every_drafter(networks, similar):
+    return networks | {"similar": similar, "lookup": "lookup"}
+
+
+@pytest.fixture(scope="session")
+def scorers(tmp_path_factory, every_drafter):
+    """Untrained ones."""
+    folder, random = tmp_path_factory.mktemp("scorers"), torch.Generator().manual_seed(0)
+    paths = {name: folder / f"{name}.safetensors" for name in every_drafter}
+    for name, path in paths.items():
+        shapes = scorer_shapes(drafts.H, drafts.H * (name != "lookup"))
+        save_scorer(path, {key: 0.2 * torch.randn(shape, generator=random) for key, shape in shapes.items()}, {})
+    return paths
 
 
 @pytest.fixture

@@ -163,6 +163,10 @@ def test_weights_that_give_no_numbers_are_reported(make, target_copy):
         ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"),
         ("/hub/models--HuggingFaceTB--SmolLM2-1.7B/snapshots/31b7/", "HuggingFaceTB/SmolLM2-135M"),
         ("Qwen/Qwen2.5-Coder-7B-Instruct", "Qwen/Qwen2.5-Coder-0.5B-Instruct"),
+        ("Qwen/Qwen3-8B", "Huang2020/Qwen3-8B-Domino-b16"),
+        ("/models/Qwen3-1.7B", "AngelSlim/Qwen3-1.7B_eagle3"),
+        ("meta-llama/Meta-Llama-3.1-8B-Instruct", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
+        ("Qwen/Qwen3-4B-Base", None),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", None),
     ],
 )

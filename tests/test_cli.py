@@ -9,7 +9,7 @@ import tiny
 from command import call, start
 
 from draftwood import SamplingParams
-from draftwood.core.costs import Costs
+from draftwood.core.cost_files import read_costs
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -50,7 +50,7 @@ def test_profile_prints_plots_and_exports(target, similar, tmp_path, capsys):
     assert "Target pass" in out
     assert (tmp_path / "costs.png").read_bytes().startswith(b"\x89PNG")
     (tmp_path / "costs.json").write_text(call(capsys, "profile", target, "--drafter", similar, "--json")[1])
-    assert f"{1e3 * Costs.load(tmp_path / 'costs.json').verify.seconds[0][3]:.2f}" in out
+    assert f"{1e3 * read_costs(tmp_path / 'costs.json').verify.seconds[0][3]:.2f}" in out
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pytest
 import tiny
 
 from draftwood import LLM, DraftwoodError, DraftwoodWarning
+from draftwood.core.cost_files import read_costs
 from draftwood.core.costs import Costs, Curve
 from draftwood.core.live_costs import LiveCosts
 from draftwood.llm import cost_store
@@ -28,10 +29,25 @@ def test_live_timings_reshape_the_curve():
     assert live.current.verify(4) < 90
 
 
+def test_a_published_table(tmp_path):
+    def model(scale):
+        return {"draft_seconds": 5, "verify_seconds": {"1000": [20 * scale] * 2 + [40 * scale], "1": [10, 10, 20]}}
+
+    path = tmp_path / "gpu.json"
+    path.write_text(json.dumps({"rows": [1, 16, 32], "models": {"Small": model(1), "Large": model(2)}}))
+    tables = read_costs(path), read_costs(path, "org/Large"), read_costs(f"{path}#Large", "org/Small")
+    assert [each.verify(32, batch=4, context=1000) for each in tables] == [40, 80, 80]
+    block, per_level = tables[0].for_drafter(16), tables[0].for_drafter(None)
+    assert (block.begin([1, 2]).tolist(), block.expand(9)) == ([5, 10], 0)
+    assert (per_level.begin(1), per_level.expand(32)) == (1, 2)
+    with pytest.raises(DraftwoodError, match="Unknown model 'Huge'"):
+        read_costs(f"{path}#Huge")
+
+
 def test_the_first_format_still_opens(tmp_path):
     curve = {"rows": [1, 8], "contexts": [32], "seconds": [[0.1, 0.2]], "per_request": 0.01, "per_request_token": 0.0}
     (tmp_path / "v1.json").write_text(json.dumps({"version": 1, "verify": curve, "begin": curve, "expand": curve}))
-    assert Costs.load(tmp_path / "v1.json").verify(8, batch=2) == pytest.approx(0.21)
+    assert read_costs(tmp_path / "v1.json").verify(8, batch=2) == pytest.approx(0.21)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +67,7 @@ def test_a_bad_table_is_refused(change, tmp_path):
     tiny.COSTS.save(tmp_path / "costs.json")
     tiny.edit_json(tmp_path / "costs.json", **change)
     with pytest.raises(DraftwoodError, match="Cannot use the cost table"):
-        Costs.load(tmp_path / "costs.json")
+        read_costs(tmp_path / "costs.json")
 
 
 def test_a_table_is_measured_once_and_again_when_stale_or_damaged(target, similar, tmp_path, monkeypatch):

@@ -2,12 +2,14 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from guessers import Oracle, RandomTrees
 
 from draftwood import LLM, SamplingParams
 from draftwood.core.pages import PagePool
+from draftwood.methods import METHODS
 
 CHOICES = {
     "temperature": [0, 0, 0.3, 1.0, 2.0],
@@ -52,6 +54,20 @@ def test_bit_for_bit_alone_and_in_a_batch(plain, make, similar, drafter, method,
     assert sum(output.stats.drafted if drafter == "lookup" else output.stats.accepted for output in together) > 0
 
 
+@pytest.mark.parametrize("method", [*sorted(METHODS.keys() - {"plain"}), "dartree:variant=fixed"])
+@pytest.mark.parametrize("drafter", ["dflash", "domino", "dspark", "eagle3", "similar", "lookup"])
+def test_every_method_with_every_drafter(plain, make, backend, every_drafter, scorers, drafter, method):
+    prompts = [list(range(256)), [5], list(b"ab" * 20), list(b"ragged")]
+    params = [SamplingParams(max_tokens=6 + 2 * i, temperature=i % 2, seed=i, ignore_eos=True) for i in range(4)]
+    llm = make(every_drafter[drafter], f"taps:scorer={scorers[drafter]}" if method == "taps" else method)
+    outputs, expected = llm.generate(prompts, params), plain.generate(prompts, params)
+    outputs, expected = outputs + solo(llm, prompts[:2], params[:2]), expected + expected[:2]
+    if backend == "pytorch":  # exact up to rounding
+        outputs = [replace(ours, logprobs=theirs.logprobs) for ours, theirs in zip(outputs, expected, strict=True)]
+    assert outputs == expected
+    assert sum(output.stats.drafted for output in outputs) > 0
+
+
 def test_pytorch_gives_the_same_tokens(plain, make, similar, monkeypatch):
     prompts, params = random_requests(9, 8)
     monkeypatch.setenv("DRAFTWOOD_BACKEND", "pytorch")
@@ -64,7 +80,7 @@ def test_a_small_cache_preempts_and_changes_nothing(plain, make, similar, monkey
     prompts = [[index + 1] * 20 for index in range(12)]
     params = SamplingParams(max_tokens=120, temperature=1, seed=1, ignore_eos=True)
     monkeypatch.setattr("draftwood.llm.loaded.cache_pages", lambda *_, **__: 9)
-    monkeypatch.setattr("draftwood.llm.drafter_choice.cache_pages", lambda *_, **__: 6)
+    monkeypatch.setattr("draftwood.drafters.scratch.cache_pages", lambda *_, **__: 6)
     llm = make(similar, RandomTrees(0))
     opened, open_state = [], llm._loaded.drafter.open
     monkeypatch.setattr(llm._loaded.drafter, "open", lambda: opened.append(1) or open_state())

@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from draftwood import LLM, SamplingParams
 from draftwood.backends.native import instruction_sets
 from draftwood.core.span import Segment, Span
-from draftwood.llm.loaded import Loaded, Source
+from draftwood.llm.loaded import Loaded
+from draftwood.llm.source import Source
 
 STRETCH = {"rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
 MODELS = {

@@ -13,7 +13,8 @@ import torch
 from draftwood.backends import machine
 from draftwood.backends.native import NativeBackend, instruction_sets
 from draftwood.core.span import Segment, Span
-from draftwood.llm.loaded import Loaded, Source
+from draftwood.llm.loaded import Loaded
+from draftwood.llm.source import Source
 
 
 @pytest.fixture(params=instruction_sets())
@@ -87,10 +88,17 @@ os.wait()
 
 def test_top_logprobs_match_pytorch(native):
     logits = torch.randn(3, 1001, generator=torch.Generator().manual_seed(0)) * 5
-    tokens, logprobs = native.top_logprobs(logits.numpy(), 40, 999)
+    tokens, logprobs, entropy = native.top_logprobs(logits.numpy(), 40, 999)
     expected = logits[:, :999].log_softmax(-1).topk(40)
     assert np.array_equal(tokens, expected.indices)
     np.testing.assert_allclose(logprobs, expected.values, atol=1e-5)
+    np.testing.assert_allclose(entropy, torch.distributions.Categorical(logits=logits[:, :999]).entropy(), atol=1e-5)
+
+
+@pytest.mark.parametrize("token", [-1, 3])
+def test_a_lookup_checks_its_ids(native, token):
+    with pytest.raises(ValueError, match="out of range"):
+        native.lookup(native.matrix(torch.ones(3, 4)), np.array([token]))
 
 
 @pytest.mark.parametrize(

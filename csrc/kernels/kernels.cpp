@@ -5,6 +5,7 @@
 
 namespace draftwood {
 
-const Kernels KERNELS_TABLE = {KERNELS_NAME, pack_row, matmul, attend, rms_norm, add, swiglu, log_sum_exp};
+const Kernels KERNELS_TABLE = {KERNELS_NAME, pack_row, matmul, attend, rms_norm,   center,
+                               add,          silu,     swiglu, gru,    log_sum_exp};
 
 }  // namespace draftwood

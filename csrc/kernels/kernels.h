@@ -75,11 +75,14 @@ struct Kernels {
   void (*matmul)(const Matmul&);
   void (*attend)(const Attention&);
   void (*rms_norm)(const float* x, const float* weight, int width, float eps, float* out);
-  // These two round `width` up to whole blocks; rows are padded for it.
+  void (*center)(const float* x, int width, float* out);
+  // These four round `width` up to whole blocks; rows are padded for it.
   void (*add)(const float* a, const float* b, int width, float* out);
+  void (*silu)(const float* x, int width, float* out);
   void (*swiglu)(const float* gate, const float* up, int width, float* out);
-  // log(sum(exp(x))), and the largest x of each block in `peaks`.
-  float (*log_sum_exp)(const float* x, int width, float* peaks);
+  void (*gru)(const float* const* gates, const float* state, int width, float* out);  // six gates
+  // log(sum(exp(x))). Also gives the largest x of each block, and the entropy of softmax(x).
+  float (*log_sum_exp)(const float* x, int width, float* peaks, float* entropy);
 };
 
 extern const Kernels portable_kernels;

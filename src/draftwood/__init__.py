@@ -3,17 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from draftwood.core.drafting import Children, Drafter, DraftRequest, Level, Method, Query, Round
 from draftwood.core.errors import DraftwoodError, DraftwoodWarning
 from draftwood.core.params import SamplingParams
+from draftwood.core.tree import Tree
 
 if TYPE_CHECKING:
     from draftwood.llm.api import LLM
     from draftwood.llm.generation import Output
+    from draftwood.methods.growth import Growth
 
-__all__ = ["LLM", "DraftwoodError", "DraftwoodWarning", "Output", "SamplingParams"]
+__all__ = ["LLM", "DraftwoodError", "DraftwoodWarning", "Output", "SamplingParams", "Tree"]
+__all__ += ["Children", "DraftRequest", "Drafter", "Growth", "Level", "Method", "Query", "Round"]  # for plug-ins
 
 # Imported on first use: PyTorch takes seconds, and `draftwood --help` should not.
-_LAZY = {"LLM": "llm.api", "Output": "llm.generation"}
+_LAZY = {"LLM": "llm.api", "Output": "llm.generation", "Growth": "methods.growth"}
 
 
 def __getattr__(name: str) -> Any:

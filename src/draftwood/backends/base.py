@@ -7,12 +7,12 @@ records it once and then runs the recording in one call per pass.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
 from draftwood.core.arrays import Activations, Floats, Ints
-from draftwood.core.pages import PAGE_SIZE, PagePool
+from draftwood.core.pages import MAX_BATCH, PAGE_SIZE, PagePool, pages_for
 from draftwood.core.span import Span
 
 Value: TypeAlias = Any  # [rows, width] inside a network
@@ -24,15 +24,23 @@ class Ops(Protocol):
     def embed(self, table: Matrix) -> Value:
         """The table's rows for the span's tokens."""
 
-    def norm(self, x: Value, weight: Vector, eps: float) -> Value:
-        """RMS norm over each run of `len(weight)` columns: the whole row, or each head."""
+    def norm(self, x: Value, weight: Vector, eps: float, group: int = 0) -> Value:
+        """RMS norm over each run of `group` columns, by default `len(weight)`. The weight repeats along the row."""
 
     def linear(self, x: Value, matrices: Sequence[Matrix]) -> list[Value]:
         """One product per matrix, bias included."""
 
     def add(self, a: Value, b: Value) -> Value: ...
 
+    def center(self, x: Value) -> Value:
+        """Subtract each row's mean. With `norm`, this makes a layer norm."""
+
+    def silu(self, x: Value) -> Value: ...
+
     def swiglu(self, gate: Value, up: Value) -> Value: ...
+
+    def gru(self, gates: Sequence[Value], state: Value) -> Value:
+        """The next state. `gates` are the input's reset, update and new products, then the state's."""
 
     def concat(self, parts: Sequence[Value]) -> Value: ...
 
@@ -74,6 +82,14 @@ class Program(Protocol):
         """Run one pass. A network that neither embeds nor attends needs no span or cache."""
 
 
+class Top(NamedTuple):
+    """Each row's most likely tokens, best first."""
+
+    tokens: Ints  # [rows, count]
+    logprobs: Floats
+    entropy: Floats  # [rows], in nats, of the whole distribution
+
+
 class Backend(ABC):
     device: torch.device
     prefill_rows: int  # prompt tokens per pass: enough to run at full speed
@@ -111,6 +127,10 @@ class Backend(ABC):
     def compile(self, network: Network, input_widths: Sequence[int] = ()) -> Program: ...
 
     @abstractmethod
+    def lookup(self, table: Matrix, ids: Ints) -> Activations:
+        """The matrix's rows for a flat array of ids."""
+
+    @abstractmethod
     def stack(self, parts: Sequence[Activations]) -> Activations:
         """The parts' rows, one part after another."""
 
@@ -122,5 +142,10 @@ class Backend(ABC):
         """As float32. Waits for the device."""
 
     @abstractmethod
-    def top_logprobs(self, logits: Activations, count: int, width: int) -> tuple[Ints, Floats]:
-        """Each row's best `count` ids and log-probabilities, best first, over its first `width` columns."""
+    def top_logprobs(self, logits: Activations, count: int, width: int) -> Top:
+        """Each row's best `count`, of a softmax over its first `width` columns."""
+
+
+def cache_pages(backend: Backend, shape: CacheShape, context: int, share: float) -> int:
+    """Pages for a full batch of full contexts, or as many as fit in `share` of the free memory."""
+    return max(1, min(MAX_BATCH * pages_for(context), int(share * backend.free_bytes()) // backend.page_bytes(shape)))

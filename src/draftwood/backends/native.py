@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from draftwood.backends import machine
-from draftwood.backends.base import Backend, Cache, CacheShape, Matrix, Network, Program, Vector
+from draftwood.backends.base import Backend, Cache, CacheShape, Matrix, Network, Program, Top, Vector
 from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.core.errors import DraftwoodError, unknown
 from draftwood.core.pages import PAGE_SIZE
@@ -96,6 +96,9 @@ class NativeBackend(Backend):
 
         return run
 
+    def lookup(self, table: Matrix, ids: Ints) -> Activations:
+        return self._runtime.lookup(table, ids.tolist())
+
     def stack(self, parts: Sequence[Activations]) -> Activations:
         return np.concatenate(parts)
 
@@ -105,6 +108,6 @@ class NativeBackend(Backend):
     def to_host(self, rows: Activations) -> Floats:
         return np.asarray(rows)
 
-    def top_logprobs(self, logits: Activations, count: int, width: int) -> tuple[Ints, Floats]:
-        tokens, logprobs = self._runtime.top(logits, width, min(count, width))
-        return tokens, logprobs
+    def top_logprobs(self, logits: Activations, count: int, width: int) -> Top:
+        tokens, logprobs, entropy = self._runtime.top(logits, width, min(count, width))
+        return Top(tokens, logprobs, entropy[:, 0])

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from draftwood.backends import machine
-from draftwood.backends.base import Backend, Cache, CacheShape, Matrix, Network, Program, Vector
+from draftwood.backends.base import Backend, Cache, CacheShape, Matrix, Network, Program, Top, Vector
 from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.core.pages import PAGE_SIZE
 from draftwood.core.span import Span
@@ -49,9 +49,10 @@ class TorchCache(Cache):
 class RowOps:
     """The operations that need no span."""
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        groups: Tensor = x.unflatten(-1, (-1, len(weight))).float()
-        return (weight * (groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps)).to(x.dtype)).flatten(-2)
+    def norm(self, x: Tensor, weight: Tensor, eps: float, group: int = 0) -> Tensor:
+        groups: Tensor = x.unflatten(-1, (-1, group or len(weight))).float()
+        normed: Tensor = (groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps)).to(x.dtype).flatten(-2)
+        return torch.flatten(weight * normed.unflatten(-1, (-1, len(weight))), -2)
 
     def linear(self, x: Tensor, matrices: Sequence[Linear]) -> list[Tensor]:
         return [functional.linear(x, matrix.weight, matrix.bias) for matrix in matrices]
@@ -59,8 +60,18 @@ class RowOps:
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
 
+    def center(self, x: Tensor) -> Tensor:
+        return x - x.mean(-1, keepdim=True)
+
+    def silu(self, x: Tensor) -> Tensor:
+        return functional.silu(x)
+
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return functional.silu(gate) * up
+
+    def gru(self, gates: Sequence[Tensor], state: Tensor) -> Tensor:
+        reset, update = (gates[0] + gates[3]).sigmoid(), (gates[1] + gates[4]).sigmoid()
+        return torch.lerp((gates[2] + reset * gates[5]).tanh(), state, update)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), -1)
@@ -183,17 +194,19 @@ class TorchBackend(Backend):
 
         return run
 
+    def lookup(self, table: Matrix, ids: Ints) -> Activations:
+        return table.weight[torch.tensor(ids, device=self.device)]
+
     def stack(self, parts: Sequence[Activations]) -> Activations:
         return torch.cat(list(parts))
 
     def from_host(self, rows: Floats) -> Activations:
-        return torch.as_tensor(rows, dtype=self.dtype, device=self.device)
+        return torch.tensor(rows, dtype=self.dtype, device=self.device)
 
     def to_host(self, rows: Activations) -> Floats:
         return np.asarray(rows.float().cpu().numpy())
 
-    def top_logprobs(self, logits: Activations, count: int, width: int) -> tuple[Ints, Floats]:
-        best = (
-            logits[:, :width].float().log_softmax(-1).nan_to_num(-torch.inf, neginf=-torch.inf).topk(min(count, width))
-        )
-        return best.indices.cpu().numpy(), self.to_host(best.values)
+    def top_logprobs(self, logits: Activations, count: int, width: int) -> Top:
+        logprobs = logits[:, :width].float().log_softmax(-1).nan_to_num(-torch.inf, neginf=-torch.inf)
+        best, entropy = logprobs.topk(min(count, width)), torch.special.entr(logprobs.exp()).sum(-1)
+        return Top(best.indices.cpu().numpy(), self.to_host(best.values), self.to_host(entropy))

@@ -3,12 +3,15 @@
 import csv
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from draftwood.core.errors import DraftwoodError, brief
+
+if TYPE_CHECKING:
+    from draftwood.llm.source import Source
 
 DEFAULT_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 MAX_BYTES = 256 * 2**20
@@ -21,6 +24,12 @@ class Prompt:
     messages: list[dict[str, Any]]
     category: str
     where: str  # for error messages
+
+    def encode(self, source: "Source", raw: bool, template_options: Mapping[str, Any]) -> list[int]:
+        try:
+            return source.prompt(self.messages, raw, template_options)
+        except DraftwoodError as error:
+            raise DraftwoodError(f"{self.where}: {error}") from error
 
 
 def read_prompts(path: Path) -> list[Prompt]:

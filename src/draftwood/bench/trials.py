@@ -6,17 +6,14 @@ Everything after the first token is timed, the drafter's reading of the prompt i
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from draftwood.bench.prompts import Prompt
 from draftwood.bench.replay import ReplayedRequest, ReplayEngine
 from draftwood.core.arrays import Floats
-from draftwood.core.errors import DraftwoodError
 from draftwood.core.pages import pages_for
 from draftwood.core.params import SamplingParams, with_defaults
 from draftwood.engine.loop import STAGES, Engine, Step
 from draftwood.engine.request import Request
-from draftwood.llm.loaded import Loaded, Source
+from draftwood.llm.loaded import Loaded
 from draftwood.methods.plain import Plain
 
 BASELINE = "plain"
@@ -27,13 +24,6 @@ _TREE_CELLS = 1024
 class Case:
     tokens: list[int]
     category: str
-
-    @classmethod
-    def encode(cls, prompt: Prompt, source: Source, raw: bool, template_options: Mapping[str, Any]) -> "Case":
-        try:
-            return cls(source.prompt(prompt.messages, raw, template_options), prompt.category)
-        except DraftwoodError as error:
-            raise DraftwoodError(f"{prompt.where}: {error}") from error
 
 
 @dataclass

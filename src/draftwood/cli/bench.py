@@ -53,12 +53,13 @@ def bench(
 
     from draftwood.bench.summary import FORMAT_VERSION, summarize
     from draftwood.bench.trials import BASELINE, Benchmark, Case
-    from draftwood.llm.loaded import Loaded, Source
+    from draftwood.llm.loaded import Loaded
+    from draftwood.llm.source import Source
     from draftwood.methods import parse_method
 
     names, batches = list(dict.fromkeys([BASELINE, *(method or ["auto"])])), list(dict.fromkeys(batch or [1]))
     methods, source = [parse_method(name) for name in names], Source(model)
-    cases = [Case.encode(prompt, source, raw, options.template_options(thinking)) for prompt in chosen]
+    cases = [Case(prompt.encode(source, raw, options.template_options(thinking)), prompt.category) for prompt in chosen]
     loaded = Loaded(source, methods, drafter, device, dtype, quantize, costs)
     # Each batch size gets fresh methods, so that none profits from what it learned on the same prompts.
     engines = [{name: loaded.engine(parse_method(name), size) for name in names} for size in batches]
@@ -71,7 +72,8 @@ def bench(
     if not figures:
         raise DraftwoodError("Every answer ended at its first token, so there was nothing to time. Use other prompts.")
 
-    machine = f"simulated by {costs}" if costs else loaded.target.backend.describe()
+    described = ", ".join(str(loaded.costs().about.get(key, "?")) for key in ("model", "machine")) if costs else ""
+    machine = f"simulated by {costs} ({described})" if costs else loaded.target.backend.describe()
     settings = {"model": model, "drafter": loaded.drafter.name, "machine": machine, "simulated": costs is not None}
     settings |= {
         "max_tokens": max_tokens,

@@ -28,8 +28,9 @@ def chat(
     """Talk with a model. /clear forgets the conversation; /exit or Ctrl-D ends it."""
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
 
-    from draftwood.llm.loaded import Loaded, Source
+    from draftwood.llm.loaded import Loaded
     from draftwood.llm.runner import Runner
+    from draftwood.llm.source import Source
     from draftwood.methods import parse_method
 
     chosen, source = parse_method(method), Source(model)

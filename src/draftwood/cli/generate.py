@@ -41,8 +41,9 @@ def generate(
     )
     messages = [*options.opening_messages(system), {"role": "user", "content": options.prompt_text(prompt)}]
 
-    from draftwood.llm.loaded import Loaded, Source
+    from draftwood.llm.loaded import Loaded
     from draftwood.llm.runner import Runner
+    from draftwood.llm.source import Source
     from draftwood.methods import parse_method
 
     chosen, source = parse_method(method), Source(model)

@@ -10,8 +10,14 @@ from draftwood.core.errors import DraftwoodError
 
 Model = Annotated[str, Argument(help="A hub id or a folder.", metavar="MODEL")]
 Prompt = Annotated[str, Argument(help="The prompt, or - to read it from stdin.", metavar="PROMPT")]
-Drafter = Annotated[str, Option(help="auto, lookup, a hub id or a folder.")]
-Method = Annotated[str, Option(help="A name with optional settings, such as auto, plain or chain:depth=4.")]
+Drafter = Annotated[str, Option(help="auto, lookup, a hub id, a folder, or your own as FILE.py::CLASS.")]
+Method = Annotated[
+    str,
+    Option(
+        help="auto, plain, chain, eagle, cast, ddtree, caddtree, taps, dominotree, dartree or FILE.py::CLASS, "
+        "with optional settings as in ddtree:budget=8."
+    ),
+]
 Device = Annotated[str, Option(help="auto, or any PyTorch device.")]
 Dtype = Annotated[str, Option(help="auto, bfloat16, float16 or float32.")]
 Quantize = Annotated[str | None, Option(help="int8 runs the model itself in 8 bits, which changes its output.")]

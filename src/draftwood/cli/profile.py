@@ -23,7 +23,8 @@ def profile(
     """Show what a pass costs on this machine. The JSON is a cost table for --costs."""
     require_chart(plot)
 
-    from draftwood.llm.loaded import Loaded, Source
+    from draftwood.llm.loaded import Loaded
+    from draftwood.llm.source import Source
     from draftwood.methods.auto import Auto
 
     costs = Loaded(Source(model), [Auto()], drafter, device, dtype, quantize).costs(refresh)

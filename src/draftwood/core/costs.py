@@ -2,8 +2,6 @@
 
 import json
 import math
-import os
-import tempfile
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -14,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from draftwood.core.arrays import Floats
-from draftwood.core.errors import DraftwoodError, brief
+from draftwood.core.files import write_atomically
 
 FORMAT_VERSION = 1
 _FAR = 2**20  # rows
@@ -84,23 +82,4 @@ class Costs:
         return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1)
 
     def save(self, path: Path) -> None:
-        """Atomic, since several processes may share the file."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            written = Path(scratch, path.name)
-            written.write_text(self.to_json())
-            written.replace(path)
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Costs":
-        try:
-            stored = json.loads(Path(path).read_bytes())
-            if stored["version"] != FORMAT_VERSION:
-                raise ValueError(f"its version is {stored['version']!r} and this Draftwood reads {FORMAT_VERSION}")
-            verify, begin, expand = (Curve(**stored[name]) for name in ("verify", "begin", "expand"))
-            return cls(verify, begin, expand, stored.get("about", {}))
-        except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else brief(error)
-            raise DraftwoodError(
-                f"Cannot use the cost table {path}: {cause}. Make one with `draftwood profile MODEL --json`."
-            ) from error
+        write_atomically(path, self.to_json().encode())

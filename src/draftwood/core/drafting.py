@@ -36,6 +36,10 @@ class Query:
     """How a method wants children proposed. It stays the same through a round."""
 
     top_k: int
+    # The next two concern block drafters that correct their guesses by the path so far.
+    corrected: bool = True
+    candidates: int = 64  # correct and normalise over this many of a depth's best tokens; 0 is all of them
+    hidden: bool = False  # whether `Children.hidden` is wanted
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,9 @@ class Children:
 
     tokens: Ints  # [requests, nodes, at most top_k]
     logprobs: Floats
+    # Optional, for learned scorers. A node axis of length 1 stands for every node.
+    entropy: Floats | None = None  # [requests, nodes], of the whole distribution
+    hidden: Floats | None = None  # [requests, nodes, the drafter's hidden_size]: the row that proposed the children
 
     @classmethod
     def empty(cls, requests: int, nodes: int, count: int) -> "Children":
@@ -72,7 +79,8 @@ class Drafter(ABC):
 
     name: str = "custom"
     taps: tuple[int, ...] = ()  # target features for `observe`: j is the residual stream after j layers
-    block_depth: int | None = None  # set if it cannot guess deeper than this
+    block_depth: int | None = None  # set if `begin` drafts a whole block of this depth, and nothing deeper
+    hidden_size: int = 0  # set if it can give `Children.hidden`
 
     def open(self) -> Any:
         """Make the state of a new request."""
@@ -115,15 +123,27 @@ class Round:
     def begin(self, query: Query) -> Children:
         started = time.perf_counter()
         children = self.drafter.begin(self.requests, query)
-        self._note(len(self.requests), started)
+        self.draft_clock += time.perf_counter() - started
+        self.draft_rows.append(len(self.requests))
         self.first_guesses = children.tokens[:, 0, 0]
         return children
 
     def expand(self, level: Level, query: Query) -> Children:
         started = time.perf_counter()
         children = self.drafter.expand(self.requests, level, query)
-        self._note(int(level.live.sum()), started)
+        self.draft_clock += time.perf_counter() - started
+        if query.corrected or not self.drafter.block_depth:  # otherwise `begin` has done all the work
+            self.draft_rows.append(int(level.live.sum()))
         return children
+
+    @property
+    def batch(self) -> int:
+        return len(self.requests)
+
+    def depth(self, wanted: int | None = None) -> int:
+        """How deep to draft: as `wanted` within the drafter's block, or else the whole block, or else 8."""
+        block = self.drafter.block_depth
+        return min(wanted, block or wanted) if wanted else block or DEFAULT_DEPTH
 
     def root_only(self) -> list[Tree]:
         return [Tree.root_only(request.tokens[-1]) for request in self.requests]
@@ -133,7 +153,7 @@ class Round:
         return self._verify_prices(np.add(guesses, len(self.requests) + self.other_rows))
 
     def begin_seconds(self) -> float:
-        return float(self._table().begin(len(self.requests), len(self.requests), self.context))
+        return float(self.table.begin(len(self.requests), len(self.requests), self.context))
 
     def expand_seconds(self, nodes: ArrayLike) -> Floats:
         return self._expand_prices(nodes)
@@ -144,20 +164,17 @@ class Round:
 
     @cached_property
     def _verify_prices(self) -> Callable[[ArrayLike], Floats]:
-        return self._table().verify.at(len(self.requests), self.context)
+        return self.table.verify.at(len(self.requests), self.context)
 
     @cached_property
     def _expand_prices(self) -> Callable[[ArrayLike], Floats]:
-        return self._table().expand.at(len(self.requests), self.context)
+        return self.table.expand.at(len(self.requests), self.context)
 
-    def _table(self) -> Costs:
+    @property
+    def table(self) -> Costs:
         if self.costs is None:
             raise RuntimeError("a method that prices its trees must set needs_costs")
         return self.costs
-
-    def _note(self, rows: int, started: float) -> None:
-        self.draft_rows.append(rows)
-        self.draft_clock += time.perf_counter() - started
 
 
 class Method(ABC):

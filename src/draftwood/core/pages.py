@@ -8,6 +8,7 @@ import heapq
 from collections.abc import Iterable, Sequence
 
 PAGE_SIZE = 32
+MAX_BATCH = 32
 
 
 def pages_for(cells: int) -> int:

@@ -40,6 +40,20 @@ class Tree:
         """The drafter's log-probability of each of `paths()`."""
         return [float(logprob) for logprob in self.path_logprobs[1:]]
 
+    def fault(self, root: int, vocab_size: int) -> str | None:
+        """What is wrong with this tree, if anything. Only a wrong root could change the output."""
+        arrays = (self.tokens, self.parents, self.depths)
+        if any(each.shape != self.scores.shape or each.dtype.kind != "i" for each in arrays) or self.scores.ndim != 1:
+            return "its tokens, parents and depths are not integer arrays of one length"
+        if not len(self) or self.tokens[0] != root or self.parents[0] != -1 or self.depths[0] != 0:
+            return "its first node is not the request's last token, with the parent -1 and the depth 0"
+        if len(self) > 1:
+            if not all(0 <= parent <= index for index, parent in enumerate(self.parents[1:].tolist())):
+                return "a node comes before its parent"
+            if self.tokens.min() < 0 or self.tokens.max() >= vocab_size:
+                return f"it has a token id outside 0 to {vocab_size - 1}"
+        return None
+
     def pruned(self, size: int, depth: int) -> "Tree":
         """The best `size` nodes, root included, among those no deeper than `depth`."""
         if len(self) <= size and self.depths.max() <= depth:

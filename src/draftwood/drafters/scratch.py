@@ -1,14 +1,19 @@
-"""Cache bookkeeping for drafters that run one masked pass per level."""
+"""Bookkeeping for drafters that are networks with a cache of their own."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
+from typing import Any
 
 import numpy as np
 
-from draftwood.core.arrays import Bools, Floats, Ints
-from draftwood.core.drafting import Children, DraftRequest, Level
+from draftwood.backends.base import Backend, CacheShape, Top, cache_pages
+from draftwood.core.arrays import Activations, Bools, Floats, Ints
+from draftwood.core.drafting import Children, Drafter, DraftRequest, Level
 from draftwood.core.pages import PagePool
 from draftwood.core.span import Segment
+
+_SCRATCH_CELLS = 8192
 
 
 @dataclass
@@ -17,12 +22,50 @@ class CachedSequence:
 
     pages: list[int] = field(default_factory=list)
     cached: int = 0
+    # The target's features for the cells after `cached`. They wait for the next `begin`, so a pause costs no time.
+    pending: list[Activations] = field(default_factory=list)
+    last_feature: Activations = None  # lets EAGLE-3 begin again with nothing new
     parents: list[int] = field(default_factory=list)  # as in `Segment`
     last_level: dict[int, int] = field(default_factory=dict)  # column -> index in `parents`
 
-    def start_round(self, pool: PagePool) -> None:
-        self.parents, self.last_level = [], {0: -1}
-        pool.resize(self.pages, self.cached)
+
+class CachingDrafter(Drafter):
+    def __init__(self, name: str, backend: Backend, shape: CacheShape, context: int) -> None:
+        self.name, self.backend = name, backend
+        self.cache = backend.cache(shape, cache_pages(backend, shape, context + _SCRATCH_CELLS, share=0.2))
+
+    def open(self) -> CachedSequence:
+        return CachedSequence()
+
+    def observe(self, state: CachedSequence, tokens: Sequence[int], features: Activations | None) -> None:
+        if features is not None:
+            state.pending.append(features)
+
+    def close(self, state: CachedSequence) -> None:
+        self.cache.pool.resize(state.pages, 0)
+
+    def start_round(self, requests: Sequence[DraftRequest], extra_cells: int) -> Bools:
+        """Drop the last round's scratch, and give each request a cell per token and `extra_cells` more.
+
+        Returns which requests got them, as a level of roots. The rest go without guesses.
+        """
+        pool, fitting = self.cache.pool, np.zeros((len(requests), 1), bool)
+        for request in requests:
+            request.state.parents, request.state.last_level = [], {0: -1}
+            pool.resize(request.state.pages, request.state.cached)
+        for index, request in enumerate(requests):
+            if 0 < (cells := len(request.tokens) + extra_cells) <= pool.room(request.state.pages):
+                pool.resize(request.state.pages, cells)
+                fitting[index] = True
+        return fitting
+
+
+def chosen(requests: Sequence[DraftRequest], roots: Bools) -> list[DraftRequest]:
+    return list(compress(requests, roots[:, 0].tolist()))
+
+
+def chunks(start: int, end: int, size: int) -> list[range]:
+    return [range(first, min(end, first + size)) for first in range(start, end, size)]
 
 
 def level_segments(
@@ -44,8 +87,20 @@ def level_segments(
     return segments, placed
 
 
-def scatter(nodes: Bools, tokens: Ints, logprobs: Floats) -> Children:
-    """Spread one row of children per true entry of `nodes` over the padded level."""
-    children = Children.empty(nodes.shape[0], nodes.shape[1], tokens.shape[1])
-    children.tokens[nodes], children.logprobs[nodes] = tokens, logprobs
-    return children
+def row_numbers(nodes: Bools) -> Ints:
+    """Each true entry's place among them all."""
+    return np.cumsum(nodes).reshape(nodes.shape) - 1
+
+
+def spread(nodes: Bools, rows: Any, padding: float = 0) -> Any:
+    """Lay one row per true entry of `nodes` over the padded level."""
+    if nodes.all():
+        return rows.reshape(*nodes.shape, *rows.shape[1:])
+    padded = np.full((*nodes.shape, *rows.shape[1:]), padding, rows.dtype)
+    padded[nodes] = rows
+    return padded
+
+
+def scatter(nodes: Bools, top: Top, hidden: Floats | None = None) -> Children:
+    rows = None if hidden is None else spread(nodes, hidden)
+    return Children(spread(nodes, top.tokens), spread(nodes, top.logprobs, -np.inf), spread(nodes, top.entropy), rows)

@@ -2,63 +2,48 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from draftwood.backends.base import Cache
 from draftwood.core.arrays import Bools
-from draftwood.core.drafting import Children, Drafter, DraftRequest, Level, Query
+from draftwood.core.drafting import Children, DraftRequest, Level, Query
 from draftwood.core.span import Segment, Span
-from draftwood.drafters.scratch import CachedSequence, level_segments, scatter
+from draftwood.drafters.scratch import CachingDrafter, chosen, chunks, level_segments, scatter
+from draftwood.models.config import ModelConfig
 from draftwood.models.decoder import Decoder
 
 
-class SmallLMDrafter(Drafter):
-    def __init__(self, model: Decoder, cache: Cache, target_vocab_size: int) -> None:
-        self.name, self.cache = model.name, cache
-        self._model = model
+class SmallLMDrafter(CachingDrafter):
+    def __init__(self, model: Decoder, target: ModelConfig) -> None:
+        super().__init__(model.name, model.backend, model.config.cache, target.context)
+        self._model, self.hidden_size = model, model.config.hidden_size
         # One tokenizer can be padded to different sizes. We neither propose nor embed ids past the smaller.
-        self._vocab_size = min(model.config.vocab_size, target_vocab_size)
-
-    def open(self) -> CachedSequence:
-        return CachedSequence()
-
-    def close(self, state: CachedSequence) -> None:
-        self.cache.pool.resize(state.pages, 0)
+        self._vocab_size = min(model.config.vocab_size, target.vocab_size)
 
     def identity(self) -> object:
         return self._model.identity()
 
     def begin(self, requests: Sequence[DraftRequest], query: Query) -> Children:
         # Committed tokens are read only now, in the root's own pass, so a paused drafter costs nothing.
-        for request in requests:
-            request.state.start_round(self.cache.pool)
-        segments, fitting = [], np.zeros((len(requests), 1), bool)
-        chunk = self._model.backend.prefill_rows
-        for index, request in enumerate(requests):
-            state, length = request.state, len(request.tokens)
-            if length > self.cache.pool.room(state.pages):
-                continue
-            self.cache.pool.resize(state.pages, length)
-            start = min(state.cached, length - 1)
-            while length - start > chunk:
-                self._model(Span.pack([self._segment(request, start, start + chunk, wanted=0)]), self.cache)
-                start += chunk
-            segments.append(self._segment(request, start, length, wanted=1))
-            fitting[index] = True
-        children = self._children(segments, fitting, query)
-        for segment, index in zip(segments, np.flatnonzero(fitting).tolist(), strict=True):
-            requests[index].state.cached = segment.start + len(segment.tokens)
+        roots, segments = self.start_round(requests, extra_cells=0), []
+        for request in chosen(requests, roots):
+            length = len(request.tokens)
+            *earlier, last = chunks(min(request.state.cached, length - 1), length, self.backend.prefill_rows)
+            for cells in earlier:
+                self._model(Span.pack([self._segment(request, cells, wanted=0)]), self.cache)
+            segments.append(self._segment(request, last, wanted=1))
+        children = self._children(segments, roots, query)
+        for request in chosen(requests, roots):
+            request.state.cached = len(request.tokens)
         return children
 
     def expand(self, requests: Sequence[DraftRequest], level: Level, query: Query) -> Children:
         return self._children(*level_segments(requests, level, level.tokens, self.cache.pool), query)
 
-    def _segment(self, request: DraftRequest, start: int, end: int, wanted: int) -> Segment:
-        tokens = [token if token < self._vocab_size else 0 for token in request.tokens[start:end]]
-        return Segment(request.state.pages, start, tokens, wanted)
+    def _segment(self, request: DraftRequest, cells: range, wanted: int) -> Segment:
+        tokens = [token if token < self._vocab_size else 0 for token in request.tokens[cells.start : cells.stop]]
+        return Segment(request.state.pages, cells.start, tokens, wanted)
 
     def _children(self, segments: list[Segment], nodes: Bools, query: Query) -> Children:
         if not segments:
             return Children.empty(nodes.shape[0], nodes.shape[1], 1)
-        logits = self._model(Span.pack(segments), self.cache).logits
-        return scatter(nodes, *self._model.backend.top_logprobs(logits, query.top_k, self._vocab_size))
+        backend, output = self.backend, self._model(Span.pack(segments), self.cache)
+        top = backend.top_logprobs(output.logits, query.top_k, self._vocab_size)
+        return scatter(nodes, top, backend.to_host(output.hidden) if query.hidden else None)

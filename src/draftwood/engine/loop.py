@@ -9,13 +9,14 @@ from draftwood.core.acceptance import accept
 from draftwood.core.arrays import Activations, Floats
 from draftwood.core.costs import Costs
 from draftwood.core.drafting import Drafter, DraftRequest, Method, Round
+from draftwood.core.errors import DraftwoodError
 from draftwood.core.live_costs import LiveCosts
-from draftwood.core.pages import slots_of
+from draftwood.core.pages import MAX_BATCH, slots_of
 from draftwood.core.span import Segment, Span
 from draftwood.core.tree import Tree
 from draftwood.engine.drafter_watch import DrafterWatch
 from draftwood.engine.request import Request
-from draftwood.engine.scheduler import MAX_BATCH, Plan, Scheduler
+from draftwood.engine.scheduler import Plan, Scheduler
 from draftwood.models.decoder import Decoder, PassOutput
 
 STAGES = ("draft", "build", "verify", "commit")
@@ -29,6 +30,7 @@ class Step:
     round: Round | None = None
     trees: list[Tree] = field(default_factory=list)
     paths: list[list[int]] = field(default_factory=list)  # nodes walked, root first
+    logits: list[Floats] = field(default_factory=list)  # the target's, one row per node
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
 
 
@@ -86,8 +88,7 @@ class Engine:
         try:
             if len(tokens) > 1:
                 self.drafter.observe(state, tokens[:-1], self.features(tokens[:-1]))
-            [tree] = self.method.build(Round(self.drafter, [DraftRequest(tokens, state, max_depth)], self.costs))
-            return tree
+            return self._checked_trees(Round(self.drafter, [DraftRequest(tokens, state, max_depth)], self.costs))[0]
         finally:
             self.drafter.close(state)
 
@@ -116,10 +117,21 @@ class Engine:
             DraftRequest(each.tokens, each.draft_state, each.max_depth, each.sampler.temperature) for each in requests
         ]
         step.round = Round(self.drafter, views, self.costs, sum(rows for _, rows in step.plan.prefilling))
-        for request, built in zip(requests, self.method.build(step.round), strict=True):
+        for request, built in zip(requests, self._checked_trees(step.round), strict=True):
             tree = built.pruned(pool.room(request.pages) - request.cached, request.max_depth)
             pool.resize(request.pages, request.cached + len(tree))
             step.trees.append(tree)
+
+    def _checked_trees(self, round: Round) -> list[Tree]:
+        """Methods and drafters can come from outside the package."""
+        trees = self.method.build(round)
+        builder = f"The method {type(self.method).__name__} with the drafter {self.drafter.name}"
+        if len(trees) != len(round.requests):
+            raise DraftwoodError(f"{builder} built {len(trees)} trees for {len(round.requests)} requests.")
+        for request, tree in zip(round.requests, trees, strict=True):
+            if fault := tree.fault(request.tokens[-1], self.target.config.vocab_size):
+                raise DraftwoodError(f"{builder} built a bad tree: {fault}.")
+        return trees
 
     def _verify(self, step: Step) -> tuple[PassOutput, Floats]:
         segments = [
@@ -139,7 +151,8 @@ class Engine:
     def _commit(self, step: Step, output: PassOutput, logits: Floats) -> None:
         row = 0  # trees come first in the pass, and all of their rows have logits
         for request, tree in zip(step.plan.decoding, step.trees, strict=True):
-            step.paths.append(self._walk(request, tree, logits[row:]))
+            step.logits.append(logits[row : row + len(tree)])
+            step.paths.append(self._walk(request, tree, step.logits[-1]))
             self._keep(request, step.paths[-1], output, row)
             row += len(tree)
         if step.paths:

@@ -4,10 +4,8 @@ from collections import deque
 from dataclasses import dataclass
 
 from draftwood.core.drafting import Drafter
-from draftwood.core.pages import PAGE_SIZE, PagePool
+from draftwood.core.pages import MAX_BATCH, PAGE_SIZE, PagePool
 from draftwood.engine.request import Request
-
-MAX_BATCH = 32
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import SamplingParams
 from draftwood.core.tree import Tree
 from draftwood.llm.generation import Output
-from draftwood.llm.loaded import Loaded, Location, Source
+from draftwood.llm.loaded import Loaded
 from draftwood.llm.runner import Runner
+from draftwood.llm.source import Location, Source
 from draftwood.llm.tokenizer import Conversation, is_token_id
 from draftwood.methods import parse_method
 

@@ -2,19 +2,19 @@
 
 import hashlib
 import json
-import os
 import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import platformdirs
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
+from draftwood.core.cost_files import read_costs
 from draftwood.core.costs import Costs
 from draftwood.core.drafting import Drafter
 from draftwood.core.errors import DraftwoodError, brief, warn
+from draftwood.core.files import cache_folder
 from draftwood.engine.profiler import measure_costs
 from draftwood.models.decoder import Decoder
 
@@ -24,16 +24,16 @@ MAX_AGE_SECONDS = 30 * 24 * 3600
 def cost_path(target: Decoder, drafter: Drafter) -> Path:
     """Named after what decides speed, so that fine-tunes of one model share a table."""
     key = json.dumps([target.backend.describe(), target.identity(), drafter.identity()])
-    folder = Path(os.environ.get("DRAFTWOOD_CACHE") or platformdirs.user_cache_dir("draftwood"))
-    return folder / "costs" / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.json"
+    return cache_folder() / "costs" / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.json"
 
 
 def machine_costs(target: Decoder, drafter: Drafter, context_limit: int, refresh: bool = False) -> Costs:
     path, build = cost_path(target, drafter), target.backend.build_id()
     if not refresh:
         with suppress(DraftwoodError, KeyError, TypeError):
-            stored = Costs.load(path)
-            if stored.about["build"] == build and 0 <= time.time() - stored.about["measured_at"] < MAX_AGE_SECONDS:
+            stored = read_costs(path)
+            age = time.time() - stored.about["measured_at"]
+            if isinstance(stored, Costs) and stored.about["build"] == build and 0 <= age < MAX_AGE_SECONDS:
                 return stored
 
     columns = ("Measuring this machine, once", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())

@@ -2,27 +2,30 @@
 
 import os
 import re
+from pathlib import Path
 
-from draftwood.backends.base import Backend, Cache, CacheShape
 from draftwood.core.drafting import Drafter
-from draftwood.core.errors import DraftwoodError, warn
-from draftwood.core.pages import pages_for
+from draftwood.core.errors import DraftwoodError, brief, warn
+from draftwood.core.plugins import SEPARATOR, load_plugin
+from draftwood.drafters.block import BlockDrafter
+from draftwood.drafters.eagle3 import Eagle3Drafter
 from draftwood.drafters.lookup import LookupDrafter
 from draftwood.drafters.small_lm import SmallLMDrafter
-from draftwood.engine.scheduler import MAX_BATCH
-from draftwood.llm.tokenizer import Tokenizer
+from draftwood.llm.source import Source
 from draftwood.models.config import ModelConfig
 from draftwood.models.decoder import Decoder
+from draftwood.models.draft_config import BlockConfig, Eagle3Config, parse_drafter
 from draftwood.models.hub import Checkpoint
 
-# The end of a target's name -> its drafter. Each drafter is a small fraction of its target's size.
+# The end of a target's name -> its drafter: a public draft network, or else a much smaller model of its family.
 KNOWN_DRAFTERS = {
     r"SmolLM2-1\.7B(-Instruct)?": r"HuggingFaceTB/SmolLM2-135M\1",
     r"Qwen2\.5(-Coder)?-(?:3|7|14|32|72)B(-Instruct)?": r"Qwen/Qwen2.5\1-0.5B\2",
-    r"Qwen3-(?:4|8|14|32)B": "Qwen/Qwen3-0.6B",
-    r"Llama-3\.[13]-(?:8|70)B-Instruct": "meta-llama/Llama-3.2-1B-Instruct",
+    r"Qwen3-(4|8)B": r"Huang2020/Qwen3-\1B-Domino-b16",
+    r"Qwen3-(1\.7|14|32)B": r"AngelSlim/Qwen3-\1B_eagle3",
+    r"Llama-3\.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
+    r"Llama-3\.[13]-70B-Instruct": "meta-llama/Llama-3.2-1B-Instruct",
 }
-_SCRATCH_CELLS = 8192
 
 
 def known_drafter(model: str) -> str | None:
@@ -36,40 +39,59 @@ def known_drafter(model: str) -> str | None:
 class DrafterChoice:
     """Does the cheap checks at once, so that a bad drafter is refused before the target takes its time to load."""
 
-    def __init__(self, choice: str | os.PathLike[str] | Drafter, model: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, choice: str | os.PathLike[str] | Drafter, target: Source) -> None:
         self._automatic = choice == "auto"
-        self._ready = choice if isinstance(choice, Drafter) else LookupDrafter()
-        name = known_drafter(model) if self._automatic else choice
-        self._source: tuple[Checkpoint, ModelConfig] | None = None
-        if not isinstance(name, Drafter) and name != "lookup" and (name or not self._automatic):
+        self._ready: Drafter = LookupDrafter()
+        self._stored: tuple[Checkpoint, BlockConfig | Eagle3Config | ModelConfig] | None = None
+        if self._automatic:
+            choice = known_drafter(target.checkpoint.name) or "lookup"
+        if isinstance(choice, Drafter):
+            self._ready = choice
+        elif isinstance(choice, str) and SEPARATOR in choice:
+            self._ready = _plugin(choice)
+        elif choice != "lookup":
             try:
-                checkpoint = Checkpoint(name or "")
-                config = ModelConfig.parse(checkpoint.config, checkpoint.name)
-                tokenizer.require_same_as(checkpoint)
-                self._source = checkpoint, config
+                checkpoint = Checkpoint(choice)
+                config = parse_drafter(checkpoint, target.config)
+                if isinstance(config, ModelConfig):
+                    target.tokenizer.require_same_as(checkpoint)
+                self._stored = checkpoint, config
             except DraftwoodError as error:
                 self._fall_back(error)
 
+    @property
+    def folder(self) -> Path | None:
+        return self._stored[0].folder if self._stored else None
+
     def load(self, target: Decoder, quantize: bool) -> Drafter:
-        if self._source is not None:
+        if self._stored is not None:
+            checkpoint, config = self._stored
             try:
-                model = Decoder(*self._source, target.backend, quantize)
-                return SmallLMDrafter(model, _cache(target, model.config.cache), target.config.vocab_size)
+                if isinstance(config, BlockConfig):
+                    return BlockDrafter(checkpoint, config, target, quantize)
+                if isinstance(config, Eagle3Config):
+                    return Eagle3Drafter(checkpoint, config, target, quantize)
+                return SmallLMDrafter(Decoder(checkpoint, config, target.backend, quantize), target.config)
             except DraftwoodError as error:
                 self._fall_back(error)
+        if not all(isinstance(tap, int) and 0 <= tap <= target.config.layers for tap in self._ready.taps):
+            raise DraftwoodError(
+                f"The drafter {self._ready.name} taps {self._ready.taps}. Use layers from 0 to {target.config.layers}."
+            )
         return self._ready
 
     def _fall_back(self, error: DraftwoodError) -> None:
         if not self._automatic:
             raise error
+        self._stored = None
         warn(f"Drafting with 'lookup', which is slower than this model's usual drafter. {error}")
 
 
-def cache_pages(backend: Backend, shape: CacheShape, context: int, share: float) -> int:
-    """Pages for a full batch of full contexts, or as many as fit in `share` of the free memory."""
-    return max(1, min(MAX_BATCH * pages_for(context), int(share * backend.free_bytes()) // backend.page_bytes(shape)))
-
-
-def _cache(target: Decoder, shape: CacheShape) -> Cache:
-    pages = cache_pages(target.backend, shape, target.config.context + _SCRATCH_CELLS, share=0.2)
-    return target.backend.cache(shape, pages)
+def _plugin(spec: str) -> Drafter:
+    place, _, name = spec.rpartition(SEPARATOR)
+    try:
+        drafter = load_plugin(place, name, Drafter)()  # type: ignore[type-abstract]
+    except TypeError as error:
+        raise DraftwoodError(f"Cannot make {spec}: {brief(error)}. Give its arguments defaults.") from error
+    drafter.name = spec
+    return drafter

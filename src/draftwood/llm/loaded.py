@@ -1,68 +1,29 @@
 """A model with everything around it, loaded and wired together."""
 
 import logging
-import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from draftwood.backends import choose_backend
+from draftwood.backends.base import cache_pages
+from draftwood.core.cost_files import PublishedCosts, read_costs
 from draftwood.core.costs import Costs
 from draftwood.core.drafting import Drafter, Method
 from draftwood.core.errors import DraftwoodError, unknown
-from draftwood.core.pages import PAGE_SIZE
+from draftwood.core.pages import MAX_BATCH, PAGE_SIZE
 from draftwood.core.params import SamplingParams, with_defaults
 from draftwood.drafters.lookup import LookupDrafter
 from draftwood.engine.loop import Engine
 from draftwood.engine.request import Request
-from draftwood.engine.scheduler import MAX_BATCH
 from draftwood.llm.cost_store import machine_costs
-from draftwood.llm.defaults import generation_defaults
 from draftwood.llm.detokenizer import Detokenizer
-from draftwood.llm.drafter_choice import DrafterChoice, cache_pages
+from draftwood.llm.drafter_choice import DrafterChoice
 from draftwood.llm.generation import Generation
-from draftwood.llm.tokenizer import Conversation, Tokenizer
-from draftwood.models.config import ModelConfig
+from draftwood.llm.scorer_store import load_scorer
+from draftwood.llm.source import Location, Source
+from draftwood.methods.taps import Taps
 from draftwood.models.decoder import Decoder
-from draftwood.models.hub import Checkpoint
 
-Location = str | os.PathLike[str]
 log = logging.getLogger("draftwood")
-
-
-class Source:
-    """All of a model but its weights: quick to get, and enough to refuse bad input."""
-
-    def __init__(self, model: Location) -> None:
-        self.checkpoint = Checkpoint(model)
-        self.config = ModelConfig.parse(self.checkpoint.config, self.checkpoint.name)
-        self.tokenizer = Tokenizer(self.checkpoint)
-        self.defaults, self.end_tokens = generation_defaults(self.checkpoint, self.tokenizer.end_token)
-
-    def prompt(self, messages: Conversation, raw: bool, template_options: Mapping[str, Any]) -> list[int]:
-        """Checked ids, through the chat template or, if `raw`, of the messages' text alone."""
-        if raw:
-            tokens = self.tokenizer.encode("\n".join(message["content"] for message in messages), self.config.context)
-        else:
-            tokens = self.tokenizer.encode_chat(messages, self.config.context, template_options)
-        self.check_prompt(tokens)
-        return tokens
-
-    def check_prompt(self, prompt: Sequence[int]) -> None:
-        if not prompt:
-            raise DraftwoodError("The prompt is empty. Give some text.")
-        if len(prompt) >= self.config.context:
-            raise DraftwoodError(
-                f"The prompt has {len(prompt)} tokens, and the model's context of {self.config.context} "
-                "must hold the answer too. Shorten it."
-            )
-        self.check_tokens("The prompt", prompt)
-
-    def check_tokens(self, where: str, tokens: Iterable[int]) -> None:
-        for token in tokens:
-            if not 0 <= token < self.config.vocab_size:
-                raise DraftwoodError(
-                    f"{where} has the token id {token}. Use ids from 0 to {self.config.vocab_size - 1}."
-                )
 
 
 class Loaded:
@@ -81,22 +42,23 @@ class Loaded:
             raise unknown("quantize", quantize, ["int8"])
         self.source, self.tokenizer = source, source.tokenizer
         self._follow_clock = costs is None  # a table that the user gives is used as it is
-        self._costs = costs if costs is None or isinstance(costs, Costs) else Costs.load(costs)
+        given = costs if costs is None or isinstance(costs, Costs) else read_costs(costs, source.checkpoint.name)
         backend = choose_backend(device, dtype, source.config.stored)
         if quantize and not backend.quantizes:
             raise DraftwoodError(
                 "quantize='int8' needs the native CPU back end. Leave it out, or use the device 'cpu'."
             )
         wanted = drafter != "auto" or any(method.needs_drafter for method in methods)
-        choice = DrafterChoice(drafter, source.checkpoint.name, source.tokenizer) if wanted else None
+        choice = DrafterChoice(drafter if wanted else "lookup", source)
         self.target = Decoder(source.checkpoint, source.config, backend, quantize is not None)
-        self.drafter: Drafter = choice.load(self.target, quantize=dtype != "float32") if choice else LookupDrafter()
+        self.drafter, self._drafter_folder = choice.load(self.target, quantize=dtype != "float32"), choice.folder
+        self._costs = given.for_drafter(self.drafter.block_depth) if isinstance(given, PublishedCosts) else given
         self.cache = backend.cache(
             source.config.cache, cache_pages(backend, source.config.cache, source.config.context, share=0.6)
         )
         self.context = min(source.config.context, self.cache.pool.capacity * PAGE_SIZE)
         log.info("Model: %s (%s)", self.target.name, backend.describe())
-        if choice:
+        if wanted:
             log.info("Drafter: %s", self.drafter.name)
 
     def costs(self, refresh: bool = False) -> Costs:
@@ -107,6 +69,8 @@ class Loaded:
     def engine(self, method: Method, max_batch: int = MAX_BATCH) -> Engine:
         """Engines share the weights and the cache."""
         drafter = self.drafter if method.needs_drafter else LookupDrafter()
+        if isinstance(method, Taps):
+            method.loaded_scorer = load_scorer(method.scorer, self.target, drafter, self._drafter_folder)
         costs = self.costs() if method.needs_costs else None
         return Engine(self.target, self.cache, drafter, method, costs, max_batch, self._follow_clock)
 

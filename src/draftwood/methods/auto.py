@@ -82,7 +82,9 @@ class Auto(Method):
         market = _Market(round, self._rate(round))
         # Rows that could pay at all bound how wide the search needs to be.
         width = int(np.clip(np.count_nonzero(market.row_prices < len(round.requests)) // len(round.requests), 4, 64))
-        growth = self._growth = Growth(round, Query(top_k=int(np.clip(width // 2, 4, 16))), _MAX_DEPTH)
+        growth = self._growth = Growth(
+            round, Query(top_k=int(np.clip(width // 2, 4, 16))), round.drafter.block_depth or _MAX_DEPTH
+        )
         self._proposals = []
         sizes = np.zeros(len(round.requests), np.int64)
         if self._should_draft(market, growth.max_depth):

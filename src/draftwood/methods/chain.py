@@ -11,9 +11,11 @@ from draftwood.methods.settings import MAX_DEPTH, setting
 @dataclass(frozen=True)
 class Chain(Method):
     depth: int | None = setting(None, 1, MAX_DEPTH)  # 4, or a block drafter's whole block
+    corrected: bool = setting(True)  # false leaves out Domino's or DSpark's correction
 
     def build(self, round: Round) -> list[Tree]:
-        growth = Growth(round, Query(top_k=1), self.depth or round.drafter.block_depth or 4)
+        query = Query(top_k=1, corrected=self.corrected, candidates=0)
+        growth = Growth(round, query, self.depth or round.drafter.block_depth or 4)
         while growth.deepen(keep=1):
             pass
         return growth.trees(growth.max_depth)

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from draftwood.core.arrays import Bools, Floats, Ints
-from draftwood.core.drafting import DEFAULT_DEPTH, Children, Level, Query, Round
+from draftwood.core.drafting import Children, Level, Query, Round
 from draftwood.core.tree import Tree
+
+_SORTED_WHOLE = 256
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,16 @@ class Nodes:
 
 def best_columns(scores: Floats, count: int) -> Ints:
     """Each row's `count` highest, best first; the earlier column wins a tie."""
-    return np.argsort(-scores, axis=1, kind="stable")[:, :count]
+    return (-scores).argsort(axis=1, kind="stable")[:, :count]
+
+
+def _best_of_many(scores: Floats, count: int) -> Ints:
+    """`best_columns` with ties in any order, which is quicker where few of many are kept."""
+    if scores.shape[1] <= max(count, _SORTED_WHOLE):
+        return best_columns(scores, count)
+    rows = np.arange(len(scores))[:, None]
+    kept = scores.argpartition(-count, axis=1)[:, -count:]
+    return kept[rows, (-scores[rows, kept]).argsort(axis=1)]
 
 
 class Growth:
@@ -31,20 +42,21 @@ class Growth:
 
     def __init__(self, round: Round, query: Query, depth: int | None = None) -> None:
         self._round, self._query = round, query
-        block = round.drafter.block_depth
-        deepest = min(depth, block or depth) if depth else block or DEFAULT_DEPTH
-        self._depth_limits = np.array([[min(deepest, request.max_depth)] for request in round.requests])
-        self.max_depth = int(self._depth_limits.max())
+        self.depth = round.depth(depth)
+        limits = [min(self.depth, request.max_depth) for request in round.requests]
+        self._depth_limits, self._least_limit = np.array(limits)[:, None], min(limits)
+        self.max_depth = max(limits)  # less than `depth` when every request is about to end
         self.levels: list[Nodes] = []
         self._rows = np.arange(len(round.requests))[:, None]
         # The frontier: the nodes that the next `deepen` expands. It starts as the roots.
         self._paths = np.zeros((len(round.requests), 1, 0), np.int64)
-        self._scores = np.where(self._depth_limits > 0, 0.0, -np.inf)
+        self._scores: Floats = np.where(self._depth_limits > 0, 0.0, -np.inf)
+        self.scores = self._scores[:, :0]  # of every guess so far, level after level: [requests, guesses]
 
     @property
-    def scores(self) -> Floats:
-        """Of every node so far, level after level: [requests, nodes]."""
-        return np.concatenate([level.scores for level in self.levels] or [self._scores[:, :0]], axis=1)
+    def depths(self) -> Ints:
+        """Of each column of `scores`."""
+        return np.arange(1, len(self.levels) + 1).repeat([level.tokens.shape[1] for level in self.levels])
 
     def deepen(self, keep: int, rescore: Callable[[Children, Bools], Floats] | None = None) -> bool:
         """Add a level: each request's `keep` best children of the frontier. False if there were none.
@@ -63,7 +75,7 @@ class Growth:
         steps = children.logprobs if rescore is None else rescore(children, live)
         # A rise could sort a child before its parent.
         scores = (self._scores[:, :, None] + np.minimum(steps, 0)).reshape(len(live), -1)
-        chosen = best_columns(scores, keep)
+        chosen = _best_of_many(scores, keep)
         parents, ranks = np.divmod(chosen, steps.shape[2])
         logprobs = children.logprobs[self._rows, parents, ranks]
         if above is not None:
@@ -71,18 +83,29 @@ class Growth:
         level = Nodes(children.tokens[self._rows, parents, ranks], parents, scores[self._rows, chosen], logprobs)
         self.levels.append(level)
         self._paths = np.concatenate([self._paths[self._rows, parents], level.tokens[:, :, None]], axis=2)
-        self._scores = np.where(self._depth_limits > len(self.levels), level.scores, -np.inf)
-        return bool((level.scores > -np.inf).any())
+        self._scores, self.scores = level.scores, np.concatenate([self.scores, level.scores], axis=1)
+        if len(self.levels) >= self._least_limit:
+            self._scores = np.where(self._depth_limits > len(self.levels), level.scores, -np.inf)
+        return bool(level.scores.max() > -np.inf)
 
     def narrow(self, widths: ArrayLike) -> None:
         """Expand only the best `widths` nodes of the newest level: one number, or one per request."""
-        limits = np.reshape(widths, (-1, 1))
+        limits = np.asarray(widths).reshape(-1, 1)
         widest = int(limits.max())
-        self._paths, scores = self._paths[:, :widest], self._scores[:, :widest]
-        self._scores = np.where(np.arange(scores.shape[1]) < limits, scores, -np.inf)
+        self._paths, self._scores = self._paths[:, :widest], self._scores[:, :widest]
+        if len(limits) > 1:
+            self._scores = np.where(np.arange(self._scores.shape[1]) < limits, self._scores, -np.inf)
 
-    def trees(self, sizes: ArrayLike, depth_bonus: float = 0.0) -> list[Tree]:
-        """Each request's best `sizes` guesses, by score plus `depth_bonus` per level."""
+    def best_first(self, budget: int) -> list[Tree]:
+        """The trees that a best-first search would pop. Only a node that beats the worst of them is expanded."""
+        while self.deepen(keep=budget):
+            if (surplus := self.scores.shape[1] - budget) >= 0:
+                worst = np.partition(self.scores, surplus, axis=1)[:, surplus, None]
+                self.narrow((self.levels[-1].scores > worst).sum(axis=1))
+        return self.trees(budget)
+
+    def trees(self, sizes: ArrayLike, scores: Floats | None = None) -> list[Tree]:
+        """Each request's best `sizes` guesses: by their own scores, or by `scores`, which never rise along a path."""
         if not self.levels:
             return self._round.root_only()
         # Column 0 is the root, and the levels follow in order, so that a parent wins a tie with its child.
@@ -95,7 +118,7 @@ class Growth:
             [0 * roots, *(level.parents + starts[i] for i, level in enumerate(self.levels))], axis=1
         )
         logprobs = np.concatenate([zeros, *(level.logprobs for level in self.levels)], axis=1)
-        scores = np.concatenate([zeros, self.scores], axis=1) + depth_bonus * depths
+        scores = np.concatenate([zeros, self.scores if scores is None else scores], axis=1)
         counts = np.minimum(np.add(sizes, 1), (scores > -np.inf).sum(axis=1))
         trees = []
         for row, ranked in enumerate(best_columns(scores, int(counts.max()))):

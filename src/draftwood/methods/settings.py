@@ -6,11 +6,12 @@ from dataclasses import field, fields, is_dataclass
 from typing import Any, get_args, get_type_hints
 
 from draftwood.core.drafting import Method
-from draftwood.core.errors import DraftwoodError, unknown
+from draftwood.core.errors import DraftwoodError, brief, unknown
 from draftwood.core.params import checked_number
 
 MAX_DEPTH = 64
 MAX_NODES = 4096
+MAX_WIDTH = 256
 
 
 def setting(default: Any, least: float = -math.inf, most: float = math.inf, choices: tuple[str, ...] = ()) -> Any:
@@ -29,7 +30,10 @@ def configure(method: type[Method], name: str, text: str) -> Method:
             raise DraftwoodError(f"Give {name}'s setting {key} once, with a value, as in {name}:{key}=VALUE.")
         hint = get_type_hints(method)[key]
         values[key] = _convert(f"{name}'s {key}", value, (get_args(hint) or [hint])[0], known[key].metadata)
-    return method(**values)
+    try:
+        return method(**values)
+    except TypeError as error:
+        raise DraftwoodError(f"Cannot make {name}: {brief(error)}. Give that setting, or a default.") from error
 
 
 def _convert(name: str, text: str, kind: type, limits: Any) -> object:

@@ -15,7 +15,7 @@ from draftwood.core.params import checked_number
 from draftwood.models.rope import rope_frequencies
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-_MAX_SIZE = 2**24
+MAX_SIZE = 2**24
 _MAX_LAYERS = 4096
 
 
@@ -38,6 +38,12 @@ class ModelConfig:
     def layers(self) -> int:
         return self.cache.layers
 
+    @property
+    def sizes(self) -> list[object]:
+        """Those that decide speed, as JSON values."""
+        cache = self.cache
+        return [self.vocab_size, self.hidden_size, self.mlp_size, self.heads, cache.heads, cache.head_dim, self.windows]
+
     @classmethod
     def parse(cls, raw: Mapping[str, Any], name: str) -> "ModelConfig":
         family = raw.get("model_type")
@@ -58,7 +64,7 @@ class ModelConfig:
 
     @classmethod
     def _translate(cls, config: Any) -> "ModelConfig":
-        def size(key: str, default: int | None = None, most: int = _MAX_SIZE) -> Any:
+        def size(key: str, default: int | None = None, most: int = MAX_SIZE) -> Any:
             return checked_number(key, getattr(config, key, None) or default, int, 1, most)
 
         heads, layers = size("num_attention_heads"), size("num_hidden_layers")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from draftwood.backends.base import Backend, Cache, Ops, Program, Value
+from draftwood.backends.base import Backend, Cache, Matrix, Ops, Program, Value
 from draftwood.core.arrays import Activations
 from draftwood.core.span import Span
 from draftwood.models.config import ModelConfig
@@ -17,6 +17,7 @@ from draftwood.models.weights import Loader, Weights, require_memory
 class PassOutput:
     logits: Activations  # [wanted rows, vocabulary]
     features: Activations | None  # [rows, taps * hidden]
+    hidden: Activations = None  # [wanted rows, hidden]: what the head read
 
 
 def decoder_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
@@ -41,8 +42,8 @@ class Decoder:
         load = Loader(self.weights, backend, quantize)
         self._layers = [Layer(config, load, f"model.layers.{index}", index) for index in range(config.layers)]
         self._norm = load.vector("model.norm")
-        self.head_name = "lm_head" if own_head else "model.embed_tokens"
-        self.head = load.matrix(self.head_name)
+        self._head_name = "lm_head" if own_head else "model.embed_tokens"
+        self.head = load.matrix(self._head_name)
         self.embedding = load.matrix("model.embed_tokens") if own_head else self.head
         self._programs: dict[tuple[int, ...], Program] = {}
 
@@ -55,8 +56,8 @@ class Decoder:
     def __call__(self, span: Span, cache: Cache, taps: tuple[int, ...] = ()) -> PassOutput:
         if taps not in self._programs:
             self._programs[taps] = self.backend.compile(partial(self._network, taps=taps))
-        logits, *features = self._programs[taps](span=span, cache=cache)
-        return PassOutput(logits, features[0] if features else None)
+        logits, hidden, *features = self._programs[taps](span=span, cache=cache)
+        return PassOutput(logits, features[0] if features else None, hidden)
 
     def _network(self, ops: Ops, taps: Sequence[int]) -> list[Value]:
         x = ops.embed(self.embedding)
@@ -65,16 +66,16 @@ class Decoder:
             x = layer(ops, x)
             if done in taps:
                 tapped[done] = x
-        [logits] = ops.linear(ops.norm(ops.select(x), self._norm, self.config.eps), [self.head])
-        return [logits, ops.concat([tapped[tap] for tap in taps])] if taps else [logits]
+        hidden = ops.norm(ops.select(x), self._norm, self.config.eps)
+        outputs = [*ops.linear(hidden, [self.head]), hidden]
+        return [*outputs, ops.concat([tapped[tap] for tap in taps])] if taps else outputs
+
+    def draft_head(self, quantize: bool) -> Matrix:
+        """The head, for a drafter that has none. It is most of such a drafter's work, so it gets an 8-bit copy."""
+        if not quantize or self.quantized or not self.backend.quantizes:
+            return self.head
+        return Loader(self.weights, self.backend, quantize).matrix(self._head_name)
 
     def identity(self) -> object:
         """Whatever decides this model's speed on its back end."""
-        config = self.config
-        sizes = [config.vocab_size, config.hidden_size, config.mlp_size, config.heads, config.cache.heads]
-        return [
-            *sizes,
-            config.cache.head_dim,
-            list(config.windows),
-            self.backend.weight_bytes(config.stored, self.quantized),
-        ]
+        return [*self.config.sizes, self.backend.weight_bytes(self.config.stored, self.quantized)]

@@ -32,6 +32,7 @@ class Weights:
         self.name = checkpoint.name
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._sources: dict[str, Path | torch.Tensor] = {}
+        self._stored_as: dict[str, str] = {}
         for path in checkpoint.weight_files():
             with _reading(path):
                 if path.suffix == ".safetensors":
@@ -41,6 +42,11 @@ class Weights:
                 else:
                     for name, tensor in torch.load(path, map_location="cpu", weights_only=True).items():
                         self.shapes[name], self._sources[name] = tuple(tensor.shape), tensor
+
+    def drop_prefix(self, prefix: str) -> None:
+        for name in [name for name in self.shapes if name.startswith(prefix)]:
+            short = name.removeprefix(prefix)
+            self.shapes[short], self._stored_as[short] = self.shapes.pop(name), name
 
     def check(self, expected: Shapes, ignored: tuple[str, ...] = ()) -> None:
         """Refuse any missing, extra or misshapen tensor. Extra ones may end in one of `ignored`."""
@@ -58,6 +64,7 @@ class Weights:
             )
 
     def raw(self, name: str) -> torch.Tensor:
+        name = self._stored_as.get(name, name)
         source = self._sources[name]
         if isinstance(source, torch.Tensor):
             return source.detach()
@@ -94,5 +101,10 @@ class Loader:
         bias = self.weights.floats(f"{module}.bias") if f"{module}.bias" in self.weights.shapes else None
         return self.backend.matrix(self.weights.floats(f"{module}.weight"), bias, self.quantize)
 
-    def vector(self, module: str) -> Vector:
-        return self.backend.vector(self.weights.floats(f"{module}.weight"))
+    def split(self, tensor: str, parts: int) -> list[Matrix]:
+        """Matrices that are stored one above the other."""
+        return [self.backend.matrix(part, None, self.quantize) for part in self.weights.floats(tensor).chunk(parts)]
+
+    def vector(self, *modules: str) -> Vector:
+        """Several are joined end to end."""
+        return self.backend.vector(torch.cat([self.weights.floats(f"{module}.weight") for module in modules]))

@@ -1,0 +1,85 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from rich.console import Console
+from rich.text import Text
+from rich.tree import Tree
+from typer import Option
+
+from draftwood.cli import options
+from draftwood.cli.answer import say_speed
+from draftwood.cli.terminal import printable, require_writable
+from draftwood.core.params import SamplingParams
+
+if TYPE_CHECKING:
+    from draftwood.explain.rounds import Node, RoundRecord
+
+
+def explain(
+    model: options.Model,
+    prompt: options.Prompt,
+    html: Annotated[Path | None, Option(help="Also write the rounds to this file, as one page.")] = None,
+    drafter: options.Drafter = "auto",
+    method: options.Method = "auto",
+    max_tokens: options.MaxTokens = 64,
+    temperature: options.Temperature = None,
+    seed: options.Seed = None,
+    raw: options.Raw = False,
+    system: options.System = None,
+    thinking: options.Thinking = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    quantize: options.Quantize = None,
+    costs: options.Costs = None,
+) -> None:
+    """Answer one prompt, and show each round's tree with its scores and the accepted path."""
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    text = options.prompt_text(prompt)
+    require_writable(html)
+
+    from draftwood.explain.page import render_page
+    from draftwood.explain.rounds import record_rounds
+    from draftwood.llm.loaded import Loaded
+    from draftwood.llm.source import Source
+    from draftwood.methods import parse_method
+
+    chosen, source = parse_method(method), Source(model)
+    messages = [*options.opening_messages(system), {"role": "user", "content": text}]
+    tokens = source.prompt(messages, raw, options.template_options(thinking))
+    loaded = Loaded(source, [chosen], drafter, device, dtype, quantize, costs)
+    engine, generation = loaded.engine(chosen), loaded.generation(tokens, params)
+    console, records = Console(highlight=False), []
+    for record in record_rounds(
+        engine, generation, loaded.costs(), lambda token: source.tokenizer.decode([token], special=True)
+    ):
+        records.append(record)
+        _print(console, record)
+    output = generation.output()
+    say_speed(output)
+    if html:
+        facts = {"Model": model, "Drafter": engine.drafter.name, "Method": method}
+        facts["Machine"] = loaded.target.backend.describe()
+        facts["Prices"] = f"from {costs}" if costs else "measured on this machine"
+        facts["Result"] = f"{output.stats.tokens} tokens, {output.stats.tokens_per_round:.2f} per round"
+        html.write_text(render_page(records, text, facts), "utf-8", errors="replace")
+
+
+def _print(console: Console, record: "RoundRecord") -> None:
+    if record.root is None:
+        console.print(Text(f"Reading the prompt gave {_quoted(record.text)}"))
+        return
+    counts = f"{record.tokens - 1} of {record.rows - 1} guesses accepted, then {_quoted(record.own_token)}"
+    console.print(Text(f"\nRound {record.number}: {counts}", "bold"))
+    tree = Tree(Text(_quoted(record.root.text)), guide_style="dim")
+    _add_children(tree, record.root)
+    console.print(tree, width=max(console.width, 48 + 4 * max(node.depth for node in record.root.walk())), crop=False)
+
+
+def _add_children(branch: Tree, node: "Node") -> None:
+    for child in node.children:
+        label = Text(f"{_quoted(child.text)} {child.score:.3f}{' accepted' * child.accepted}", "green" * child.accepted)
+        _add_children(branch.add(label), child)
+
+
+def _quoted(text: str) -> str:
+    return f'"{printable(text)}"'

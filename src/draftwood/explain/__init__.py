@@ -1,0 +1,1 @@
+"""Showing what each round guessed, and what came of it."""

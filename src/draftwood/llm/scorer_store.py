@@ -1,0 +1,57 @@
+"""TAPS scorers on disk."""
+
+import hashlib
+import json
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from draftwood.core.drafting import Drafter
+from draftwood.core.errors import DraftwoodError, brief
+from draftwood.core.files import cache_folder, write_atomically
+from draftwood.methods.scorer import Scorer, scorer_shapes
+from draftwood.models.decoder import Decoder
+from draftwood.models.hub import SCORER_FILE
+
+FORMAT_VERSION = "1"
+
+
+def scorer_file(location: str | Path) -> Path:
+    path = Path(location)
+    return path if path.suffix == ".safetensors" else path / SCORER_FILE
+
+
+def default_scorer_file(target: Decoder, drafter: Drafter) -> Path:
+    """Where training puts a scorer unless told otherwise, so that `taps` finds it with no setting."""
+    names = [str(Path(name).resolve()) if Path(name).is_dir() else name for name in (target.name, drafter.name)]
+    return cache_folder() / "scorers" / f"{hashlib.sha256(json.dumps(names).encode()).hexdigest()[:20]}.safetensors"
+
+
+def save_scorer(path: Path, tensors: Mapping[str, torch.Tensor], about: Mapping[str, object]) -> None:
+    write_atomically(path, save(dict(tensors), {"version": FORMAT_VERSION, "about": json.dumps(about)}))
+
+
+def load_scorer(given: str | None, target: Decoder, drafter: Drafter, drafter_folder: Path | None) -> Scorer:
+    """The one that was named, else one trained on this machine, else the one in the drafter's folder."""
+    usual = [default_scorer_file(target, drafter), *([drafter_folder / SCORER_FILE] if drafter_folder else [])]
+    command = shlex.join(["draftwood", "train", "taps", target.name, "--drafter", drafter.name])
+    path = next((path for path in ([scorer_file(given)] if given else usual) if path.is_file()), None)
+    if path is None:
+        where = f"at {given}" if given else "for this model and drafter"
+        raise DraftwoodError(f"taps needs a scorer, and there is none {where}. Make one with `{command}`.")
+    try:
+        with safe_open(path, "pt") as file:
+            if (version := (file.metadata() or {}).get("version")) != FORMAT_VERSION:
+                raise ValueError(f"its version is {version} and this Draftwood reads {FORMAT_VERSION}")
+            tensors = {name: file.get_tensor(name).float() for name in file.keys()}  # noqa: SIM118 - not a mapping
+        if {name: each.shape for name, each in tensors.items()} != scorer_shapes(
+            target.config.hidden_size, drafter.hidden_size
+        ):
+            raise ValueError("it was made for another model or drafter")
+    except (SafetensorError, OSError, ValueError) as error:
+        raise DraftwoodError(f"Cannot use the scorer {path}: {brief(error)}. Make one with `{command}`.") from error
+    return Scorer(tensors, target.backend, target.embedding)

@@ -1,0 +1,44 @@
+"""TAPS (arXiv 2606.00487): draft a wide pool, and keep the nodes that a learned scorer expects the target to reach."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from draftwood.core.arrays import Bools, Floats
+from draftwood.core.drafting import Children, Method, Query, Round
+from draftwood.core.tree import Tree
+from draftwood.methods.growth import Growth
+from draftwood.methods.pool import Pool, gather_pool, like_scores
+from draftwood.methods.scorer import Scorer
+from draftwood.methods.settings import MAX_DEPTH, MAX_NODES, MAX_WIDTH, setting
+
+
+@dataclass
+class Taps(Method):
+    budget: int = setting(64, 1, MAX_NODES)
+    top_k: int = setting(64, 2, MAX_WIDTH)
+    beam: int = setting(48, 1, MAX_WIDTH)
+    pool: int = setting(768, 1, MAX_NODES)
+    depth: int | None = setting(None, 1, MAX_DEPTH)
+    scorer: str | None = setting(None)  # a file or folder from `draftwood train taps`
+    loaded_scorer: Scorer = field(init=False, repr=False)  # set once the models are loaded
+
+    def build(self, round: Round) -> list[Tree]:
+        growth, pool = self.draft_pool(round)
+        if not growth.levels:
+            return round.root_only()
+        return growth.trees(self.budget, like_scores(growth, self.loaded_scorer.log_reach(pool)))
+
+    def draft_pool(self, round: Round) -> tuple[Growth, Pool]:
+        """A beam search on the drafter's own scores."""
+        query = Query(self.top_k, corrected=False, hidden=round.drafter.hidden_size > 0)
+        growth, proposals = Growth(round, query, self.depth), list[Children]()
+
+        def note(children: Children, _: Bools) -> Floats:
+            proposals.append(children)
+            return children.logprobs
+
+        while (room := self.pool - growth.scores.shape[1]) > 0 and growth.deepen(min(self.beam, room), note):
+            pass
+        roots = np.array([request.tokens[-1] for request in round.requests])
+        return growth, gather_pool(roots, growth, proposals, round.drafter.hidden_size)

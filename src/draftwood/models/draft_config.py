@@ -1,0 +1,201 @@
+"""The configs of the public draft networks, recognised and translated once."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from draftwood.core.errors import DraftwoodError, brief, unknown
+from draftwood.core.params import checked_number
+from draftwood.models.config import MAX_SIZE, ModelConfig
+from draftwood.models.hub import Checkpoint
+from draftwood.models.weights import Weights
+
+_MAX_BLOCK = 256
+_PROJECTORS = {None: "dflash", "domino": "domino", "causal_v5": "domino", "dspark": "dspark"}
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    """DFlash, or its backbone under Domino's or DSpark's correction."""
+
+    kind: str
+    backbone: ModelConfig
+    taps: tuple[int, ...]
+    block_size: int
+    mask_token: int
+    shifted: bool  # the anchor's own slot predicts the next token
+    uncorrected_depths: int = 0
+    gru_size: int = 0
+    correction_size: int = 0  # 0 if there is no correction
+    confidence_inputs: int = 0  # of a head that drafting does not use
+
+    @property
+    def depth(self) -> int:
+        return self.block_size - (not self.shifted)
+
+
+@dataclass(frozen=True)
+class Eagle3Config:
+    layer: ModelConfig
+    prefix: str  # of the layer's tensors
+    taps: tuple[int, ...]
+    feature_size: int
+    draft_vocab_size: int
+    norm_each_feature: bool
+    norm_all_features: bool
+    norm_before_residual: bool
+    norm_before_head: bool
+    pass_normed: bool  # children receive the row after the final norm
+
+
+def is_block_drafter(raw: Mapping[str, Any]) -> bool:
+    architectures = str(raw.get("architectures"))
+    return "dflash_config" in raw or any(name in architectures for name in ("DFlash", "DominoDraft", "DSpark"))
+
+
+def is_draft_network(raw: Mapping[str, Any]) -> bool:
+    return is_block_drafter(raw) or "speculators_model_type" in raw or "draft_vocab_size" in raw
+
+
+def parse_drafter(checkpoint: Checkpoint, target: ModelConfig) -> BlockConfig | Eagle3Config | ModelConfig:
+    """The last is a small language model. A draft network is checked against the target's sizes."""
+    raw, name = checkpoint.config, checkpoint.name
+    if is_block_drafter(raw):
+        return _block(_Settings(name, raw, raw.get("dflash_config")), ModelConfig.parse(raw, name), target)
+    if "speculators_model_type" in raw:
+        with _reading(name):
+            if raw["speculators_model_type"] != "eagle3":
+                raise unknown("speculators_model_type", raw["speculators_model_type"], ["eagle3"])
+            if not isinstance(raw.get("transformer_layer_config"), dict):
+                raise DraftwoodError("it has no transformer_layer_config")
+        layer = ModelConfig.parse({"num_hidden_layers": 1} | raw["transformer_layer_config"], name)
+        return _eagle3(_Settings(name, raw), layer, target, flat=False)
+    config = ModelConfig.parse(raw, name)
+    if "draft_vocab_size" in raw or (config.layers == 1 and _has_eagle3_tensors(checkpoint)):
+        return _eagle3(_Settings(name, raw, raw.get("eagle_config")), replace(config, qk_norm=False), target, flat=True)
+    return config
+
+
+def _has_eagle3_tensors(checkpoint: Checkpoint) -> bool:
+    names = Weights(checkpoint).shapes
+    found = any(name.startswith("midlayer.") for name in names)
+    if "fc.weight" in names and not found:
+        raise DraftwoodError(f"{checkpoint.name} is an EAGLE-1 or EAGLE-2 drafter. Use an EAGLE-3 one.")
+    return found
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except DraftwoodError as error:
+        raise DraftwoodError(f"Cannot use the config.json of {name}: {brief(error)}.") from error
+
+
+class _Settings:
+    """Exporters differ on which keys are nested, so a nested section lies over the top level."""
+
+    def __init__(self, name: str, raw: Mapping[str, Any], nested: object = None) -> None:
+        self.name = name
+        sections = [raw, nested] if isinstance(nested, dict) else [raw]
+        self.values = {key: value for section in sections for key, value in section.items() if value is not None}
+
+    def whole(self, key: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
+        with _reading(self.name):
+            return int(checked_number(key, self.values.get(key, default), int, least, most))
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(self.values.get(key, default))
+
+    def choice(self, key: str, choices: Mapping[Any, str]) -> str:
+        value = self.values.get(key)
+        if not isinstance(value, str | None) or value not in choices:
+            with _reading(self.name):
+                raise unknown(key, value, filter(None, choices))
+        return choices[value]
+
+    def taps(self, key: str, offset: int, default: list[int], target: ModelConfig) -> tuple[int, ...]:
+        """`offset` is 1 where an id names the layer whose output is taken."""
+        ids = self.values.get(key, [tap - offset for tap in default])
+        with _reading(self.name):
+            if not isinstance(ids, list) or not ids:
+                raise DraftwoodError(f"{key} must be a list of layers")
+            taps = tuple(checked_number(f"Each of {key}", each, int, -MAX_SIZE, MAX_SIZE) + offset for each in ids)
+        if not all(0 <= tap <= target.layers for tap in taps):
+            raise self.other_target(f"it reads the layers {ids} and the model has {target.layers}")
+        return taps
+
+    def require_same(self, what: str, its: int, targets: int) -> None:
+        if its != targets:
+            raise self.other_target(f"it expects {what} of {its} and the model's is {targets}")
+
+    def other_target(self, cause: str) -> DraftwoodError:
+        return DraftwoodError(
+            f"The drafter {self.name} was made for another model: {cause}. Use one made for this model, or 'lookup'."
+        )
+
+
+def spread_taps(count: int, layers: int) -> list[int]:
+    """DFlash's default: evenly from the second layer to the third from last."""
+    if count == 1:
+        return [layers // 2 + 1]
+    return [round(1 + index * (layers - 4) / (count - 1)) + 1 for index in range(count)]
+
+
+def _block(settings: _Settings, backbone: ModelConfig, target: ModelConfig) -> BlockConfig:
+    settings.require_same("a hidden size", backbone.hidden_size, target.hidden_size)
+    settings.require_same("a vocabulary", backbone.vocab_size, target.vocab_size)
+    settings.require_same("a depth", settings.whole("num_target_layers", target.layers), target.layers)
+    if any(backbone.windows) or "sliding_attention" in settings.values.get("layer_types", ()):
+        raise DraftwoodError(
+            f"The drafter {settings.name} has sliding windows, on whose meaning its trainers disagree. "
+            "Use one with full attention, or 'lookup'."
+        )
+    is_dspark = "DSpark" in str(settings.values.get("architectures"))
+    config = BlockConfig(
+        kind="dspark" if is_dspark else settings.choice("projector_type", _PROJECTORS),
+        backbone=backbone,
+        taps=settings.taps("target_layer_ids", 1, spread_taps(backbone.layers, target.layers), target),
+        block_size=settings.whole("block_size", least=2, most=_MAX_BLOCK),
+        mask_token=settings.whole("mask_token_id", least=0, most=target.vocab_size - 1),
+        shifted=False,
+    )
+    if config.kind == "domino":
+        return replace(
+            config,
+            shifted=settings.flag("shift_label"),
+            uncorrected_depths=settings.whole("pure_draft_prefix_len", 0, least=0),
+            gru_size=settings.whole("gru_hidden_dim"),
+            correction_size=settings.whole("emb_dim"),
+        )
+    if config.kind == "dspark":
+        rank = settings.whole("markov_rank", 0, least=0)
+        if rank:
+            settings.choice("markov_head_type", {None: "", "vanilla": ""})
+        inputs = backbone.hidden_size + rank * settings.flag("confidence_head_with_markov", True)
+        confidence_inputs = inputs * settings.flag("enable_confidence_head")
+        return replace(config, shifted=True, correction_size=rank, confidence_inputs=confidence_inputs)
+    return config
+
+
+def _eagle3(settings: _Settings, layer: ModelConfig, target: ModelConfig, flat: bool) -> Eagle3Config:
+    feature_size = settings.whole("target_hidden_size", layer.hidden_size)
+    settings.require_same("a hidden size", feature_size, target.hidden_size)
+    settings.require_same("a vocabulary", layer.vocab_size, target.vocab_size)
+    if layer.layers != 1:
+        raise DraftwoodError(f"The EAGLE-3 drafter {settings.name} has {layer.layers} layers. Use one that has 1.")
+    default_taps = [2, target.layers // 2, target.layers - 3]
+    return Eagle3Config(
+        layer=layer,
+        prefix="midlayer" if flat else "layers.0",
+        taps=settings.taps("eagle_aux_hidden_state_layer_ids", int(flat), default_taps, target),
+        feature_size=feature_size,
+        draft_vocab_size=settings.whole("draft_vocab_size", layer.vocab_size, most=layer.vocab_size),
+        norm_each_feature=settings.flag("fc_norm"),
+        norm_all_features=settings.flag("norm_before_fc"),
+        norm_before_residual=settings.flag("norm_before_residual"),
+        # The two layouts mean different things by this key.
+        norm_before_head=not flat or settings.flag("norm_output", True),
+        pass_normed=not flat and settings.flag("norm_output"),
+    )

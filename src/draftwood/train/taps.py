@@ -1,0 +1,139 @@
+"""Fitting TAPS's scorer to traces."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from draftwood.backends.pytorch import Linear, RowOps
+from draftwood.core.arrays import Floats, Ints
+from draftwood.core.errors import DraftwoodError
+from draftwood.methods.pool import Pool
+from draftwood.methods.scorer import DEPTHS, Head, drafter_logits, head_inputs, scorer_shapes
+from draftwood.train.traces import Trace, merge
+
+_EPOCHS = 30
+_LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 1e-4
+_LARGEST_BATCH = 64  # rounds
+_HELD_OUT = 0.1
+_REACH_WEIGHT = 0.5
+_LEAST_CHANCE = 1e-6
+_LEAST_ROUNDS = 10
+
+
+@dataclass(frozen=True)
+class Fit:
+    tensors: dict[str, Tensor]
+    loss: float  # on held-out rounds
+    drafter_loss: float  # the same, had the drafter's own probabilities been the scores
+
+
+class TrainedScorer:
+    """The network of `Scorer`, with gradients."""
+
+    def __init__(self, traces: Sequence[Trace], embed: Callable[[Ints], Floats], seed: int) -> None:
+        self._vocabulary = np.unique(np.concatenate([trace.pool.tokens for trace in traces]))
+        self._embeddings = torch.tensor(embed(self._vocabulary))
+        hidden = torch.tensor(np.concatenate([trace.pool.hidden for trace in traces[:100]]))
+        # Models differ a hundredfold in the size of these rows. Training sees them at about unit length.
+        self._scales = {
+            f"{name}.weight": 1 / max(float(rows.norm(dim=1).mean()), 1e-6)
+            for name, rows in (("token", self._embeddings), ("hidden", hidden))
+        }
+        random, self.parameters = torch.Generator().manual_seed(seed), dict[str, Tensor]()
+        for name, shape in scorer_shapes(self._embeddings.shape[1], hidden.shape[1]).items():
+            drawn = torch.randn(shape, generator=random) * (
+                0 if name.endswith(("bias", "out.weight")) else shape[-1] ** -0.5
+            )
+            self.parameters[name] = (torch.ones(shape) if ".norm." in name else drawn).requires_grad_()
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: each * self._scales.get(name, 1) for name, each in self.parameters.items()}
+
+    def logits(self, pool: Pool) -> Tensor:
+        """Each guess's logit, less its parent's "other" logit."""
+        tensors = self.tensors()
+        distinct, places = np.unique(pool.tokens, return_inverse=True)
+        tokens = functional.linear(self._embeddings[self._vocabulary.searchsorted(distinct)], tensors["token.weight"])
+        hidden = None
+        if "hidden.weight" in tensors:
+            hidden = functional.linear(torch.tensor(pool.hidden), tensors["hidden.weight"])
+        depths = tensors["depth.weight"][np.minimum(pool.depths, DEPTHS - 1)]
+        edges, others, parents = head_inputs(pool, tokens[places], depths, torch.tensor(pool.scalars), hidden)
+        ops: Any = RowOps()
+        edge, other = (
+            Head.of(name, tensors, lambda vector: vector, Linear)(ops, torch.cat(parts, 1))[0][:, 0]
+            for name, parts in (("edge", edges), ("other", others))
+        )
+        learned: Tensor = edge - other[parents.searchsorted(pool.parents[pool.roots :])]
+        return (torch.tensor(drafter_logits(pool), dtype=learned.dtype) + learned).clamp(-30, 30)
+
+
+def _sibling_sums(pool: Pool, values: Tensor) -> Tensor:
+    """For each node, the sum over its children of one value per guess."""
+    return values.new_zeros(len(pool.tokens)).index_add(0, torch.tensor(pool.parents[pool.roots :]), values)
+
+
+def _reach(pool: Pool, chances: Tensor) -> Tensor:
+    reach = torch.cat([chances.new_ones(pool.roots), chances])
+    for level in pool.levels[1:]:
+        reach = torch.cat([reach[: level.start], reach[level] * reach[pool.parents[level]], reach[level.stop :]])
+    return reach[pool.roots :]
+
+
+def predicted_chances(pool: Pool, logits: Tensor) -> Tensor:
+    weights = logits.exp()
+    return weights / (1 + _sibling_sums(pool, weights)[pool.parents[pool.roots :]])
+
+
+def loss_of(trace: Trace, chances: Tensor) -> Tensor:
+    """The mean over parents of KL(target, `chances`), plus half the cross-entropy of the reach."""
+    pool, labels = trace.pool, torch.tensor(trace.chances[trace.pool.roots :], dtype=chances.dtype)
+    parents = np.unique(pool.parents[pool.roots :])
+    ours, theirs = (
+        torch.cat([each, 1 - _sibling_sums(pool, each)[parents]]).clamp(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
+        for each in (chances, labels)
+    )
+    divergence = (theirs * (theirs / ours).log()).sum() / len(parents)
+    reach = _reach(pool, chances).clamp(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
+    return divergence + _REACH_WEIGHT * functional.binary_cross_entropy(reach, _reach(pool, labels).clamp(0, 1))
+
+
+def fit_scorer(
+    traces: Sequence[Trace], embed: Callable[[Ints], Floats], seed: int, deadline: float, tick: Callable[[], None]
+) -> Fit:
+    """Keeps the epoch with the best held-out loss. `embed` gives rows of the target's embedding table."""
+    if len(traces) < _LEAST_ROUNDS:
+        raise DraftwoodError(
+            f"Only {len(traces)} rounds were traced, and a scorer needs {_LEAST_ROUNDS}. Give more minutes or prompts."
+        )
+    # Neighbouring rounds share a prompt, so the held-out ones are taken together, from the end.
+    count = len(traces) - math.ceil(_HELD_OUT * len(traces))
+    held_out, scorer, random = merge(traces[count:]), TrainedScorer(traces, embed, seed), np.random.default_rng(seed)
+    steps = math.ceil(count / int(np.clip(count // 64, 4, _LARGEST_BATCH)))  # few rounds still need many steps
+    optimizer = torch.optim.AdamW(scorer.parameters.values(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _EPOCHS * steps)
+    drafter_loss = float(loss_of(held_out, torch.tensor(held_out.pool.scalars[held_out.pool.roots :, 0]).exp()))
+
+    def loss(trace: Trace) -> Tensor:
+        return loss_of(trace, predicted_chances(trace.pool, scorer.logits(trace.pool)))
+
+    fits = []
+    for _ in range(_EPOCHS):
+        for batch in np.array_split(random.permutation(count), steps):
+            optimizer.zero_grad()
+            loss(merge([traces[index] for index in batch])).backward()
+            optimizer.step()
+            schedule.step()
+        with torch.no_grad():
+            fits.append(Fit(scorer.tensors(), float(loss(held_out)), drafter_loss))
+        tick()
+        if time.monotonic() > deadline:
+            break
+    return min(fits, key=lambda fit: fit.loss)

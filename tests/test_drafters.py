@@ -1,0 +1,152 @@
+"""Draft networks: every public layout, their state after side branches, and wrong checkpoints."""
+
+import drafts
+import numpy as np
+import pytest
+import torch
+from draft_reference import Reference
+from guessers import RandomTrees
+from safetensors.torch import load_file
+
+from draftwood import LLM, DraftwoodError, Method, SamplingParams, Tree
+from draftwood.methods import parse_method
+
+TOKENS = np.random.default_rng(0).integers(256, size=300).tolist()  # longer than one prefill chunk
+KINDS = ["dflash", "domino", "dspark", "eagle3"]
+
+
+def scored_paths(tree):
+    return dict(zip(map(tuple, tree.paths()), tree.logprobs, strict=True))
+
+
+@pytest.mark.parametrize("layout", drafts.LAYOUTS)
+def test_layouts_match_a_plain_reference(make, backend, target, networks, layout):
+    llm = make(networks[layout], "chain", dtype="float32")
+    for tokens in (TOKENS[:2], TOKENS):
+        chain, logprobs = Reference(target, networks[layout], tokens).chain()
+        tree = llm.draft(tokens)
+        assert tree.paths()[-1] == list(chain)
+        assert tree.logprobs == pytest.approx(np.cumsum(logprobs), abs=2e-3)
+
+
+@pytest.mark.parametrize("layout", KINDS)
+def test_eight_bits_guess_much_the_same(make, networks, layout):
+    exact, rough = (make(networks[layout], "ddtree:budget=8,depth=1", dtype=dtype) for dtype in ("float32", "auto"))
+    pairs = [[scored_paths(llm.draft(TOKENS[:length])) for llm in (exact, rough)] for length in range(5, 25)]
+    assert np.mean([len(ours.keys() & theirs.keys()) for ours, theirs in pairs]) > 6.5
+    assert any(ours != theirs for ours, theirs in pairs)
+
+
+class SideBranches(Method):
+    """Lets a real method draft, then verifies the true text behind decoys, with pauses in the drafting."""
+
+    def __init__(self, inner, texts):
+        self.inner, self.texts, self.random, self.drafted = inner, texts, np.random.default_rng(0), []
+
+    def build(self, round):
+        if self.random.random() < 0.7:
+            self.inner.build(round)  # a round may begin twice
+            self.drafted += zip([list(each.tokens) for each in round.requests], self.inner.build(round), strict=True)
+        return [self.tree(list(request.tokens)) for request in round.requests]
+
+    def tree(self, text):
+        whole = next(each for each in self.texts if each[: len(text)] == text)
+        tokens, parents, depths = [text[-1]], [-1], [0]
+        for token in whole[len(text) :][: self.random.integers(6)]:
+            parents += [len(tokens) - 1] * 3
+            tokens += [(token + 1) % 256, (token + 2) % 256, token]
+            depths += [depths[-1] + 1] * 3
+        return Tree(*map(np.array, (tokens, parents, depths)), np.zeros(len(tokens)), np.zeros(len(tokens)))
+
+
+@pytest.mark.parametrize("drafter", [*KINDS, "similar", "lookup"])
+def test_after_side_branches_the_state_is_a_fresh_starts(plain, make, backend, every_drafter, drafter):
+    prompts, params = (
+        [TOKENS[:1], TOKENS[5:36], TOKENS[9:17], TOKENS[20:]],
+        SamplingParams(max_tokens=30, ignore_eos=True),
+    )
+    expected = [output.token_ids for output in plain.generate(prompts, params)]
+    method = SideBranches(parse_method("dominotree:budget=10"), list(map(list.__add__, prompts, expected)))
+    outputs = make(every_drafter[drafter], method).generate(prompts, params)
+    assert [output.token_ids for output in outputs] == expected
+    assert all(output.stats.tokens_per_round > 2 for output in outputs)
+    fresh = make(every_drafter[drafter], "dominotree:budget=10")
+    compared = [
+        (tokens, tree)
+        for tokens, tree in method.drafted
+        if any(len(tokens) - len(each) in range(20) for each in prompts)
+    ]
+    assert len(compared) > 10
+    for tokens, tree in compared:
+        if (
+            len(tokens) - len(next(each for each in prompts if tokens[: len(each)] == each)) < 20
+        ):  # or the end cuts it short
+            assert scored_paths(tree) == pytest.approx(scored_paths(fresh.draft(tokens)), abs=2e-3)
+
+
+@pytest.mark.parametrize("layout", KINDS)
+@pytest.mark.parametrize("method", ["random", "dominotree"])
+def test_a_full_drafter_cache_only_stops_the_guessing(plain, make, networks, layout, method, monkeypatch):
+    monkeypatch.setattr("draftwood.drafters.scratch.cache_pages", lambda *_, **__: 3)
+    prompts, params = [TOKENS[:20], TOKENS[:200], TOKENS[3:30]], SamplingParams(max_tokens=50, ignore_eos=True)
+    llm = make(networks[layout], RandomTrees(0) if method == "random" else method)
+    outputs = llm.generate(prompts, params)
+    assert outputs == plain.generate(prompts, params)
+    assert [output.stats.drafted > 0 for output in outputs[:2]] == [True, False]
+    assert llm._loaded.drafter.cache.pool.used == 0
+
+
+def test_a_flat_eagle3_pickle_is_known_by_its_tensors(make, tmp_path):
+    def whole_vocabulary(config, tensors):
+        del config["draft_vocab_size"], tensors["d2t"], tensors["t2d"]
+        tensors["lm_head.weight"] = torch.eye(drafts.V, drafts.H)
+
+    folder = drafts.write_drafter(tmp_path, "eagle3", whole_vocabulary)
+    expected = make(folder).draft(TOKENS).paths()
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert len(expected) == 8
+    assert make(folder).draft(TOKENS).paths() == expected
+
+
+def nested(**changes):
+    return lambda config, _: config["dflash_config"].update(changes)
+
+
+def top(**changes):
+    return lambda config, _: config.update(changes)
+
+
+@pytest.mark.parametrize(
+    ("layout", "edit", "message"),
+    [
+        ("dflash", lambda _, tensors: tensors.pop("norm.weight"), "norm.weight is missing"),
+        ("dflash", lambda _, tensors: tensors.update(stray=torch.ones(1)), "stray is unexpected"),
+        ("domino", nested(emb_dim=5), r"embed_proj.0.weight has shape \[13, 81\], not \[5, 81\]"),
+        ("domino", nested(projector_type=None), "embed_proj.0.weight is unexpected"),
+        ("domino", nested(projector_type="future"), "Unknown projector_type 'future'"),
+        ("domino", nested(gru_hidden_dim="wide"), "gru_hidden_dim must be a whole number"),
+        ("dflash", nested(mask_token_id=drafts.V), "mask_token_id must be"),
+        ("dflash", nested(target_layer_ids=[0, 2]), r"another model: it reads the layers \[0, 2\]"),
+        ("dflash", nested(target_layer_ids=3), "must be a list"),
+        ("dflash", top(num_target_layers=36), "another model: it expects a depth of 36"),
+        ("dflash", top(hidden_size=64), "another model: it expects a hidden size of 64"),
+        ("dflash", top(layer_types=["sliding_attention"] * 2), "sliding windows"),
+        ("dspark", nested(markov_head_type="rnn"), "Unknown markov_head_type 'rnn'"),
+        ("eagle3", top(vocab_size=300), "another model: it expects a vocabulary of 300"),
+        ("eagle3", top(target_hidden_size=64), "another model"),
+        ("eagle3", top(num_hidden_layers=2), "has 2 layers"),
+        ("eagle3", lambda _, tensors: tensors.pop("d2t"), "d2t is missing"),
+        ("eagle3", lambda _, tensors: tensors.update(d2t=tensors["d2t"].float()), "integer offsets"),
+        ("eagle3", lambda _, tensors: tensors.update(d2t=tensors["t2d"].nonzero()[:, 0]), "integer offsets"),
+        ("speculators", top(speculators_model_type="medusa"), "Unknown speculators_model_type"),
+    ],
+)
+def test_a_wrong_checkpoint_is_named_at_load(make, tmp_path, layout, edit, message):
+    with pytest.raises(DraftwoodError, match=message):
+        make(drafts.write_drafter(tmp_path, layout, edit))
+
+
+def test_a_drafter_is_no_target(networks):
+    with pytest.raises(DraftwoodError, match="is a drafter"):
+        LLM(networks["domino"])
