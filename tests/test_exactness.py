@@ -119,9 +119,9 @@ def test_a_model_drafting_for_itself_is_always_right(target, costs):
 
 
 def test_pages_are_reused_lowest_first():
-    pool, first, second = PagePool(4), [], []
+    pool, first, second = PagePool(4, None), [], []
     pool.resize(first, 33)
     pool.resize(second, 32)
     pool.resize(first, 0)
     pool.resize(second, 64)
-    assert (second, pool.used, pool.room(second)) == ([2, 0], 2, 128)
+    assert (second, pool.used, pool.room(second, 999)) == ([2, 0], 2, 128)

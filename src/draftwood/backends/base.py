@@ -70,7 +70,7 @@ class Cache(ABC):
     """Keys and values in pages. Memory is committed as pages are first used."""
 
     def __init__(self, pages: int) -> None:
-        self.pool = PagePool(pages)
+        self.pool = PagePool(pages, self.copy)
 
     @abstractmethod
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:

@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from draftwood.cli import bench, chat, explain, generate, profile, train
+from draftwood.cli import bench, chat, explain, generate, profile, serve, train
 from draftwood.cli.terminal import say
 from draftwood.core.errors import DraftwoodError, DraftwoodWarning
 
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate.generate, chat.chat, bench.bench, profile.profile, explain.explain):
+for command in (generate.generate, chat.chat, serve.serve, bench.bench, profile.profile, explain.explain):
     app.command()(command)
 app.add_typer(train.app, name="train")
 

@@ -17,6 +17,8 @@ def stream_answer(runner: "Runner", generation: "Generation") -> "Output":
 def say_speed(output: "Output") -> None:
     stats = output.stats
     parts = [f"{stats.tokens} token{'s' * (stats.tokens != 1)}", f"the first after {stats.prefill_seconds:.2f} s"]
+    if stats.reused_tokens:
+        parts.append(f"{stats.reused_tokens} of {stats.prompt_tokens} prompt tokens reused")
     if stats.rounds:
         parts += [f"{stats.tokens_per_second:.1f} tokens per second", f"{stats.tokens_per_round:.2f} tokens per round"]
     say(", ".join(parts))

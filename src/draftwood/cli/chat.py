@@ -38,6 +38,7 @@ def chat(
     source.prompt([*history, {"role": "user", "content": "Hello"}], False, template)  # fails early without a template
     loaded = Loaded(source, [chosen], drafter, device, dtype, quantize, costs)
     runner = Runner(loaded.engine(chosen))
+    runner.engine.reuse_prefixes(kept=1)
     say("/clear forgets the conversation; /exit or Ctrl-D ends it.")
     for line in _lines():
         if line == "/exit":

@@ -97,6 +97,17 @@ class Drafter(ABC):
     def expand(self, requests: Sequence[DraftRequest], level: Level, query: Query) -> Children:
         """The children of the live nodes of `level`, which lies one below the level asked about last."""
 
+    def fork(self, state: Any, tokens: Sequence[int]) -> Any:
+        """The state of a new request that starts with `tokens`, the first of those that `state` has observed.
+
+        A drafter with taps that does not define this works, but its requests reuse no prefixes.
+        """
+        if self.taps:
+            raise NotImplementedError
+        forked = self.open()
+        self.observe(forked, tokens, None)
+        return forked
+
     def close(self, state: Any) -> None:  # noqa: B027
         """Free a request's state."""
 

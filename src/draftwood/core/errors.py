@@ -9,6 +9,10 @@ class DraftwoodError(ValueError):
     """A problem that the user can fix. The message is one line, with the cause and the remedy."""
 
 
+class PromptTooLong(DraftwoodError):
+    """Clients of the server tell this one apart, to shorten a conversation."""
+
+
 class DraftwoodWarning(UserWarning):
     """The output is right, but comes more slowly than it could."""
 

@@ -7,10 +7,11 @@ and token. There is no generator state, so the text cannot depend on how the wor
 import secrets
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import Protocol
 
 import numpy as np
 
-from draftwood.core.arrays import Floats, Ints
+from draftwood.core.arrays import Bools, Floats, Ints
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import SamplingParams
 
@@ -57,11 +58,27 @@ def token_logprobs(logits: Floats, token: int, alternatives: int) -> dict[int, f
     return {listed: float(logits[listed]) - normalizer for listed in tokens}
 
 
+class Constraint(Protocol):
+    """A grammar's place in one request's text."""
+
+    def allowed(self) -> Bools | None:
+        """Which tokens may come next, or None if all may."""
+
+    def advance(self, token: int) -> None: ...
+
+
 class Sampler:
     """Chooses one request's tokens, in order. It sees only what was emitted, never a guess."""
 
-    def __init__(self, params: SamplingParams, prompt: Sequence[int], end_tokens: Collection[int], choice: int = 0):
-        self._params = params
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        end_tokens: Collection[int],
+        choice: int = 0,
+        constraint: Constraint | None = None,
+    ):
+        self._params, self._constraint = params, constraint
         self.temperature = params.temperature if params.temperature and params.temperature >= GREEDY_BELOW else 0.0
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
         self._choice = choice
@@ -76,6 +93,8 @@ class Sampler:
             raise DraftwoodError("The model's logits are not finite. Its weights may be damaged; try dtype float32.")
         scores = self._adjusted(logits)
         token = self._draw(scores) if self.temperature else int(scores.argmax())
+        if self._constraint:
+            self._constraint.advance(token)
         self._position += 1
         self._seen.add(token)
         self._emitted[token] += 1
@@ -91,8 +110,13 @@ class Sampler:
         if params.frequency_penalty or params.presence_penalty:
             counts = np.fromiter(self._emitted.values(), np.float32)
             scores[list(self._emitted)] -= counts * (params.frequency_penalty or 0) + (params.presence_penalty or 0)
+        if self._constraint and (allowed := self._constraint.allowed()) is not None:
+            scores[~allowed] = -np.inf
         if self._position < self._earliest_end:
-            scores[self._end_tokens] = -np.inf
+            longer = scores.copy()
+            longer[self._end_tokens] = -np.inf
+            if longer.max() > -np.inf:  # a grammar that is complete allows nothing but the end
+                return longer
         return scores
 
     def _draw(self, scores: Floats) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from draftwood.backends.base import Backend, CacheShape, Top, cache_pages
 from draftwood.core.arrays import Activations, Bools, Floats, Ints
 from draftwood.core.drafting import Children, Drafter, DraftRequest, Level
-from draftwood.core.pages import PagePool
+from draftwood.core.pages import PAGE_SIZE, PagePool
 from draftwood.core.span import Segment
 
 _SCRATCH_CELLS = 8192
@@ -41,6 +41,17 @@ class CachingDrafter(Drafter):
         if features is not None:
             state.pending.append(features)
 
+    def fork(self, state: CachedSequence, tokens: Sequence[int]) -> CachedSequence:
+        cells = min(state.cached, len(tokens))
+        forked = CachedSequence(self.cache.pool.fork(state.pages, cells))
+        forked.cached = min(cells, len(forked.pages) * PAGE_SIZE)
+        if self.taps and forked.cached < cells:  # the features of the lost cells are gone
+            self.close(forked)
+            raise NotImplementedError
+        if self.taps and len(tokens) > cells:
+            forked.pending = [self.backend.stack(state.pending)[: len(tokens) - cells]]
+        return forked
+
     def close(self, state: CachedSequence) -> None:
         self.cache.pool.resize(state.pages, 0)
 
@@ -54,7 +65,7 @@ class CachingDrafter(Drafter):
             request.state.parents, request.state.last_level = [], {0: -1}
             pool.resize(request.state.pages, request.state.cached)
         for index, request in enumerate(requests):
-            if 0 < (cells := len(request.tokens) + extra_cells) <= pool.room(request.state.pages):
+            if 0 < (cells := len(request.tokens) + extra_cells) == pool.room(request.state.pages, cells):
                 pool.resize(request.state.pages, cells)
                 fitting[index] = True
         return fitting
@@ -76,7 +87,8 @@ def level_segments(
     for index, request in enumerate(requests):
         state: CachedSequence = request.state
         start = state.cached + len(state.parents)
-        columns = np.flatnonzero(level.live[index])[: pool.room(state.pages) - start]
+        columns = np.flatnonzero(level.live[index])
+        columns = columns[: pool.room(state.pages, start + len(columns)) - start]
         first = len(state.parents)
         state.parents += [state.last_level[parent] for parent in level.parents[index, columns].tolist()]
         state.last_level = {column: first + offset for offset, column in enumerate(columns.tolist())}

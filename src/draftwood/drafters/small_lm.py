@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from draftwood.core.arrays import Bools
 from draftwood.core.drafting import Children, DraftRequest, Level, Query
 from draftwood.core.span import Segment, Span
@@ -23,12 +25,19 @@ class SmallLMDrafter(CachingDrafter):
     def begin(self, requests: Sequence[DraftRequest], query: Query) -> Children:
         # Committed tokens are read only now, in the root's own pass, so a paused drafter costs nothing.
         roots, segments = self.start_round(requests, extra_cells=0), []
-        for request in chosen(requests, roots):
-            length = len(request.tokens)
+        catching_up = False
+        for index in np.flatnonzero(roots).tolist():
+            request, length = requests[index], len(requests[index].tokens)
             *earlier, last = chunks(min(request.state.cached, length - 1), length, self.backend.prefill_rows)
-            for cells in earlier:
+            # In a batch, a long backlog is read over several rounds, so that the others do not stall.
+            read = earlier if len(requests) == 1 else earlier[: not catching_up]
+            for cells in read:
                 self._model(Span.pack([self._segment(request, cells, wanted=0)]), self.cache)
-            segments.append(self._segment(request, last, wanted=1))
+                request.state.cached, catching_up = cells.stop, True
+            if len(read) == len(earlier):
+                segments.append(self._segment(request, last, wanted=1))
+            else:
+                roots[index] = False
         children = self._children(segments, roots, query)
         for request in chosen(requests, roots):
             request.state.cached = len(request.tokens)

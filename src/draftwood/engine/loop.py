@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from draftwood.backends.base import Cache
 from draftwood.core.acceptance import accept
@@ -14,7 +15,9 @@ from draftwood.core.live_costs import LiveCosts
 from draftwood.core.pages import MAX_BATCH, slots_of
 from draftwood.core.span import Segment, Span
 from draftwood.core.tree import Tree
+from draftwood.drafters.scratch import CachingDrafter
 from draftwood.engine.drafter_watch import DrafterWatch
+from draftwood.engine.prefixes import Prefixes
 from draftwood.engine.request import Request
 from draftwood.engine.scheduler import Plan, Scheduler
 from draftwood.models.decoder import Decoder, PassOutput
@@ -49,11 +52,19 @@ class Engine:
         self.target, self.cache, self.drafter, self.method, self.costs = target, cache, drafter, method, costs
         self.scheduler = Scheduler(cache.pool, drafter, target.backend.prefill_rows, max_batch)
         self._live_costs = LiveCosts(costs) if costs and follow_clock else None
+        self.interrupted: list[Request] = []  # those in the last step that raised
         self._watch = DrafterWatch(drafter.name, target.name)
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def reuse_prefixes(self, kept: int) -> None:
+        """Keep this many finished sequences for later requests to start from. No other engine may share the caches."""
+        prefixes = self.scheduler.prefixes = Prefixes(self.cache.pool, self.drafter, kept)
+        self.cache.pool.reclaim = prefixes.reclaim
+        if isinstance(self.drafter, CachingDrafter):
+            self.drafter.cache.pool.reclaim = prefixes.reclaim
 
     def add(self, request: Request) -> None:
         self.scheduler.waiting.append(request)
@@ -64,8 +75,8 @@ class Engine:
 
     def step(self, prefill_first: bool = False) -> Step:
         started = time.perf_counter()
-        step = Step(self.scheduler.plan(prefill_first))
         try:
+            step = Step(self.scheduler.plan(prefill_first))
             self._build_trees(step)
             built = time.perf_counter()
             output, logits = self._verify(step)
@@ -73,6 +84,7 @@ class Engine:
             self._commit(step, output, logits)
         except BaseException:
             # Half of a round may have been applied. Those who still want their requests get a clean prefill.
+            self.interrupted = list(self.scheduler.running or islice(self.scheduler.waiting, 1))
             self.scheduler.restart_all()
             raise
         ended, drafting = time.perf_counter(), step.round.draft_clock if step.round else 0.0
@@ -118,7 +130,9 @@ class Engine:
         ]
         step.round = Round(self.drafter, views, self.costs, sum(rows for _, rows in step.plan.prefilling))
         for request, built in zip(requests, self._checked_trees(step.round), strict=True):
-            tree = built.pruned(pool.room(request.pages) - request.cached, request.max_depth)
+            tree = built.pruned(
+                pool.room(request.pages, request.cached + len(built)) - request.cached, request.max_depth
+            )
             pool.resize(request.pages, request.cached + len(tree))
             step.trees.append(tree)
 
@@ -171,15 +185,17 @@ class Engine:
 
     def _keep(self, request: Request, rows: Sequence[int], output: PassOutput, first_row: int) -> None:
         """Commit these of the request's rows: close the gaps in its cells, and tell the drafter."""
-        if request.finish_reason:
-            self.scheduler.remove(request)
+        if request.error:
+            self.scheduler.remove(request, sound=False)
             return
         start = request.cached
         self._move_cells(request, rows)
         request.cached += len(rows)
-        self.cache.pool.resize(request.pages, min(len(request.tokens), self.cache.pool.room(request.pages)))
+        self.cache.pool.resize(request.pages, self.cache.pool.room(request.pages, len(request.tokens)))
         features = None if output.features is None else output.features[[first_row + row for row in rows]]
         self.drafter.observe(request.draft_state, request.tokens[start : request.cached], features)
+        if request.finish_reason:
+            self.scheduler.remove(request)
 
     def _move_cells(self, request: Request, rows: Sequence[int]) -> None:
         if moves := [(request.cached + row, request.cached + place) for place, row in enumerate(rows) if row != place]:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftwood.core.arrays import Floats
+from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import SamplingParams
-from draftwood.core.sampling import Sampler, token_logprobs
+from draftwood.core.sampling import Constraint, Sampler, token_logprobs
 
 
 @dataclass
@@ -14,6 +15,7 @@ class Stats:
     """Counts and times of one generation. Prefill yields the first token; rounds yield the rest."""
 
     prompt_tokens: int = 0
+    reused_tokens: int = 0  # of the prompt, found in the cache
     tokens: int = 0
     rounds: int = 0
     drafted: int = 0  # guesses verified
@@ -41,14 +43,16 @@ class Request:
         context: int,
         on_token: Callable[[int], bool] | None = None,
         choice: int = 0,
+        constraint: Constraint | None = None,
     ) -> None:
         """`on_token` sees each token other than an end token, and returns true to stop there."""
         self.tokens = list(prompt)  # the output is appended
         self.logprobs: list[dict[int, float]] = []
         self.finish_reason: str | None = None
+        self.error: Exception | None = None  # if the reason is "error"
         self.stats = Stats(prompt_tokens=len(prompt))
         self.max_length = min(context, len(prompt) + (params.max_tokens or context))
-        self.sampler = Sampler(params, prompt, end_tokens, choice)
+        self.sampler = Sampler(params, prompt, end_tokens, choice, constraint)
         self._alternatives = params.logprobs or 0
         self._end_tokens, self._on_token = end_tokens, on_token
         # Held while running.
@@ -71,7 +75,11 @@ class Request:
 
     def emit(self, logits: Floats) -> int | None:
         """Choose and append the next token. Returns it, or None if it was the last."""
-        token = self.sampler.choose(logits)
+        try:
+            token = self.sampler.choose(logits)
+        except DraftwoodError as error:  # it concerns this request alone, and the batch goes on
+            self.finish_reason, self.error = "error", error
+            return None
         self.tokens.append(token)
         self.logprobs.append(token_logprobs(logits, token, self._alternatives))
         self.stats.tokens += 1

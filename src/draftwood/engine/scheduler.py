@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 from draftwood.core.drafting import Drafter
 from draftwood.core.pages import MAX_BATCH, PAGE_SIZE, PagePool
+from draftwood.engine.prefixes import Prefixes
 from draftwood.engine.request import Request
+
+_SHARED_PREFILL = 8  # while others decode, a prompt is read in chunks this many times smaller
 
 
 @dataclass(frozen=True)
@@ -18,27 +21,36 @@ class Scheduler:
     def __init__(self, pool: PagePool, drafter: Drafter, prefill_rows: int, max_batch: int = MAX_BATCH) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first; each has pages for all of its tokens
-        self._pool, self._drafter = pool, drafter
-        self._prefill_rows, self._max_batch = prefill_rows, max_batch
+        self.prefixes: Prefixes | None = None
+        self.max_batch, self.preemptions = max_batch, 0
+        self._pool, self._drafter, self._prefill_rows = pool, drafter, prefill_rows
 
     def plan(self, prefill_first: bool = False) -> Plan:
         """With `prefill_first`, nobody decodes until every prompt is read."""
         self._make_room()
         self._admit()
-        prefilling, rows = [], self._prefill_rows
-        for request in self.running:
-            if rows and not request.decoding:
-                prefilling.append((request, min(rows, len(request.tokens) - request.cached)))
-                rows -= prefilling[-1][1]
-        held = prefill_first and prefilling
-        return Plan([request for request in self.running if request.decoding and not held], prefilling)
+        reading = [request for request in self.running if not request.decoding]
+        decoding = [] if prefill_first and reading else [request for request in self.running if request.decoding]
+        prefilling, rows = [], self._prefill_rows // (_SHARED_PREFILL if decoding else 1)
+        # Short prompts go first, but the oldest always gets half, so that neither kind starves the other.
+        wanted = {request: len(request.tokens) - request.cached for request in reading}
+        given = {request: min(wanted[request], rows // 2) for request in reading[:1]}
+        rows -= sum(given.values())
+        for request in sorted(reading, key=wanted.__getitem__):
+            extra = min(rows, wanted[request] - given.get(request, 0))
+            rows -= extra
+            if count := given.get(request, 0) + extra:
+                prefilling.append((request, count))
+        return Plan(decoding, prefilling)
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: Request, sound: bool = True) -> None:
+        """Its cache is kept for reuse if `sound`."""
         if request in self.running:
             self.running.remove(request)
-            self._pool.resize(request.pages, 0)
-            self._drafter.close(request.draft_state)
-            request.cached, request.draft_state = 0, None
+            if self.prefixes and sound and request.cached:
+                self.prefixes.keep(request)
+            else:
+                self._release(request)
         elif request in self.waiting:
             self.waiting.remove(request)
 
@@ -49,24 +61,42 @@ class Scheduler:
     def _preempt_youngest(self) -> None:
         """It waits for a new prefill, which gives the same bits."""
         youngest = self.running[-1]
-        self.remove(youngest)
+        self.remove(youngest, sound=False)
         if not youngest.finish_reason:
             self.waiting.appendleft(youngest)
+            self.preemptions += 1
+
+    def _fits(self, request: Request, spare: int = 0) -> bool:
+        cells = len(request.tokens) + spare
+        return self._pool.room(request.pages, cells) == cells
 
     def _make_room(self) -> None:
         for request in list(self.running):
-            while request in self.running and len(request.tokens) > self._pool.room(request.pages):
+            while request in self.running and not self._fits(request):
                 self._preempt_youngest()
             if request in self.running:
                 self._pool.resize(request.pages, len(request.tokens))
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self._max_batch:
-            request = self.waiting[0]
+        held_back = 0  # each has its place in the batch saved
+        while held_back < len(self.waiting) and len(self.running) + held_back < self.max_batch:
+            request = self.waiting[held_back]
+            if self.prefixes and self.prefixes.coming(request, self.running):
+                held_back += 1
+                continue
+            if not (self.prefixes and self.prefixes.resume(request, self.running)):
+                request.draft_state = self._drafter.open()
             # Leave every running request a page to grow into, or the newcomer would soon be sent back.
-            spare = self._pool.room([]) - PAGE_SIZE * len(self.running)
-            if len(request.tokens) > spare:
+            if not self._fits(request, spare=PAGE_SIZE * len(self.running)):
+                self._release(request)
                 return
-            request.draft_state = self._drafter.open()
-            self.running.append(self.waiting.popleft())
+            self.waiting.remove(request)
+            self.running.append(request)
             self._pool.resize(request.pages, len(request.tokens))
+            if not request.stats.tokens:
+                request.stats.reused_tokens = request.cached
+
+    def _release(self, request: Request) -> None:
+        self._pool.resize(request.pages, 0)
+        self._drafter.close(request.draft_state)
+        request.cached, request.draft_state = 0, None

@@ -21,12 +21,16 @@ class Generation:
     detokenizer: Detokenizer
 
     def take_text(self) -> str:
+        if self.request.error:
+            raise self.request.error
         if self.request.finish_reason:
             self.detokenizer.finish()
         return self.detokenizer.take()
 
     def output(self) -> Output:
         request = self.request
+        if request.error:
+            raise request.error
         if request.finish_reason is None:
             raise RuntimeError("the request has not finished")
         self.detokenizer.finish()

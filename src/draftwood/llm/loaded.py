@@ -8,9 +8,10 @@ from draftwood.backends.base import cache_pages
 from draftwood.core.cost_files import PublishedCosts, read_costs
 from draftwood.core.costs import Costs
 from draftwood.core.drafting import Drafter, Method
-from draftwood.core.errors import DraftwoodError, unknown
-from draftwood.core.pages import MAX_BATCH, PAGE_SIZE
+from draftwood.core.errors import DraftwoodError, PromptTooLong, unknown
+from draftwood.core.pages import MAX_BATCH, PAGE_SIZE, pages_for
 from draftwood.core.params import SamplingParams, with_defaults
+from draftwood.core.sampling import Constraint
 from draftwood.drafters.lookup import LookupDrafter
 from draftwood.engine.loop import Engine
 from draftwood.engine.request import Request
@@ -36,8 +37,13 @@ class Loaded:
         dtype: str = "auto",
         quantize: str | None = None,
         costs: Location | Costs | None = None,
+        cache_tokens: int | None = None,
+        sharers: int = 1,
     ) -> None:
-        """An automatic drafter is loaded only if one of `methods` needs it."""
+        """An automatic drafter is loaded only if one of `methods` needs it.
+
+        The key/value cache holds `cache_tokens`, or else takes a part of the free memory, which `sharers` divide.
+        """
         if quantize not in (None, "int8"):
             raise unknown("quantize", quantize, ["int8"])
         self.source, self.tokenizer = source, source.tokenizer
@@ -53,9 +59,14 @@ class Loaded:
         self.target = Decoder(source.checkpoint, source.config, backend, quantize is not None)
         self.drafter, self._drafter_folder = choice.load(self.target, quantize=dtype != "float32"), choice.folder
         self._costs = given.for_drafter(self.drafter.block_depth) if isinstance(given, PublishedCosts) else given
-        self.cache = backend.cache(
-            source.config.cache, cache_pages(backend, source.config.cache, source.config.context, share=0.6)
-        )
+        shape = source.config.cache
+        pages = pages_for(cache_tokens or 0) or cache_pages(backend, shape, source.config.context, 0.6 / sharers)
+        if cache_tokens and (needed := pages * backend.page_bytes(shape)) > (free := backend.free_bytes()):
+            raise DraftwoodError(
+                f"A cache of {cache_tokens} tokens needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB is free. "
+                "Lower it."
+            )
+        self.cache = backend.cache(shape, pages)
         self.context = min(source.config.context, self.cache.pool.capacity * PAGE_SIZE)
         log.info("Model: %s (%s)", self.target.name, backend.describe())
         if wanted:
@@ -77,12 +88,18 @@ class Loaded:
     def check_prompt(self, prompt: Sequence[int]) -> None:
         self.source.check_prompt(prompt)
         if len(prompt) >= self.context:
-            raise DraftwoodError(
-                f"The prompt has {len(prompt)} tokens, and free memory allows a context of only {self.context}. "
-                "Shorten it, or free some memory."
+            raise PromptTooLong(
+                f"The prompt has {len(prompt)} tokens, and the cache allows a context of only {self.context}. "
+                "Shorten it, or give the cache more memory."
             )
 
-    def generation(self, prompt: Sequence[int], params: SamplingParams | None, choice: int = 0) -> Generation:
+    def generation(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams | None,
+        choice: int = 0,
+        constraint: Constraint | None = None,
+    ) -> Generation:
         if not isinstance(params, SamplingParams | None):
             raise DraftwoodError(f"params must be a SamplingParams, not {type(params).__name__}.")
         source = self.source
@@ -93,4 +110,6 @@ class Loaded:
         ends = {token for token in source.end_tokens if not params.ignore_eos and 0 <= token < source.config.vocab_size}
         ends.update(params.stop_token_ids or ())
         detokenizer = Detokenizer(self.tokenizer.decode, prompt, params.stop or (), params.min_tokens or 0)
-        return Generation(Request(prompt, params, ends, self.context, detokenizer.push, choice), detokenizer)
+        return Generation(
+            Request(prompt, params, ends, self.context, detokenizer.push, choice, constraint), detokenizer
+        )

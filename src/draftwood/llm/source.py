@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from draftwood.core.errors import DraftwoodError
+from draftwood.core.errors import DraftwoodError, PromptTooLong
 from draftwood.llm.defaults import generation_defaults
 from draftwood.llm.tokenizer import Conversation, Tokenizer
 from draftwood.models.config import ModelConfig
@@ -36,7 +36,7 @@ class Source:
         if not prompt:
             raise DraftwoodError("The prompt is empty. Give some text.")
         if len(prompt) >= self.config.context:
-            raise DraftwoodError(
+            raise PromptTooLong(
                 f"The prompt has {len(prompt)} tokens, and the model's context of {self.config.context} "
                 "must hold the answer too. Shorten it."
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from draftwood.core.errors import DraftwoodError, brief
+from draftwood.core.errors import DraftwoodError, PromptTooLong, brief
 from draftwood.models.hub import Checkpoint
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -33,8 +33,13 @@ class Tokenizer:
         return token
 
     @property
-    def has_chat_template(self) -> bool:
-        return bool(self._tokenizer.chat_template)
+    def chat_template(self) -> str:
+        """Its source, or all of them if there are several; empty if there is none."""
+        return str(self._tokenizer.chat_template or "")
+
+    @property
+    def transformers(self) -> Any:
+        return self._tokenizer
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
@@ -47,7 +52,7 @@ class Tokenizer:
                 raise DraftwoodError("A prompt is a string or a list of token ids. For messages, use `chat`.")
             return [int(token) for token in ids]
         if len(prompt) > 8 * limit and len(prompt) > limit * self._longest():
-            raise DraftwoodError(
+            raise PromptTooLong(
                 f"The prompt has {len(prompt)} characters, far past the context of {limit} tokens. Shorten it."
             )
         try:
@@ -61,8 +66,9 @@ class Tokenizer:
         )
 
     def encode_chat(
-        self, messages: Conversation, limit: int, template_options: Mapping[str, Any] | None = None
+        self, messages: Conversation, limit: int, template_options: Mapping[str, Any] | None = None, opening: str = ""
     ) -> list[int]:
+        """`opening` is put in the model's mouth, as the start of its answer."""
         if not isinstance(messages, list | tuple) or not messages:
             raise DraftwoodError("A conversation is a non-empty list of messages, each with a role and content.")
         for index, message in enumerate(messages):
@@ -72,14 +78,14 @@ class Tokenizer:
                 raise DraftwoodError(f"Message {index} needs text as its content.")
         if not any(message.get("content") or message.get("tool_calls") for message in messages):
             raise DraftwoodError("The prompt is empty. Give some text.")
-        if not self.has_chat_template:
+        if not self.chat_template:
             raise DraftwoodError(f"{self._checkpoint.name} has no chat template. Add --raw, or call `LLM.generate`.")
         try:
             options = {"add_generation_prompt": True, **(template_options or {}), "tokenize": False}
             text = self._tokenizer.apply_chat_template([dict(message) for message in messages], **options)
         except Exception as error:  # a template can raise anything
             raise DraftwoodError(f"The model's chat template refused the conversation: {brief(error)}.") from error
-        return self.encode(text, limit, add_special_tokens=False)
+        return self.encode(text + opening, limit, add_special_tokens=False)
 
     def require_same_as(self, drafter: Checkpoint) -> None:
         """Added tokens may differ, as they do within a family: at worst they are guessed badly."""

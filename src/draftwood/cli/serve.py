@@ -1,0 +1,59 @@
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Annotated
+
+from typer import Option
+
+from draftwood.cli import options
+from draftwood.core.errors import DraftwoodError
+from draftwood.core.pages import MAX_BATCH
+
+_EXTRAS = {"serve": ("fastapi", "uvicorn", "prometheus_client", "llguidance"), "ray": ("ray",)}
+
+
+def serve(
+    model: options.Model,
+    host: Annotated[str, Option(help="The default takes connections from this machine only.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    api_key: Annotated[str | None, Option(envvar="DRAFTWOOD_API_KEY", help="Clients must send this key.")] = None,
+    name: Annotated[str | None, Option(help="What clients call the model. Default: MODEL.")] = None,
+    drafter: options.Drafter = "auto",
+    method: options.Method = "auto",
+    max_batch: Annotated[int, Option(min=1, max=256, help="Choices that decode at once.")] = MAX_BATCH,
+    max_queue: Annotated[int, Option(min=0, help="Choices that may wait. More get a 503.")] = 1024,
+    kv_tokens: Annotated[
+        int | None, Option(min=32, max=2**30, help="Size of the key/value cache. Default: from the free memory.")
+    ] = None,
+    prefixes: Annotated[int, Option(min=0, help="Finished sequences kept for reuse. 0 turns reuse off.")] = 64,
+    drain_seconds: Annotated[int, Option(min=0, help="How long SIGTERM waits for requests in flight.")] = 600,
+    replicas: Annotated[int | None, Option(min=1, help="Run this many engines on Ray Serve.")] = None,
+    ray_address: Annotated[str | None, Option(help="A Ray cluster for the replicas. Default: a local Ray.")] = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    quantize: options.Quantize = None,
+    costs: options.Costs = None,
+) -> None:
+    """Serve a model with OpenAI's API."""
+    if api_key is not None and not api_key.strip():
+        raise DraftwoodError("The API key is empty. Give one, or leave --api-key out.")
+    replicated = bool(replicas or ray_address)
+    for extra in ("serve", "ray")[: 1 + replicated]:
+        if missing := [module for module in _EXTRAS[extra] if find_spec(module) is None]:
+            raise DraftwoodError(f"This needs {missing[0]}. In Draftwood's folder, run `pip install '.[{extra}]'`.")
+
+    from draftwood.llm.source import Source
+    from draftwood.methods import parse_method
+    from draftwood.server.replicas import ReplicatedService
+    from draftwood.server.run import run_server
+    from draftwood.server.service import LocalService, Service, Settings
+
+    name = name or model
+    settings = Settings(
+        model, name, drafter, method, device, dtype, quantize, costs, max_batch, max_queue, kv_tokens, prefixes
+    )
+    start: Callable[[], Service] = partial(LocalService, settings)
+    if replicated:
+        parse_method(method), Source(model)  # a mistake in either shows before Ray starts
+        start = partial(ReplicatedService, settings, replicas or 1, ray_address)
+    run_server(start, name, host, port, api_key and api_key.strip(), drain_seconds)

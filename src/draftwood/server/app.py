@@ -1,0 +1,105 @@
+"""The routes."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from prometheus_client.registry import Collector
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from draftwood.server.answers import Json
+from draftwood.server.errors import ApiError, unsupported
+from draftwood.server.guard import Guard
+from draftwood.server.replies import Reply, error_response
+from draftwood.server.schema import ChatRequest, CompletionRequest
+from draftwood.server.service import Service
+
+_ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"description": "An error in OpenAI's shape"},
+    503: {"description": "The queue is full, or no engine is running"},
+}
+
+
+class _Collected(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+def create_app(service: Service, name: str, api_key: str | None) -> ASGIApp:
+    # The interactive pages are left out: they load scripts from other hosts.
+    app = FastAPI(title="Draftwood", version=version("draftwood"), docs_url=None, redoc_url=None, responses=_ERRORS)
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "draftwood"}
+
+    def require_model(asked: str | None) -> None:
+        if asked not in (None, name):
+            raise ApiError(404, f"No such model here. This server has {name!r}.", "model", "model_not_found")
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(body: ChatRequest) -> Response:
+        require_model(body.model)
+        return Reply(service.answer(body), body.stream)
+
+    @app.post("/v1/completions")
+    async def completions(body: CompletionRequest) -> Response:
+        require_model(body.model)
+        return Reply(service.answer(body), body.stream)
+
+    @app.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{model:path}")
+    async def model(model: str) -> Json:
+        require_model(model)
+        return card
+
+    @app.get("/health")
+    async def health() -> Json:
+        if not await service.healthy():
+            raise ApiError(503, "No engine is running.")
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(_Collected(await service.metrics())), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(ApiError)
+    async def refused(_: Request, error: ApiError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def not_routed(_: Request, error: HTTPException) -> Response:
+        response = error_response(ApiError(error.status_code, f"{error.detail}."))
+        response.headers.update(error.headers or {})
+        return response
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(_: Request, error: RequestValidationError) -> Response:
+        return error_response(_explain(error.errors()))
+
+    return Guard(app, api_key)
+
+
+def _explain(problems: Sequence[Mapping[str, Any]]) -> ApiError:
+    """Of the forms that a field may take, the one that the value got furthest in was probably meant."""
+    problem = max(
+        (each for each in problems[:100] if each["loc"][:2] == problems[0]["loc"][:2]),
+        key=lambda each: len(each["loc"]),
+    )
+    if problem["type"] == "json_invalid":
+        return ApiError(
+            400, f"The body is not valid JSON: {problem['ctx']['error']} at character {problem['loc'][-1]}."
+        )
+    steps = [str(step)[:80] for step in problem["loc"][1:]]
+    if problem["type"] == "extra_forbidden":
+        return unsupported(".".join(steps))
+    place = ".".join(step for step in steps if "[" not in step and step not in ("str", "constrained-str"))
+    return ApiError(400, f"{place or 'The body'}: {problem['msg']}.", place or None)

@@ -1,0 +1,41 @@
+"""Errors in OpenAI's shape."""
+
+import logging
+import traceback
+from dataclasses import dataclass
+
+from draftwood.core.errors import DraftwoodError
+
+log = logging.getLogger("draftwood")
+
+
+@dataclass
+class ApiError(Exception):
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:  # replicas send these between processes
+        return ApiError, (self.status, self.message, self.param, self.code)
+
+    def body(self) -> dict[str, object]:
+        kind = {401: "authentication_error"}.get(
+            self.status, "server_error" if self.status >= 500 else "invalid_request_error"
+        )
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def unsupported(param: str, remedy: str = "Leave it out.") -> ApiError:
+    return ApiError(400, f"This server does not support this use of {param}. {remedy}", param, "unsupported_parameter")
+
+
+def as_api_error(error: Exception, status: int = 400) -> ApiError:
+    """`status` is for errors whose message was written for users."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, DraftwoodError):
+        return ApiError(status, str(error))
+    # The message of an unforeseen error could quote a prompt, so only its type and place are logged.
+    log.error("%s in a request:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    return ApiError(500, f"The server failed on this request ({type(error).__name__}). Its log has the place.")

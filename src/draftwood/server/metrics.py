@@ -1,0 +1,70 @@
+"""Prometheus metrics. Gauges are read when scraped; the rest are counted on the engine's thread."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from draftwood.core.pages import PAGE_SIZE
+from draftwood.engine.loop import Engine, Step
+from draftwood.engine.request import Request
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_SIZES = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
+
+
+class Metrics:
+    def __init__(self, engine: Engine) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        scheduler, pool = engine.scheduler, engine.cache.pool
+
+        def kept() -> int:
+            return scheduler.prefixes.pages if scheduler.prefixes else 0
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"draftwood_{name}", text, labels, registry=registry)
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"draftwood_{name}", text, buckets=buckets, registry=registry)
+
+        for name, text, read in (
+            ("requests_waiting", "Choices in the queue.", lambda: len(scheduler.waiting)),
+            ("requests_running", "Choices in the batch.", lambda: len(scheduler.running)),
+            ("kv_capacity_tokens", "Size of the key/value cache.", lambda: pool.capacity * PAGE_SIZE),
+            ("kv_used_tokens", "Cache in use, kept prefixes aside.", lambda: max(0, pool.used - kept()) * PAGE_SIZE),
+            ("kv_prefix_tokens", "Cache kept for reuse, and given up when needed.", lambda: kept() * PAGE_SIZE),
+        ):
+            Gauge(f"draftwood_{name}", text, registry=registry).set_function(read)
+        self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.", _SECONDS)
+        self._duration = histogram("request_seconds", "From arrival to the end of a choice.", _SECONDS)
+        self._round = histogram("round_seconds", "Time between a choice's pieces.", _SECONDS)
+        self._tree_size = histogram("tree_size", "Guesses verified for one choice in one round.", _SIZES)
+        self._finished = counter("requests", "Choices that ended.", "reason")
+        self._tokens = counter("tokens", "Of ended choices: prompt, reused (part of prompt) or generated.", "kind")
+        self._preemptions = counter("preemptions", "Choices sent back to the queue to be read again.")
+        self._stages = counter("stage_seconds", "Engine time.", "stage")
+        self._offered = counter("depth_offered", "Trees that reached this depth.", "depth")
+        self._accepted = counter("depth_accepted", "Trees whose accepted path reached this depth.", "depth")
+        self._scheduler, self._preemptions_counted = scheduler, 0
+
+    def stepped(self, step: Step) -> None:
+        self._preemptions.inc(self._scheduler.preemptions - self._preemptions_counted)
+        self._preemptions_counted = self._scheduler.preemptions
+        for stage, seconds in step.seconds.items():
+            self._stages.labels(stage).inc(max(0, seconds))
+        if step.trees:
+            self._round.observe(sum(step.seconds.values()))
+        for tree, path in zip(step.trees, step.paths, strict=True):
+            self._tree_size.observe(len(tree) - 1)
+            for depth in range(1, int(tree.depths.max()) + 1):
+                self._offered.labels(depth).inc()
+                self._accepted.labels(depth).inc(depth < len(path))
+
+    def finished(self, request: Request, seconds: float) -> None:
+        stats = request.stats
+        self._finished.labels(request.finish_reason).inc()
+        self._duration.observe(seconds)
+        for kind, count in (
+            ("prompt", stats.prompt_tokens),
+            ("reused", stats.reused_tokens),
+            ("generated", stats.tokens),
+        ):
+            self._tokens.labels(kind).inc(count)

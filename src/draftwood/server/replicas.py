@@ -1,0 +1,207 @@
+"""Several engines on Ray Serve. The routes, key and limits stay in this process, which calls them by handle."""
+
+import asyncio
+import logging
+import os
+import secrets
+import site
+import tempfile
+import time
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from dataclasses import replace
+from importlib import import_module
+from os.path import expanduser
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.constants import HF_HOME
+from prometheus_client import Metric
+
+from draftwood.backends.machine import usable_cores
+from draftwood.core.errors import DraftwoodError, brief
+from draftwood.core.files import cache_folder
+from draftwood.server.answers import Json
+from draftwood.server.errors import ApiError
+from draftwood.server.schema import ChatRequest, CompletionRequest
+from draftwood.server.service import LocalService, Settings
+
+_REPORT_SECONDS = 1.0
+_SILENT_SECONDS = 10.0  # a replica that has not reported for this long is taken to be gone
+_UNLIMITED = 10**6  # a replica's own queue does the refusing
+
+
+def _confine_local_ray(home: Path, threads: int) -> None:
+    """Set the environment so that a local Ray listens on loopback only, and contacts nobody.
+
+    Even with its reports off, Ray asks the clouds' metadata addresses where it runs, unless it finds a cluster's
+    config in the home folder. So it gets a home of its own, and what we keep in the real one is named outright.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.update(
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # despite its name, this works on every system
+        RAY_USAGE_STATS_ENABLED="0",
+        DRAFTWOOD_THREADS=str(threads),
+        OMP_NUM_THREADS=str(threads),
+        DRAFTWOOD_CACHE=str(cache_folder()),
+        HF_HOME=HF_HOME,
+        PYTHONUSERBASE=site.getuserbase(),
+        HOME=str(home),
+    )
+
+
+def _confine_replica() -> None:
+    """Serve opens a port for calls between replicas on every interface, with no setting against it."""
+    internals: Any = import_module("ray.serve._private.replica")
+    if add_port := getattr(internals, "add_port_to_grpc_server", None):
+        internals.add_port_to_grpc_server = lambda server, at: add_port(server, at.replace("[::]", "127.0.0.1"))
+
+
+class Board:
+    """An actor that holds what each replica said last."""
+
+    def __init__(self) -> None:
+        self._reports: dict[str, tuple[float, list[Metric]]] = {}
+        self._failure: str | None = None
+
+    def report(self, replica: str, metrics: list[Metric]) -> None:
+        self._reports[replica] = time.monotonic(), metrics
+
+    def recent(self) -> dict[str, list[Metric]]:
+        oldest = time.monotonic() - _SILENT_SECONDS
+        self._reports = {replica: report for replica, report in self._reports.items() if report[0] > oldest}
+        return {replica: metrics for replica, (_, metrics) in self._reports.items()}
+
+    def failure(self, message: str | None = None) -> str | None:
+        self._failure = message or self._failure
+        return self._failure
+
+
+class Replica:
+    async def __init__(self, settings: Settings, sharers: int, local: bool, board: Any) -> None:  # type: ignore[misc]
+        if local:
+            _confine_replica()
+        self._board = board
+        try:
+            self._service = await asyncio.to_thread(LocalService, settings, sharers)
+        except DraftwoodError as error:
+            await board.failure.remote(str(error))
+            raise
+        self._name = f"{os.uname().nodename}:{os.getpid()}"
+        await self._report()
+        self._reporter = asyncio.create_task(self._keep_reporting())
+
+    async def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json] | ApiError, None]:
+        try:
+            async with aclosing(self._service.answer(body)) as answer:
+                async for chunks in answer:
+                    yield chunks
+        except ApiError as error:  # as a value, or Ray would log it, and it can quote a request
+            yield error
+
+    async def check_health(self) -> None:
+        if not await self._service.healthy():
+            raise RuntimeError("the engine has stopped")
+
+    async def _report(self) -> None:
+        await self._board.report.remote(self._name, await self._service.metrics())
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            await asyncio.sleep(_REPORT_SECONDS)
+            await self._report()
+
+
+class ReplicatedService:
+    def __init__(self, settings: Settings, replicas: int, address: str | None) -> None:
+        self._home = tempfile.TemporaryDirectory(prefix="draftwood-")
+        if address is None:
+            settings = replace(settings, model=expanduser(settings.model), drafter=expanduser(settings.drafter))  # noqa: PTH111
+            _confine_local_ray(Path(self._home.name), max(1, usable_cores() // replicas))
+        import ray  # reads the environment as it loads
+        from ray import serve
+
+        self._ray, self._serve, self._app = ray, serve, f"draftwood-{secrets.token_hex(4)}"
+        quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+        resources: dict[str, Any] = {"num_cpus": 1}
+        try:
+            if address is None:
+                ray.init("local", num_cpus=replicas, include_dashboard=False, object_store_memory=2**28, **quiet)
+            else:
+                ray.init(address, **quiet)
+                cores = ray.cluster_resources().get("CPU", 0)
+                smallest = min(
+                    node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
+                )
+                threads = max(1, int(min(smallest, cores // replicas)))
+                resources = {"num_cpus": threads, "runtime_env": {"env_vars": {"DRAFTWOOD_THREADS": str(threads)}}}
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise DraftwoodError(f"Cannot start or reach Ray: {brief(error)}. Check --ray-address.") from error
+        try:
+            self._deploy(settings, replicas, resources, local=address is None)
+        except BaseException:
+            self.close()
+            raise
+
+    def _deploy(self, settings: Settings, replicas: int, resources: dict[str, Any], local: bool) -> None:
+        ray, serve, sharers = self._ray, self._serve, replicas if local else 1
+        available = ray.cluster_resources()
+        if settings.device != "cpu" and available.get("GPU"):
+            resources, sharers = resources | {"num_gpus": 1}, 1
+        for kind, each in (("CPU", resources["num_cpus"]), ("GPU", resources.get("num_gpus", 0))):
+            if available.get(kind, 0) < replicas * each:
+                raise DraftwoodError(
+                    f"Ray has {available.get(kind, 0):g} {kind}s for {replicas} replicas. Ask for fewer."
+                )
+        self._board = ray.remote(num_cpus=0, max_restarts=-1)(Board).remote()
+        logs = {"log_level": "ERROR", "enable_access_log": False}
+        serve.start(proxy_location="Disabled", logging_config=logs)
+        deployment = serve.deployment(
+            Replica,
+            num_replicas=replicas,
+            ray_actor_options=resources,
+            max_ongoing_requests=_UNLIMITED,
+            max_constructor_retry_count=2,
+            health_check_period_s=2,
+            graceful_shutdown_wait_loop_s=0.1,
+            logging_config=logs,
+        )
+        try:
+            handle = serve.run(deployment.bind(settings, sharers, local, self._board), name=self._app, route_prefix=None)
+        except RuntimeError as error:
+            failure = ray.get(self._board.failure.remote())
+            raise DraftwoodError(failure or f"The replicas did not start: {brief(error)}. See Ray's logs.") from error
+        self._handle = handle.options(stream=True)
+
+    async def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json], None]:
+        call = self._handle.answer.remote(body)
+        try:
+            async for chunks in call:
+                if isinstance(chunks, ApiError):
+                    raise chunks
+                yield chunks
+        except (self._ray.exceptions.RayError, self._serve.exceptions.RayServeException) as error:
+            raise ApiError(
+                503, "The replica that had this request was lost. Send it again.", code="replica_lost"
+            ) from error
+        finally:
+            call.cancel()
+
+    async def healthy(self) -> bool:
+        return bool(await self._board.recent.remote())
+
+    async def metrics(self) -> Iterable[Metric]:
+        merged: dict[str, Metric] = {}
+        for replica, families in (await self._board.recent.remote()).items():
+            for family in families:
+                into = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                into.samples += [each._replace(labels=each.labels | {"replica": replica}) for each in family.samples]
+        return merged.values()
+
+    def close(self) -> None:
+        try:
+            if hasattr(self, "_board"):
+                self._serve.delete(self._app)
+        finally:
+            self._ray.shutdown()
+            self._home.cleanup()

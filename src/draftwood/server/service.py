@@ -1,0 +1,123 @@
+"""What stands behind the routes: one engine in this process, or replicas of that elsewhere."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from prometheus_client import Metric
+
+from draftwood.core.pages import PAGE_SIZE
+from draftwood.llm.loaded import Loaded
+from draftwood.llm.source import Source
+from draftwood.methods import parse_method
+from draftwood.server.answers import Answer, ChatAnswer, CompletionAnswer, Json
+from draftwood.server.errors import ApiError, as_api_error
+from draftwood.server.orders import Orders
+from draftwood.server.schema import ChatRequest, CompletionRequest
+from draftwood.server.worker import Piece, Worker
+
+log = logging.getLogger("draftwood")
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    name: str  # what clients call the model
+    drafter: str
+    method: str
+    device: str
+    dtype: str
+    quantize: str | None
+    costs: Path | None
+    max_batch: int
+    max_queue: int
+    kv_tokens: int | None
+    prefixes: int
+
+
+class Service(Protocol):
+    def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json], None]:
+        """Yields a stream's chunks, a few at a time and first once it is accepted, or else one whole answer.
+
+        Raises only ApiError. Closing it cancels the request.
+        """
+
+    async def healthy(self) -> bool: ...
+
+    async def metrics(self) -> Iterable[Metric]: ...
+
+    def close(self) -> None: ...
+
+
+class LocalService:
+    def __init__(self, settings: Settings, sharers: int = 1) -> None:
+        """`sharers` services share this machine's memory."""
+        method, source = parse_method(settings.method), Source(settings.model)
+        loaded = Loaded(
+            source,
+            [method],
+            settings.drafter,
+            settings.device,
+            settings.dtype,
+            settings.quantize,
+            settings.costs,
+            settings.kv_tokens,
+            sharers,
+        )
+        engine = loaded.engine(method, settings.max_batch)
+        if settings.prefixes:
+            engine.reuse_prefixes(settings.prefixes)
+        pages = loaded.cache.pool.capacity
+        size = pages * loaded.target.backend.page_bytes(source.config.cache)
+        log.info(
+            "Key/value cache: %d tokens, up to %.2f GB. Context: %d", pages * PAGE_SIZE, size / 1e9, loaded.context
+        )
+        self._name, self._orders, self._worker = settings.name, Orders(loaded), Worker(engine, settings.max_queue)
+
+    async def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json], None]:
+        loop, pieces = asyncio.get_running_loop(), asyncio.Queue[Piece | ApiError]()
+
+        def deliver(piece: Piece | ApiError) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(pieces.put_nowait, piece)
+
+        self._worker.require_room(body.n)
+        try:
+            order = await asyncio.to_thread(self._orders.prepare, body)
+        except Exception as error:
+            raise as_api_error(error) from None
+        spelling = self._orders.vocabulary.token_bytes
+        answer: Answer = (
+            ChatAnswer(body, order, self._name, spelling)
+            if isinstance(body, ChatRequest)
+            else CompletionAnswer(body, order, self._name, spelling)
+        )
+        self._worker.submit(order.generations, deliver)
+        try:
+            deltas = answer.opening()
+            if body.stream:
+                yield [chunk for delta in deltas for chunk in answer.chunks(delta)]
+            while not answer.done:
+                if isinstance(piece := await pieces.get(), ApiError):
+                    raise piece
+                if (delta := answer.take(piece)) and body.stream:
+                    yield answer.chunks(delta)
+                elif delta:
+                    deltas.append(delta)
+            if not body.stream:
+                yield [answer.whole(deltas)]
+        finally:
+            self._worker.cancel(order.generations)
+
+    async def healthy(self) -> bool:
+        return self._worker.alive
+
+    async def metrics(self) -> Iterable[Metric]:
+        return list(self._worker.metrics.registry.collect())
+
+    def close(self) -> None:
+        self._worker.stop()

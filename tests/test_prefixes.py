@@ -1,0 +1,117 @@
+"""Prefix reuse and scheduling, on the engine itself."""
+
+import io
+import random
+import re
+
+import pytest
+from command import call
+from guessers import RandomTrees
+
+from draftwood import Method, SamplingParams
+from draftwood.drafters.lookup import LookupDrafter
+from draftwood.methods import parse_method
+
+TEXT = random.Random(0).choices(range(256), k=400)
+PARAMS = SamplingParams(max_tokens=12, temperature=1, seed=0, ignore_eos=True, logprobs=2)
+
+
+def reusing(llm, kept=8):
+    llm._runner.engine.reuse_prefixes(kept)
+    return llm
+
+
+class Recording(Method):
+    def __init__(self):
+        self.inner, self.trees = parse_method("dominotree:budget=6"), []
+
+    def build(self, round):
+        trees = self.inner.build(round)
+        self.trees += [(tree.paths(), tree.logprobs) for tree in trees]
+        return trees
+
+
+@pytest.mark.parametrize("drafter", ["domino", "eagle3", "similar", "lookup"])
+def test_reuse_changes_neither_the_text_nor_the_drafts(make, every_drafter, drafter):
+    methods = Recording(), Recording()
+    cold, warm = make(every_drafter[drafter], methods[0]), reusing(make(every_drafter[drafter], methods[1]))
+    [first] = warm.generate(TEXT[:100], PARAMS)
+    assert [first] == cold.generate(TEXT[:100], PARAMS)
+    turns = [
+        (TEXT[:100] + first.token_ids + [1, 2], 111),
+        (TEXT[:100], 99),
+        (TEXT[:65] + [0] * 9, 64),
+        (TEXT[:9], 8),
+        ([1, 2], 0),
+    ]
+    for prompt, reused in turns:
+        [output] = warm.generate(prompt, PARAMS)
+        assert ([output], output.stats.reused_tokens) == (cold.generate(prompt, PARAMS), reused)
+    assert methods[0].trees == methods[1].trees
+
+
+def test_the_drafter_too_reads_only_what_is_new(make, similar, monkeypatch):
+    llm = reusing(make(similar, "chain:depth=1"))
+    llm.generate(TEXT[:300], PARAMS)
+    rows, model = [], llm._loaded.drafter._model
+    monkeypatch.setattr(
+        llm._loaded.drafter, "_model", lambda span, cache: rows.append(len(span.tokens)) or model(span, cache)
+    )
+    llm.generate(TEXT[:310], PARAMS)
+    assert rows[0] == 12
+
+
+def test_a_drafter_that_cannot_fork_gets_whole_prompts(plain, make):
+    class Tapping(LookupDrafter):
+        taps = (1,)
+
+    outputs = reusing(make(Tapping())).generate([TEXT[:50]] * 2, PARAMS)
+    assert outputs == plain.generate([TEXT[:50]] * 2, PARAMS)
+    assert [each.stats.reused_tokens for each in outputs] == [0, 0]
+
+
+def test_choices_of_one_prompt_read_it_once(make):
+    outputs = reusing(make("lookup")).generate([TEXT] * 4, PARAMS)
+    assert all(each.stats.reused_tokens > len(TEXT) - 33 for each in outputs[1:])
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("drafter", ["domino", "eagle3", "similar"])
+def test_tight_caches_wait_preempt_and_leak_nothing(plain, make, every_drafter, drafter, seed, monkeypatch):
+    monkeypatch.setattr("draftwood.llm.loaded.cache_pages", lambda *_, **__: 8)
+    monkeypatch.setattr("draftwood.drafters.scratch.cache_pages", lambda *_, **__: 4 + 3 * seed)
+    draw, llm = random.Random(seed), reusing(make(every_drafter[drafter], RandomTrees(seed)), kept=3)
+    prompts = [
+        TEXT[: draw.choice([1, 20, 33, 70, 170])] + draw.choices(range(3), k=draw.randrange(9)) for _ in range(16)
+    ]
+    params = [SamplingParams(max_tokens=draw.choice([1, 5, 75]), temperature=1, seed=index) for index in range(16)]
+    outputs, scheduler = llm.generate(prompts, params), llm._runner.engine.scheduler
+    assert outputs == plain.generate(prompts, params)
+    assert sum(each.stats.reused_tokens for each in outputs) > 0
+    assert llm._loaded.cache.pool.used == scheduler.prefixes.pages
+    while scheduler.prefixes.reclaim():
+        pass
+    assert llm._loaded.cache.pool.used == llm._loaded.drafter.cache.pool.used == 0
+
+
+def test_a_long_prompt_stalls_nobody(make):
+    loaded, engine = (llm := make("lookup", "plain"))._loaded, llm._runner.engine
+    running, long, short = (
+        loaded.generation(prompt, SamplingParams(ignore_eos=True)).request for prompt in ([1], TEXT, [2] * 9)
+    )
+    engine.add(running)
+    engine.step()
+    engine.add(long)
+    engine.add(short)
+    steps = []
+    while not long.decoding:
+        steps.append(engine.step())
+    assert running.stats.tokens == len(steps) + 1 == short.stats.tokens + 1
+    assert max(sum(rows for _, rows in step.plan.prefilling) for step in steps) == 28
+
+
+def test_chat_reuses_the_conversation(target, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("A first question\nAnother\n"))
+    _, _, err = call(capsys, "chat", target, "--method", "chain", "--max-tokens", 5, "--device", "cpu")
+    [reused] = re.findall(r"(\d+) of \d+ prompt tokens reused", err)
+    assert int(reused) > len("A first question")

@@ -1,0 +1,115 @@
+"""Tool calls: reading them, and both dialects through the server."""
+
+import json
+
+import jsonschema
+import pytest
+import tiny
+from serving import serve
+
+from draftwood.server.grammar import TriggeredGrammar, Vocabulary
+from draftwood.server.tools import OPEN, CallReader
+
+QWEN_STYLE = (
+    "{% if tools %}<|start|>system\n{% for tool in tools %}{{ tool | tojson }}{% endfor %}"
+    "Use <tool_call> tags.<|end|>{% endif %}"
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function.arguments.unit }}</tool_call>"
+    "{% endfor %}<|end|>{% endfor %}<|start|>assistant\n"
+)
+PARAMETERS = {
+    "type": "object",
+    "$defs": {"unit": {"enum": ["celsius", "kelvin"]}},
+    "properties": {"unit": {"$ref": "#/$defs/unit"}, "city": {"type": "string", "maxLength": 12}},
+    "required": ["unit", "city"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "get_time", "description": "The time now."}},
+    {
+        "type": "function",
+        "function": {"name": "get_weather", "description": "The weather in a city.", "parameters": PARAMETERS},
+    },
+]
+CALL = '{"name": "f", "arguments": {"text": "é \\"</tool_call>"}}'
+READ = ("f", '{"text": "é \\"</tool_call>"}')
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        (
+            f"Let me see.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>\n{CALL}\n</tool_call>\n",
+            "Let me see.",
+            [READ] * 2,
+        ),
+        (f'<tool_call>[{CALL}, {{"name": "g"}}]</tool_call>', "", [READ, ("g", "{}")]),
+        (f"<tool_call>{CALL}", "", [READ]),
+        ("a < b <tool <tool_call \n", None, []),
+        ("So <tool_call>{not json}</tool_call> there", None, []),
+        ('<tool_call>{"name": "f", "argu', None, []),
+        ("<tool_call>[]</tool_call>", None, []),
+    ],
+)
+def test_calls_are_read_alike_wherever_pieces_end(text, content, calls):
+    for size in (1, 2, 3, 7, len(text)):
+        reader = CallReader(opened=False, parallel=True)
+        parts = [reader.read(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
+        assert "".join(each for each, _ in parts) == (text if content is None else content)
+        assert [tuple(call["function"].values()) for _, each in parts for call in each] == calls
+
+
+def test_one_call_only_if_asked():
+    assert (
+        len(CallReader(opened=True, parallel=False).read(f"[{CALL}, {CALL}]</tool_call><tool_call>{CALL}", True)[1])
+        == 1
+    )
+
+
+def test_a_strict_tool_constrains_only_its_calls(plain):
+    vocabulary = Vocabulary(plain._loaded.source)
+    grammar = TriggeredGrammar(vocabulary.compile({"enum": [[1]]}, "tools", leading_space=True), OPEN, vocabulary)
+    constrained = []
+    for token in plain._loaded.tokenizer.encode(f"a{OPEN}\n[1]b{OPEN}[", 99):
+        constrained.append((allowed := grammar.allowed()) is not None)
+        assert allowed is None or (allowed[token] and allowed.sum() < 9)
+        grammar.advance(token)
+    assert constrained == [False] * 12 + [True] * 4 + [False] * 12 + [True]
+
+
+@pytest.fixture(scope="module", params=["qwen", "smollm"])
+def server(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "qwen":
+        model = tiny.write_model(folder / "model", max_position_embeddings=2048)
+        (model / "chat_template.jinja").write_text(QWEN_STYLE)
+    else:
+        model = request.getfixturevalue("smollm")
+    with serve(folder, model, "--method", "chain") as server:
+        yield server
+
+
+def test_a_call_its_stream_and_the_turn_after(server):
+    question = [{"role": "user", "content": "How warm is it in Oslo?"}]
+    options = {
+        "tools": TOOLS,
+        "tool_choice": {"type": "function", "function": {"name": "get_weather"}},
+        "max_tokens": 600,
+    }
+    answer = server.chat(question, **options)
+    [choice] = answer.choices
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "get_weather")
+    jsonschema.validate(json.loads(call.function.arguments), PARAMETERS)
+
+    with server.client.chat.completions.stream(model="tiny", messages=question, **options) as stream:
+        [streamed] = stream.get_final_completion().choices[0].message.tool_calls
+    assert (streamed.function.name, streamed.function.arguments) == (call.function.name, call.function.arguments)
+
+    history = [*question, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "12 degrees"}]
+    after = server.chat(history, tools=TOOLS, max_tokens=4)
+    assert after.usage.prompt_tokens > answer.usage.prompt_tokens + 15
+    required = server.chat(question, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, max_tokens=600)
+    assert [each.function.name[:4] for each in required.choices[0].message.tool_calls] == ["get_"]
+    unarmed = [server.chat(question, max_tokens=4, **extra) for extra in ({}, {"tools": TOOLS, "tool_choice": "none"})]
+    assert unarmed[0].choices == unarmed[1].choices

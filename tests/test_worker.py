@@ -1,0 +1,102 @@
+"""The engine's thread, where a test can plant faults and count rounds."""
+
+import json
+import queue
+import threading
+from contextlib import contextmanager
+
+import pytest
+from guessers import Oracle
+
+from draftwood import DraftwoodError, SamplingParams
+from draftwood.drafters.lookup import LookupDrafter
+from draftwood.server.errors import ApiError
+from draftwood.server.grammar import Vocabulary
+from draftwood.server.worker import Worker
+
+PARAMS = SamplingParams(max_tokens=40, ignore_eos=True)
+
+
+@contextmanager
+def working(llm):
+    worker = Worker(llm._runner.engine, max_queue=9)
+    try:
+        yield worker
+    finally:
+        worker.stop()
+    assert llm._loaded.cache.pool.used == 0
+
+
+def outcomes(llm, generations):
+    with working(llm) as worker:
+        pieces, results = queue.Queue(), [[] for _ in generations]
+        worker.submit(generations, pieces.put)
+        errors, ended = [], 0
+        while ended < len(generations):
+            if isinstance(piece := pieces.get(timeout=60), ApiError):
+                errors.append(piece)
+            else:
+                results[piece.choice] += piece.tokens
+            ended += isinstance(piece, ApiError) or piece.finish_reason is not None
+    return results, errors
+
+
+def test_a_request_that_breaks_the_drafter_touches_no_other(plain, make, caplog):
+    class Allergic(LookupDrafter):
+        def begin(self, requests, query):
+            if any(request.tokens[0] == 13 and len(request.tokens) > 5 for request in requests):
+                raise KeyError("a " + "private prompt")
+            return super().begin(requests, query)
+
+    llm, prompts = make(Allergic()), [[12], [13], [14]]
+    results, errors = outcomes(llm, [llm._loaded.generation(prompt, PARAMS) for prompt in prompts])
+    assert results[::2] == [each.token_ids for each in plain.generate(prompts[::2], PARAMS)]
+    assert [each.status for each in errors] == [500]
+    assert ("KeyError" in caplog.text, "a private prompt" in caplog.text) == (True, False)
+    assert llm._runner.engine.scheduler.max_batch == 32
+
+
+def test_a_grammar_that_gives_up_restarts_nobody(plain, make, similar):
+    class GivesUp:
+        def allowed(self):
+            raise DraftwoodError("Too complex.")
+
+    llm = make(similar)
+    results, errors = outcomes(llm, [llm._loaded.generation([1], PARAMS, 0, each) for each in (None, GivesUp())])
+    assert results[0] == plain.generate([1], PARAMS)[0].token_ids
+    assert (errors, llm._runner.engine.scheduler.preemptions) == ([ApiError(400, "Too complex.")], 0)
+
+
+def test_a_cancelled_request_runs_no_further_round(make, similar):
+    llm, pieces, seen = make(similar), [], threading.Event()
+    generation = llm._loaded.generation([1], SamplingParams(ignore_eos=True))
+    with working(llm) as worker:
+
+        def deliver(piece):
+            pieces.append(piece)
+            if len(pieces) == 3:
+                worker.cancel([generation])
+                seen.set()
+
+        worker.submit([generation], deliver)
+        assert seen.wait(60)
+    assert (len(pieces), generation.request.stats.rounds, generation.request.finish_reason) == (3, 2, "abort")
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_grammar_holds_on_side_branches_behind_illegal_guesses(plain, make, temperature):
+    schema = {"type": "array", "items": {"enum": ["red", "green", 7]}, "minItems": 5, "maxItems": 5}
+    grammar, params = (
+        Vocabulary(plain._loaded.source).compile(schema, "schema"),
+        SamplingParams(temperature=temperature, seed=0),
+    )
+
+    def run(llm):
+        return llm._runner.run([llm._loaded.generation([1], params, 0, grammar.copy())])[0]
+
+    expected, [illegal] = run(plain), plain._loaded.tokenizer.encode("!", 9)
+    output = run(
+        make(Oracle([[1, *expected.token_ids]], lambda *_: 1, decoy=illegal, confidence=0.5), "ddtree:budget=40")
+    )
+    assert output == expected
+    assert (len(json.loads(output.text)), output.finish_reason, output.stats.tokens_per_round > 2) == (5, "stop", True)
