@@ -21,6 +21,8 @@ FILES = {
     ),
     "table.csv": 'id,Prompt\n1,"Café, please"\n,\n2,"Say ""hi"""\n',
     "titled.csv": 'My prompts\n\nprompt;id\nCafé, please;1\n"Say ""hi""";2',
+    "quoted.csv": '"Source, year",prompt,id\nx,"Café, please",1\ny,"Say ""hi""",2',
+    "column.tsv": 'prompt\nCafé, please\nSay "hi"',
     "lines.txt": 'Café, please\n\nSay "hi"\n',
 }
 
@@ -108,4 +110,5 @@ def test_speedup_is_a_ratio_of_totals():
 
     _, ours = summarize([trial("plain", 10, 10), trial("x", 10, 2), trial("plain", 30, 30), trial("x", 30, 18)])
     assert (ours.speedup, ours.tokens_per_round) == (2, 4)
-    assert ours.interval == pytest.approx((30 / 18, 5))
+    # Leaving out one trial gives 5 or 30 / 18, so the log's standard error is log(3) / 2. t is 12.706.
+    assert ours.interval == pytest.approx((2 / 3**6.3531, 2 * 3**6.3531), rel=1e-3)

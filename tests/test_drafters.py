@@ -1,5 +1,7 @@
 """Draft networks: every public layout, their state after side branches, and wrong checkpoints."""
 
+import shutil
+
 import drafts
 import numpy as np
 import pytest
@@ -145,6 +147,15 @@ def top(**changes):
 def test_a_wrong_checkpoint_is_named_at_load(make, tmp_path, layout, edit, message):
     with pytest.raises(DraftwoodError, match=message):
         make(drafts.write_drafter(tmp_path, layout, edit))
+
+
+def test_a_speculator_names_the_size_that_it_was_made_for(make, target, tmp_path):
+    folder = drafts.write_drafter(
+        tmp_path / "drafter", "speculators", top(speculators_config={"verifier": {"name_or_path": "Qwen/Qwen3-14B"}})
+    )
+    assert make(folder, model=shutil.copytree(target, tmp_path / "my-14b-tune")).draft(TOKENS).paths()
+    with pytest.raises(DraftwoodError, match="another model: its config names Qwen/Qwen3-14B"):
+        make(folder, model=shutil.copytree(target, tmp_path / "Qwen3-32B"))
 
 
 def test_a_drafter_is_no_target(networks):

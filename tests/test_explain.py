@@ -30,13 +30,14 @@ class Page(HTMLParser):
         self.texts[self.inside] = self.texts.get(self.inside, "") + data
 
 
-@pytest.mark.parametrize("method", ["ddtree:budget=6", "plain"])
+@pytest.mark.parametrize("method", ["ddtree:budget=6", "chain:depth=24", "plain"])
 def test_the_terminal_and_the_page_agree_with_the_run(make, target, similar, costs, capsys, tmp_path, method):
     options = ["--drafter", similar, "--method", method, "--costs", costs, "--max-tokens", 30, "--device", "cpu"]
     status, out, _ = call(capsys, "explain", target, MARKUP, "--raw", "--html", tmp_path / "page.html", *options)
     [output] = make(similar, method).generate(MARKUP, SamplingParams(max_tokens=30))
     stats, page = output.stats, Page((tmp_path / "page.html").read_bytes().decode())
     assert (status, out.count("\nRound "), len(re.findall(r"\d accepted\n", out))) == (0, stats.rounds, stats.accepted)
+    assert out.count("── ") == stats.drafted
     assert all(character.isprintable() for character in out.replace("\n", ""))
     assert (page.texts["prompt"], page.texts["answer"]) == (MARKUP, output.text)
     assert (page.tags["rect"], page.tags["circle"]) == (stats.rounds + stats.drafted, stats.rounds)

@@ -94,6 +94,22 @@ def test_tight_caches_wait_preempt_and_leak_nothing(plain, make, every_drafter, 
     assert llm._loaded.cache.pool.used == llm._loaded.drafter.cache.pool.used == 0
 
 
+@pytest.mark.parametrize("drafter", ["domino", "eagle3"])
+def test_a_preempted_request_resumes_from_its_twin(plain, make, every_drafter, drafter, monkeypatch):
+    monkeypatch.setattr("draftwood.llm.loaded.cache_pages", lambda *_, **__: 5)
+    llm, params = reusing(make(every_drafter[drafter])), SamplingParams(max_tokens=130, ignore_eos=True)
+    assert llm.generate([[1, 2]] * 2, params) == plain.generate([[1, 2]] * 2, params)
+    assert llm._runner.engine.scheduler.preemptions > 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_drafter_that_is_catching_up_is_not_judged(make, target, monkeypatch):
+    llm = make(target, "auto", dtype="float32")
+    monkeypatch.setattr(llm._loaded.target.backend, "prefill_rows", 16)  # so that catching up takes many rounds
+    outputs = llm.generate([TEXT[:220], TEXT[-220:]], SamplingParams(max_tokens=200, ignore_eos=True))
+    assert all(output.stats.accepted > 130 for output in outputs)
+
+
 def test_a_long_prompt_stalls_nobody(make):
     loaded, engine = (llm := make("lookup", "plain"))._loaded, llm._runner.engine
     running, long, short = (

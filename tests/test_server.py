@@ -180,6 +180,12 @@ def test_json_mode_and_the_clients_own_parser(server):
     assert isinstance(json.loads(answer.choices[0].message.content), dict)
 
 
+def test_a_schema_that_is_not_strict_is_followed_as_far_as_can_be(server):
+    schema = {"type": "array", "items": {"type": "boolean"}, "uniqueItems": True, "minItems": 1, "maxItems": 1}
+    loose = {"type": "json_schema", "json_schema": {"name": "set", "schema": schema, "strict": False}}
+    assert json.loads(server.chat("Hello", response_format=loose).choices[0].message.content) in ([True], [False])
+
+
 def test_the_next_turn_pays_only_for_its_new_tokens(server, solo):
     first = [{"role": "user", "content": f"{SECRET}. " * 20}]
     answer = server.chat(first, max_tokens=9)
@@ -218,6 +224,10 @@ def test_a_disconnect_frees_the_slot_and_the_queue(solo, stream):
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "nicode"),
         ({"messages": [{"role": "user", "content": SECRET * 2000}]}, 400, "context_length_exceeded"),
         ({"messages": [{"role": "user", "content": SECRET * 500_000}]}, 400, "context_length_exceeded"),
+        ({"messages": [{}] * 10**6}, 400, "messages"),
+        ({"messages": [*HELLO, {"role": "assistant", "content": "a", "prefix": True}]}, 400, "messages.1.prefix"),
+        ({"messages": [*HELLO, {"role": "user"}]}, 400, "content is required"),
+        ({"logit_bias": dict.fromkeys(map(str, range(10_001)))}, 400, "limit of 10000"),
         ({"n": 129}, 400, "less than or equal to 128"),
         ({"temperature": SECRET}, 400, "temperature: Input should be a valid number"),
         ({"temperature": float("nan")}, 400, "finite"),
@@ -288,6 +298,10 @@ def test_schemathesis_finds_no_server_error(server, path):
                 case.body = {
                     key: value for key, value in case.body.items() if key not in ("model", "max_completion_tokens")
                 }
+                if len(statuses) % 2:  # one bad field hides the others, so half of the cases keep only a few
+                    kept = random.Random(len(statuses)).sample(sorted(case.body), min(3, len(case.body)))
+                    text = {"messages": HELLO} if "chat" in path else {"prompt": "Hello"}
+                    case.body = {key: case.body[key] for key in kept} | text
                 case.body["max_tokens"] = 3
             statuses.append(case.call(server.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=60).status_code)
             assert statuses[-1] < 500

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 from guessers import Oracle
 
-from draftwood import DraftwoodError, SamplingParams
+from draftwood import DraftwoodError, Method, SamplingParams
 from draftwood.drafters.lookup import LookupDrafter
 from draftwood.server.errors import ApiError
 from draftwood.server.grammar import Vocabulary
@@ -19,7 +19,7 @@ PARAMS = SamplingParams(max_tokens=40, ignore_eos=True)
 
 @contextmanager
 def working(llm):
-    worker = Worker(llm._runner.engine, max_queue=9)
+    worker = Worker(llm._runner.engine, capacity=9)
     try:
         yield worker
     finally:
@@ -53,7 +53,24 @@ def test_a_request_that_breaks_the_drafter_touches_no_other(plain, make, caplog)
     assert results[::2] == [each.token_ids for each in plain.generate(prompts[::2], PARAMS)]
     assert [each.status for each in errors] == [500]
     assert ("KeyError" in caplog.text, "a private prompt" in caplog.text) == (True, False)
-    assert llm._runner.engine.scheduler.max_batch == 32
+
+
+def test_after_one_failed_round_everyone_finishes_and_the_batch_forms_again(plain, make):
+    batches = []
+
+    class Hiccup(Method):
+        def build(self, round):
+            batches.append(round.batch)
+            return round.root_only()
+
+        def review(self, emitted):
+            if len(batches) == 2:  # the round in which the first request ends
+                raise OSError
+
+    llm, params = make("lookup", Hiccup()), [SamplingParams(max_tokens=3), PARAMS, PARAMS]
+    results, errors = outcomes(llm, [llm._loaded.generation([1], each) for each in params])
+    assert (results, errors) == ([each.token_ids for each in plain.generate([[1]] * 3, params)], [])
+    assert batches[:6] == [3, 3, 1, 1, 2, 2]
 
 
 def test_a_grammar_that_gives_up_restarts_nobody(plain, make, similar):

@@ -80,10 +80,12 @@ def _json_rows(text: str, path: Path) -> _Rows:
 
 
 def _csv_rows(text: str, path: Path) -> _Rows:
+    csv.field_size_limit(MAX_BYTES)
     lines = text.split("\n")
     for skipped, line in enumerate(lines[:20]):  # spreadsheets put titles and blank rows above the header
-        for delimiter in ",;\t|":
-            header = [name.strip(' "').lower() for name in line.split(delimiter)]
+        for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            header = [name.strip().lower() for name in cells]
             if "prompt" in header:
                 yield from _csv_records("\n".join(lines[skipped + 1 :]), header, delimiter, skipped + 1, path)
                 return
@@ -91,7 +93,6 @@ def _csv_rows(text: str, path: Path) -> _Rows:
 
 
 def _csv_records(body: str, header: list[str], delimiter: str, lines_above: int, path: Path) -> _Rows:
-    csv.field_size_limit(MAX_BYTES)
     reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
     where = f"line {lines_above + 1}"
     try:

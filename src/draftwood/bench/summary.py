@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import stdtrit
 
 from draftwood.bench.trials import BASELINE, Trial
+from draftwood.core.arrays import Floats
 from draftwood.engine.loop import STAGES
 
 FORMAT_VERSION = 1
-_RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ def summarize(trials: Sequence[Trial]) -> list[Figures]:
     return figures
 
 
+def _speedup(sums: Floats) -> Floats:
+    speedup: Floats = sums[..., 0] / sums[..., 1] / (sums[..., 2] / sums[..., 3])
+    return speedup
+
+
 def _figures(ours: list[Trial], plain: list[Trial], category: str | None) -> Figures:
     # [trials, 4]: our tokens and seconds, then the baseline's on the same prompts.
     pairs = np.array(
@@ -52,18 +58,19 @@ def _figures(ours: list[Trial], plain: list[Trial], category: str | None) -> Fig
         ]
     )
     totals = pairs.sum(axis=0)
-    interval = None
-    if len(pairs) > 1:
-        drawn = pairs[np.random.default_rng(0).integers(len(pairs), size=(_RESAMPLES, len(pairs)))].sum(axis=1)
-        low, high = np.quantile(drawn[:, 0] / drawn[:, 1] / (drawn[:, 2] / drawn[:, 3]), [0.025, 0.975])
-        interval = float(low), float(high)
+    speedup, interval = float(_speedup(totals)), None
+    if (count := len(pairs)) > 1:
+        # A jackknife with Student's t. A bootstrap of so few trials would be far too narrow.
+        error = np.sqrt(count - 1) * np.log(_speedup(totals - pairs)).std()
+        factor = float(np.exp(stdtrit(count - 1, 0.975) * error))
+        interval = speedup / factor, speedup * factor
     rounds, passes = sum(trial.rounds for trial in ours), sum(trial.passes for trial in ours)
     return Figures(
         method=ours[0].method,
         batch=ours[0].batch,
         category=category,
         tokens_per_second=float(totals[0] / totals[1]),
-        speedup=float(totals[0] / totals[1] / (totals[2] / totals[3])),
+        speedup=speedup,
         interval=interval,
         tokens_per_round=sum(trial.tokens for trial in ours) / rounds,
         rows_per_round=sum(trial.rows for trial in ours) / rounds,

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from draftwood.bench.replay import ReplayedRequest, ReplayEngine
 from draftwood.core.arrays import Floats
+from draftwood.core.errors import DraftwoodError
 from draftwood.core.pages import pages_for
 from draftwood.core.params import SamplingParams, with_defaults
 from draftwood.engine.loop import STAGES, Engine, Step
@@ -115,13 +116,15 @@ class Benchmark:
             self._recorded[index] = self._loaded.generation(case.tokens, self._params).request
             engine.add(self._recorded[index])
         while engine.busy:
-            engine.step()
+            engine.step().checked()
 
     def _race(self, lanes: list[_Lane], turn: int) -> None:
         """Always step the lane that is furthest behind. Lanes that the cache cannot hold wait for a later wave."""
         lanes = lanes[turn % len(lanes) :] + lanes[: turn % len(lanes)]
         pages = sum(pages_for(request.max_length) + 1 for request in lanes[0].requests)
         pool = self._loaded.cache.pool
+        if pages > pool.capacity and not self._simulated:
+            raise DraftwoodError("The key/value cache cannot hold a whole batch. Lower --batch or --max-tokens.")
         together = max(1, (pool.capacity - len(lanes[0].requests) * pages_for(_TREE_CELLS)) // pages)
         for start in range(0, len(lanes), together):
             wave = lanes[start : start + together]
@@ -130,4 +133,4 @@ class Benchmark:
                     lane.engine.add(request)
             while running := [lane for lane in wave if lane.engine.busy]:
                 lane = min(running, key=lambda each: each.trial.tokens)
-                lane.trial.add(lane.engine.step(prefill_first=True), self._simulated)
+                lane.trial.add(lane.engine.step(prefill_first=True).checked(), self._simulated)

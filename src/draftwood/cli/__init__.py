@@ -1,5 +1,6 @@
 """The `draftwood` command. Commands import the heavy layers only when they run."""
 
+import io
 import logging
 import os
 import sys
@@ -30,6 +31,8 @@ def main() -> None:
     log = logging.getLogger("draftwood")
     log.setLevel(logging.INFO)
     log.addHandler(logging.StreamHandler())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(_run(sys.argv[1:] or ["--help"]))
 
 
@@ -45,11 +48,12 @@ def _run(arguments: list[str]) -> int:
         return 1
     except DraftwoodError as error:
         say(f"error: {error}")
-    except MemoryError:
-        say("error: Out of memory. Free some, or use a smaller model or a shorter prompt.")
     except OSError as error:
         say(f"error: {error}.")
     except Exception as error:
+        if type(error).__name__.endswith("MemoryError"):  # PyTorch's too, which is not imported here
+            say("error: Out of memory. Free some, or use a smaller model, tree or prompt.")
+            return 1
         # Typer's usage errors have no public base class.
         if not hasattr(error, "format_message"):
             raise

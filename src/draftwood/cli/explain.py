@@ -72,7 +72,7 @@ def _print(console: Console, record: "RoundRecord") -> None:
     console.print(Text(f"\nRound {record.number}: {counts}", "bold"))
     tree = Tree(Text(_quoted(record.root.text)), guide_style="dim")
     _add_children(tree, record.root)
-    console.print(tree, width=max(console.width, 48 + 4 * max(node.depth for node in record.root.walk())), crop=False)
+    Console(width=max(console.width, 48 + 4 * max(node.depth for node in record.root.walk()))).print(tree)
 
 
 def _add_children(branch: Tree, node: "Node") -> None:

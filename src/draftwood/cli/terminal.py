@@ -23,12 +23,11 @@ def say(line: str) -> None:
 
 
 def write_answer(pieces: Iterable[str]) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
     try:
         for piece in pieces:
             if sys.stdout.isatty():
                 piece = "".join(character for character in piece if character >= " " or character in "\n\t")
-            print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)
+            print(piece, end="", flush=True)
     finally:
         print(flush=True)
 

@@ -10,6 +10,7 @@ from typer import Option, Typer
 from draftwood.bench.prompts import read_prompts
 from draftwood.cli import options
 from draftwood.cli.terminal import require_writable, say
+from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import checked_number
 
 _PROMPTS = Path(__file__).parents[1] / "train" / "prompts.txt"
@@ -42,6 +43,8 @@ def taps(
     """Fit the scorer that --method taps needs, for one model and drafter."""
     seconds = 60 * checked_number("--minutes", minutes, float, 0.001, 10**6)
     checked_number("--temperature", temperature, float, 0, 100)
+    if out and out == Path(drafter) and not out.is_dir():  # the new folder would hide the hub's drafter from then on
+        raise DraftwoodError(f"{drafter} is not a folder here. Give --out another name, or leave it out.")
     prompts = read_prompts(data or _PROMPTS)
     random.Random(seed).shuffle(prompts)
 

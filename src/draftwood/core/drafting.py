@@ -68,6 +68,8 @@ class Children:
     # Optional, for learned scorers. A node axis of length 1 stands for every node.
     entropy: Floats | None = None  # [requests, nodes], of the whole distribution
     hidden: Floats | None = None  # [requests, nodes, the drafter's hidden_size]: the row that proposed the children
+    # [requests, nodes]: where the drafter did not look, for lack of room or time. Those count as no wrong guess.
+    skipped: Bools | None = None
 
     @classmethod
     def empty(cls, requests: int, nodes: int, count: int) -> "Children":
@@ -126,7 +128,7 @@ class Round:
     other_rows: int = 0  # prefill rows that share the target pass
     draft_clock: float = 0.0  # seconds spent in the drafter
     draft_rows: list[int] = field(default_factory=list)  # rows of each drafter step so far
-    first_guesses: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # each root's best child
+    first_guesses: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # each root's best child, or -1
 
     def __post_init__(self) -> None:
         self.context = sum(len(request.tokens) - 1 for request in self.requests) / len(self.requests)
@@ -137,6 +139,8 @@ class Round:
         self.draft_clock += time.perf_counter() - started
         self.draft_rows.append(len(self.requests))
         self.first_guesses = children.tokens[:, 0, 0]
+        if children.skipped is not None:
+            self.first_guesses = np.where(children.skipped[:, 0], -1, self.first_guesses)
         return children
 
     def expand(self, level: Level, query: Query) -> Children:

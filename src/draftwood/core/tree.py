@@ -43,6 +43,8 @@ class Tree:
     def fault(self, root: int, vocab_size: int) -> str | None:
         """What is wrong with this tree, if anything. Only a wrong root could change the output."""
         arrays = (self.tokens, self.parents, self.depths)
+        if not all(isinstance(each, np.ndarray) for each in vars(self).values()):
+            return "its fields are not NumPy arrays"
         if any(each.shape != self.scores.shape or each.dtype.kind != "i" for each in arrays) or self.scores.ndim != 1:
             return "its tokens, parents and depths are not integer arrays of one length"
         if not len(self) or self.tokens[0] != root or self.parents[0] != -1 or self.depths[0] != 0:

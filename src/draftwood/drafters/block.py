@@ -8,7 +8,7 @@ import numpy as np
 from draftwood.core.arrays import Activations, Bools, Floats, Ints
 from draftwood.core.drafting import Children, DraftRequest, Level, Query
 from draftwood.core.span import Segment, Span
-from draftwood.drafters.scratch import CachingDrafter, chosen, chunks, row_numbers, scatter, spread
+from draftwood.drafters.scratch import CachingDrafter, all_skipped, chosen, chunks, row_numbers, scatter, spread
 from draftwood.models.block import BlockNetwork, block_shapes
 from draftwood.models.corrections import correction_shapes, load_correction
 from draftwood.models.decoder import Decoder
@@ -70,7 +70,7 @@ class BlockDrafter(CachingDrafter):
         roots = self.start_round(requests, extra_cells=config.block_size - 1)
         fitting = chosen(requests, roots)
         if not fitting:
-            return Children.empty(len(requests), 1, 1)
+            return all_skipped(roots)
         self._catch_up(fitting)
         masks = [config.mask_token] * (config.block_size - 1)
         blocks = [
@@ -87,7 +87,7 @@ class BlockDrafter(CachingDrafter):
 
     def expand(self, requests: Sequence[DraftRequest], level: Level, query: Query) -> Children:
         if self._block is None or level.depth >= self.block_depth or not level.live.any():
-            return Children.empty(len(requests), level.live.shape[1], 1)
+            return all_skipped(level.live)
         return self._children(self._block, level.depth, level.tokens, level.parents, level.live, query)
 
     def _catch_up(self, requests: Sequence[DraftRequest]) -> None:
@@ -132,6 +132,7 @@ class BlockDrafter(CachingDrafter):
             np.broadcast_to(base.logprobs[:, here, : query.top_k], shape),
             None if base.entropy is None else base.entropy[:, here],
             hidden,
+            ~live,
         )
 
     def _among_candidates(self, base: Children, depth: int, code: Floats, query: Query) -> Children:

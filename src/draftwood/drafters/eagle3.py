@@ -7,7 +7,7 @@ import numpy as np
 from draftwood.core.arrays import Activations, Bools
 from draftwood.core.drafting import Children, DraftRequest, Level, Query
 from draftwood.core.span import Segment, Span
-from draftwood.drafters.scratch import CachingDrafter, chosen, chunks, level_segments, row_numbers, scatter
+from draftwood.drafters.scratch import CachingDrafter, all_skipped, chosen, chunks, level_segments, row_numbers, scatter
 from draftwood.models.decoder import Decoder
 from draftwood.models.draft_config import Eagle3Config
 from draftwood.models.eagle3 import Eagle3Network, eagle3_shapes, target_ids
@@ -57,7 +57,7 @@ class Eagle3Drafter(CachingDrafter):
                     self._guess(*self._fuse(parts.pop()), span=Span.pack([segments.pop()]), cache=self.cache)
             last_rows.append(features[[len(features) - 1]])
         if not segments:
-            return Children.empty(len(requests), 1, 1)
+            return all_skipped(roots)
         children = self._children(self._fuse(self.backend.stack(parts))[0], segments, roots, query)
         for request, row in zip(chosen(requests, roots), last_rows, strict=True):
             request.state.cached, request.state.pending, request.state.last_feature = len(request.tokens) - 1, [], row
@@ -66,7 +66,7 @@ class Eagle3Drafter(CachingDrafter):
     def expand(self, requests: Sequence[DraftRequest], level: Level, query: Query) -> Children:
         segments, placed = level_segments(requests, level, level.tokens, self.cache.pool)
         if not segments:
-            return Children.empty(len(requests), level.live.shape[1], 1)
+            return all_skipped(placed)
         parents = self._output_rows[np.nonzero(placed)[0], level.parents[placed]]
         return self._children(self._outputs[parents], segments, placed, query)
 

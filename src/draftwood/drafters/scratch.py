@@ -1,7 +1,7 @@
 """Bookkeeping for drafters that are networks with a cache of their own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
 
@@ -48,8 +48,10 @@ class CachingDrafter(Drafter):
         if self.taps and forked.cached < cells:  # the features of the lost cells are gone
             self.close(forked)
             raise NotImplementedError
-        if self.taps and len(tokens) > cells:
-            forked.pending = [self.backend.stack(state.pending)[: len(tokens) - cells]]
+        for features in state.pending:  # shared, not copied
+            if cells < len(tokens):
+                forked.pending.append(features[: len(tokens) - cells])
+            cells += len(features)
         return forked
 
     def close(self, state: CachedSequence) -> None:
@@ -113,6 +115,12 @@ def spread(nodes: Bools, rows: Any, padding: float = 0) -> Any:
     return padded
 
 
+def all_skipped(nodes: Bools) -> Children:
+    return replace(Children.empty(nodes.shape[0], nodes.shape[1], 1), skipped=np.ones_like(nodes))
+
+
 def scatter(nodes: Bools, top: Top, hidden: Floats | None = None) -> Children:
     rows = None if hidden is None else spread(nodes, hidden)
-    return Children(spread(nodes, top.tokens), spread(nodes, top.logprobs, -np.inf), spread(nodes, top.entropy), rows)
+    return Children(
+        spread(nodes, top.tokens), spread(nodes, top.logprobs, -np.inf), spread(nodes, top.entropy), rows, ~nodes
+    )

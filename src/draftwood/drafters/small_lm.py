@@ -7,9 +7,11 @@ import numpy as np
 from draftwood.core.arrays import Bools
 from draftwood.core.drafting import Children, DraftRequest, Level, Query
 from draftwood.core.span import Segment, Span
-from draftwood.drafters.scratch import CachingDrafter, chosen, chunks, level_segments, scatter
+from draftwood.drafters.scratch import CachingDrafter, all_skipped, chosen, chunks, level_segments, scatter
 from draftwood.models.config import ModelConfig
 from draftwood.models.decoder import Decoder
+
+_SHORT_BACKLOG = 24  # tokens; more than a round usually adds
 
 
 class SmallLMDrafter(CachingDrafter):
@@ -25,19 +27,22 @@ class SmallLMDrafter(CachingDrafter):
     def begin(self, requests: Sequence[DraftRequest], query: Query) -> Children:
         # Committed tokens are read only now, in the root's own pass, so a paused drafter costs nothing.
         roots, segments = self.start_round(requests, extra_cells=0), []
-        catching_up = False
+        # In a batch, long backlogs are read over several rounds, so that the other requests do not stall.
+        chunk = self.backend.prefill_rows
+        budget = chunk if len(requests) > 1 else len(requests[0].tokens)
         for index in np.flatnonzero(roots).tolist():
             request, length = requests[index], len(requests[index].tokens)
-            *earlier, last = chunks(min(request.state.cached, length - 1), length, self.backend.prefill_rows)
-            # In a batch, a long backlog is read over several rounds, so that the others do not stall.
-            read = earlier if len(requests) == 1 else earlier[: not catching_up]
-            for cells in read:
+            start, end = min(request.state.cached, length - 1), length
+            if length - start > _SHORT_BACKLOG:
+                end = min(length, start + budget)
+                budget -= end - start
+            pieces = chunks(start, end, chunk)
+            roots[index] = end == length
+            if end == length:
+                segments.append(self._segment(request, pieces.pop(), wanted=1))
+            for cells in pieces:
                 self._model(Span.pack([self._segment(request, cells, wanted=0)]), self.cache)
-                request.state.cached, catching_up = cells.stop, True
-            if len(read) == len(earlier):
-                segments.append(self._segment(request, last, wanted=1))
-            else:
-                roots[index] = False
+                request.state.cached = cells.stop
         children = self._children(segments, roots, query)
         for request in chosen(requests, roots):
             request.state.cached = len(request.tokens)
@@ -52,7 +57,7 @@ class SmallLMDrafter(CachingDrafter):
 
     def _children(self, segments: list[Segment], nodes: Bools, query: Query) -> Children:
         if not segments:
-            return Children.empty(nodes.shape[0], nodes.shape[1], 1)
+            return all_skipped(nodes)
         backend, output = self.backend, self._model(Span.pack(segments), self.cache)
         top = backend.top_logprobs(output.logits, query.top_k, self._vocab_size)
         return scatter(nodes, top, backend.to_host(output.hidden) if query.hidden else None)

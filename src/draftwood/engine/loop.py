@@ -36,6 +36,13 @@ class Step:
     logits: list[Floats] = field(default_factory=list)  # the target's, one row per node
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
 
+    def checked(self) -> "Step":
+        """For callers to whom one request's failure is everyone's."""
+        for request in self.plan.requests:
+            if request.error:
+                raise request.error
+        return self
+
 
 class Engine:
     def __init__(
@@ -74,25 +81,15 @@ class Engine:
         self.scheduler.remove(request)
 
     def step(self, prefill_first: bool = False) -> Step:
-        started = time.perf_counter()
+        started, plan = time.perf_counter(), None
         try:
-            step = Step(self.scheduler.plan(prefill_first))
-            self._build_trees(step)
-            built = time.perf_counter()
-            output, logits = self._verify(step)
-            verified = time.perf_counter()
-            self._commit(step, output, logits)
+            plan = self.scheduler.plan(prefill_first)
+            return self._run(Step(plan), started)
         except BaseException:
+            self.interrupted = plan.requests if plan else list(islice(self.scheduler.waiting, 1))
             # Half of a round may have been applied. Those who still want their requests get a clean prefill.
-            self.interrupted = list(self.scheduler.running or islice(self.scheduler.waiting, 1))
             self.scheduler.restart_all()
             raise
-        ended, drafting = time.perf_counter(), step.round.draft_clock if step.round else 0.0
-        step.seconds = dict(
-            zip(STAGES, (drafting, built - started - drafting, verified - built, ended - verified), strict=True)
-        )
-        self._record(step, ended - started)
-        return step
 
     def draft(self, tokens: Sequence[int], max_depth: int) -> Tree:
         """The tree for the last of `tokens`, outside any request."""
@@ -120,6 +117,19 @@ class Engine:
             )
         finally:
             self.cache.pool.resize(pages, 0)
+
+    def _run(self, step: Step, started: float) -> Step:
+        self._build_trees(step)
+        built = time.perf_counter()
+        output, logits = self._verify(step)
+        verified = time.perf_counter()
+        self._commit(step, output, logits)
+        ended, drafting = time.perf_counter(), step.round.draft_clock if step.round else 0.0
+        step.seconds = dict(
+            zip(STAGES, (drafting, built - started - drafting, verified - built, ended - verified), strict=True)
+        )
+        self._record(step, ended - started)
+        return step
 
     def _build_trees(self, step: Step) -> None:
         requests, pool = step.plan.decoding, self.cache.pool

@@ -74,7 +74,8 @@ class Prefixes:
         """Give the request the longest prefix on offer, if there is one and the drafter can follow."""
         tokens = np.array(request.tokens)
         best = max([*self._kept, *map(Prefix.of, running)], key=lambda each: each.reusable(tokens), default=None)
-        if best is None or not (length := best.reusable(tokens)):
+        # A preempted request must read something again, or it would decode before its drafter had seen a feature.
+        if best is None or (length := min(best.reusable(tokens), len(tokens) - 1 - bool(request.stats.tokens))) <= 0:
             return False
         # It is out of the list meanwhile, so that the pools cannot reclaim it while it is being read.
         if kept := best in self._kept:

@@ -1,10 +1,11 @@
 """Who runs in the next pass. Requests are served in order of arrival; there are no tensors here."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from draftwood.core.drafting import Drafter
-from draftwood.core.pages import MAX_BATCH, PAGE_SIZE, PagePool
+from draftwood.core.pages import MAX_BATCH, PAGE_SIZE, PagePool, pages_for
 from draftwood.engine.prefixes import Prefixes
 from draftwood.engine.request import Request
 
@@ -16,21 +17,30 @@ class Plan:
     decoding: list[Request]
     prefilling: list[tuple[Request, int]]  # with the rows that each gets
 
+    @property
+    def requests(self) -> list[Request]:
+        return [*self.decoding, *(request for request, _ in self.prefilling)]
+
 
 class Scheduler:
     def __init__(self, pool: PagePool, drafter: Drafter, prefill_rows: int, max_batch: int = MAX_BATCH) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first; each has pages for all of its tokens
         self.prefixes: Prefixes | None = None
-        self.max_batch, self.preemptions = max_batch, 0
+        self.preemptions, self._max_batch = 0, max_batch
+        self._suspects: dict[Request, int] = {}  # each runs alone until it has this many tokens
         self._pool, self._drafter, self._prefill_rows = pool, drafter, prefill_rows
 
     def plan(self, prefill_first: bool = False) -> Plan:
         """With `prefill_first`, nobody decodes until every prompt is read."""
         self._make_room()
         self._admit()
-        reading = [request for request in self.running if not request.decoding]
-        decoding = [] if prefill_first and reading else [request for request in self.running if request.decoding]
+        self._suspects = {
+            each: end for each, end in self._suspects.items() if len(each.tokens) < end and not each.finish_reason
+        }
+        chosen = [request for request in self.running if request in self._suspects][:1] or self.running
+        reading = [request for request in chosen if not request.decoding]
+        decoding = [] if prefill_first and reading else [request for request in chosen if request.decoding]
         prefilling, rows = [], self._prefill_rows // (_SHARED_PREFILL if decoding else 1)
         # Short prompts go first, but the oldest always gets half, so that neither kind starves the other.
         wanted = {request: len(request.tokens) - request.cached for request in reading}
@@ -54,6 +64,10 @@ class Scheduler:
         elif request in self.waiting:
             self.waiting.remove(request)
 
+    def isolate(self, requests: Iterable[Request]) -> None:
+        """Have each of these read its text and take one round alone, so that a failure points at one."""
+        self._suspects |= {request: len(request.tokens) + 2 for request in requests}
+
     def restart_all(self) -> None:
         while self.running:
             self._preempt_youngest()
@@ -68,6 +82,10 @@ class Scheduler:
 
     def _fits(self, request: Request, spare: int = 0) -> bool:
         cells = len(request.tokens) + spare
+        if self.prefixes and spare:  # give up no prefix for a newcomer that would not fit even then
+            held = {page for each in (request, *self.running) for page in each.pages}
+            if len(held) + pages_for(cells) - len(request.pages) > self._pool.capacity:
+                return False
         return self._pool.room(request.pages, cells) == cells
 
     def _make_room(self) -> None:
@@ -79,7 +97,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         held_back = 0  # each has its place in the batch saved
-        while held_back < len(self.waiting) and len(self.running) + held_back < self.max_batch:
+        while held_back < len(self.waiting) and len(self.running) + held_back < self._max_batch:
             request = self.waiting[held_back]
             if self.prefixes and self.prefixes.coming(request, self.running):
                 held_back += 1

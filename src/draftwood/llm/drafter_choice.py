@@ -52,7 +52,7 @@ class DrafterChoice:
         elif choice != "lookup":
             try:
                 checkpoint = Checkpoint(choice)
-                config = parse_drafter(checkpoint, target.config)
+                config = parse_drafter(checkpoint, target.config, target.checkpoint.name)
                 if isinstance(config, ModelConfig):
                     target.tokenizer.require_same_as(checkpoint)
                 self._stored = checkpoint, config
@@ -74,6 +74,7 @@ class DrafterChoice:
                 return SmallLMDrafter(Decoder(checkpoint, config, target.backend, quantize), target.config)
             except DraftwoodError as error:
                 self._fall_back(error)
+        self._ready.taps = tuple(self._ready.taps)
         if not all(isinstance(tap, int) and 0 <= tap <= target.config.layers for tap in self._ready.taps):
             raise DraftwoodError(
                 f"The drafter {self._ready.name} taps {self._ready.taps}. Use layers from 0 to {target.config.layers}."
@@ -89,9 +90,10 @@ class DrafterChoice:
 
 def _plugin(spec: str) -> Drafter:
     place, _, name = spec.rpartition(SEPARATOR)
+    make = load_plugin(place, name, Drafter)  # type: ignore[type-abstract]
     try:
-        drafter = load_plugin(place, name, Drafter)()  # type: ignore[type-abstract]
-    except TypeError as error:
-        raise DraftwoodError(f"Cannot make {spec}: {brief(error)}. Give its arguments defaults.") from error
+        drafter = make()
+    except (TypeError, ValueError) as error:
+        raise DraftwoodError(f"Cannot make {spec}: {brief(error)}. It is called with no arguments.") from error
     drafter.name = spec
     return drafter

@@ -124,7 +124,8 @@ class Auto(Method):
     def _log_chances(self, children: Children, live: Bools, temperatures: Floats) -> Floats:
         confidence = sharpened(children, temperatures)
         bins = self._calibration.bins(confidence, temperatures > 0)
-        self._proposals.append(_Proposal(children.tokens, confidence, bins, live))
+        expanded = live if children.skipped is None else live & ~children.skipped
+        self._proposals.append(_Proposal(children.tokens, confidence, bins, expanded))
         with np.errstate(divide="ignore"):
             return np.log(self._calibration.chances(confidence, bins))
 

@@ -42,6 +42,9 @@ class CaDDTree(Method):
     depth: int | None = setting(None, 1, MAX_DEPTH)
     _fitted: tuple[Curve, Curve] | None = field(default=None, init=False, repr=False)
 
+    def __post_init__(self) -> None:
+        convex_fit(Curve.constant(1))  # so that no round pays for the import
+
     def build(self, round: Round) -> list[Tree]:
         if self._fitted is None or self._fitted[0] is not round.table.verify:
             self._fitted = round.table.verify, convex_fit(round.table.verify)

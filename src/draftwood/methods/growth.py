@@ -42,10 +42,9 @@ class Growth:
 
     def __init__(self, round: Round, query: Query, depth: int | None = None) -> None:
         self._round, self._query = round, query
-        self.depth = round.depth(depth)
-        limits = [min(self.depth, request.max_depth) for request in round.requests]
+        limits = [min(round.depth(depth), request.max_depth) for request in round.requests]
         self._depth_limits, self._least_limit = np.array(limits)[:, None], min(limits)
-        self.max_depth = max(limits)  # less than `depth` when every request is about to end
+        self.max_depth = max(limits)  # less when every request is about to end
         self.levels: list[Nodes] = []
         self._rows = np.arange(len(round.requests))[:, None]
         # The frontier: the nodes that the next `deepen` expands. It starts as the roots.

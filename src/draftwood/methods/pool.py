@@ -43,7 +43,7 @@ def like_scores(growth: Growth, values: Floats) -> Floats:
     return padded.T
 
 
-def gather_pool(roots: Ints, growth: Growth, proposals: Sequence[Children], hidden_size: int) -> Pool:
+def gather_pool(roots: Ints, growth: Growth, proposals: Sequence[Children], hidden_size: int, deepest: int) -> Pool:
     """`proposals` has the children that each level of `growth` was chosen from."""
     batch, levels = len(roots), growth.levels
     present = (growth.scores > -np.inf).T
@@ -71,13 +71,13 @@ def gather_pool(roots: Ints, growth: Growth, proposals: Sequence[Children], hidd
     scalars = np.zeros((batch + len(depths), SCALARS), np.float32)
     paths = np.concatenate([np.zeros(batch), growth.scores[owners, columns]])
     scalars[batch:, 0], scalars[batch:, 1:4] = paths[batch:] - paths[parents], summaries[owners, sources]
-    scalars[batch:, 4], scalars[:, 5], scalars[batch:, 6] = depths / growth.depth, paths, paths[batch:] / depths
+    scalars[batch:, 4], scalars[:, 5], scalars[batch:, 6] = depths / deepest, paths, paths[batch:] / depths
     return Pool(
         tokens=np.concatenate([roots, of_nodes([level.tokens for level in levels])]),
         parents=np.concatenate([np.arange(batch), parents]),
         depths=np.concatenate([0 * roots, depths]),
         scalars=scalars,
-        hidden=hidden.reshape(batch * sum(counts), hidden_size),
+        hidden=hidden.reshape(batch * sum(counts), hidden_size).astype(np.float32, copy=False),
         proposers=np.concatenate([0 * roots, owners * sum(counts) + sources]),
     )
 

@@ -32,8 +32,8 @@ def configure(method: type[Method], name: str, text: str) -> Method:
         values[key] = _convert(f"{name}'s {key}", value, (get_args(hint) or [hint])[0], known[key].metadata)
     try:
         return method(**values)
-    except TypeError as error:
-        raise DraftwoodError(f"Cannot make {name}: {brief(error)}. Give that setting, or a default.") from error
+    except (TypeError, ValueError) as error:
+        raise DraftwoodError(f"Cannot make {name}: {brief(error)}. Check its settings.") from error
 
 
 def _convert(name: str, text: str, kind: type, limits: Any) -> object:

@@ -41,4 +41,4 @@ class Taps(Method):
         while (room := self.pool - growth.scores.shape[1]) > 0 and growth.deepen(min(self.beam, room), note):
             pass
         roots = np.array([request.tokens[-1] for request in round.requests])
-        return growth, gather_pool(roots, growth, proposals, round.drafter.hidden_size)
+        return growth, gather_pool(roots, growth, proposals, round.drafter.hidden_size, round.depth())

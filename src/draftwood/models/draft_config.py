@@ -1,5 +1,6 @@
 """The configs of the public draft networks, recognised and translated once."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -58,7 +59,9 @@ def is_draft_network(raw: Mapping[str, Any]) -> bool:
     return is_block_drafter(raw) or "speculators_model_type" in raw or "draft_vocab_size" in raw
 
 
-def parse_drafter(checkpoint: Checkpoint, target: ModelConfig) -> BlockConfig | Eagle3Config | ModelConfig:
+def parse_drafter(
+    checkpoint: Checkpoint, target: ModelConfig, target_name: str
+) -> BlockConfig | Eagle3Config | ModelConfig:
     """The last is a small language model. A draft network is checked against the target's sizes."""
     raw, name = checkpoint.config, checkpoint.name
     if is_block_drafter(raw):
@@ -70,11 +73,21 @@ def parse_drafter(checkpoint: Checkpoint, target: ModelConfig) -> BlockConfig | 
             if not isinstance(raw.get("transformer_layer_config"), dict):
                 raise DraftwoodError("it has no transformer_layer_config")
         layer = ModelConfig.parse({"num_hidden_layers": 1} | raw["transformer_layer_config"], name)
+        _require_verifier(_Settings(name, raw, raw.get("speculators_config")), target_name)
         return _eagle3(_Settings(name, raw), layer, target, flat=False)
     config = ModelConfig.parse(raw, name)
     if "draft_vocab_size" in raw or (config.layers == 1 and _has_eagle3_tensors(checkpoint)):
         return _eagle3(_Settings(name, raw, raw.get("eagle_config")), replace(config, qk_norm=False), target, flat=True)
     return config
+
+
+def _require_verifier(settings: "_Settings", target_name: str) -> None:
+    """Two sizes of one family can have the same width. Only the names' sizes are compared, so fine-tunes pass."""
+    verifier = settings.values.get("verifier")
+    made_for = str(verifier.get("name_or_path")) if isinstance(verifier, dict) else ""
+    its, ours = (set(re.findall(r"[-_]([\d.]+)b(?![a-z\d])", name.lower())) for name in (made_for, target_name))
+    if its and ours and not its & ours:
+        raise settings.other_target(f"its config names {made_for}")
 
 
 def _has_eagle3_tensors(checkpoint: Checkpoint) -> bool:

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from draftwood.server.answers import Json
-from draftwood.server.errors import ApiError, unsupported
+from draftwood.server.errors import ApiError, no_engine, unsupported
 from draftwood.server.guard import Guard
 from draftwood.server.replies import Reply, error_response
 from draftwood.server.schema import ChatRequest, CompletionRequest
@@ -64,7 +64,7 @@ def create_app(service: Service, name: str, api_key: str | None) -> ASGIApp:
     @app.get("/health")
     async def health() -> Json:
         if not await service.healthy():
-            raise ApiError(503, "No engine is running.")
+            raise no_engine()
         return {"status": "ok"}
 
     @app.get("/metrics")

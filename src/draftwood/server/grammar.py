@@ -88,12 +88,14 @@ class Vocabulary:
     def tokenize(self, text: bytes) -> list[int]:
         return list(self._tokenizer.tokenize_bytes(text))
 
-    def compile(self, schema: Mapping[str, Any], param: str, leading_space: bool = False) -> Grammar:
+    def compile(
+        self, schema: Mapping[str, Any], param: str, strict: bool = True, leading_space: bool = False
+    ) -> Grammar:
         if self._tokenizer is None:
             raise unsupported(param, "This model's tokenizer allows no grammars.")
         if len(text := json.dumps(schema)) > limits.SCHEMA_BYTES:
             raise ApiError(400, f"The schema in {param} is over the limit of {limits.SCHEMA_BYTES} bytes.", param)
-        text = json.dumps({**schema, "x-guidance": {"whitespace_pattern": _WHITESPACE}})
+        text = json.dumps({**schema, "x-guidance": {"whitespace_pattern": _WHITESPACE, "lenient": not strict}})
         space = r"/[ \n]/? " if leading_space else ""
         matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(f"start: {space}%json {text}"), log_level=0)
         grammar = Grammar(matcher, self._size)

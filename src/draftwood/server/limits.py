@@ -3,6 +3,8 @@
 BODY_BYTES = 16 * 2**20
 BODY_SECONDS = 120
 JSON_DEPTH = 64
+MESSAGES = 10_000  # and the parts or calls of one
+BIASES = 10_000
 CHOICES = 128  # of one request: `n` times its prompts
 STOP_STRINGS = 64
 STOP_LENGTH = 1024

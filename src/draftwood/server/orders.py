@@ -14,7 +14,7 @@ from draftwood.llm.loaded import Loaded
 from draftwood.server import limits
 from draftwood.server.errors import ApiError, unsupported
 from draftwood.server.grammar import TriggeredGrammar, Vocabulary
-from draftwood.server.schema import ChatRequest, CompletionRequest, GenerationRequest, NamedTool
+from draftwood.server.schema import ChatRequest, CompletionRequest, GenerationRequest, JsonSchema, NamedTool
 from draftwood.server.tools import OPEN, CallReader, Dialect, template_message
 
 _TRANSLATED = ("logit_bias", "logprobs", "max_tokens")
@@ -101,8 +101,8 @@ class Orders:
             )
         if wanted.type == "text":
             return None
-        schema = wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"}
-        return self.vocabulary.compile(schema, "response_format").copy
+        given = wanted.json_schema or JsonSchema.model_validate({"schema": {"type": "object"}})
+        return self.vocabulary.compile(given.schema_, "response_format", given.strict).copy
 
     def _call_constraint(self, body: ChatRequest, dialect: Dialect, forced: bool) -> _MakeConstraint:
         functions = [tool.function for tool in body.tools]
@@ -110,10 +110,11 @@ class Orders:
             functions = [each for each in functions if each.name == choice.function.name]
             if not functions:
                 raise ApiError(400, "tool_choice names a function that is not among the tools.", "tool_choice")
-        if not forced and not any(each.strict for each in functions):
+        strict = any(each.strict for each in functions)
+        if not forced and not strict:
             return None
         parallel = body.parallel_tool_calls and not isinstance(choice, NamedTool)
-        grammar = self.vocabulary.compile(dialect.schema(functions, parallel, not forced), "tools", not forced)
+        grammar = self.vocabulary.compile(dialect.schema(functions, parallel, not forced), "tools", strict, not forced)
         return grammar.copy if forced else partial(TriggeredGrammar, grammar, OPEN, self.vocabulary)
 
     def _generations(

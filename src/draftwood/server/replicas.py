@@ -8,7 +8,7 @@ import site
 import tempfile
 import time
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from importlib import import_module
 from os.path import expanduser
@@ -22,7 +22,7 @@ from draftwood.backends.machine import usable_cores
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.core.files import cache_folder
 from draftwood.server.answers import Json
-from draftwood.server.errors import ApiError
+from draftwood.server.errors import ApiError, no_engine
 from draftwood.server.schema import ChatRequest, CompletionRequest
 from draftwood.server.service import LocalService, Settings
 
@@ -72,6 +72,9 @@ class Board:
         self._reports = {replica: report for replica, report in self._reports.items() if report[0] > oldest}
         return {replica: metrics for replica, (_, metrics) in self._reports.items()}
 
+    def count(self) -> int:
+        return len(self.recent())
+
     def failure(self, message: str | None = None) -> str | None:
         self._failure = message or self._failure
         return self._failure
@@ -109,7 +112,8 @@ class Replica:
     async def _keep_reporting(self) -> None:
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
-            await self._report()
+            with suppress(Exception):  # the board may be restarting
+                await self._report()
 
 
 class ReplicatedService:
@@ -161,19 +165,24 @@ class ReplicatedService:
             num_replicas=replicas,
             ray_actor_options=resources,
             max_ongoing_requests=_UNLIMITED,
+            max_queued_requests=settings.max_batch + settings.max_queue,
             max_constructor_retry_count=2,
             health_check_period_s=2,
             graceful_shutdown_wait_loop_s=0.1,
             logging_config=logs,
         )
         try:
-            handle = serve.run(deployment.bind(settings, sharers, local, self._board), name=self._app, route_prefix=None)
+            handle = serve.run(
+                deployment.bind(settings, sharers, local, self._board), name=self._app, route_prefix=None
+            )
         except RuntimeError as error:
             failure = ray.get(self._board.failure.remote())
             raise DraftwoodError(failure or f"The replicas did not start: {brief(error)}. See Ray's logs.") from error
         self._handle = handle.options(stream=True)
 
     async def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json], None]:
+        if not await self.healthy():  # or Serve would hold the request until a replica came
+            raise no_engine()
         call = self._handle.answer.remote(body)
         try:
             async for chunks in call:
@@ -188,15 +197,21 @@ class ReplicatedService:
             call.cancel()
 
     async def healthy(self) -> bool:
-        return bool(await self._board.recent.remote())
+        return bool(await self._ask(self._board.count))
 
     async def metrics(self) -> Iterable[Metric]:
         merged: dict[str, Metric] = {}
-        for replica, families in (await self._board.recent.remote()).items():
+        for replica, families in (await self._ask(self._board.recent)).items():
             for family in families:
                 into = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
                 into.samples += [each._replace(labels=each.labels | {"replica": replica}) for each in family.samples]
         return merged.values()
+
+    async def _ask(self, method: Any) -> Any:
+        try:
+            return await method.remote()
+        except self._ray.exceptions.RayError as error:
+            raise no_engine() from error
 
     def close(self) -> None:
         try:

@@ -1,11 +1,15 @@
 """Request bodies. A field that is not listed here is refused, so nothing that matters is ever ignored."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 from draftwood.server import limits
 
+_MOST_FIELDS = 256
+Item = TypeVar("Item")
+Items = Annotated[list[Item], Field(fail_fast=True)]
+Parts = Annotated[list[Item], Field(max_length=limits.MESSAGES, fail_fast=True)]
 TokenId = Annotated[int, Field(ge=0)]
 StopString = Annotated[str, StringConstraints(min_length=1, max_length=limits.STOP_LENGTH)]
 Name = Annotated[str, StringConstraints(min_length=1, max_length=256)]
@@ -17,7 +21,14 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_unset(cls, data: object) -> object:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        # Each bad entry would become an error object of its own, and millions of those stall the server.
+        if len(data) > _MOST_FIELDS:
+            raise ValueError("too many fields")
+        if isinstance(data.get("logit_bias"), dict) and len(data["logit_bias"]) > limits.BIASES:
+            raise ValueError(f"logit_bias is over the limit of {limits.BIASES} entries")
+        return {key: value for key, value in data.items() if value is not None}
 
 
 class Echoed(Body):
@@ -42,15 +53,23 @@ class ToolCall(Echoed):
     function: CalledFunction
 
 
-class Message(Echoed):
+class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | Parts[TextPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Parts[ToolCall] | None = None
     tool_call_id: str | None = None
-    audio: None = None
-    function_call: None = None
+    # An earlier answer's own, as clients send it back.
+    annotations: Any = Field(None, exclude=True)
+    parsed: Any = Field(None, exclude=True)
+    refusal: Any = Field(None, exclude=True)
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError("content is required")
+        return self
 
 
 class Function(Body):
@@ -78,7 +97,7 @@ class JsonSchema(Body):
     name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
-    strict: bool = True  # the schema is always enforced
+    strict: bool = True  # if not, keywords that cannot be enforced are passed over
 
 
 class ResponseFormat(Body):
@@ -88,7 +107,7 @@ class ResponseFormat(Body):
 
 class StreamOptions(Body):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False
 
 
 class GenerationRequest(Body):
@@ -119,11 +138,13 @@ class GenerationRequest(Body):
     service_tier: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
     prediction: dict[str, Any] | None = None
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1)
+    messages: Parts[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
@@ -131,11 +152,11 @@ class ChatRequest(GenerationRequest):
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
-    modalities: list[Literal["text"]] | None = None
+    modalities: Items[Literal["text"]] | None = None
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | list[TokenId] | Annotated[list[str | list[TokenId]], Field(max_length=limits.CHOICES)]
+    prompt: str | Items[TokenId] | Annotated[list[str | Items[TokenId]], Field(max_length=limits.CHOICES)]
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
     echo: bool = False
     best_of: int | None = Field(None, ge=1)

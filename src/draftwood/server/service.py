@@ -15,11 +15,12 @@ from draftwood.llm.loaded import Loaded
 from draftwood.llm.source import Source
 from draftwood.methods import parse_method
 from draftwood.server.answers import Answer, ChatAnswer, CompletionAnswer, Json
-from draftwood.server.errors import ApiError, as_api_error
+from draftwood.server.errors import ApiError, as_api_error, no_engine
 from draftwood.server.orders import Orders
 from draftwood.server.schema import ChatRequest, CompletionRequest
 from draftwood.server.worker import Piece, Worker
 
+_WATCH_SECONDS = 2  # how soon a waiting request learns that the engine's thread has died
 log = logging.getLogger("draftwood")
 
 
@@ -76,7 +77,8 @@ class LocalService:
         log.info(
             "Key/value cache: %d tokens, up to %.2f GB. Context: %d", pages * PAGE_SIZE, size / 1e9, loaded.context
         )
-        self._name, self._orders, self._worker = settings.name, Orders(loaded), Worker(engine, settings.max_queue)
+        self._name, self._orders = settings.name, Orders(loaded)
+        self._worker = Worker(engine, settings.max_batch + settings.max_queue)
 
     async def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json], None]:
         loop, pieces = asyncio.get_running_loop(), asyncio.Queue[Piece | ApiError]()
@@ -102,7 +104,7 @@ class LocalService:
             if body.stream:
                 yield [chunk for delta in deltas for chunk in answer.chunks(delta)]
             while not answer.done:
-                if isinstance(piece := await pieces.get(), ApiError):
+                if isinstance(piece := await self._next(pieces), ApiError):
                     raise piece
                 if (delta := answer.take(piece)) and body.stream:
                     yield answer.chunks(delta)
@@ -112,6 +114,13 @@ class LocalService:
                 yield [answer.whole(deltas)]
         finally:
             self._worker.cancel(order.generations)
+
+    async def _next(self, pieces: asyncio.Queue[Piece | ApiError]) -> Piece | ApiError:
+        while self._worker.alive:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_WATCH_SECONDS):
+                    return await pieces.get()
+        return no_engine()
 
     async def healthy(self) -> bool:
         return self._worker.alive

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from draftwood.engine.loop import Engine, Step
 from draftwood.engine.request import Request, Stats
 from draftwood.llm.generation import Generation
-from draftwood.server.errors import ApiError, as_api_error
+from draftwood.server.errors import ApiError, as_api_error, no_engine
 from draftwood.server.metrics import Metrics
 
 
@@ -38,12 +38,11 @@ class _Seat:
 
 
 class Worker:
-    def __init__(self, engine: Engine, max_queue: int) -> None:
-        self._engine, self.metrics = engine, Metrics(engine)
-        self._max_batch, self._capacity = engine.scheduler.max_batch, engine.scheduler.max_batch + max_queue
+    def __init__(self, engine: Engine, capacity: int) -> None:
+        """`capacity` counts the choices that run and those that wait."""
+        self._engine, self._capacity, self.metrics = engine, capacity, Metrics(engine)
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._seats: dict[Request, _Seat] = {}
-        self._suspects: set[Request] = set()
         self._submitted = self._released = 0  # each is written by one thread only
         self._thread = threading.Thread(target=self._run, name="draftwood engine", daemon=True)
         self._thread.start()
@@ -55,7 +54,9 @@ class Worker:
     def require_room(self, count: int) -> None:
         if count > self._capacity:
             raise ApiError(400, f"This server takes {self._capacity} choices at once. Ask for fewer.", "n")
-        if not self.alive or self._submitted - self._released + count > self._capacity:
+        if not self.alive:
+            raise no_engine()
+        if self._submitted - self._released + count > self._capacity:
             raise ApiError(503, "The server's queue is full. Try again shortly.", code="overloaded")
 
     def submit(self, generations: list[Generation], deliver: Deliver) -> None:
@@ -96,12 +97,10 @@ class Worker:
                 self._engine.cancel(request)
                 self._released += 1
                 self.metrics.finished(request, time.monotonic() - seat.arrived)
-                self._suspects.discard(request)
-        self._engine.scheduler.max_batch = 1 if self._suspects else self._max_batch
 
     def _report(self, step: Step) -> None:
         self.metrics.stepped(step)
-        for request in [*step.plan.decoding, *(request for request, _ in step.plan.prefilling)]:
+        for request in step.plan.requests:
             self._send(request)
 
     def _send(self, request: Request) -> None:
@@ -125,11 +124,10 @@ class Worker:
             seat.deliver(piece)
 
     def _isolate(self, error: Exception) -> None:
-        """A whole step failed. Its requests run again one at a time, and only one that fails alone gets the error."""
+        """A whole step failed. Its requests try again one at a time, and only one that fails alone gets the error."""
         involved = self._engine.interrupted
         if len(involved) == 1:
             involved[0].finish_reason, involved[0].error = "error", as_api_error(error, status=500)
-        self._suspects.update(involved)
-        self._engine.scheduler.max_batch = 1
+        self._engine.scheduler.isolate(involved)
         for request in involved:
             self._send(request)

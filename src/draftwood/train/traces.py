@@ -55,7 +55,7 @@ def collect_traces(
             if time.monotonic() > deadline:
                 engine.cancel(request)
                 return traces
-            step = engine.step()
+            step = engine.step().checked()
             if step.trees and len(step.trees[0]) > 1:
                 traces.append(label(tracer.pool, step.trees[0], step.logits[0], temperature))
             tick()
