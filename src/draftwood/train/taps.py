@@ -24,7 +24,7 @@ _LARGEST_BATCH = 64  # rounds
 _HELD_OUT = 0.1
 _REACH_WEIGHT = 0.5
 _LEAST_CHANCE = 1e-6
-_LEAST_ROUNDS = 10
+_LEAST_ROUNDS, _AMPLE_ROUNDS = 10, 30_000
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,11 @@ class TrainedScorer:
         self._vocabulary = np.unique(np.concatenate([trace.pool.tokens for trace in traces]))
         self._embeddings = torch.tensor(embed(self._vocabulary))
         hidden = torch.tensor(np.concatenate([trace.pool.hidden for trace in traces[:100]]))
-        # Models differ a hundredfold in the size of these rows. Training sees them at about unit length.
+        # Models differ a hundredfold in the size of these rows. Training sees them at about unit length, or less
+        # if there are few rounds, which their projections would otherwise learn by heart.
+        length = min(1, len(traces) / _AMPLE_ROUNDS)
         self._scales = {
-            f"{name}.weight": 1 / max(float(rows.norm(dim=1).mean()), 1e-6)
+            f"{name}.weight": length / max(float(rows.norm(dim=1).mean()), 1e-6)
             for name, rows in (("token", self._embeddings), ("hidden", hidden))
         }
         random, self.parameters = torch.Generator().manual_seed(seed), dict[str, Tensor]()
