@@ -28,8 +28,9 @@ class SmallLMDrafter(CachingDrafter):
         # Committed tokens are read only now, in the root's own pass, so a paused drafter costs nothing.
         roots, segments = self.start_round(requests, extra_cells=0), []
         # In a batch, long backlogs are read over several rounds, so that the other requests do not stall.
+        # The allowance grows with the batch, as a round's own time does.
         chunk = self.backend.prefill_rows
-        budget = chunk if len(requests) > 1 else len(requests[0].tokens)
+        budget = chunk * len(requests) // 2 if len(requests) > 1 else len(requests[0].tokens)
         for index in np.flatnonzero(roots).tolist():
             request, length = requests[index], len(requests[index].tokens)
             start, end = min(request.state.cached, length - 1), length
