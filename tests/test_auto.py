@@ -1,5 +1,7 @@
 """The default policy, under made-up cost tables. Time here is the table's, never the clock's."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from guessers import Oracle, never
@@ -78,6 +80,15 @@ def test_a_cliff_gets_no_draft_or_a_big_one(share):
     speedup, sizes = play("auto", Oracle(known, sometimes(share), confidence=0.97), CLIFF, known)
     assert ((sizes == 1) | (sizes > 6)).all()
     assert speedup > (2 if share == 1 else 0.95)
+
+
+@pytest.mark.parametrize(("left", "drafts"), [(8, False), (200, True)])
+def test_a_drafter_reads_a_long_prompt_only_if_the_answer_can_repay_it(left, drafts):
+    [text] = texts(1)
+    drafter, costs = Oracle([text], sometimes(0.8)), replace(CPU, expand=Curve([1, 2], [0], [[0.07, 0.09]]))
+    drafter.backlog = lambda request: 2000
+    parse_method("auto").build(Round(drafter, [DraftRequest(text[:9], None, left)], costs))
+    assert (drafter.steps > 0) == drafts
 
 
 def test_rows_go_to_the_confident_request():

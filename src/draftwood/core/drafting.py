@@ -99,6 +99,10 @@ class Drafter(ABC):
     def expand(self, requests: Sequence[DraftRequest], level: Level, query: Query) -> Children:
         """The children of the live nodes of `level`, which lies one below the level asked about last."""
 
+    def backlog(self, request: DraftRequest) -> int:
+        """Tokens that the next `begin` must read beyond the usual few, each for about a row of `expand`."""
+        return 0
+
     def fork(self, state: Any, tokens: Sequence[int]) -> Any:
         """The state of a new request that starts with `tokens`, the first of those that `state` has observed.
 

@@ -24,6 +24,9 @@ class SmallLMDrafter(CachingDrafter):
     def identity(self) -> object:
         return self._model.identity()
 
+    def backlog(self, request: DraftRequest) -> int:
+        return max(0, len(request.tokens) - int(request.state.cached) - _SHORT_BACKLOG)
+
     def begin(self, requests: Sequence[DraftRequest], query: Query) -> Children:
         # Committed tokens are read only now, in the root's own pass, so a paused drafter costs nothing.
         roots, segments = self.start_round(requests, extra_cells=0), []
@@ -34,7 +37,7 @@ class SmallLMDrafter(CachingDrafter):
         for index in np.flatnonzero(roots).tolist():
             request, length = requests[index], len(requests[index].tokens)
             start, end = min(request.state.cached, length - 1), length
-            if length - start > _SHORT_BACKLOG:
+            if self.backlog(request):
                 end = min(length, start + budget)
                 budget -= end - start
             pieces = chunks(start, end, chunk)

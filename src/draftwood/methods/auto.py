@@ -18,6 +18,7 @@ from draftwood.methods.growth import Growth
 
 _MAX_DEPTH = 16
 _MAX_GUESSES = 1024
+_HORIZON = 256  # tokens that an answer is taken to have left, unless its limit is nearer
 _RATE_FADE = 0.97  # per round
 _PROBE_SHARE = 0.01  # of time, spent on checking whether a paused drafter has become useful again
 _HOPEFUL_RATES = np.array([0.9, 0.05])
@@ -109,7 +110,7 @@ class Auto(Method):
         round = market.round
         roots, step = np.ones(len(round.requests)), round.begin_seconds()
         prices = np.full(levels, market.rate * round.expand_seconds(len(roots)))
-        prices[:1] = market.rate * step
+        prices[:1] = market.rate * (step + self._backlog_instalment(market))
         self._probing = False
         if not market.pays_to_expand(roots[:0], roots, self._calibration.rank_rates, prices):
             self._paused_seconds += float(round.verify_seconds(0))
@@ -120,6 +121,16 @@ class Auto(Method):
             self._probing = True
         self._paused_seconds = 0.0
         return True
+
+    def _backlog_instalment(self, market: _Market) -> float:
+        """Seconds for the drafter to read what it is behind on, spread over the rounds that could repay them."""
+        round = market.round
+        rows = sum(round.drafter.backlog(each) / min(each.max_depth + 1, _HORIZON) for each in round.requests)
+        if not rows:
+            return 0.0
+        # A round repays a share for each of its tokens, about two. A rate above plain decoding's counts that already.
+        speedup = market.rate * float(round.verify_seconds(0)) / round.batch
+        return rows * max(1, 2 / speedup) * float(round.expand_seconds(_MAX_GUESSES)) / _MAX_GUESSES
 
     def _log_chances(self, children: Children, live: Bools, temperatures: Floats) -> Floats:
         confidence = sharpened(children, temperatures)

@@ -10,6 +10,7 @@ from draftwood.core.drafting import Children
 from draftwood.methods.growth import Growth
 
 SCALARS = 7
+_FLOOR = -30  # the log-probability of an empty place
 
 
 @dataclass(frozen=True)
@@ -65,20 +66,20 @@ def gather_pool(roots: Ints, growth: Growth, proposals: Sequence[Children], hidd
     # A block drafter has one distribution per depth, and any other has one per parent.
     counts = [1 if _shared(children) else children.tokens.shape[1] for children in proposals]
     sources = np.cumsum([0, *counts])[depths - 1] + np.minimum(above, np.array(counts)[depths - 1] - 1)
-    summaries = np.concatenate([_summary(*pair) for pair in zip(proposals, counts, strict=True)], axis=1)
-    hidden = np.concatenate([_hidden(*pair, hidden_size) for pair in zip(proposals, counts, strict=True)], axis=1)
+    used, proposers = np.unique(owners * sum(counts) + sources, return_inverse=True)
+    summaries, hidden = _distributions(proposals, counts, used, hidden_size)
 
     scalars = np.zeros((batch + len(depths), SCALARS), np.float32)
     paths = np.concatenate([np.zeros(batch), growth.scores[owners, columns]])
-    scalars[batch:, 0], scalars[batch:, 1:4] = paths[batch:] - paths[parents], summaries[owners, sources]
+    scalars[batch:, 0], scalars[batch:, 1:4] = paths[batch:] - paths[parents], summaries[proposers]
     scalars[batch:, 4], scalars[:, 5], scalars[batch:, 6] = depths / deepest, paths, paths[batch:] / depths
     return Pool(
         tokens=np.concatenate([roots, of_nodes([level.tokens for level in levels])]),
         parents=np.concatenate([np.arange(batch), parents]),
         depths=np.concatenate([0 * roots, depths]),
         scalars=scalars,
-        hidden=hidden.reshape(batch * sum(counts), hidden_size).astype(np.float32, copy=False),
-        proposers=np.concatenate([0 * roots, owners * sum(counts) + sources]),
+        hidden=hidden,
+        proposers=np.concatenate([0 * roots, proposers]),
     )
 
 
@@ -86,15 +87,21 @@ def _shared(children: Children) -> bool:
     return children.hidden is not None and children.hidden.shape[1] == 1
 
 
-def _summary(children: Children, nodes: int) -> Floats:
-    """[requests, nodes, 3]: entropy, gap and mass. A drafter that gives no entropy gets its listed children's."""
-    logprobs = np.maximum(children.logprobs[:, :nodes], -30)
-    chances, summary = np.exp(logprobs), np.empty((*logprobs.shape[:2], 3), np.float32)
-    summary[..., 0] = -(chances * logprobs).sum(axis=2) if children.entropy is None else children.entropy[:, :nodes]
-    summary[..., 1] = logprobs[..., 0] - (logprobs[..., 1] if logprobs.shape[2] > 1 else -30)
-    summary[..., 2] = chances.sum(axis=2)
-    return summary
-
-
-def _hidden(children: Children, nodes: int, width: int) -> Floats:
-    return np.zeros((len(children.tokens), nodes, width), np.float32) if children.hidden is None else children.hidden
+def _distributions(
+    proposals: Sequence[Children], counts: list[int], used: Ints, hidden_size: int
+) -> tuple[Floats, Floats]:
+    """Entropy, gap and mass, and the hidden row, of those that are `used` among [requests, sum(counts)]."""
+    shape, width = (len(proposals[0].tokens), sum(counts)), max(2, *(each.tokens.shape[2] for each in proposals))
+    listed, entropy = np.full((*shape, width), _FLOOR, np.float32), np.full(shape, np.nan, np.float32)
+    hidden, start = np.empty((*shape, hidden_size), np.float32), 0
+    for children, count in zip(proposals, counts, strict=True):
+        here = slice(start, start := start + count)
+        listed[:, here, : children.tokens.shape[2]] = children.logprobs[:, :count]
+        hidden[:, here] = 0 if children.hidden is None else children.hidden
+        if children.entropy is not None:
+            entropy[:, here] = children.entropy[:, :count]
+    rows = np.divmod(used, shape[1])
+    logprobs = np.maximum(listed[rows], _FLOOR)
+    chances, given = np.exp(logprobs), entropy[rows]
+    given = np.where(np.isnan(given), -(chances * logprobs).sum(axis=1), given)  # or else the listed children's
+    return np.column_stack([given, logprobs[:, 0] - logprobs[:, 1], chances.sum(axis=1)]), hidden[rows]
