@@ -107,7 +107,8 @@ def test_a_call_its_stream_and_the_turn_after(server):
     assert (streamed.function.name, streamed.function.arguments) == (call.function.name, call.function.arguments)
 
     history = [*question, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "12 degrees"}]
-    after = server.chat(history, tools=TOOLS, max_tokens=4)
+    assert server.chat(history, tools=TOOLS, max_tokens=4).choices[0].finish_reason != "tool_calls"
+    after = server.chat(history, **options | {"max_tokens": 4})
     assert after.usage.prompt_tokens > answer.usage.prompt_tokens + 15
     required = server.chat(question, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, max_tokens=600)
     assert [each.function.name[:4] for each in required.choices[0].message.tool_calls] == ["get_"]

@@ -71,7 +71,7 @@ class Orders:
         constraint, reader = self._format(body), None
         if tools or any(message.tool_calls or message.role == "tool" for message in body.messages):
             dialect = Dialect.of(self._tokenizer.chat_template, "tools" if tools else "messages")
-            messages, tool_options = dialect.present(messages, tools)
+            messages, tool_options = dialect.present(messages, tools, forced)
             options |= tool_options
             if tools:
                 if constraint and not forced:

@@ -25,6 +25,7 @@ Your output MUST follow this format exactly, with NO other text:
 {{"name": "func_name1", "arguments": {{"argument1": "value1", "argument2": "value2"}}}},
 ... (more calls if needed)
 ]</tool_call>"""
+_RESULT = "The function returned: {}\nUse this result to answer me in plain words."
 
 
 @dataclass(frozen=True)
@@ -67,14 +68,15 @@ class Dialect:
         return {"type": "array", "items": {"anyOf": calls}, "minItems": 1} | ({} if parallel else {"maxItems": 1})
 
     def present(
-        self, messages: list[dict[str, Any]], tools: Sequence[Tool]
+        self, messages: list[dict[str, Any]], tools: Sequence[Tool], forced: bool
     ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         """The conversation as the template needs it, and the template's options."""
         described = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
         if not self.listed:
             return messages, {"tools": described} if tools else {}
         plain = [_as_plain_text(message) for message in messages]
-        if tools:
+        # Told of its tools after a result, SmolLM2 only repeats its call.
+        if tools and (forced or messages[-1]["role"] != "tool"):
             own = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
             instructions = _INSTRUCTIONS.format(tools=json.dumps(described, ensure_ascii=False))
             plain.insert(0, {"role": "system", "content": "\n\n".join([*own, instructions])})
@@ -83,7 +85,7 @@ class Dialect:
 
 def _as_plain_text(message: dict[str, Any]) -> dict[str, Any]:
     if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+        return {"role": "user", "content": _RESULT.format(message["content"])}
     if calls := [call["function"] for call in message.get("tool_calls", ())]:
         return {
             "role": "assistant",
