@@ -18,7 +18,7 @@ def choose_backend(device: str, dtype: str, stored: torch.dtype) -> Backend:
     forced = os.environ.get("DRAFTWOOD_BACKEND") or "auto"
     if forced not in ("auto", "pytorch"):
         raise unknown("DRAFTWOOD_BACKEND", forced, ("auto", "pytorch"))
-    place = _usable_device(device)
+    place = usable_device(device)
     if place.type != "cpu":
         return TorchBackend(place, DTYPES[dtype] or stored)
     if forced == "auto":
@@ -35,7 +35,7 @@ def choose_backend(device: str, dtype: str, stored: torch.dtype) -> Backend:
     return TorchBackend(place, DTYPES[dtype] or torch.float32)
 
 
-def _usable_device(name: str) -> torch.device:
+def usable_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:

@@ -71,7 +71,8 @@ class RowOps:
 
     def gru(self, gates: Sequence[Tensor], state: Tensor) -> Tensor:
         reset, update = (gates[0] + gates[3]).sigmoid(), (gates[1] + gates[4]).sigmoid()
-        return torch.lerp((gates[2] + reset * gates[5]).tanh(), state, update)
+        new = (gates[2] + reset * gates[5]).tanh()
+        return new + update * (state - new)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), -1)

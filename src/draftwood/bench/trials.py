@@ -7,12 +7,12 @@ Everything after the first token is timed, the drafter's reading of the prompt i
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from draftwood.bench.replay import ReplayedRequest, ReplayEngine
 from draftwood.core.arrays import Floats
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.pages import pages_for
 from draftwood.core.params import SamplingParams, with_defaults
 from draftwood.engine.loop import STAGES, Engine, Step
+from draftwood.engine.replay import ReplayedRequest, ReplayEngine
 from draftwood.engine.request import Request
 from draftwood.llm.loaded import Loaded
 from draftwood.methods.plain import Plain
@@ -108,7 +108,8 @@ class Benchmark:
             self._record()
         if engine.drafter.taps and index not in self._features:
             self._features[index] = engine.target.backend.to_host(engine.features(self._recorded[index].tokens[:-1]))
-        return ReplayedRequest(self._recorded[index], self._params, self._features.get(index))
+        live, features = self._recorded[index], self._features.get(index)
+        return ReplayedRequest(live.tokens, live.stats.prompt_tokens, self._params, live.max_length, features)
 
     def _record(self) -> None:
         engine = self._loaded.engine(Plain())

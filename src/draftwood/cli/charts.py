@@ -63,3 +63,14 @@ def draw_speedups(figures: Sequence["Figures"], title: str, path: Path) -> None:
         panel.set(xlabel=f"speedup over plain at batch {batch}, 95% interval", ylim=(len(bars) - 0.4, -0.6))
         panel.margins(x=0.15)
     figure.savefig(path)
+
+
+def draw_losses(log: Sequence[Sequence[Any]], path: Path) -> None:
+    """Rows hold a step, its seconds, its loss, and a held-out loss or None."""
+    figure, [panel] = _figure("Cross-entropy against the model's distribution", height=3.5)
+    checked = [row for row in log if row[3] is not None]
+    panel.plot([row[0] for row in log], [row[2] for row in log], linewidth=0.6, label="training")
+    panel.plot([row[0] for row in checked], [row[3] for row in checked], marker=".", label="held out")
+    panel.set(xlabel="step", ylabel="nats", ylim=(0, 1.6 * max(row[3] for row in checked)))
+    panel.legend(frameon=False)
+    figure.savefig(path)

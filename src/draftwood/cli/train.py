@@ -1,82 +1,15 @@
-import random
-import time
-from pathlib import Path
-from typing import Annotated
+from typer import Typer
 
-from rich.console import Console
-from rich.progress import Progress
-from typer import Option, Typer
-
-from draftwood.bench.prompts import read_prompts
-from draftwood.cli import options
-from draftwood.cli.terminal import require_writable, say
-from draftwood.core.errors import DraftwoodError
-from draftwood.core.params import checked_number
-
-_PROMPTS = Path(__file__).parents[1] / "train" / "prompts.txt"
-_TRACING_SHARE = 0.85
+from draftwood.cli.train_drafter import train_drafter
+from draftwood.cli.train_taps import taps
 
 app = Typer(help="Train a network that helps to draft.", rich_markup_mode=None)
 
-
-@app.command()
-def taps(
-    model: options.Model,
-    drafter: options.Drafter = "auto",
-    data: Annotated[Path | None, Option(help="Prompts, as for bench. Default: a small built-in set.")] = None,
-    out: Annotated[
-        Path | None, Option(help="A folder or a .safetensors file. Default: where --method taps looks first.")
-    ] = None,
-    minutes: Annotated[float, Option(help="Time for tracing and fitting together.")] = 5.0,
-    nodes: Annotated[
-        int | None, Option(min=1, max=768, help="Verified per round. Default: 16 on a CPU, else 512.")
-    ] = None,
-    max_tokens: Annotated[int, Option(min=3, help="Of each answer.")] = 128,
-    temperature: Annotated[float, Option(help="Of the labels: the target's probabilities.")] = 1.0,
-    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="For the order of prompts and the fit.")] = 0,
-    raw: options.Raw = False,
-    thinking: options.Thinking = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    quantize: options.Quantize = None,
-) -> None:
-    """Fit the scorer that --method taps needs, for one model and drafter."""
-    seconds = 60 * checked_number("--minutes", minutes, float, 0.001, 10**6)
-    checked_number("--temperature", temperature, float, 0, 100)
-    if out and out == Path(drafter) and not out.is_dir():  # the new folder would hide the hub's drafter from then on
-        raise DraftwoodError(f"{drafter} is not a folder here. Give --out another name, or leave it out.")
-    prompts = read_prompts(data or _PROMPTS)
-    random.Random(seed).shuffle(prompts)
-
-    from draftwood.llm.loaded import Loaded
-    from draftwood.llm.scorer_store import default_scorer_file, save_scorer, scorer_file
-    from draftwood.llm.source import Source
-    from draftwood.methods.taps import Taps
-    from draftwood.train.taps import fit_scorer
-    from draftwood.train.traces import collect_traces
-
-    source = Source(model)
-    encoded = [prompt.encode(source, raw, options.template_options(thinking)) for prompt in prompts]
-    loaded = Loaded(source, [Taps()], drafter, device, dtype, quantize)
-    target, backend = loaded.target, loaded.target.backend
-    path = scorer_file(out) if out else default_scorer_file(target, loaded.drafter)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    require_writable(path)
-    nodes, started = nodes or (16 if backend.device.type == "cpu" else 512), time.monotonic()
-    with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
-        task = bar.add_task("Tracing", total=seconds)
-
-        def tick() -> None:
-            bar.update(task, completed=time.monotonic() - started, refresh=True)
-
-        traces = collect_traces(
-            loaded, encoded, nodes, max_tokens, temperature, started + _TRACING_SHARE * seconds, tick
-        )
-        bar.update(task, description="Fitting")
-        fit = fit_scorer(
-            traces, lambda ids: backend.to_host(backend.lookup(target.embedding, ids)), seed, started + seconds, tick
-        )
-    about = {"model": target.name, "drafter": loaded.drafter.name, "rounds": len(traces), "temperature": temperature}
-    save_scorer(path, fit.tensors, about | {"held_out_loss": fit.loss, "drafter_loss": fit.drafter_loss})
-    say(f"{len(traces)} rounds. Held-out loss {fit.loss:.3f}; the drafter alone gets {fit.drafter_loss:.3f}.")
-    print(path)
+_DRAFTERS = {
+    "domino": "a Domino drafter: one pass guesses a block, and a small head corrects it along each path",
+    "dflash": "a DFlash drafter: one pass guesses a block",
+    "eagle3": "an EAGLE-3 drafter: one pass for each depth",
+}
+for kind, what in _DRAFTERS.items():
+    app.command(kind, help=f"Train {what}. The same command continues a run that was stopped.")(train_drafter)
+app.command()(taps)

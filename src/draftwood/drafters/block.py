@@ -14,7 +14,7 @@ from draftwood.models.corrections import correction_shapes, load_correction
 from draftwood.models.decoder import Decoder
 from draftwood.models.draft_config import BlockConfig
 from draftwood.models.hub import Checkpoint
-from draftwood.models.weights import Loader, Weights, require_memory
+from draftwood.models.weights import BackendLoader, Weights, require_memory
 
 
 @dataclass
@@ -41,7 +41,7 @@ class BlockDrafter(CachingDrafter):
         shapes = block_shapes(config) | correction_shapes(config) | own
         weights.check(shapes)
         require_memory(checkpoint.name, shapes | {"lm_head.weight": table}, config.backbone.stored, backend, quantize)
-        load = Loader(weights, backend, quantize)
+        load = BackendLoader(weights, backend, quantize)
         embedding = load.matrix("embed_tokens") if "embed_tokens.weight" in own else target.embedding
         head = load.matrix("lm_head") if "lm_head.weight" in own else target.draft_head(quantize)
         network, self._correction = (

@@ -12,7 +12,7 @@ from draftwood.models.decoder import Decoder
 from draftwood.models.draft_config import Eagle3Config
 from draftwood.models.eagle3 import Eagle3Network, eagle3_shapes, target_ids
 from draftwood.models.hub import Checkpoint
-from draftwood.models.weights import Loader, Weights, require_memory
+from draftwood.models.weights import BackendLoader, Weights, require_memory
 
 
 class Eagle3Drafter(CachingDrafter):
@@ -27,7 +27,7 @@ class Eagle3Drafter(CachingDrafter):
             shapes["t2d"] = (layer.vocab_size,)
         weights.check(shapes, ignored=("rotary_emb.inv_freq",))
         require_memory(checkpoint.name, shapes, layer.stored, backend, quantize)
-        self._target_ids, load = target_ids(config, weights), Loader(weights, backend, quantize)
+        self._target_ids, load = target_ids(config, weights), BackendLoader(weights, backend, quantize)
         embedding = load.matrix("embed_tokens") if "embed_tokens.weight" in shapes else target.embedding
         network = Eagle3Network(config, load, embedding)
 

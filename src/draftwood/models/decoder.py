@@ -10,7 +10,7 @@ from draftwood.core.span import Span
 from draftwood.models.config import ModelConfig
 from draftwood.models.hub import Checkpoint
 from draftwood.models.layer import Layer, layer_shapes
-from draftwood.models.weights import Loader, Weights, require_memory
+from draftwood.models.weights import BackendLoader, Weights, require_memory
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Decoder:
         own_head = not config.tied_head or self._stores_another_head()
         self.weights.check(shapes, ignored=("rotary_emb.inv_freq", "lm_head.weight"))
         self.name, self.config, self.backend, self.quantized = checkpoint.name, config, backend, quantize
-        load = Loader(self.weights, backend, quantize)
+        load = BackendLoader(self.weights, backend, quantize)
         self._layers = [Layer(config, load, f"model.layers.{index}", index) for index in range(config.layers)]
         self._norm = load.vector("model.norm")
         self._head_name = "lm_head" if own_head else "model.embed_tokens"
@@ -74,7 +74,7 @@ class Decoder:
         """The head, for a drafter that has none. It is most of such a drafter's work, so it gets an 8-bit copy."""
         if not quantize or self.quantized or not self.backend.quantizes:
             return self.head
-        return Loader(self.weights, self.backend, quantize).matrix(self._head_name)
+        return BackendLoader(self.weights, self.backend, quantize).matrix(self._head_name)
 
     def identity(self) -> object:
         """Whatever decides this model's speed on its back end."""

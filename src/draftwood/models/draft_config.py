@@ -12,7 +12,7 @@ from draftwood.models.config import MAX_SIZE, ModelConfig
 from draftwood.models.hub import Checkpoint
 from draftwood.models.weights import Weights
 
-_MAX_BLOCK = 256
+MAX_BLOCK = 256
 _PROJECTORS = {None: "dflash", "domino": "domino", "causal_v5": "domino", "dspark": "dspark"}
 
 
@@ -65,7 +65,7 @@ def parse_drafter(
     """The last is a small language model. A draft network is checked against the target's sizes."""
     raw, name = checkpoint.config, checkpoint.name
     if is_block_drafter(raw):
-        return _block(_Settings(name, raw, raw.get("dflash_config")), ModelConfig.parse(raw, name), target)
+        return parse_block(raw, name, target)
     if "speculators_model_type" in raw:
         with _reading(name):
             if raw["speculators_model_type"] != "eagle3":
@@ -77,8 +77,13 @@ def parse_drafter(
         return _eagle3(_Settings(name, raw), layer, target, flat=False)
     config = ModelConfig.parse(raw, name)
     if "draft_vocab_size" in raw or (config.layers == 1 and _has_eagle3_tensors(checkpoint)):
-        return _eagle3(_Settings(name, raw, raw.get("eagle_config")), replace(config, qk_norm=False), target, flat=True)
+        return parse_flat_eagle3(raw, name, target)
     return config
+
+
+def parse_flat_eagle3(raw: Mapping[str, Any], name: str, target: ModelConfig) -> Eagle3Config:
+    layer = replace(ModelConfig.parse(raw, name), qk_norm=False)
+    return _eagle3(_Settings(name, raw, raw.get("eagle_config")), layer, target, flat=True)
 
 
 def _require_verifier(settings: "_Settings", target_name: str) -> None:
@@ -156,7 +161,8 @@ def spread_taps(count: int, layers: int) -> list[int]:
     return [round(1 + index * (layers - 4) / (count - 1)) + 1 for index in range(count)]
 
 
-def _block(settings: _Settings, backbone: ModelConfig, target: ModelConfig) -> BlockConfig:
+def parse_block(raw: Mapping[str, Any], name: str, target: ModelConfig) -> BlockConfig:
+    settings, backbone = _Settings(name, raw, raw.get("dflash_config")), ModelConfig.parse(raw, name)
     settings.require_same("a hidden size", backbone.hidden_size, target.hidden_size)
     settings.require_same("a vocabulary", backbone.vocab_size, target.vocab_size)
     settings.require_same("a depth", settings.whole("num_target_layers", target.layers), target.layers)
@@ -170,7 +176,7 @@ def _block(settings: _Settings, backbone: ModelConfig, target: ModelConfig) -> B
         kind="dspark" if is_dspark else settings.choice("projector_type", _PROJECTORS),
         backbone=backbone,
         taps=settings.taps("target_layer_ids", 1, spread_taps(backbone.layers, target.layers), target),
-        block_size=settings.whole("block_size", least=2, most=_MAX_BLOCK),
+        block_size=settings.whole("block_size", least=2, most=MAX_BLOCK),
         mask_token=settings.whole("mask_token_id", least=0, most=target.vocab_size - 1),
         shifted=False,
     )

@@ -34,10 +34,10 @@ class Checkpoint:
             raise DraftwoodError(f"A model is named by a hub id or a folder, not by {name!r}.")
         self.name = os.fspath(name)
         path = Path(os.path.expanduser(self.name))  # noqa: PTH111 - Path's version raises for an unknown user
-        self._on_hub = not os.path.isdir(path)  # noqa: PTH112 - and this one for a name that is too long
-        if self._on_hub and (os.path.exists(path) or self.name.startswith((".", "/", "~"))):  # noqa: PTH110
+        self.local = os.path.isdir(path)  # noqa: PTH112 - and this one for a name that is too long
+        if not self.local and (os.path.exists(path) or self.name.startswith((".", "/", "~"))):  # noqa: PTH110
             raise DraftwoodError(f"{self.name!r} is not a folder. Give a model's folder or a hub id like 'org/name'.")
-        self.folder = self._fetch(_SMALL_FILES, "config.json") if self._on_hub else path
+        self.folder = path if self.local else self._fetch(_SMALL_FILES, "config.json")
         if not (self.folder / "config.json").is_file():
             raise DraftwoodError(f"{self.name} has no config.json. Give a model in the Hugging Face format.")
         self.config = read_json(self.folder / "config.json")
@@ -45,7 +45,7 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         found = self._local_weights()
         for patterns in _WEIGHT_FILES:
-            if self._on_hub and not (found and all(path.is_file() for path in found)):
+            if not self.local and not (found and all(path.is_file() for path in found)):
                 self.folder = self._download(_SMALL_FILES + patterns)
                 found = self._local_weights()
         if not found:

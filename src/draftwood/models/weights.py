@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -91,8 +92,20 @@ def require_memory(name: str, shapes: Shapes, stored: torch.dtype, backend: Back
         )
 
 
-class Loader:
-    """Moves named tensors onto a back end."""
+class Loader(Protocol):
+    """Gives a network its tensors by name."""
+
+    def matrix(self, module: str) -> Matrix: ...
+
+    def split(self, tensor: str, parts: int) -> list[Matrix]:
+        """Matrices that are stored one above the other."""
+
+    def vector(self, *modules: str) -> Vector:
+        """Several are joined end to end."""
+
+
+class BackendLoader:
+    """Moves a checkpoint's tensors onto a back end."""
 
     def __init__(self, weights: Weights, backend: Backend, quantize: bool) -> None:
         self.weights, self.backend, self.quantize = weights, backend, quantize
@@ -102,9 +115,7 @@ class Loader:
         return self.backend.matrix(self.weights.floats(f"{module}.weight"), bias, self.quantize)
 
     def split(self, tensor: str, parts: int) -> list[Matrix]:
-        """Matrices that are stored one above the other."""
         return [self.backend.matrix(part, None, self.quantize) for part in self.weights.floats(tensor).chunk(parts)]
 
     def vector(self, *modules: str) -> Vector:
-        """Several are joined end to end."""
         return self.backend.vector(torch.cat([self.weights.floats(f"{module}.weight") for module in modules]))

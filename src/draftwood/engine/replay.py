@@ -16,10 +16,12 @@ from draftwood.models.decoder import PassOutput
 
 
 class ReplayedRequest(Request):
-    def __init__(self, live: Request, params: SamplingParams, features: Floats | None) -> None:
-        """`live` has finished. `features` has a row for each of its tokens but the last."""
-        super().__init__(live.tokens[: live.stats.prompt_tokens], params, (), live.max_length)
-        self._known, self.features = live.tokens, features
+    def __init__(
+        self, known: Sequence[int], prompt_length: int, params: SamplingParams, context: int, features: Floats | None
+    ) -> None:
+        """`known` is a prompt and its whole answer. `features` has a row for each of its tokens but the last."""
+        super().__init__(known[:prompt_length], params, (), context)
+        self._known, self.features = known, features
 
     def emit(self, logits: Floats) -> int | None:
         self.tokens.append(self._known[len(self.tokens)])

@@ -1,0 +1,109 @@
+"""A run's folder: its state while it trains, and then the drafter in the public layout."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from safetensors.torch import save
+from torch import Tensor
+
+from draftwood.core.errors import DraftwoodError
+from draftwood.core.files import PARTIAL
+from draftwood.models.hub import read_json
+from draftwood.train.storage import FORMAT_VERSION, open_tensors, save_tensors, write_file
+
+STATE_FILE, RECORD_FILE, LOG_FILE, CARD_FILE = "state.safetensors", "training.json", "loss.csv", "README.md"
+_LOCK_FILE = ".lock"
+_REMEDY = "Delete it to train from the start; the answers are kept."
+
+
+@dataclass
+class Record:
+    """What a run is, and how far it has come."""
+
+    identity: dict[str, Any]  # a command must agree with all of it to continue the run
+    answers: list[int]  # places in the mixed prompts, of those that are learned from or held out
+    answering_seconds: float  # those that this run spent
+    step: int = 0
+    seconds: float = 0.0  # of training
+    log: list[list[Any]] = field(default_factory=list)  # step, seconds, loss, and the held-out loss or None
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make the folder, refuse one that holds something else, and keep other runs out."""
+        path = self.path
+        if path.exists() and not path.is_dir():
+            raise DraftwoodError(f"{path} is a file. Give --out a folder.")
+        path.mkdir(parents=True, exist_ok=True)
+        ours = (path / STATE_FILE).exists() or (path / RECORD_FILE).exists()
+        for name in () if ours else ("config.json", "model.safetensors", CARD_FILE, LOG_FILE):
+            if (path / name).exists():
+                raise DraftwoodError(f"{path} already holds a {name}. Give --out a new folder.")
+        try:
+            held = FileLock(path / _LOCK_FILE, timeout=0).acquire()
+        except Timeout as error:
+            raise DraftwoodError(f"Another run is training in {path}. Wait for it, or give another --out.") from error
+        with held:
+            try:
+                for stale in path.glob(f".*{PARTIAL}"):
+                    shutil.rmtree(stale)
+                yield
+            finally:
+                (path / _LOCK_FILE).unlink(missing_ok=True)
+
+    def finished(self) -> dict[str, Any] | None:
+        """The report of a run that has ended."""
+        if not (path := self.path / RECORD_FILE).exists():
+            return None
+        report = read_json(path)
+        if report.get("version") != FORMAT_VERSION or not isinstance(report.get("identity"), dict):
+            raise DraftwoodError(f"{path} is not a record of version {FORMAT_VERSION}. Give --out a new folder.")
+        (self.path / STATE_FILE).unlink(missing_ok=True)
+        return report
+
+    def record(self) -> Record | None:
+        if not (path := self.path / STATE_FILE).exists():
+            return None
+        with open_tensors(path, _REMEDY) as (_, about):
+            return Record(**about)
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        with open_tensors(self.path / STATE_FILE, _REMEDY) as (file, _):
+            for name, tensor in state.items():
+                if (stored := file.get_tensor(name)).shape != tensor.shape:
+                    raise ValueError(f"{name} has the wrong shape")
+                tensor.copy_(stored)
+
+    def save_state(self, record: Record, state: Mapping[str, Tensor]) -> None:
+        save_tensors(self.path / STATE_FILE, state, asdict(record))
+        rows = [["step", "seconds", "loss", "held_out_loss"], *record.log]
+        self.write(
+            LOG_FILE, "".join(",".join("" if cell is None else str(cell) for cell in row) + "\n" for row in rows)
+        )
+
+    def save_drafter(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        stored = {
+            name: tensor.detach().to("cpu", torch.bfloat16 if tensor.is_floating_point() else tensor.dtype)
+            for name, tensor in tensors.items()
+        }
+        write_file(self.path / "model.safetensors", save(stored, {"format": "pt"}))
+        self.write("config.json", json.dumps(config, indent=2, sort_keys=True) + "\n")
+
+    def finish(self, report: Mapping[str, Any], card: str) -> None:
+        self.write(CARD_FILE, card)
+        self.write(RECORD_FILE, json.dumps({"version": FORMAT_VERSION, **report}, indent=2) + "\n")
+        (self.path / STATE_FILE).unlink()
+
+    def write(self, name: str, text: str) -> None:
+        write_file(self.path / name, text.encode(errors="backslashreplace"))

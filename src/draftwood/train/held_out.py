@@ -1,0 +1,39 @@
+"""Tokens per round on prompts that a drafter never learned from.
+
+The drafter runs as it will in use. The target's answers are known, so its passes are replayed.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from draftwood.core.params import SamplingParams
+from draftwood.engine.replay import ReplayedRequest, ReplayEngine
+from draftwood.llm.loaded import Loaded
+from draftwood.methods import parse_method
+from draftwood.train.answers import AnswerStore
+from draftwood.train.mix import Item
+
+METHODS = ("chain", "dominotree:budget=16")
+
+
+def tokens_per_round(loaded: Loaded, store: AnswerStore, items: Sequence[Item]) -> list[dict[str, object]]:
+    """A row for all prompts, whose category is None, and then one for each category."""
+    params, prompts = SamplingParams(temperature=0, max_tokens=store.max_tokens), Counter[str | None]()
+    tokens, rounds = Counter[str | None](), {method: Counter[str | None]() for method in METHODS}
+    for item in items:
+        answer = store.load(item.tokens)
+        known, features = answer.tokens.tolist(), answer.features.float().numpy()
+        prompts.update([None, item.category])
+        tokens.update(dict.fromkeys([None, item.category], len(answer.likely) - 1))
+        for method in METHODS:
+            engine = ReplayEngine(loaded.target, loaded.cache, loaded.drafter, parse_method(method))
+            request = ReplayedRequest(known, answer.prompt_length, params, loaded.context, features)
+            engine.add(request)
+            while engine.busy:
+                engine.step().checked()
+            rounds[method].update(dict.fromkeys([None, item.category], request.stats.rounds))
+    return [
+        {"category": category, "prompts": count}
+        | {method: round(tokens[category] / rounds[method][category], 3) for method in METHODS}
+        for category, count in prompts.most_common()
+    ]

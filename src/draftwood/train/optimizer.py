@@ -1,0 +1,58 @@
+"""Muon for the matrices and Adam for the rest, each stepping in units of its tensor's usual size.
+
+PyTorch's own Muon works on whole matrices in bfloat16, which on a CPU takes far longer than the passes do.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from draftwood.train.start import CORRECTION_TABLE
+
+_MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.99
+_WEIGHT_DECAY = 0.05
+_BAND = 256  # rows that are made orthogonal together; the work per weight grows with it
+_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # Keller Jordan's coefficients
+_ITERATIONS = 4
+
+
+class Optimizer:
+    def __init__(self, tensors: Mapping[str, Tensor], sizes: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+        self._sizes = {name: size.to(tensors[name].device) for name, size in sizes.items()}
+        self.state = {f"momentum/{name}": torch.zeros_like(tensor) for name, tensor in tensors.items()}
+        for name, tensor in tensors.items():
+            if tensor.ndim == 1 or name == CORRECTION_TABLE:
+                self.state[f"squares/{name}"] = torch.zeros_like(tensor)
+
+    @torch.no_grad()
+    def step(self, number: int, rate: float) -> None:
+        """Use and clear the gradients. `number` counts from 1."""
+        for name, tensor in self._tensors.items():
+            assert tensor.grad is not None
+            gradient, size = tensor.grad, self._sizes[name]
+            momentum = self.state[f"momentum/{name}"].lerp_(gradient, 1 - _MOMENTUM)
+            if (squares := self.state.get(f"squares/{name}")) is None:
+                direction = _orthogonal(gradient.lerp_(momentum, _MOMENTUM).mul_(size))
+                tensor.mul_(1 - rate * _WEIGHT_DECAY)
+            else:
+                squares.lerp_(gradient.square_(), 1 - _SQUARES_MOMENTUM)
+                unbiased = (1 - _SQUARES_MOMENTUM**number) ** 0.5 / (1 - _MOMENTUM**number)
+                direction = momentum / squares.sqrt().add_(1e-8) * unbiased
+            tensor.addcmul_(direction, size, value=-rate)
+            gradient.zero_()
+
+
+def _orthogonal(matrix: Tensor) -> Tensor:
+    """Each band of rows with its singular values pushed towards one value, such that entries are about 1 in size."""
+    rows, columns = matrix.shape
+    count = -(-rows // min(_BAND, columns))
+    bands = functional.pad(matrix, (0, 0, 0, -rows % count)).view(count, -1, columns)
+    bands = bands / bands.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_ITERATIONS):
+        gram = bands @ bands.mT
+        bands = torch.baddbmm(bands, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), bands, beta=a)
+    return bands.flatten(0, 1)[:rows] * float(columns**0.5)

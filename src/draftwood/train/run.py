@@ -1,0 +1,186 @@
+"""A whole training run: answer, train, export, measure. The same request continues it from wherever it stopped."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from draftwood.backends import machine
+from draftwood.core.errors import DraftwoodError
+from draftwood.llm.loaded import Loaded
+from draftwood.llm.source import Source
+from draftwood.train.answers import AnswerStore, Receipt, digest
+from draftwood.train.card import model_card
+from draftwood.train.corpus import Corpus
+from draftwood.train.folder import Record, RunFolder
+from draftwood.train.gathering import Show, gather_answers
+from draftwood.train.held_out import tokens_per_round
+from draftwood.train.mix import Item
+from draftwood.train.settings import Budget, Settings, choose_taps
+from draftwood.train.trainer import Trainer
+from draftwood.train.world import World
+
+_ANSWERING_SHARE = 0.4  # of the minutes
+_EPOCHS = 6  # times that each answer token is an anchor, unless a budget says otherwise
+_HELD_OUT_EVERY, _MOST_HELD_OUT = 20, 48
+_SHORTEST_ANSWER = 2  # an anchor, and a token to guess
+_CHECKS = 20  # of the held-out loss, over a run
+_CHECKED_ANSWERS = 16
+_LOG_ROWS = 1000
+
+log = logging.getLogger("draftwood")
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    items: Sequence[Item]  # in the order of answering
+    settings: Settings
+    budget: Budget
+    out: Path
+    cache: Path
+    save_seconds: float
+    # For the model card.
+    data_name: str
+    credit: str | None
+    command: list[str]
+
+
+class Run:
+    def __init__(self, job: Job, world: World, show: Show) -> None:
+        self._job, self._world, self._show, self._folder = job, world, show, RunFolder(job.out)
+        source = self._source = job.source
+        settings = self._settings = job.settings.sized_for(source.config)
+        if settings.draft_vocab_size > source.config.vocab_size:
+            raise DraftwoodError(f"--draft-vocab-size can be at most the model's {source.config.vocab_size}.")
+        if settings.batch < world.size:
+            raise DraftwoodError(f"A batch of {settings.batch} cannot occupy {world.size} processes. Raise --batch.")
+        self._items = job.items
+        taps = choose_taps(source.config)
+        self._store = AnswerStore(job.cache, source, taps, settings.max_tokens, settings.temperature)
+        data = digest([(item.tokens, item.category) for item in job.items])
+        self._identity = {"model": source.checkpoint.name, **asdict(settings), "data": data}
+
+    def complete(self, draw_curve: Callable[[list[list[Any]]], None]) -> dict[str, Any] | None:
+        """The leader gets the report."""
+        world, folder = self._world, self._folder
+        with folder.claimed() if world.leads else nullcontext():
+            report, record = world.gather((folder.finished(), folder.record()) if world.leads else (None, None))[0]
+            if report:
+                self._require_same(report["identity"] | report.get("budget", {}), asdict(self._job.budget))
+                log.info("%s is already trained.", folder.path)
+                return report if world.leads else None
+            if record:
+                self._require_same(record.identity, {})
+                log.info("Continuing from step %d.", record.step)
+            record, receipts = self._answers(record)
+            learned, held_out = self._split(record.answers)
+            trainer = Trainer(self._source, self._settings, Corpus(self._store, learned, self._settings.seed), world)
+            if record.step and world.leads:
+                folder.restore(trainer.state)
+            world.follow(trainer.state.values())
+            self._train(trainer, record, held_out, sum(receipts[item].tokens for item in learned))
+            if not world.leads:
+                return None
+            folder.save_drafter(trainer.student.raw_config, trainer.tensors | trainer.student.fixed_tensors())
+            draw_curve(record.log)
+            report = self._report(record, receipts, sum(tensor.numel() for tensor in trainer.tensors.values()))
+            del trainer  # the target needs its memory
+            self._show("Measuring", 0, f"{len(held_out)} held-out prompts")
+            report["held_out"] = tokens_per_round(self._load(folder.path), self._store, held_out)
+            folder.finish(report, model_card(report, on_hub=not self._source.checkpoint.local))
+            return report
+
+    def _load(self, drafter: Path | str = "lookup") -> Loaded:
+        return Loaded(self._source, [], drafter, str(self._world.device))
+
+    def _require_same(self, stored: Mapping[str, Any], extra: Mapping[str, Any]) -> None:
+        for name, value in (self._identity | dict(extra)).items():
+            if stored.get(name) != value:
+                was = "other prompts" if name == "data" else f"the {name.replace('_', ' ')} {stored.get(name)}"
+                raise DraftwoodError(
+                    f"{self._job.out} holds a run with {was}. Repeat its command, or give a new --out."
+                )
+
+    def _answers(self, record: Record | None) -> tuple[Record, dict[Item, Receipt]]:
+        """Once training has begun, its answers are fixed, and any that were deleted are made again."""
+        minutes, name = self._job.budget.minutes, str(self._job.out.resolve())
+        items = [self._items[place] for place in record.answers] if record else self._items
+        seconds = 60 * minutes * _ANSWERING_SHARE if minutes and not record else math.inf
+        found = gather_answers(self._store, items, seconds, name, self._load, self._world, self._show)
+        receipts = {item: receipt for item, receipt in zip(items, found, strict=True) if receipt}
+        if record is None:
+            usable = [place for place, each in enumerate(found) if each and each.tokens >= _SHORTEST_ANSWER]
+            if len(usable) < 2:
+                raise DraftwoodError(
+                    f"Only {len(usable)} of the prompts got an answer of {_SHORTEST_ANSWER} tokens or more. "
+                    "Training needs 2, one of them to hold out: give more prompts."
+                )
+            record = Record(self._identity, usable, sum(each.seconds for each in receipts.values() if each.run == name))
+        return record, receipts
+
+    def _split(self, places: Sequence[int]) -> tuple[list[Item], list[Item]]:
+        """What is learned from, and what is held out."""
+        held_out = places[::_HELD_OUT_EVERY][:_MOST_HELD_OUT]
+        return [self._items[place] for place in places if place not in held_out], [self._items[p] for p in held_out]
+
+    def _train(self, trainer: Trainer, record: Record, held_out: Sequence[Item], tokens: int) -> None:
+        job, settings, world = self._job, self._settings, self._world
+        steps = job.budget.steps or math.ceil(_EPOCHS * tokens / (settings.batch * settings.anchors))
+        seconds = math.inf
+        if job.budget.minutes:  # a last batch of answers can overrun its share
+            total = 60 * job.budget.minutes
+            seconds = max(total - record.answering_seconds, total * _ANSWERING_SHARE)
+
+        def progress() -> float:
+            return max(record.step / steps, record.seconds / seconds)
+
+        saved = time.monotonic()
+        started, losses = saved - record.seconds, []
+        while (before := progress()) < 1:
+            losses.append(trainer.step(record.step, before))
+            record.step, record.seconds = record.step + 1, world.gather(time.monotonic() - started)[0]
+            if not world.leads:
+                continue
+            self._show("Training", progress(), f"step {record.step}, loss {losses[-1]:.3f}")
+            checked = None
+            if int(_CHECKS * progress()) > int(_CHECKS * before):
+                checked = round(
+                    trainer.loss_on([self._store.load(each.tokens) for each in held_out[:_CHECKED_ANSWERS]]), 4
+                )
+                log.info("Step %d, %.0f%%: held-out loss %.3f", record.step, 100 * min(progress(), 1), checked)
+            if checked is not None or int(_LOG_ROWS * progress()) > int(_LOG_ROWS * before):
+                record.log.append([record.step, round(record.seconds, 1), round(sum(losses) / len(losses), 4), checked])
+                losses.clear()
+            if record.step == 1 or progress() >= 1 or time.monotonic() - saved >= job.save_seconds:
+                self._folder.save_state(record, trainer.state)
+                saved = time.monotonic()
+
+    def _report(self, record: Record, receipts: Mapping[Item, Receipt], parameters: int) -> dict[str, Any]:
+        job, device, (learned, _) = self._job, self._world.device, self._split(record.answers)
+        processor = f"{machine.processor_name()}, {torch.get_num_threads()} threads"
+        processor = torch.cuda.get_device_name(device) if device.type == "cuda" else processor
+        return {
+            "identity": self._identity,
+            "budget": asdict(job.budget),
+            "command": job.command,
+            "out": str(job.out),
+            "data": {
+                "file": job.data_name,
+                "credit": job.credit,
+                "answers": dict(Counter(item.category for item in learned).most_common()),
+                "tokens": sum(receipts[item].tokens for item in learned),
+                "minutes": round(sum(each.seconds for each in receipts.values()) / 60, 1),
+            },
+            "machine": processor if self._world.size == 1 else f"{self._world.size} processes, each {processor}",
+            "parameters": parameters,
+            "steps": record.step,
+            "minutes": round(record.seconds / 60, 1),
+        }

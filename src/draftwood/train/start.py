@@ -1,0 +1,76 @@
+"""Where a drafter's weights start from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from draftwood.models.hub import Checkpoint
+from draftwood.models.weights import Shapes, Weights
+
+CORRECTION_TABLE = "embed_proj.2.weight"
+_TABLE_SIZE = 0.3
+_SAMPLED_ROWS = 16384
+
+
+@dataclass(frozen=True)
+class TargetTables:
+    """What a drafter borrows from its target. None of it is trained."""
+
+    embedding: Tensor
+    head: Tensor
+    norm: Tensor  # the weight that comes before the head
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint, device: torch.device) -> "TargetTables":
+        weights = Weights(checkpoint)
+        embedding = weights.floats("model.embed_tokens.weight").to(device)
+        head = weights.floats("lm_head.weight").to(device) if "lm_head.weight" in weights.shapes else embedding
+        return cls(embedding, head, weights.floats("model.norm.weight").to(device))
+
+
+def rms(tensor: Tensor) -> Tensor:
+    return tensor.float().square().mean().sqrt().cpu()
+
+
+def usual_sizes(shapes: Shapes, tables: TargetTables, feature_sizes: Tensor, stream: Tensor) -> dict[str, Tensor]:
+    """The size of each tensor's entries that keeps its output in proportion. Steps are taken in these units too.
+
+    `stream` is the size of what enters the residual stream. The features' columns differ a hundredfold, so the
+    matrix that reads them has a size for each.
+    """
+    embedding, norm = rms(tables.embedding[:_SAMPLED_ROWS]), rms(tables.norm)
+    gains = {
+        "fc.weight": 1 / feature_sizes,
+        "o_proj.weight": stream,
+        "down_proj.weight": stream,
+        "weight_ih_l0": 1 / embedding,
+        "embed_proj.0.weight": 1 / norm.clamp(min=1),
+    }
+    sizes = {"norm.weight": norm, CORRECTION_TABLE: torch.tensor(_TABLE_SIZE)}
+    for name, shape in shapes.items():
+        gain = next((gain for end, gain in gains.items() if name.endswith(end)), torch.tensor(1.0))
+        sizes.setdefault(name, gain * (shape[1] ** -0.5 if len(shape) == 2 else 1))
+    return {name: sizes[name] for name in shapes}
+
+
+def starting_tensors(shapes: Shapes, sizes: Mapping[str, Tensor], tables: TargetTables, seed: int) -> dict[str, Tensor]:
+    random = torch.Generator().manual_seed(seed)
+    tensors = {
+        name: torch.randn(shape, generator=random) * sizes[name] if len(shape) == 2 else torch.ones(shape)
+        for name, shape in shapes.items()
+    }
+    tensors["norm.weight"] = tables.norm.float().cpu().clone()
+    if CORRECTION_TABLE in shapes:
+        # With rows like the head's, a token that training never saw is corrected as its neighbours are.
+        components = _principal_components(tables.head, shapes[CORRECTION_TABLE][1])
+        tensors[CORRECTION_TABLE][:, : components.shape[1]] = components * (_TABLE_SIZE / 2 / rms(components))
+    return tensors
+
+
+def _principal_components(table: Tensor, count: int) -> Tensor:
+    sample = table[:: max(1, len(table) // _SAMPLED_ROWS)].float()
+    centre = sample.mean(0)
+    directions = torch.linalg.eigh((sample - centre).T @ (sample - centre)).eigenvectors[:, -count:]
+    return torch.cat([(rows.float() - centre) @ directions for rows in table.split(_SAMPLED_ROWS)]).cpu()

@@ -1,0 +1,65 @@
+"""A drafter in training."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftwood.llm.source import Source
+from draftwood.models.weights import Shapes
+from draftwood.train.objective import Lesson
+from draftwood.train.settings import Settings
+from draftwood.train.start import TargetTables
+
+Tensors = Mapping[str, Tensor]
+
+
+class Student(ABC):
+    raw_config: dict[str, Any]  # for config.json
+    shapes: Shapes  # of the tensors that are trained
+    vocabulary: Tensor  # the ascending ids that it can guess
+    depth_weights: Tensor  # how much each depth counts, summing to 1
+    stream_size: Tensor  # of the rows that enter its residual stream
+    tables: TargetTables
+
+    @abstractmethod
+    def logits(self, tensors: Tensors, lesson: Lesson) -> list[Tensor]:
+        """Each [anchors, depths, shortlist]. The last are final; any before them are those before a correction."""
+
+    def fixed_tensors(self) -> dict[str, Tensor]:
+        """Those that its checkpoint holds beside the trained ones."""
+        return {}
+
+
+def layer_config(source: Source, settings: Settings) -> dict[str, Any]:
+    """The keys that every kind's config.json has."""
+    target, raw = source.config, source.checkpoint.config
+    copied = (
+        "rope_theta",
+        "rope_scaling",
+        "rope_parameters",
+        "max_position_embeddings",
+        "bos_token_id",
+        "eos_token_id",
+    )
+    return {key: raw[key] for key in copied if key in raw} | {
+        "vocab_size": target.vocab_size,
+        "hidden_size": target.hidden_size,
+        "intermediate_size": settings.mlp_size,
+        "num_hidden_layers": settings.layers or 1,
+        "num_attention_heads": target.heads,
+        "num_key_value_heads": target.cache.heads,
+        "head_dim": target.cache.head_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": target.eps,
+        "attention_bias": False,
+        "tie_word_embeddings": False,
+        "dtype": "bfloat16",
+    }
+
+
+def falling(ratio: float, count: int) -> Tensor:
+    weights: Tensor = ratio ** torch.arange(count)
+    return weights / weights.sum()

@@ -1,0 +1,266 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from command import call, start
+from filelock import FileLock
+from safetensors.torch import load_file
+
+from draftwood import LLM, SamplingParams
+from draftwood.core.drafting import DraftRequest, Level, Query
+from draftwood.llm.loaded import Loaded
+from draftwood.llm.source import Source
+from draftwood.train.answers import Answer, AnswerStore
+from draftwood.train.corpus import Corpus
+from draftwood.train.folder import RunFolder
+from draftwood.train.mix import Item, mixed
+from draftwood.train.objective import Lessons
+from draftwood.train.settings import Settings, choose_taps
+from draftwood.train.trainer import Trainer
+from draftwood.train.world import World
+
+KINDS = ("domino", "dflash", "eagle3")
+PROMPTS = ["red fox", "a blue jay", "seven toads", "one more"]
+TOKENS = 24
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """Tiny products are slower on several."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def arguments(target, tmp_path):
+    data = tmp_path / "prompts.txt"
+    data.write_text("\n".join(PROMPTS))
+
+    def arguments(kind, *more, out="out", steps=3, model=target):
+        places = ["--data", data, "--out", tmp_path / out, "--cache", tmp_path / "cache"]
+        sizes = ["--max-tokens", TOKENS, "--block-size", 4, "--batch", 3, "--steps", steps]
+        return ["train", kind, model, *places, *sizes, "--raw", "--device", "cpu", *more]
+
+    return arguments
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def store_of(target, tmp_path):
+    source = Source(target)
+    items = [Item(tuple(source.tokenizer.encode(prompt, 99)), "") for prompt in PROMPTS]
+    return source, AnswerStore(tmp_path / "cache", source, choose_taps(source.config), TOKENS, 0.0), items
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_trainer_overfits_until_nearly_whole_blocks_are_accepted(kind, arguments, capsys, target, plain, tmp_path):
+    status, out, _ = call(capsys, *arguments(kind, "--mlp-size", 256, "--learning-rate", 0.06, steps=120))
+    assert status == 0
+    assert "held-out" in out
+    depth, params = 4 - (kind == "dflash"), SamplingParams(max_tokens=TOKENS, temperature=0)
+    outputs = LLM(target, tmp_path / "out", f"chain:depth={depth}", device="cpu").generate(PROMPTS, params)
+    assert outputs == plain.generate(PROMPTS, params)
+    held_out, *learned = sorted((each.stats for each in outputs), key=lambda stats: stats.tokens_per_round)
+    assert all(stats.accepted >= 0.8 * stats.drafted for stats in learned)
+    assert held_out.accepted < 0.3 * held_out.drafted
+    report = json.loads((tmp_path / "out" / "training.json").read_text())
+    assert report["held_out"][0]["chain"] == pytest.approx(held_out.tokens_per_round, abs=0.11)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_and_inference_give_the_same_logits(kind, backend, arguments, capsys, target, tmp_path):
+    assert call(capsys, *arguments(kind, *(["--draft-vocab-size", 200] * (kind == "eagle3"))))[0] == 0
+    source, store, items = store_of(target, tmp_path)
+    settings = Settings(kind, block_size=4, draft_vocab_size=200 * (kind == "eagle3")).sized_for(source.config)
+    trainer = Trainer(source, settings, Corpus(store, items, 0), World(torch.device("cpu")))
+    tensors = {name: each.detach().bfloat16().float() for name, each in trainer.tensors.items()}
+    student, answer = trainer.student, store.load(items[0].tokens)
+    RunFolder(tmp_path / "fresh").save_drafter(student.raw_config, tensors | student.fixed_tensors())
+    lesson = trainer.lessons.make(answer, torch.Generator())
+    trained = student.logits(tensors, lesson)[-1].log_softmax(-1).numpy()
+
+    loaded = Loaded(source, [], tmp_path / "fresh", "cpu", "float32")
+    drafter, tokens, query = loaded.drafter, answer.tokens.tolist(), Query(len(lesson.shortlist), candidates=0)
+    for row in (0, 5, 11):
+        anchor, state = int(lesson.anchors[row]), drafter.open()
+        drafter.observe(
+            state, tokens[:anchor], loaded.target.backend.from_host(answer.features[:anchor].float().numpy())
+        )
+        requests = [DraftRequest(tokens[: anchor + 1], state, 8)]
+        for depth, expected in enumerate(trained[row]):
+            level = Level(
+                np.array([[tokens[anchor + 1 : anchor + 1 + depth]]]), np.zeros((1, 1), int), np.ones((1, 1), bool)
+            )
+            children = drafter.expand(requests, level, query) if depth else drafter.begin(requests, query)
+            order = children.tokens[0, 0].argsort()
+            assert children.tokens[0, 0, order].tolist() == lesson.shortlist.tolist()
+            np.testing.assert_allclose(children.logprobs[0, 0, order], expected, atol=2e-4)
+
+
+def test_stored_answers_hold_the_targets_own_tokens_and_features(arguments, capsys, target, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    assert call(capsys, *arguments("dflash"))[0] == 0
+    _, store, items = store_of(target, tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
+    for item in items:
+        answer = store.load(item.tokens)
+        with torch.no_grad():
+            output = model(answer.tokens[None, :-1], output_hidden_states=True)
+        best = output.logits[0, answer.prompt_length - 1 :].log_softmax(-1).topk(16)
+        assert answer.likely[:, 0].tolist() == answer.tokens[answer.prompt_length :].tolist()
+        torch.testing.assert_close(answer.logprobs, best.values, atol=1e-3, rtol=0)
+        expected = torch.cat([output.hidden_states[tap][0] for tap in store.taps], 1)
+        torch.testing.assert_close(answer.features.float(), expected, atol=1e-3, rtol=1e-2)
+
+
+def test_a_killed_and_resumed_run_equals_an_unbroken_one(arguments, capsys, tmp_path):
+    assert call(capsys, *arguments("domino", out="whole", steps=40))[0] == 0
+    broken = arguments("domino", "--save-seconds", 0, steps=40)
+    with start(*broken, env=os.environ | {"OMP_NUM_THREADS": "1"}) as process:
+        log = tmp_path / "out" / "loss.csv"
+        while process.poll() is None and not (log.exists() and log.read_text().count("\n") > 4):
+            time.sleep(0.005)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert 3 < RunFolder(tmp_path / "out").record().step < 40
+    next((tmp_path / "cache").glob("*/*.safetensors")).unlink()
+    assert call(capsys, *broken)[0] == 0
+    assert (tmp_path / "out/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
+    files = ["README.md", "config.json", "loss.csv", "loss.png", "model.safetensors", "training.json"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == files
+
+
+def test_two_processes_on_gloo_match_one(arguments, capsys, tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*launch, "--nproc-per-node=2", "-m", "draftwood", *map(str, arguments("domino", out="two", steps=6))]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("held-out") == 1
+    assert call(capsys, *arguments("domino", steps=6))[0] == 0
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "out"), atol=1e-4, rtol=1e-2)
+
+
+@pytest.mark.parametrize("writes", [2, 6, 10, 12, 13])
+def test_a_full_disk_is_named_and_loses_nothing(writes, arguments, capsys, tmp_path):
+    """It fills among the answers, the checkpoints, the drafter's files, the card and the record."""
+    left = iter(range(writes))
+
+    def fsync(descriptor):
+        if next(left, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        status, _, err = call(capsys, *arguments("dflash", "--save-seconds", 0))
+    assert status == 1
+    assert "No space left on device" in err.splitlines()[-1]
+    kept = {path: path.stat().st_mtime_ns for path in (tmp_path / "cache").glob("*/*")}
+    assert len(kept) == min(writes, len(PROMPTS))
+    assert call(capsys, *arguments("dflash"))[0] == call(capsys, *arguments("dflash", out="whole"))[0] == 0
+    assert kept == {path: path.stat().st_mtime_ns for path in kept}
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), atol=0, rtol=0)
+
+
+def test_a_finished_run_is_neither_repeated_nor_overwritten(arguments, capsys, tmp_path):
+    first = call(capsys, *arguments("dflash"))
+    written = (tmp_path / "out/model.safetensors").stat().st_mtime_ns
+    assert call(capsys, *arguments("dflash"))[:2] == first[:2]
+    for other, cause in [(arguments("domino"), "kind dflash"), (arguments("dflash", steps=9), "steps 3")]:
+        status, _, err = call(capsys, *other)
+        assert status == 1
+        assert cause in err
+    assert (tmp_path / "out/model.safetensors").stat().st_mtime_ns == written
+
+
+def test_minutes_end_a_run_that_has_steps_left(arguments, capsys, tmp_path):
+    assert call(capsys, *arguments("eagle3", "--minutes", 0.005, steps=10**9))[0] == 0
+    assert 0 < json.loads((tmp_path / "out/training.json").read_text())["steps"] < 10**9
+
+
+def test_bad_input_is_refused_with_its_cause(arguments, capsys, target_copy, tmp_path):
+    def refusal(*words):
+        status, _, err = call(capsys, *words)
+        assert status == 1
+        return err.splitlines()[-1]
+
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "fine"}\n{"prompt": "cut\n')
+    assert "line 2" in refusal(*arguments("domino", "--data", tmp_path / "rows.jsonl"))
+    (tmp_path / "one.txt").write_text("same\nsame\n")
+    assert "needs 2" in refusal(*arguments("domino", "--data", tmp_path / "one.txt"))
+    assert "no --gru-size" in refusal(*arguments("dflash", "--gru-size", 8))
+    assert "at most the model's 259" in refusal(*arguments("eagle3", "--draft-vocab-size", 300))
+    assert "already holds a config.json" in refusal(*arguments("domino", out=target_copy))
+    with FileLock(tmp_path / "out" / ".lock"):
+        assert "Another run" in refusal(*arguments("domino"))
+    (tmp_path / "out" / "state.safetensors").write_bytes(b"cut")
+    assert "Delete it to train from the start" in refusal(*arguments("domino"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda path, usage=shutil.disk_usage: usage(path)._replace(free=10))
+        assert "The answers need" in refusal(*arguments("domino", out="other"))
+
+
+def test_the_card_records_the_run_and_keeps_text_as_text(arguments, capsys, tmp_path):
+    rows = [{"prompt": prompt, "category": "<b>a|b</b>"} for prompt in PROMPTS]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    assert call(capsys, *arguments("domino", "--data", tmp_path / "rows.json", "--credit", "By [us](x)\n# Hi"))[0] == 0
+    card = (tmp_path / "out/README.md").read_text()
+    assert r"| \<b\>a\|b\</b\> | 1 |" in card
+    assert r"Data: By \[us\](x) \# Hi" in card
+    assert "--data rows.json" in card
+    assert "| gru_size | 32 |" in card
+
+
+def test_changed_weights_get_new_answers(target_copy, tmp_path):
+    before = store_of(target_copy, tmp_path)[1].folder
+    assert store_of(tiny.write_model(target_copy, seed=1), tmp_path)[1].folder != before
+
+
+def test_a_large_category_does_not_drown_the_others():
+    items = [Item((number, size), str(size)) for size in (6400, 400) for number in range(size)]
+    order = mixed(items + items[:9], seed=3)
+    assert Counter(order) == Counter(items)
+    assert Counter(item.category for item in order[:500]) == {"6400": 400, "400": 100}
+
+
+def test_the_shortlist_estimates_the_whole_softmax_without_bias():
+    random = torch.Generator().manual_seed(0)
+    counts, logits = 1e4 / torch.arange(1, 20001), torch.randn(20000, generator=random)
+    likely = torch.randint(20000, (3, 16), generator=random)
+    answer = Answer(torch.arange(5), torch.zeros(4, 1), likely, torch.full((3, 16), -3.0))
+    lessons = [Lessons(counts, torch.arange(20000), 2, 2).make(answer, random) for _ in range(100)]
+    assert max(len(each.shortlist) for each in lessons) < 1300
+    sums = [(logits[each.shortlist] + each.offsets).exp().sum() for each in lessons]
+    assert float(torch.stack(sums).mean()) == pytest.approx(float(logits.exp().sum()), rel=0.03)
+    assert lessons[0].shortlist[lessons[0].labels[0]].equal(likely[1:])
+    assert lessons[0].chances.sum(-1).round().tolist() == [[1, 1], [1, 0]]  # the last lies past the answer's end
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_mixed_precision_as_on_a_gpu_gives_nearly_the_same_loss(kind, arguments, capsys, target, tmp_path):
+    assert call(capsys, *arguments(kind))[0] == 0
+    source, store, items = store_of(target, tmp_path)
+    settings = replace(Settings(kind), block_size=4).sized_for(source.config)
+    trainer = Trainer(source, settings, Corpus(store, items, 0), World(torch.device("cpu")))
+    lesson = trainer.lessons.make(store.load(items[0].tokens), torch.Generator())
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = lesson.losses(trainer.student.logits(trainer.tensors, lesson)[-1])
+    rounded.sum().backward()
+    torch.testing.assert_close(
+        rounded, lesson.losses(trainer.student.logits(trainer.tensors, lesson)[-1]), atol=0, rtol=0.02
+    )
