@@ -5,19 +5,23 @@ PROMPT ?= Write a Python function that merges two sorted lists.
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test lint
+.PHONY: run test lint gpu-check
 
 run: $(INSTALLED)
 	$(BIN)/draftwood generate "$(MODEL)" "$(PROMPT)"
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It installs nothing, so it needs no network: it takes .venv if there is one, else PYTHON.
+gpu-check:
+	HF_HUB_OFFLINE=1 PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(OPTIONS)
 
 # Python edits need no reinstall; a change to the native code rebuilds it.
 $(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*)

@@ -104,10 +104,10 @@ def test_bad_options(target, options, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
-        ({"quantization_config": {"bits": 4}}, "stored quantized"),
-        ({"hidden_act": "gelu"}, "activation 'gelu'"),
-        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "RoPE type 'dynamic'"),
+        ({"model_type": "tortoise"}, "architecture 'tortoise', which transformers does not know"),
+        ({"model_type": "t5"}, "architecture 't5'"),
+        ({"model_type": "gpt2"}, "is missing"),
+        ({"quantization_config": {"bits": 4}}, "transformers cannot load"),
         ({"num_key_value_heads": 4}, "must divide"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -124,7 +125,7 @@ def test_a_bad_span_is_refused(plain, damage):
     loaded, span = plain._loaded, Span.pack([Segment([0], 0, [1, 2], 1, [-1])])
     assert loaded.target(span, loaded.cache).logits.shape == (1, tiny.VOCAB_SIZE)
     with pytest.raises(ValueError, match=r"range|differ|order|ascend"):
-        loaded.target(replace(span, **damage), loaded.cache)
+        loaded.target(SimpleNamespace(flat=lambda: replace(span.flat(), **damage)), loaded.cache)
 
 
 def test_bad_shapes_are_refused(native, plain):

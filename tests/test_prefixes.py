@@ -55,7 +55,7 @@ def test_the_drafter_too_reads_only_what_is_new(make, similar, monkeypatch):
     llm.generate(TEXT[:300], PARAMS)
     rows, model = [], llm._loaded.drafter._model
     monkeypatch.setattr(
-        llm._loaded.drafter, "_model", lambda span, cache: rows.append(len(span.tokens)) or model(span, cache)
+        llm._loaded.drafter, "_model", lambda span, cache: rows.append(len(span.flat().tokens)) or model(span, cache)
     )
     llm.generate(TEXT[:310], PARAMS)
     assert rows[0] == 12

@@ -50,7 +50,9 @@ def test_draws_follow_transformers_distribution(settings):
 )
 def test_presence_counts_once_and_frequency_each_time(settings, expected):
     sampler = Sampler(SamplingParams(**settings), [0, 0, 0], [])
-    assert [sampler.choose(np.array([1.0, 0.5, 0.0], np.float32)) for _ in expected] == expected
+    for token in expected:
+        assert sampler.choose(np.array([1.0, 0.5, 0.0], np.float32)) == token
+        sampler.advance(token)
 
 
 def test_speculation_is_unbiased_and_the_test_would_see_a_bias(make, tmp_path, monkeypatch):

@@ -4,8 +4,9 @@ A network is written once, as a function over `Ops`. PyTorch runs that function 
 records it once and then runs the recording in one call per pass.
 """
 
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -70,7 +71,8 @@ class Cache(ABC):
     """Keys and values in pages. Memory is committed as pages are first used."""
 
     def __init__(self, pages: int) -> None:
-        self.pool = PagePool(pages, self.copy)
+        cache = weakref.proxy(self)  # a cycle would keep gigabytes until the next collection
+        self.pool = PagePool(pages, lambda sources, targets: cache.copy(sources, targets))
 
     @abstractmethod
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
@@ -117,6 +119,10 @@ class Backend(ABC):
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, quantize: bool = False) -> Matrix:
         """Take a copy of `weight` [outputs, inputs]. A back end with no 8-bit kernels ignores `quantize`."""
 
+    def matrices(self, parts: Iterable[tuple[torch.Tensor, torch.Tensor | None]], quantize: bool) -> list[Matrix]:
+        """Weights and biases that multiply the same input, which a back end may store as one."""
+        return [self.matrix(weight, bias, quantize) for weight, bias in parts]
+
     @abstractmethod
     def vector(self, weight: torch.Tensor) -> Vector: ...
 
@@ -146,6 +152,6 @@ class Backend(ABC):
         """Each row's best `count`, of a softmax over its first `width` columns."""
 
 
-def cache_pages(backend: Backend, shape: CacheShape, context: int, share: float) -> int:
+def cache_pages(backend: Backend, page_bytes: int, context: int, share: float) -> int:
     """Pages for a full batch of full contexts, or as many as fit in `share` of the free memory."""
-    return max(1, min(MAX_BATCH * pages_for(context), int(share * backend.free_bytes()) // backend.page_bytes(shape)))
+    return max(1, min(MAX_BATCH * pages_for(context), int(share * backend.free_bytes()) // page_bytes))

@@ -91,7 +91,7 @@ class NativeBackend(Backend):
         runtime = self._runtime
 
         def run(*inputs: Activations, span: Span | None = None, cache: Any = None) -> list[Activations]:
-            place = () if span is None else (_native.Span(**vars(span)), cache.storage, cache.rotary)
+            place = () if span is None else (_native.Span(**vars(span.flat())), cache.storage, cache.rotary)
             return list(runtime.run(recording, inputs, *place))
 
         return run

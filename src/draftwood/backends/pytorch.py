@@ -14,13 +14,20 @@ from draftwood.backends import machine
 from draftwood.backends.base import Backend, Cache, CacheShape, Matrix, Network, Program, Top, Vector
 from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.core.pages import PAGE_SIZE
-from draftwood.core.span import Span
+from draftwood.core.span import Span, View
 
 
 @dataclass(frozen=True)
 class Linear:
     weight: Tensor
     bias: Tensor | None = None
+
+
+def grown(table: Tensor, slot: int, most: int) -> Tensor:
+    """The table, doubled in length if it has no row `slot`, though to no more than `most` rows."""
+    if slot < len(table):
+        return table
+    return torch.cat([table, table.new_zeros(min(max(slot + 1, 2 * len(table)), most) - len(table), *table.shape[1:])])
 
 
 class TorchCache(Cache):
@@ -32,11 +39,8 @@ class TorchCache(Cache):
         self.layers = [torch.zeros(0, 2, shape.heads, shape.head_dim, device=device, dtype=dtype)] * shape.layers
 
     def reach(self, slot: int) -> None:
-        held = len(self.layers[0])
-        if slot >= held:
-            extra = min(max(slot + 1, 2 * held), self.pool.capacity * PAGE_SIZE) - held
-            for index, layer in enumerate(self.layers):
-                self.layers[index] = torch.cat([layer, layer.new_zeros(extra, *layer.shape[1:])])
+        for index, layer in enumerate(self.layers):
+            self.layers[index] = grown(layer, slot, self.pool.capacity * PAGE_SIZE)
 
     @torch.inference_mode()
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
@@ -93,9 +97,16 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) ->
     return mixed[0].transpose(0, 1).flatten(1)
 
 
+def top_of(logits: Tensor, count: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The fields of `Top`, still on the device."""
+    logprobs = logits[..., :width].float().log_softmax(-1).nan_to_num(-torch.inf, neginf=-torch.inf)
+    best = logprobs.topk(min(count, width))
+    return best.indices, best.values, torch.special.entr(logprobs.exp()).sum(-1)
+
+
 @dataclass(frozen=True)
 class _View:
-    """What the rows of one sequence see."""
+    """A `View`, on the device."""
 
     rows: slice
     slots: Tensor  # [cells]
@@ -105,31 +116,22 @@ class _View:
 
 class SpanOps(RowOps):
     def __init__(self, span: Span, cache: TorchCache) -> None:
-        self._span, self._cache = span, cache
+        self._span, self._cache = span.flat(), cache
         self._device = cache.frequencies.device
-        self._positions = self._tensor(span.positions)
-        cache.reach((max(span.pages) + 1) * PAGE_SIZE - 1)
+        self._positions = self._tensor(self._span.positions)
+        cache.reach((max(self._span.pages) + 1) * PAGE_SIZE - 1)
+        views = list(map(View.of, span.segments))
         self._views = [
-            self._view(slice(*rows), span.pages[slice(*pages)])
-            for rows, pages in zip(pairwise(span.row_offsets), pairwise(span.page_offsets), strict=True)
+            self._view(slice(*rows), view) for rows, view in zip(pairwise(self._span.row_offsets), views, strict=True)
         ]
-        self._slots = torch.cat([view.slots[span.cells[view.rows]] for view in self._views])
+        self._slots = self._tensor(np.concatenate([view.slots[view.cells] for view in views]))
 
     def _tensor(self, values: Sequence[int] | Ints) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self._device)
 
-    def _view(self, rows: slice, pages: Sequence[int]) -> _View:
-        span = self._span
-        cells = np.arange(max(span.cells[rows]) + 1)
-        visible = cells < np.array(span.leads[rows])[:, None]
-        positions = cells.copy()
-        for index, row in enumerate(range(rows.start, rows.stop)):
-            branch = span.branches[span.branch_offsets[row] : span.branch_offsets[row + 1]]
-            visible[index, branch] = True
-            positions[branch] = span.leads[row] + np.arange(len(branch))
-        slots = self._tensor(np.array(pages)[cells // PAGE_SIZE] * PAGE_SIZE + cells % PAGE_SIZE)
-        distances = self._positions[rows, None] - self._tensor(positions)
-        return _View(rows, slots, torch.as_tensor(visible, device=self._device), distances)
+    def _view(self, rows: slice, view: View) -> _View:
+        distances = self._positions[rows, None] - self._tensor(view.positions)
+        return _View(rows, self._tensor(view.slots), torch.as_tensor(view.visible, device=self._device), distances)
 
     def _rotated_heads(self, x: Tensor) -> Tensor:
         shape = self._cache.shape
@@ -208,6 +210,5 @@ class TorchBackend(Backend):
         return np.asarray(rows.float().cpu().numpy())
 
     def top_logprobs(self, logits: Activations, count: int, width: int) -> Top:
-        logprobs = logits[:, :width].float().log_softmax(-1).nan_to_num(-torch.inf, neginf=-torch.inf)
-        best, entropy = logprobs.topk(min(count, width)), torch.special.entr(logprobs.exp()).sum(-1)
-        return Top(best.indices.cpu().numpy(), self.to_host(best.values), self.to_host(entropy))
+        tokens, logprobs, entropy = top_of(logits, count, width)
+        return Top(tokens.cpu().numpy(), self.to_host(logprobs), self.to_host(entropy))

@@ -92,7 +92,7 @@ def train_drafter(
 
             def show(stage: str, done: float, remark: str) -> None:
                 if stage != bar.tasks[0].description:
-                    bar.reset(task, description=stage, completed=done, remark=remark)
+                    bar.reset(task, description=stage, remark=remark)
                 bar.update(task, completed=min(done, 1), remark=remark, refresh=True)
 
             report = Run(job, world, show).complete(lambda log: _draw_curve(log, out))

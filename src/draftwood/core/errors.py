@@ -13,6 +13,10 @@ class PromptTooLong(DraftwoodError):
     """Clients of the server tell this one apart, to shorten a conversation."""
 
 
+class Unsupported(DraftwoodError):
+    """Our own decoder cannot run this model, though transformers may."""
+
+
 class DraftwoodWarning(UserWarning):
     """The output is right, but comes more slowly than it could."""
 

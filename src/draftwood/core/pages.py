@@ -32,6 +32,9 @@ class PagePool:
     def used(self) -> int:
         return len(self._holders) - len(self._returned)
 
+    def held(self, page: int) -> bool:
+        return page < len(self._holders) and self._holders[page] > 0
+
     def room(self, pages: Sequence[int], wanted: int) -> int:
         """How many of `wanted` cells a sequence that holds `pages` can have, once all that can be is reclaimed."""
         while (most := (len(pages) + self.capacity - self.used) * PAGE_SIZE) < wanted and self.reclaim():

@@ -7,7 +7,7 @@ and token. There is no generator state, so the text cannot depend on how the wor
 import secrets
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,26 +17,31 @@ from draftwood.core.params import SamplingParams
 
 GREEDY_BELOW = 1e-5
 _WORD = 2**64 - 1
-_GOLDEN = 0x9E3779B97F4A7C15
+GOLDEN = 0x9E3779B97F4A7C15
+SCRAMBLING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))  # the shifts and multipliers of SplitMix64
 
 
-def _scramble(word: int) -> int:
-    """SplitMix64's finalizer."""
-    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & _WORD
-    word = (word ^ word >> 27) * 0x94D049BB133111EB & _WORD
-    return word ^ word >> 31
+def noise_key(*parts: int) -> int:
+    key = 0
+    for part in parts:
+        key = (key + part + GOLDEN) & _WORD
+        for shift, multiplier in SCRAMBLING:
+            key = (key ^ key >> shift) * multiplier & _WORD
+        key ^= key >> 31
+    return key
 
 
 def gumbel_noise(seed: int, choice: int, position: int, tokens: Ints) -> Floats:
-    key = 0
-    for part in (seed, choice, position):
-        key = _scramble((key + part + _GOLDEN) & _WORD)
-    words = tokens.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)
-    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+    words = tokens.astype(np.uint64) * np.uint64(GOLDEN) + np.uint64(noise_key(seed, choice, position))
+    for shift, multiplier in SCRAMBLING:
         words ^= words >> np.uint64(shift)
         words *= np.uint64(multiplier)
     uniform = ((words >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52  # strictly between 0 and 1
     return -np.log(-np.log(uniform))
+
+
+def not_finite() -> DraftwoodError:
+    return DraftwoodError("The model's logits are not finite. Its weights may be damaged; try dtype float32.")
 
 
 def best_tokens(scores: Floats, count: int) -> Ints:
@@ -67,6 +72,17 @@ class Constraint(Protocol):
     def advance(self, token: int) -> None: ...
 
 
+class Recipe(NamedTuple):
+    """The settings with which a device can choose as `Sampler` would. Neutral values stand for those that are unset."""
+
+    key: int  # of the seed and the choice
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+
+
 class Sampler:
     """Chooses one request's tokens, in order. It sees only what was emitted, never a guess."""
 
@@ -90,15 +106,27 @@ class Sampler:
 
     def choose(self, logits: Floats) -> int:
         if not np.isfinite(logits.max()):
-            raise DraftwoodError("The model's logits are not finite. Its weights may be damaged; try dtype float32.")
+            raise not_finite()
         scores = self._adjusted(logits)
-        token = self._draw(scores) if self.temperature else int(scores.argmax())
+        return self._draw(scores) if self.temperature else int(scores.argmax())
+
+    def recipe(self) -> Recipe | None:
+        """None if the next choices need the host."""
+        params = self._params
+        if self._constraint or self._position < self._earliest_end:
+            return None
+        if params.logit_bias or params.frequency_penalty or params.presence_penalty:
+            return None
+        top_k, top_p = max(0, params.top_k or 0), 1.0 if params.top_p is None else params.top_p
+        key, penalty = noise_key(self._seed, self._choice), params.repetition_penalty or 1.0
+        return Recipe(key, self.temperature, top_k, top_p, params.min_p or 0.0, penalty)
+
+    def advance(self, token: int) -> None:
         if self._constraint:
             self._constraint.advance(token)
         self._position += 1
         self._seen.add(token)
         self._emitted[token] += 1
-        return token
 
     def _adjusted(self, logits: Floats) -> Floats:
         params, scores = self._params, logits.copy()

@@ -3,6 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from draftwood.core.arrays import Bools, Ints
+from draftwood.core.pages import PAGE_SIZE
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -18,9 +23,49 @@ class Segment:
     causal: bool = True  # if not, every row sees every cell
 
 
-@dataclass
+@dataclass(frozen=True)
 class Span:
-    """Segments packed end to end. A row sees cells [0, lead) of its sequence, then its branch's cells."""
+    """Segments packed end to end."""
+
+    segments: Sequence[Segment]
+
+    @classmethod
+    def pack(cls, segments: Iterable[Segment]) -> "Span":
+        return cls(list(segments))
+
+    def flat(self) -> "FlatSpan":
+        flat = FlatSpan()
+        for segment in self.segments:
+            flat.append(segment)
+        return flat
+
+
+@dataclass(frozen=True)
+class View:
+    """What the rows of one segment see."""
+
+    tokens: Ints  # [rows]
+    cells: Ints  # [rows]
+    slots: Ints  # [cells]
+    positions: Ints  # [cells]; meaningless for a cell that no row sees
+    visible: Bools  # [rows, cells]
+
+    @classmethod
+    def of(cls, segment: Segment) -> "View":
+        flat = Span([segment]).flat()
+        cells = np.arange(flat.cells[-1] + 1)
+        visible, positions = cells < np.array(flat.leads)[:, None], cells.copy()
+        for row, lead in enumerate(flat.leads):
+            branch = flat.branches[flat.branch_offsets[row] : flat.branch_offsets[row + 1]]
+            visible[row, branch] = True
+            positions[branch] = lead + np.arange(len(branch))
+        slots = np.array(segment.pages)[cells // PAGE_SIZE] * PAGE_SIZE + cells % PAGE_SIZE
+        return cls(np.array(flat.tokens), np.array(flat.cells), slots, positions, visible)
+
+
+@dataclass
+class FlatSpan:
+    """A span spelled out row by row. A row sees cells [0, lead) of its sequence, then its branch's cells."""
 
     tokens: list[int] = field(default_factory=list)  # [rows]
     positions: list[int] = field(default_factory=list)  # [rows]
@@ -33,14 +78,7 @@ class Span:
     pages: list[int] = field(default_factory=list)
     wanted: list[int] = field(default_factory=list)  # rows whose outputs are computed
 
-    @classmethod
-    def pack(cls, segments: Iterable[Segment]) -> "Span":
-        span = cls()
-        for segment in segments:
-            span._append(segment)
-        return span
-
-    def _append(self, segment: Segment) -> None:
+    def append(self, segment: Segment) -> None:
         end = segment.start + len(segment.tokens)
         committed = end - len(segment.parents)
         self.tokens += segment.tokens

@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
+from draftwood.backends.static.buckets import power_of_two
 from draftwood.core.arrays import Activations, Bools, Floats, Ints
+from draftwood.core.beam import Beam, Grown
 from draftwood.core.drafting import Children, DraftRequest, Level, Query
 from draftwood.core.span import Segment, Span
+from draftwood.drafters.device_steps import BlockSteps
 from draftwood.drafters.scratch import CachingDrafter, all_skipped, chosen, chunks, row_numbers, scatter, spread
 from draftwood.models.block import BlockNetwork, block_shapes
 from draftwood.models.corrections import correction_shapes, load_correction
-from draftwood.models.decoder import Decoder
 from draftwood.models.draft_config import BlockConfig
 from draftwood.models.hub import Checkpoint
+from draftwood.models.language_model import LanguageModel
 from draftwood.models.weights import BackendLoader, Weights, require_memory
 
 
@@ -33,7 +37,7 @@ class _Block:
 class BlockDrafter(CachingDrafter):
     block_depth: int
 
-    def __init__(self, checkpoint: Checkpoint, config: BlockConfig, target: Decoder, quantize: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: BlockConfig, target: LanguageModel, quantize: bool) -> None:
         backend, weights = target.backend, Weights(checkpoint)
         weights.drop_prefix("logit_head.")
         table = (config.backbone.vocab_size, config.backbone.hidden_size)
@@ -49,7 +53,8 @@ class BlockDrafter(CachingDrafter):
             load_correction(config, load, embedding),
         )
 
-        super().__init__(checkpoint.name, backend, config.backbone.cache, target.config.context)
+        shape, context = config.backbone.cache, target.config.context
+        super().__init__(checkpoint.name, backend, partial(backend.cache, shape), backend.page_bytes(shape), context)
         self.taps, self.block_depth, self.hidden_size = config.taps, config.depth, config.backbone.hidden_size
         self._config, self._vocab_size = config, config.backbone.vocab_size
         self._weight_bytes = backend.weight_bytes(config.backbone.stored, quantize)
@@ -65,19 +70,28 @@ class BlockDrafter(CachingDrafter):
         sizes = [len(config.taps), config.block_size, config.gru_size, config.correction_size]
         return [config.kind, *sizes, *config.backbone.sizes, self._weight_bytes]
 
+    def _run_block(self, requests: Sequence[DraftRequest]) -> list[Activations]:
+        self._catch_up(requests)
+        masks = [self._config.mask_token] * (self._config.block_size - 1)
+        blocks = [
+            Segment(each.state.pages, each.state.cached, [each.tokens[-1], *masks], self.block_depth, causal=False)
+            for each in requests
+        ]
+        return self._guess(span=Span.pack(blocks), cache=self.cache)
+
+    def grow(self, requests: Sequence[DraftRequest], query: Query, beam: Beam) -> Grown | None:
+        if not self.start_round(requests, extra_cells=self._config.block_size - 1).all():
+            return None
+        inputs = [(each, power_of_two(len(requests)) * self.block_depth) for each in self._run_block(requests)]
+        steps = partial(BlockSteps, self._config, self._correction, query)
+        return self.search.grow((self.search, query), requests, beam, steps, inputs)
+
     def begin(self, requests: Sequence[DraftRequest], query: Query) -> Children:
         config, backend, self._block = self._config, self.backend, None
         roots = self.start_round(requests, extra_cells=config.block_size - 1)
-        fitting = chosen(requests, roots)
-        if not fitting:
+        if not roots.any():
             return all_skipped(roots)
-        self._catch_up(fitting)
-        masks = [config.mask_token] * (config.block_size - 1)
-        blocks = [
-            Segment(each.state.pages, each.state.cached, [each.tokens[-1], *masks], config.depth, causal=False)
-            for each in fitting
-        ]
-        logits, hidden = self._guess(span=Span.pack(blocks), cache=self.cache)
+        logits, hidden = self._run_block(chosen(requests, roots))
         corrects = self._correction is not None and query.corrected
         top = backend.top_logprobs(logits, max(query.top_k, query.candidates * corrects), self._vocab_size)
         base = scatter(roots.repeat(config.depth, axis=1), top, backend.to_host(hidden) if query.hidden else None)

@@ -1,22 +1,26 @@
 """EAGLE-3. Its cell t holds the target's feature at t with the token at t + 1; each level costs a pass."""
 
 from collections.abc import Sequence
+from functools import cached_property, partial
 
 import numpy as np
+import torch
 
 from draftwood.core.arrays import Activations, Bools
+from draftwood.core.beam import Beam, Grown
 from draftwood.core.drafting import Children, DraftRequest, Level, Query
 from draftwood.core.span import Segment, Span
+from draftwood.drafters.device_steps import PassGrower
 from draftwood.drafters.scratch import CachingDrafter, all_skipped, chosen, chunks, level_segments, row_numbers, scatter
-from draftwood.models.decoder import Decoder
 from draftwood.models.draft_config import Eagle3Config
 from draftwood.models.eagle3 import Eagle3Network, eagle3_shapes, target_ids
 from draftwood.models.hub import Checkpoint
+from draftwood.models.language_model import LanguageModel
 from draftwood.models.weights import BackendLoader, Weights, require_memory
 
 
 class Eagle3Drafter(CachingDrafter):
-    def __init__(self, checkpoint: Checkpoint, config: Eagle3Config, target: Decoder, quantize: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: Eagle3Config, target: LanguageModel, quantize: bool) -> None:
         backend, weights, layer = target.backend, Weights(checkpoint), config.layer
         shapes = eagle3_shapes(config)
         if "embed_tokens.weight" in weights.shapes or layer.hidden_size != config.feature_size:
@@ -29,9 +33,10 @@ class Eagle3Drafter(CachingDrafter):
         require_memory(checkpoint.name, shapes, layer.stored, backend, quantize)
         self._target_ids, load = target_ids(config, weights), BackendLoader(weights, backend, quantize)
         embedding = load.matrix("embed_tokens") if "embed_tokens.weight" in shapes else target.embedding
-        network = Eagle3Network(config, load, embedding)
+        network = self._network = Eagle3Network(config, load, embedding)
 
-        super().__init__(checkpoint.name, backend, layer.cache, target.config.context)
+        shape, context = layer.cache, target.config.context
+        super().__init__(checkpoint.name, backend, partial(backend.cache, shape), backend.page_bytes(shape), context)
         self.taps, self.hidden_size = config.taps, layer.hidden_size
         self._identity = ["eagle3", config.draft_vocab_size, *layer.sizes, backend.weight_bytes(layer.stored, quantize)]
         self._fuse = backend.compile(network.fuse, [len(config.taps) * config.feature_size])
@@ -44,6 +49,20 @@ class Eagle3Drafter(CachingDrafter):
         return self._identity
 
     def begin(self, requests: Sequence[DraftRequest], query: Query) -> Children:
+        roots, outputs = self._read_roots(requests)
+        return self._children(outputs, roots, query) if outputs else all_skipped(roots)
+
+    def grow(self, requests: Sequence[DraftRequest], query: Query, beam: Beam) -> Grown | None:
+        roots, outputs = self._read_roots(requests)
+        return self._grower.grow(requests, query, beam, *outputs) if roots.all() else None
+
+    @cached_property
+    def _grower(self) -> PassGrower:
+        ids = torch.as_tensor(self._target_ids, device=self.backend.device)
+        return PassGrower(self.search, self.cache, self._network.guess, len(ids), ids)
+
+    def _read_roots(self, requests: Sequence[DraftRequest]) -> tuple[Bools, list[Activations]]:
+        """Which requests fit, and the network's outputs for them."""
         roots, segments, parts, last_rows = self.start_round(requests, extra_cells=-1), [], [], []
         for request in chosen(requests, roots):
             state, end = request.state, len(request.tokens) - 1
@@ -57,21 +76,22 @@ class Eagle3Drafter(CachingDrafter):
                     self._guess(*self._fuse(parts.pop()), span=Span.pack([segments.pop()]), cache=self.cache)
             last_rows.append(features[[len(features) - 1]])
         if not segments:
-            return all_skipped(roots)
-        children = self._children(self._fuse(self.backend.stack(parts))[0], segments, roots, query)
+            return roots, []
+        outputs = self._guess(*self._fuse(self.backend.stack(parts)), span=Span.pack(segments), cache=self.cache)
         for request, row in zip(chosen(requests, roots), last_rows, strict=True):
             request.state.cached, request.state.pending, request.state.last_feature = len(request.tokens) - 1, [], row
-        return children
+        return roots, outputs
 
     def expand(self, requests: Sequence[DraftRequest], level: Level, query: Query) -> Children:
         segments, placed = level_segments(requests, level, level.tokens, self.cache.pool)
         if not segments:
             return all_skipped(placed)
         parents = self._output_rows[np.nonzero(placed)[0], level.parents[placed]]
-        return self._children(self._outputs[parents], segments, placed, query)
+        outputs = self._guess(self._outputs[parents], span=Span.pack(segments), cache=self.cache)
+        return self._children(outputs, placed, query)
 
-    def _children(self, features: Activations, segments: list[Segment], nodes: Bools, query: Query) -> Children:
-        logits, self._outputs = self._guess(features, span=Span.pack(segments), cache=self.cache)
+    def _children(self, outputs: list[Activations], nodes: Bools, query: Query) -> Children:
+        logits, self._outputs = outputs
         self._output_rows = row_numbers(nodes)
         top = self.backend.top_logprobs(logits, query.top_k, len(self._target_ids))
         hidden = self.backend.to_host(self._outputs) if query.hidden else None

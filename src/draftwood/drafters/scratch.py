@@ -1,17 +1,21 @@
 """Bookkeeping for drafters that are networks with a cache of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from draftwood.backends.base import Backend, CacheShape, Top, cache_pages
+from draftwood.backends.base import Backend, Cache, Top, cache_pages
+from draftwood.backends.static.backend import StaticBackend
 from draftwood.core.arrays import Activations, Bools, Floats, Ints
+from draftwood.core.beam import BeamDrafter
 from draftwood.core.drafting import Children, Drafter, DraftRequest, Level
 from draftwood.core.pages import PAGE_SIZE, PagePool
 from draftwood.core.span import Segment
+from draftwood.drafters.device_beam import DeviceBeam
 
 _SCRATCH_CELLS = 8192
 
@@ -29,10 +33,13 @@ class CachedSequence:
     last_level: dict[int, int] = field(default_factory=dict)  # column -> index in `parents`
 
 
-class CachingDrafter(Drafter):
-    def __init__(self, name: str, backend: Backend, shape: CacheShape, context: int) -> None:
+class CachingDrafter(Drafter, BeamDrafter):
+    def __init__(
+        self, name: str, backend: Backend, new_cache: Callable[[int], Cache], page_bytes: int, context: int
+    ) -> None:
         self.name, self.backend = name, backend
-        self.cache = backend.cache(shape, cache_pages(backend, shape, context + _SCRATCH_CELLS, share=0.2))
+        self.cache = new_cache(cache_pages(backend, page_bytes, context + _SCRATCH_CELLS, share=0.2))
+        self.on_device = isinstance(backend, StaticBackend)
 
     def open(self) -> CachedSequence:
         return CachedSequence()
@@ -56,6 +63,11 @@ class CachingDrafter(Drafter):
 
     def close(self, state: CachedSequence) -> None:
         self.cache.pool.resize(state.pages, 0)
+
+    @cached_property
+    def search(self) -> DeviceBeam:
+        assert isinstance(self.backend, StaticBackend)
+        return DeviceBeam(self.backend)
 
     def start_round(self, requests: Sequence[DraftRequest], extra_cells: int) -> Bools:
         """Drop the last round's scratch, and give each request a cell per token and `extra_cells` more.

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import count, islice
 
 from draftwood.backends.base import Cache
 from draftwood.core.acceptance import accept
@@ -20,7 +20,8 @@ from draftwood.engine.drafter_watch import DrafterWatch
 from draftwood.engine.prefixes import Prefixes
 from draftwood.engine.request import Request
 from draftwood.engine.scheduler import Plan, Scheduler
-from draftwood.models.decoder import Decoder, PassOutput
+from draftwood.engine.verdicts import Verdicts, reach_verdicts
+from draftwood.models.language_model import LanguageModel, PassOutput
 
 STAGES = ("draft", "build", "verify", "commit")
 
@@ -33,7 +34,7 @@ class Step:
     round: Round | None = None
     trees: list[Tree] = field(default_factory=list)
     paths: list[list[int]] = field(default_factory=list)  # nodes walked, root first
-    logits: list[Floats] = field(default_factory=list)  # the target's, one row per node
+    logits: list[Floats] = field(default_factory=list)  # the target's, one row per node, if `keep_logits`
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
 
     def checked(self) -> "Step":
@@ -47,7 +48,7 @@ class Step:
 class Engine:
     def __init__(
         self,
-        target: Decoder,
+        target: LanguageModel,
         cache: Cache,
         drafter: Drafter,
         method: Method,
@@ -60,6 +61,7 @@ class Engine:
         self.scheduler = Scheduler(cache.pool, drafter, target.backend.prefill_rows, max_batch)
         self._live_costs = LiveCosts(costs) if costs and follow_clock else None
         self.interrupted: list[Request] = []  # those in the last step that raised
+        self.keep_logits = False
         self._watch = DrafterWatch(drafter.name, target.name)
 
     @property
@@ -68,6 +70,8 @@ class Engine:
 
     def reuse_prefixes(self, kept: int) -> None:
         """Keep this many finished sequences for later requests to start from. No other engine may share the caches."""
+        if self.target.plain_only:
+            return
         prefixes = self.scheduler.prefixes = Prefixes(self.cache.pool, self.drafter, kept)
         self.cache.pool.reclaim = prefixes.reclaim
         if isinstance(self.drafter, CachingDrafter):
@@ -121,9 +125,9 @@ class Engine:
     def _run(self, step: Step, started: float) -> Step:
         self._build_trees(step)
         built = time.perf_counter()
-        output, logits = self._verify(step)
+        output, verdicts = self._verify(step)
         verified = time.perf_counter()
-        self._commit(step, output, logits)
+        self._commit(step, output, verdicts)
         ended, drafting = time.perf_counter(), step.round.draft_clock if step.round else 0.0
         step.seconds = dict(
             zip(STAGES, (drafting, built - started - drafting, verified - built, ended - verified), strict=True)
@@ -157,49 +161,49 @@ class Engine:
                 raise DraftwoodError(f"{builder} built a bad tree: {fault}.")
         return trees
 
-    def _verify(self, step: Step) -> tuple[PassOutput, Floats]:
+    def _verify(self, step: Step) -> tuple[PassOutput, Verdicts]:
         segments = [
             Segment(request.pages, request.cached, tree.tokens.tolist(), len(tree), tree.parents.tolist())
             for request, tree in zip(step.plan.decoding, step.trees, strict=True)
         ]
+        trees = list(zip(step.plan.decoding, step.trees, strict=True))
         for request, rows in step.plan.prefilling:
             end = request.cached + rows
-            segments.append(
-                Segment(
-                    request.pages, request.cached, request.tokens[request.cached : end], int(end == len(request.tokens))
-                )
-            )
+            last = end == len(request.tokens)
+            segments.append(Segment(request.pages, request.cached, request.tokens[request.cached : end], int(last)))
+            trees += [(request, Tree.root_only(request.tokens[-1]))] * last
         output = self.target(Span.pack(segments), self.cache, self.drafter.taps)
-        return output, self.target.backend.to_host(output.logits)
+        return output, reach_verdicts(self.target.backend, self.cache, output.logits, trees, self.keep_logits)
 
-    def _commit(self, step: Step, output: PassOutput, logits: Floats) -> None:
+    def _commit(self, step: Step, output: PassOutput, verdicts: Verdicts) -> None:
         row = 0  # trees come first in the pass, and all of their rows have logits
         for request, tree in zip(step.plan.decoding, step.trees, strict=True):
-            step.logits.append(logits[row : row + len(tree)])
-            step.paths.append(self._walk(request, tree, step.logits[-1]))
+            step.logits += [verdicts.rows[row : row + len(tree)]] * self.keep_logits
+            step.paths.append(self._walk(request, tree, verdicts, row))
+            if not verdicts.compacted and not request.error:
+                self._move_cells(request, step.paths[-1])
             self._keep(request, step.paths[-1], output, row)
             row += len(tree)
         if step.paths:
             self.method.review(
                 [each.tokens[-len(path) :] for each, path in zip(step.plan.decoding, step.paths, strict=True)]
             )
-        last_logits = iter(logits[row:])
+        last_rows = count(row)
         for request, rows in step.plan.prefilling:
             if request.cached + rows == len(request.tokens):
-                request.emit(next(last_logits))
+                verdicts.emit(request, next(last_rows))
             self._keep(request, range(rows), output, row)
             row += rows
 
-    def _walk(self, request: Request, tree: Tree, logits: Floats) -> list[int]:
-        return accept(tree, lambda node: request.emit(logits[node]))
+    def _walk(self, request: Request, tree: Tree, verdicts: Verdicts, first_row: int) -> list[int]:
+        return accept(tree, lambda node: verdicts.emit(request, first_row + node))
 
     def _keep(self, request: Request, rows: Sequence[int], output: PassOutput, first_row: int) -> None:
-        """Commit these of the request's rows: close the gaps in its cells, and tell the drafter."""
+        """Commit these of the request's rows, whose cells are in their places, and tell the drafter."""
         if request.error:
             self.scheduler.remove(request, sound=False)
             return
         start = request.cached
-        self._move_cells(request, rows)
         request.cached += len(rows)
         self.cache.pool.resize(request.pages, self.cache.pool.room(request.pages, len(request.tokens)))
         features = None if output.features is None else output.features[[first_row + row for row in rows]]

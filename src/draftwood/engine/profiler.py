@@ -12,11 +12,14 @@ from functools import partial
 
 import numpy as np
 
+from draftwood.backends.static.backend import StaticBackend
+from draftwood.backends.static.buckets import ROW_BUCKETS, row_bucket
+from draftwood.core.beam import Beam, on_device
 from draftwood.core.costs import Costs, Curve
 from draftwood.core.drafting import Drafter, DraftRequest, Level, Query
 from draftwood.core.pages import PAGE_SIZE, pages_for
 from draftwood.core.span import Segment, Span
-from draftwood.models.decoder import Decoder
+from draftwood.models.language_model import LanguageModel
 
 _VERIFY_ROWS = (*range(1, 11), 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _EXPAND_ROWS = (1, 2, 4, 8, 16, 64)
@@ -25,6 +28,7 @@ _SHORT, _LONG = PAGE_SIZE, 24 * PAGE_SIZE  # contexts
 _BATCH = 8
 _NEW_TOKENS = 3  # what a drafter typically has to catch up on
 _QUERY = Query(top_k=8)
+_TIMED_LEVELS, _LEAST_SHARE = 5, 0.1  # of a beam on a device
 _MAX_SWEEPS = 9
 _SECONDS = 14.0
 
@@ -32,11 +36,14 @@ Progress = Callable[[float], None]  # takes the share done
 
 
 class _Timings:
-    def __init__(self) -> None:
+    def __init__(self, warm_ups: int) -> None:
+        self._warm_ups = warm_ups
         self._points: dict[Hashable, Callable[[], float]] = {}
         self._samples: dict[Hashable, list[float]] = {}
 
     def add(self, key: Hashable, measure: Callable[[], float]) -> float:
+        for _ in range(self._warm_ups):
+            measure()
         self._points[key], self._samples[key] = measure, [measure()]
         return self._samples[key][0]
 
@@ -59,10 +66,10 @@ class _Timings:
 
 
 class _TargetBench:
-    def __init__(self, target: Decoder, taps: tuple[int, ...], long: int) -> None:
+    def __init__(self, target: LanguageModel, taps: tuple[int, ...], long: int) -> None:
         self._target, self._taps = target, taps
         self._pages = range(pages_for(max(long + _VERIFY_ROWS[-1], _BATCH * 2 * PAGE_SIZE)))
-        self._cache = target.backend.cache(target.config.cache, len(self._pages))
+        self._cache = target.new_cache(len(self._pages))
         # Unwritten memory would read far too fast, and a real prefill would take most of our time.
         self.time(_SHORT, 1, 0)
         cells = range(_SHORT, max(long, _BATCH * 2 * PAGE_SIZE))
@@ -72,16 +79,18 @@ class _TargetBench:
         count, vocabulary = rows // batch, self._target.config.vocab_size
         tokens, parents = [7 * node % vocabulary for node in range(count)], [(node - 1) // 2 for node in range(count)]
         started = time.perf_counter()
-        stride = len(self._pages) if batch == 1 else 2
+        stride = pages_for(context + rows) if batch == 1 else 2
         segments = [
             Segment(self._pages[i * stride : (i + 1) * stride], context, tokens, count, parents) for i in range(batch)
         ]
-        self._target.backend.to_host(self._target(Span.pack(segments), self._cache, self._taps).logits)
+        logits = self._target(Span.pack(segments), self._cache, self._taps).logits
+        # Reading waits for the device. The static back end samples there, and sends the host only a few numbers.
+        self._target.backend.to_host(logits[:, :1] if isinstance(self._target.backend, StaticBackend) else logits)
         return time.perf_counter() - started
 
 
 class _DrafterBench:
-    def __init__(self, drafter: Drafter, target: Decoder, exits: ExitStack) -> None:
+    def __init__(self, drafter: Drafter, target: LanguageModel, exits: ExitStack) -> None:
         self._drafter, self._target, self._exits = drafter, target, exits
         self._random = np.random.default_rng(0)
         self._batches: dict[tuple[int, int], list[DraftRequest]] = {}
@@ -106,11 +115,21 @@ class _DrafterBench:
         requests = self._batches[batch, context]
         started = time.perf_counter()
         requests[:] = [self._advance(request, _NEW_TOKENS) for request in requests]
-        self._drafter.begin(requests, _QUERY)
+        if not self._time_beam(requests, 1, levels=1):
+            self._drafter.begin(requests, _QUERY)
         return time.perf_counter() - started
+
+    def _time_beam(self, requests: list[DraftRequest], width: int, levels: int) -> float | None:
+        started, beam = time.perf_counter(), Beam((width,) * levels, width)
+        grown = on_device(self._drafter) and self._drafter.grow(requests, replace(_QUERY, top_k=max(8, width)), beam)
+        return time.perf_counter() - started if grown else None
 
     def time_expand(self, rows: int, batch: int, context: int) -> float:
         requests, shape = self._batches[batch, context], (batch, rows // batch)
+        if (levels := min(_TIMED_LEVELS, self._drafter.block_depth or _TIMED_LEVELS)) > 1:
+            shallow, deep = (self._time_beam(requests, shape[1], count) for count in (1, levels))
+            if shallow and deep:  # the best of many differences would flatter, so it has a floor
+                return max(deep - shallow, _LEAST_SHARE * deep) / (levels - 1)
         live = np.broadcast_to(self._drafter.begin(requests, _QUERY).logprobs[:, :, 0] > -np.inf, shape)
         level = Level(self._tokens(rows).reshape(*shape, 1), np.zeros(shape, np.int64), live)
         started = time.perf_counter()
@@ -118,8 +137,9 @@ class _DrafterBench:
         return time.perf_counter() - started
 
 
-def measure_costs(target: Decoder, drafter: Drafter, context_limit: int, progress: Progress) -> Costs:
-    started, timings = time.perf_counter(), _Timings()
+def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, progress: Progress) -> Costs:
+    static = isinstance(target.backend, StaticBackend)
+    started, timings = time.perf_counter(), _Timings(warm_ups=2 * static)  # a graph is captured on its second run
     long = max(2 * _SHORT, min(_LONG, context_limit // 2))
 
     def add(
@@ -132,7 +152,7 @@ def measure_costs(target: Decoder, drafter: Drafter, context_limit: int, progres
     with ExitStack() as exits:
         verifier, drafting = _TargetBench(target, drafter.taps, long), _DrafterBench(drafter, target, exits)
         verify_rows, fastest = [], np.inf
-        for rows in _VERIFY_ROWS:
+        for rows in ROW_BUCKETS[1:] if static else _VERIFY_ROWS:
             verify_rows.append(rows)
             seconds = add("verify", verifier.time, rows)
             fastest = min(fastest, seconds)
@@ -160,4 +180,11 @@ def measure_costs(target: Decoder, drafter: Drafter, context_limit: int, progres
             progress(min(0.99, max(sweeps / _MAX_SWEEPS, (elapsed + sweep_seconds) / _SECONDS)))
     progress(1.0)
     verify, begin, expand = (timings.curve(name, rows, ends, long) for name, (_, rows, ends) in grids.items())
-    return Costs(verify, begin, expand)
+    return Costs(_staircase(verify) if static else verify, begin, expand)
+
+
+def _staircase(curve: Curve) -> Curve:
+    """Each row count costs what its bucket does. A last point keeps the slope, for the sizes beyond."""
+    rows = sorted({*curve.rows, *(count + 1 for count in curve.rows[:-1]), 2 * curve.rows[-1]})
+    padded = [row_bucket(count) for count in rows]
+    return replace(curve, rows=rows, seconds=[curve(padded, 1, context).tolist() for context in curve.contexts])

@@ -12,7 +12,8 @@ from draftwood.core.arrays import Floats
 from draftwood.core.params import SamplingParams
 from draftwood.engine.loop import Engine, Step
 from draftwood.engine.request import Request
-from draftwood.models.decoder import PassOutput
+from draftwood.engine.verdicts import Verdicts
+from draftwood.models.language_model import PassOutput
 
 
 class ReplayedRequest(Request):
@@ -31,7 +32,7 @@ class ReplayedRequest(Request):
 
 
 class ReplayEngine(Engine):
-    def _verify(self, step: Step) -> tuple[PassOutput, Floats]:
+    def _verify(self, step: Step) -> tuple[PassOutput, Verdicts]:
         # Only a node on the known path is ever kept, and its features are those of its position.
         positions = [
             (each, each.cached + tree.depths) for each, tree in zip(step.plan.decoding, step.trees, strict=True)
@@ -43,7 +44,8 @@ class ReplayEngine(Engine):
             for each, rows in positions
             if isinstance(each, ReplayedRequest) and each.features is not None and self.drafter.taps
         ]
-        return PassOutput(None, self.target.backend.from_host(np.concatenate(known)) if known else None), unused_logits
+        features = self.target.backend.from_host(np.concatenate(known)) if known else None
+        return PassOutput(None, features), Verdicts(unused_logits)
 
     def _move_cells(self, request: Request, rows: Sequence[int]) -> None:
         pass

@@ -53,7 +53,7 @@ class Request:
         self.stats = Stats(prompt_tokens=len(prompt))
         self.max_length = min(context, len(prompt) + (params.max_tokens or context))
         self.sampler = Sampler(params, prompt, end_tokens, choice, constraint)
-        self._alternatives = params.logprobs or 0
+        self.alternatives = params.logprobs or 0
         self._end_tokens, self._on_token = end_tokens, on_token
         # Held while running.
         self.pages: list[int] = []
@@ -77,11 +77,24 @@ class Request:
         """Choose and append the next token. Returns it, or None if it was the last."""
         try:
             token = self.sampler.choose(logits)
-        except DraftwoodError as error:  # it concerns this request alone, and the batch goes on
-            self.finish_reason, self.error = "error", error
+        except DraftwoodError as error:
+            self.fail(error)
+            return None
+        return self.take(token, token_logprobs(logits, token, self.alternatives))
+
+    def fail(self, error: Exception) -> None:
+        """It concerns this request alone, and the batch goes on."""
+        self.finish_reason, self.error = "error", error
+
+    def take(self, token: int, logprobs: dict[int, float]) -> int | None:
+        """`emit`, for a token that is already chosen."""
+        try:
+            self.sampler.advance(token)
+        except DraftwoodError as error:
+            self.fail(error)
             return None
         self.tokens.append(token)
-        self.logprobs.append(token_logprobs(logits, token, self._alternatives))
+        self.logprobs.append(logprobs)
         self.stats.tokens += 1
         if token in self._end_tokens or (self._on_token is not None and self._on_token(token)):
             self.finish_reason = "stop"

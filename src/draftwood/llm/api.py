@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from torch.nn import Module
+
 from draftwood.core.drafting import Drafter, Method
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import SamplingParams
@@ -22,27 +24,30 @@ class LLM:
     """A model that generates faster, with the same output. Threads may share one; their requests are batched.
 
     Args:
-        model: a hub id or a folder.
+        model: a hub id, a folder, or a causal language model of transformers that is already loaded.
         drafter: "auto", "lookup", a hub id or a folder.
         method: a name with optional settings, such as "auto", "plain" or "chain:depth=4".
         device: "auto", or any PyTorch device.
         dtype: "auto", "bfloat16", "float16" or "float32". The last also leaves the drafter unquantized.
         quantize: "int8" to run the model itself in 8 bits, which does change its output.
         costs: a cost table's file, to use instead of measuring this machine.
+        tokenizer: that of a loaded model.
     """
 
     def __init__(
         self,
-        model: Location,
+        model: Location | Module,
         drafter: Location | Drafter = "auto",
         method: str | Method = "auto",
         device: str = "auto",
         dtype: str = "auto",
         quantize: str | None = None,
         costs: Location | None = None,
+        *,
+        tokenizer: Any = None,
     ) -> None:
         chosen = parse_method(method)
-        self._loaded = Loaded(Source(model), [chosen], drafter, device, dtype, quantize, costs)
+        self._loaded = Loaded(Source(model, tokenizer), [chosen], drafter, device, dtype, quantize, costs)
         self._runner = Runner(self._loaded.engine(chosen))
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:

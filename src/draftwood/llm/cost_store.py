@@ -16,18 +16,18 @@ from draftwood.core.drafting import Drafter
 from draftwood.core.errors import DraftwoodError, brief, warn
 from draftwood.core.files import cache_folder
 from draftwood.engine.profiler import measure_costs
-from draftwood.models.decoder import Decoder
+from draftwood.models.language_model import LanguageModel
 
 MAX_AGE_SECONDS = 30 * 24 * 3600
 
 
-def cost_path(target: Decoder, drafter: Drafter) -> Path:
+def cost_path(target: LanguageModel, drafter: Drafter) -> Path:
     """Named after what decides speed, so that fine-tunes of one model share a table."""
     key = json.dumps([target.backend.describe(), target.identity(), drafter.identity()])
     return cache_folder() / "costs" / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.json"
 
 
-def machine_costs(target: Decoder, drafter: Drafter, context_limit: int, refresh: bool = False) -> Costs:
+def machine_costs(target: LanguageModel, drafter: Drafter, context_limit: int, refresh: bool = False) -> Costs:
     path, build = cost_path(target, drafter), target.backend.build_id()
     if not refresh:
         with suppress(DraftwoodError, KeyError, TypeError):

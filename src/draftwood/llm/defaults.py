@@ -1,19 +1,22 @@
 """What a model's generation config says about sampling and stopping."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.core.params import SamplingParams
 from draftwood.llm.tokenizer import is_token_id
-from draftwood.models.hub import Checkpoint, read_json
 
 _SAME_NAME = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
-def generation_defaults(checkpoint: Checkpoint, tokenizer_end: int | None) -> tuple[SamplingParams, frozenset[int]]:
-    """Default settings, and the end tokens. As in transformers, a model is greedy unless it says `do_sample`."""
-    path = checkpoint.folder / "generation_config.json"
-    settings = read_json(path) if path.is_file() else {}
+def generation_defaults(
+    settings: Mapping[str, Any], other_ends: Sequence[Any], where: str
+) -> tuple[SamplingParams, frozenset[int]]:
+    """Default settings, and the end tokens: its own, or else the first of `other_ends` that is set.
+
+    As in transformers, a model is greedy unless it says `do_sample`.
+    """
     temperature = settings.get("temperature")
     try:
         params = SamplingParams(
@@ -22,10 +25,10 @@ def generation_defaults(checkpoint: Checkpoint, tokenizer_end: int | None) -> tu
             **{name: settings[name] for name in _SAME_NAME if name in settings},
         )
     except DraftwoodError as error:
-        raise DraftwoodError(f"Cannot use {path}: {brief(error)}.") from error
-    declared = (settings.get("eos_token_id"), checkpoint.config.get("eos_token_id"), tokenizer_end)
+        raise DraftwoodError(f"Cannot use {where}: {brief(error)}.") from error
+    declared = (settings.get("eos_token_id"), *other_ends)
     ends: Any = next((value for value in declared if value is not None), [])
     ends = ends if isinstance(ends, list) else [ends]
     if not all(map(is_token_id, ends)):
-        raise DraftwoodError(f"The eos_token_id of {checkpoint.name} must be a token id or a list of them. Correct it.")
+        raise DraftwoodError(f"The eos_token_id in or beside {where} must be a token id or a list of them. Correct it.")
     return params, frozenset(ends)

@@ -13,9 +13,10 @@ from draftwood.drafters.lookup import LookupDrafter
 from draftwood.drafters.small_lm import SmallLMDrafter
 from draftwood.llm.source import Source
 from draftwood.models.config import ModelConfig
-from draftwood.models.decoder import Decoder
 from draftwood.models.draft_config import BlockConfig, Eagle3Config, parse_drafter
 from draftwood.models.hub import Checkpoint
+from draftwood.models.language_model import LanguageModel
+from draftwood.models.loading import load_small_drafter
 
 # The end of a target's name -> its drafter: a public draft network, or else a much smaller model of its family.
 KNOWN_DRAFTERS = {
@@ -23,6 +24,7 @@ KNOWN_DRAFTERS = {
     r"Qwen2\.5(-Coder)?-(?:3|7|14|32|72)B(-Instruct)?": r"Qwen/Qwen2.5\1-0.5B\2",
     r"Qwen3-(4|8)B": r"Huang2020/Qwen3-\1B-Domino-b16",
     r"Qwen3-(1\.7|14|32)B": r"AngelSlim/Qwen3-\1B_eagle3",
+    r"gpt2-(?:medium|large|xl)": "distilbert/distilgpt2",
     r"Llama-3\.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
     r"Llama-3\.[13]-70B-Instruct": "meta-llama/Llama-3.2-1B-Instruct",
 }
@@ -44,7 +46,7 @@ class DrafterChoice:
         self._ready: Drafter = LookupDrafter()
         self._stored: tuple[Checkpoint, BlockConfig | Eagle3Config | ModelConfig] | None = None
         if self._automatic:
-            choice = known_drafter(target.checkpoint.name) or "lookup"
+            choice = known_drafter(target.name) or "lookup"
         if isinstance(choice, Drafter):
             self._ready = choice
         elif isinstance(choice, str) and SEPARATOR in choice:
@@ -52,7 +54,7 @@ class DrafterChoice:
         elif choice != "lookup":
             try:
                 checkpoint = Checkpoint(choice)
-                config = parse_drafter(checkpoint, target.config, target.checkpoint.name)
+                config = parse_drafter(checkpoint, target.config, target.name)
                 if isinstance(config, ModelConfig):
                     target.tokenizer.require_same_as(checkpoint)
                 self._stored = checkpoint, config
@@ -63,15 +65,15 @@ class DrafterChoice:
     def folder(self) -> Path | None:
         return self._stored[0].folder if self._stored else None
 
-    def load(self, target: Decoder, quantize: bool) -> Drafter:
+    def load(self, target: LanguageModel, dtype: str) -> Drafter:
         if self._stored is not None:
-            checkpoint, config = self._stored
+            (checkpoint, config), quantize = self._stored, dtype != "float32"
             try:
                 if isinstance(config, BlockConfig):
                     return BlockDrafter(checkpoint, config, target, quantize)
                 if isinstance(config, Eagle3Config):
                     return Eagle3Drafter(checkpoint, config, target, quantize)
-                return SmallLMDrafter(Decoder(checkpoint, config, target.backend, quantize), target.config)
+                return SmallLMDrafter(load_small_drafter(checkpoint, config, target, dtype), target.config)
             except DraftwoodError as error:
                 self._fall_back(error)
         self._ready.taps = tuple(self._ready.taps)

@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Iterable, Sequence
 
-from draftwood.backends import choose_backend
 from draftwood.backends.base import cache_pages
 from draftwood.core.cost_files import PublishedCosts, read_costs
 from draftwood.core.costs import Costs
 from draftwood.core.drafting import Drafter, Method
-from draftwood.core.errors import DraftwoodError, PromptTooLong, unknown
+from draftwood.core.errors import DraftwoodError, PromptTooLong, unknown, warn
 from draftwood.core.pages import MAX_BATCH, PAGE_SIZE, pages_for
 from draftwood.core.params import SamplingParams, with_defaults
 from draftwood.core.sampling import Constraint
@@ -21,8 +20,8 @@ from draftwood.llm.drafter_choice import DrafterChoice
 from draftwood.llm.generation import Generation
 from draftwood.llm.scorer_store import load_scorer
 from draftwood.llm.source import Location, Source
+from draftwood.methods.plain import Plain
 from draftwood.methods.taps import Taps
-from draftwood.models.decoder import Decoder
 
 log = logging.getLogger("draftwood")
 
@@ -48,37 +47,39 @@ class Loaded:
             raise unknown("quantize", quantize, ["int8"])
         self.source, self.tokenizer = source, source.tokenizer
         self._follow_clock = costs is None  # a table that the user gives is used as it is
-        given = costs if costs is None or isinstance(costs, Costs) else read_costs(costs, source.checkpoint.name)
-        backend = choose_backend(device, dtype, source.config.stored)
-        if quantize and not backend.quantizes:
-            raise DraftwoodError(
-                "quantize='int8' needs the native CPU back end. Leave it out, or use the device 'cpu'."
-            )
+        given = costs if costs is None or isinstance(costs, Costs) else read_costs(costs, source.name)
         wanted = drafter != "auto" or any(method.needs_drafter for method in methods)
         choice = DrafterChoice(drafter if wanted else "lookup", source)
-        self.target = Decoder(source.checkpoint, source.config, backend, quantize is not None)
-        self.drafter, self._drafter_folder = choice.load(self.target, quantize=dtype != "float32"), choice.folder
+        target = self.target = source.load(device, dtype, quantize is not None)
+        backend = target.backend
+        if target.plain_only and wanted:
+            warn(f"{target.name} decodes plainly, with no speedup, because {target.plain_only}.")
+            choice, wanted = DrafterChoice("lookup", source), False
+        self.drafter, self._drafter_folder = choice.load(target, dtype), choice.folder
         self._costs = given.for_drafter(self.drafter.block_depth) if isinstance(given, PublishedCosts) else given
-        shape = source.config.cache
-        pages = pages_for(cache_tokens or 0) or cache_pages(backend, shape, source.config.context, 0.6 / sharers)
-        if cache_tokens and (needed := pages * backend.page_bytes(shape)) > (free := backend.free_bytes()):
+        context = source.config.context
+        pages = pages_for(cache_tokens or 0) or cache_pages(backend, target.page_bytes, context, 0.6 / sharers)
+        if cache_tokens and (needed := pages * target.page_bytes) > (free := backend.free_bytes()):
             raise DraftwoodError(
                 f"A cache of {cache_tokens} tokens needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB is free. "
                 "Lower it."
             )
-        self.cache = backend.cache(shape, pages)
-        self.context = min(source.config.context, self.cache.pool.capacity * PAGE_SIZE)
-        log.info("Model: %s (%s)", self.target.name, backend.describe())
+        self.cache = target.new_cache(pages)
+        self.context = min(context, self.cache.pool.capacity * PAGE_SIZE)
+        log.info("Model: %s (%s)", target.name, backend.describe() + ", through transformers" * source.config.wrapped)
         if wanted:
             log.info("Drafter: %s", self.drafter.name)
 
     def costs(self, refresh: bool = False) -> Costs:
+        if self.target.plain_only:
+            raise DraftwoodError(f"{self.target.name} has no use for costs, because {self.target.plain_only}.")
         if self._costs is None or refresh:
             self._costs = machine_costs(self.target, self.drafter, self.context, refresh)
         return self._costs
 
     def engine(self, method: Method, max_batch: int = MAX_BATCH) -> Engine:
         """Engines share the weights and the cache."""
+        method = Plain() if self.target.plain_only else method
         drafter = self.drafter if method.needs_drafter else LookupDrafter()
         if isinstance(method, Taps):
             method.loaded_scorer = load_scorer(method.scorer, self.target, drafter, self._drafter_folder)

@@ -14,8 +14,8 @@ from draftwood.core.drafting import Drafter
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.core.files import cache_folder, write_atomically
 from draftwood.methods.scorer import Scorer, scorer_shapes
-from draftwood.models.decoder import Decoder
 from draftwood.models.hub import SCORER_FILE
+from draftwood.models.language_model import LanguageModel
 
 FORMAT_VERSION = "1"
 
@@ -25,7 +25,7 @@ def scorer_file(location: str | Path) -> Path:
     return path if path.suffix == ".safetensors" else path / SCORER_FILE
 
 
-def default_scorer_file(target: Decoder, drafter: Drafter) -> Path:
+def default_scorer_file(target: LanguageModel, drafter: Drafter) -> Path:
     """Where training puts a scorer unless told otherwise, so that `taps` finds it with no setting."""
     names = [str(Path(name).resolve()) if Path(name).is_dir() else name for name in (target.name, drafter.name)]
     return cache_folder() / "scorers" / f"{hashlib.sha256(json.dumps(names).encode()).hexdigest()[:20]}.safetensors"
@@ -35,7 +35,7 @@ def save_scorer(path: Path, tensors: Mapping[str, torch.Tensor], about: Mapping[
     write_atomically(path, save(dict(tensors), {"version": FORMAT_VERSION, "about": json.dumps(about)}))
 
 
-def load_scorer(given: str | None, target: Decoder, drafter: Drafter, drafter_folder: Path | None) -> Scorer:
+def load_scorer(given: str | None, target: LanguageModel, drafter: Drafter, drafter_folder: Path | None) -> Scorer:
     """The one that was named, else one trained on this machine, else the one in the drafter's folder."""
     usual = [default_scorer_file(target, drafter), *([drafter_folder / SCORER_FILE] if drafter_folder else [])]
     command = shlex.join(["draftwood", "train", "taps", target.name, "--drafter", drafter.name])

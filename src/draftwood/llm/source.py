@@ -4,24 +4,80 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
+
+from draftwood.backends import choose_backend
 from draftwood.core.errors import DraftwoodError, PromptTooLong
 from draftwood.llm.defaults import generation_defaults
 from draftwood.llm.tokenizer import Conversation, Tokenizer
-from draftwood.models.config import ModelConfig
+from draftwood.models.config import reading_config
 from draftwood.models.draft_config import is_draft_network
-from draftwood.models.hub import Checkpoint
+from draftwood.models.hub import Checkpoint, read_json
+from draftwood.models.language_model import LanguageModel
+from draftwood.models.loading import load_model
+from draftwood.models.wrapped.config import parse_model, wrapped_config
 
 Location = str | os.PathLike[str]
 
 
 class Source:
-    def __init__(self, model: Location) -> None:
-        self.checkpoint = Checkpoint(model)
-        if is_draft_network(self.checkpoint.config):
-            raise DraftwoodError(f"{model} is a drafter. Give the model that it was made for, and this as the drafter.")
-        self.config = ModelConfig.parse(self.checkpoint.config, self.checkpoint.name)
-        self.tokenizer = Tokenizer(self.checkpoint)
-        self.defaults, self.end_tokens = generation_defaults(self.checkpoint, self.tokenizer.end_token)
+    def __init__(self, model: Location | torch.nn.Module, tokenizer: Any = None) -> None:
+        """A model that is already loaded comes with its tokenizer."""
+        self.checkpoint: Checkpoint | None = None
+        self.live: Any = None
+        if isinstance(model, torch.nn.Module):
+            self._take(model, tokenizer)
+        else:
+            self._open(Checkpoint(model), tokenizer)
+
+    def _open(self, checkpoint: Checkpoint, tokenizer: Any) -> None:
+        self.checkpoint, self.name = checkpoint, checkpoint.name
+        if is_draft_network(checkpoint.config):
+            raise DraftwoodError(
+                f"{self.name} is a drafter. Give the model that it was made for, and this as the drafter."
+            )
+        self.config = parse_model(checkpoint.config, self.name)
+        self.tokenizer = Tokenizer.read(checkpoint) if tokenizer is None else Tokenizer(tokenizer, self.name)
+        path = checkpoint.folder / "generation_config.json"
+        ends = [checkpoint.config.get("eos_token_id"), self.tokenizer.end_token]
+        self.defaults, self.end_tokens = generation_defaults(read_json(path) if path.is_file() else {}, ends, str(path))
+
+    def _take(self, model: Any, tokenizer: Any) -> None:
+        if not hasattr(model, "generation_config") or tokenizer is None:
+            raise DraftwoodError(
+                "A loaded model must be a causal language model of transformers, and needs its tokenizer: "
+                "LLM(model, tokenizer=tokenizer)."
+            )
+        self.live, self.name = model, model.config.name_or_path or type(model).__name__
+        with reading_config(self.name):
+            self.config = wrapped_config(model.config)
+        self.tokenizer = Tokenizer(tokenizer, self.name)
+        ends = [getattr(model.config, "eos_token_id", None), self.tokenizer.end_token]
+        self.defaults, self.end_tokens = generation_defaults(
+            model.generation_config.to_diff_dict(), ends, f"the generation config of {self.name}"
+        )
+
+    @property
+    def files(self) -> Checkpoint:
+        """For commands, whose models always come from files."""
+        assert self.checkpoint is not None
+        return self.checkpoint
+
+    def load(self, device: str, dtype: str, quantize: bool) -> LanguageModel:
+        if quantize and (self.config.wrapped or not choose_backend(device, dtype, self.config.stored).quantizes):
+            raise DraftwoodError(
+                "quantize='int8' needs the native CPU back end, and so the device 'cpu' and the files of a Llama, "
+                "Mistral, Qwen2 or Qwen3 model. Leave it out."
+            )
+        if self.checkpoint:
+            return load_model(self.checkpoint, self.config, device, dtype, quantize)
+        if (device, dtype) != ("auto", "auto"):
+            raise DraftwoodError(
+                "A loaded model runs where and as it is. Leave out device and dtype, and use its `to`."
+            )
+        from draftwood.models.wrapped.loading import wrap  # slow to import
+
+        return wrap(self.live, self.name, self.config)
 
     def prompt(self, messages: Conversation, raw: bool, template_options: Mapping[str, Any]) -> list[int]:
         """Checked ids, through the chat template or, if `raw`, of the messages' text alone."""

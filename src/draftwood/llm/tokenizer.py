@@ -3,29 +3,37 @@
 import filecmp
 from collections.abc import Mapping, Sequence
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from draftwood.core.errors import DraftwoodError, PromptTooLong, brief
 from draftwood.models.hub import Checkpoint
 
 Conversation = Sequence[Mapping[str, Any]]
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, tokenizer: Any, name: str, folder: Path | None = None) -> None:
+        if not isinstance(tokenizer, PreTrainedTokenizerBase):
+            raise DraftwoodError(f"tokenizer must be a tokenizer of transformers, not {type(tokenizer).__name__}.")
+        self._tokenizer: Any = tokenizer
+        self._name, self._folder = name, folder
+        self._longest_token: int | None = None
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> "Tokenizer":
         if not any((checkpoint.folder / name).is_file() for name in _FILES):
             raise DraftwoodError(f"{checkpoint.name} has no tokenizer.json. Copy the model's tokenizer files there.")
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise DraftwoodError(
                 f"Cannot load the tokenizer of {checkpoint.name}: {brief(error)}. Download it again."
             ) from error
-        self._longest_token: int | None = None
+        return cls(tokenizer, checkpoint.name, checkpoint.folder)
 
     @property
     def end_token(self) -> int | None:
@@ -79,7 +87,7 @@ class Tokenizer:
         if not any(message.get("content") or message.get("tool_calls") for message in messages):
             raise DraftwoodError("The prompt is empty. Give some text.")
         if not self.chat_template:
-            raise DraftwoodError(f"{self._checkpoint.name} has no chat template. Add --raw, or call `LLM.generate`.")
+            raise DraftwoodError(f"{self._name} has no chat template. Add --raw, or call `LLM.generate`.")
         try:
             options = {"add_generation_prompt": True, **(template_options or {}), "tokenize": False}
             text = self._tokenizer.apply_chat_template([dict(message) for message in messages], **options)
@@ -89,14 +97,14 @@ class Tokenizer:
 
     def require_same_as(self, drafter: Checkpoint) -> None:
         """Added tokens may differ, as they do within a family: at worst they are guessed badly."""
-        files = [checkpoint.folder / "tokenizer.json" for checkpoint in (self._checkpoint, drafter)]
-        if all(path.is_file() for path in files) and filecmp.cmp(files[0], files[1], shallow=False):
+        files = [folder / "tokenizer.json" for folder in (self._folder, drafter.folder) if folder]
+        if self._folder and all(path.is_file() for path in files) and filecmp.cmp(files[0], files[1], shallow=False):
             return
-        ours, theirs = self._tokenizer, Tokenizer(drafter)._tokenizer
+        ours, theirs = self._tokenizer, Tokenizer.read(drafter)._tokenizer
         added = {*ours.get_added_vocab().values(), *theirs.get_added_vocab().values()}
         if any(token not in added for _, token in ours.get_vocab().items() ^ theirs.get_vocab().items()):
             raise DraftwoodError(
-                f"The drafter {drafter.name} has a different tokenizer from {self._checkpoint.name}. "
+                f"The drafter {drafter.name} has a different tokenizer from {self._name}. "
                 "Use a drafter of the same family, or 'lookup'."
             )
 

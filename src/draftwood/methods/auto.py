@@ -7,10 +7,13 @@ batch, and every size is tried against the cost table, which may be any staircas
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
+from draftwood.backends.static.buckets import power_of_two
 from draftwood.core.arrays import Bools, Floats, Ints
+from draftwood.core.beam import on_device
 from draftwood.core.drafting import Children, Method, Query, Round
 from draftwood.core.tree import Tree
 from draftwood.methods.calibration import Calibration, sharpened
@@ -21,6 +24,8 @@ _MAX_GUESSES = 1024
 _HORIZON = 256  # tokens that an answer is taken to have left, unless its limit is nearer
 _RATE_FADE = 0.97  # per round
 _PROBE_SHARE = 0.01  # of time, spent on checking whether a paused drafter has become useful again
+_WIDEST_AHEAD = 16
+_DEPTHS_AHEAD = (1, 2, 3, 4, 6, 8, 12, 16)  # each needs a graph
 _HOPEFUL_RATES = np.array([0.9, 0.05])
 
 
@@ -83,22 +88,28 @@ class Auto(Method):
         market = _Market(round, self._rate(round))
         # Rows that could pay at all bound how wide the search needs to be.
         width = int(np.clip(np.count_nonzero(market.row_prices < len(round.requests)) // len(round.requests), 4, 64))
+        if on_device(round.drafter):  # each width needs a graph
+            width = power_of_two(width)
         growth = self._growth = Growth(
             round, Query(top_k=int(np.clip(width // 2, 4, 16))), round.drafter.block_depth or _MAX_DEPTH
         )
         self._proposals = []
-        sizes = np.zeros(len(round.requests), np.int64)
+        sizes, scores = np.zeros(len(round.requests), np.int64), None
         if self._should_draft(market, growth.max_depth):
             temperatures = np.array([request.temperature for request in round.requests])
-            while growth.deepen(width, lambda children, live: self._log_chances(children, live, temperatures)):
-                if not self._choose_frontier(market, growth):
-                    break
-            chances = np.exp(growth.scores)
+            if on_device(round.drafter) and growth.ahead([width] * self._levels_ahead(market, width), _WIDEST_AHEAD):
+                scores = self._rescored(growth, temperatures)
+            else:
+                while growth.deepen(width, lambda children, live: self._log_chances(children, live, temperatures)):
+                    if not self._choose_frontier(market, growth):
+                        break
+                scores = growth.scores
+            chances = np.exp(scores)
             best = np.argsort(-chances.ravel(), kind="stable")[: market.best_size(chances.ravel())[0]]
             sizes = np.bincount(best // max(1, chances.shape[1]), minlength=len(sizes))
         # A round shared with a prefill says nothing about the decoding rate.
         self._seconds = 0.0 if round.other_rows else round.drafted_seconds() + float(round.verify_seconds(sizes.sum()))
-        return growth.trees(sizes)
+        return growth.trees(sizes, scores)
 
     def _rate(self, round: Round) -> float:
         batch = len(round.requests)
@@ -139,6 +150,31 @@ class Auto(Method):
         self._proposals.append(_Proposal(children.tokens, confidence, bins, expanded))
         with np.errstate(divide="ignore"):
             return np.log(self._calibration.chances(confidence, bins))
+
+    def _levels_ahead(self, market: _Market, width: int) -> int:
+        """A device cannot stop half way, so the depth is set by how often recent rounds would have reached it."""
+        round, depths = market.round, np.array(_DEPTHS_AHEAD)
+        reached = np.cumsum(min(float(self._calibration.rank_rates.sum()), 0.97) ** np.arange(1, depths[-1] + 1))
+        price = market.rate * float(round.expand_seconds(round.batch * min(width, _WIDEST_AHEAD)))
+        return int(depths[(round.batch * reached[depths - 1] - price * depths).argmax()])
+
+    def _rescored(self, growth: Growth, temperatures: Floats) -> Floats:
+        """Calibrated scores for levels that a device has ranked by the drafter's own, all in one go."""
+        while growth.deepen(keep=0):
+            pass
+        levels, proposals = growth.levels, growth.proposals
+        joined = Children(
+            np.concatenate([each.tokens for each in proposals], 1),
+            np.concatenate([each.logprobs for each in proposals], 1),
+        )
+        starts = np.cumsum([0, *(each.tokens.shape[1] for each in proposals)]).tolist()
+        steps = np.minimum(0, self._log_chances(joined, np.ones(joined.tokens.shape[:2], bool), temperatures))
+        whole = vars(self._proposals.pop()).values()
+        self._proposals = [_Proposal(*(each[:, first:end] for each in whole)) for first, end in pairwise(starts)]
+        rows, scores = np.arange(len(steps))[:, None], [np.zeros((len(steps), 1))]
+        for first, level in zip(starts, levels, strict=False):
+            scores.append(scores[-1][rows, level.parents] + steps[rows, first + level.parents, level.ranks])
+        return np.where(growth.scores > -np.inf, np.concatenate(scores[1:], axis=1), -np.inf)
 
     def _choose_frontier(self, market: _Market, growth: Growth) -> bool:
         """Narrow the newest level to the nodes worth expanding, and say whether another level pays."""

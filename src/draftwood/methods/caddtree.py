@@ -7,12 +7,16 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from draftwood.backends.static.buckets import power_of_two
 from draftwood.core.arrays import Floats, Ints
+from draftwood.core.beam import on_device
 from draftwood.core.costs import Curve
 from draftwood.core.drafting import Method, Query, Round
 from draftwood.core.tree import Tree
 from draftwood.methods.growth import Growth
 from draftwood.methods.settings import MAX_DEPTH, MAX_NODES, setting
+
+_WIDEST_AHEAD = 64  # nodes in each pass of a drafter that takes one per level
 
 
 def convex_fit(curve: Curve) -> Curve:
@@ -51,12 +55,16 @@ class CaDDTree(Method):
         rows = round.batch + round.other_rows + np.arange(round.batch * self.max_budget + 1)
         verify = self._fitted[1](rows, round.batch, round.context)
         width = self._width(round, verify)
+        if on_device(round.drafter):  # each width needs a graph
+            width = power_of_two(width)
         growth = Growth(round, Query(top_k=width, corrected=False), self.depth)
         sizes = np.zeros(round.batch, np.int64)
+        grown = growth.ahead(width, None if round.drafter.block_depth else _WIDEST_AHEAD)
         # Deeper nodes only raise the throughput, so a node that misses today's stop has no child that makes it.
         while growth.deepen(keep=width):
-            sizes, worst = self._stop(growth.scores, verify + round.drafted_seconds())
-            growth.narrow((growth.levels[-1].scores >= worst).sum(axis=1))
+            if not grown or len(growth.levels) == growth.max_depth:
+                sizes, worst = self._stop(growth.scores, verify + round.drafted_seconds())
+                growth.narrow((growth.levels[-1].scores >= worst).sum(axis=1))
         return growth.trees(sizes)
 
     def _width(self, round: Round, verify: Floats) -> int:

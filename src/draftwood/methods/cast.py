@@ -38,13 +38,19 @@ class Cast(Method):
     top_k: int = setting(10, 1, MAX_WIDTH)
     _gains: dict[int, deque[float]] = field(init=False, repr=False)
 
+    _depths: deque[int] = field(init=False, repr=False)
+
     def __post_init__(self) -> None:
+        self._depths = deque(maxlen=self.history)
         self._gains = defaultdict(lambda: deque([1.0], self.history))
 
     def build(self, round: Round) -> list[Tree]:
         growth = Growth(round, Query(self.top_k), self.depth + 1)
         plain_pass = round.verify_seconds(0)
         level_costs = round.expand_seconds(round.batch * np.arange(1, self.top_k + 1)) / plain_pass
+        # A device cannot stop half way, so it drafts one level more than the last few rounds went on to use.
+        levels = min(self.depth + 1, max(self._depths, default=self.depth) + 1)
+        growth.ahead([self.top_k**2] * levels, self.top_k)
         utility_above = 0.0
         while growth.deepen(keep=self.top_k**2):
             depth, utility = len(growth.levels), _utility(growth.levels[-1].scores[:, : self.top_k])
@@ -55,6 +61,7 @@ class Cast(Method):
             if fmean(self._gains[depth]) * utility_above < self.depth_threshold * level_costs[breadth - 1]:
                 break
             growth.narrow(breadth)
+        self._depths.append(len(growth.levels))
         if not growth.levels:
             return round.root_only()
         utility = _utility(np.sort(growth.scores, axis=1)[:, : -self.total_token : -1])

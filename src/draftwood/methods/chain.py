@@ -16,6 +16,7 @@ class Chain(Method):
     def build(self, round: Round) -> list[Tree]:
         query = Query(top_k=1, corrected=self.corrected, candidates=0)
         growth = Growth(round, query, self.depth or round.drafter.block_depth or 4)
+        growth.ahead(keep=1)
         while growth.deepen(keep=1):
             pass
         return growth.trees(growth.max_depth)

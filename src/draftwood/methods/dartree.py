@@ -22,6 +22,7 @@ class DARTree(Method):
         widths = self._widths(round.depth(self.depth))
         top_k = min(max(widths), self.candidates or MAX_NODES)
         growth = Growth(round, Query(top_k, candidates=self.candidates), len(widths))
+        growth.ahead(widths)
         for width in widths:
             growth.deepen(keep=width)
         return growth.trees(self.budget, growth.scores + self.depth_bonus * growth.depths)

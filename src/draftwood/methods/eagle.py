@@ -16,6 +16,7 @@ class Eagle(Method):
 
     def build(self, round: Round) -> list[Tree]:
         growth = Growth(round, Query(self.top_k), self.depth + 1)
+        growth.ahead(self.top_k**2, self.top_k)
         while growth.deepen(keep=self.top_k**2):
             growth.narrow(self.top_k)
         return growth.trees(self.total_token - 1)

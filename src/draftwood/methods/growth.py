@@ -1,26 +1,18 @@
 """Growing a batch of trees a level at a time: the steps that every method is built from."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from draftwood.core.arrays import Bools, Floats, Ints
+from draftwood.core.beam import Beam, Nodes, on_device
 from draftwood.core.drafting import Children, Level, Query, Round
 from draftwood.core.tree import Tree
 
 _SORTED_WHOLE = 256
-
-
-@dataclass(frozen=True)
-class Nodes:
-    """One depth's nodes, [requests, nodes], best first. A score of -inf is padding."""
-
-    tokens: Ints
-    parents: Ints  # columns of the level above
-    scores: Floats
-    logprobs: Floats
 
 
 def best_columns(scores: Floats, count: int) -> Ints:
@@ -38,14 +30,17 @@ def _best_of_many(scores: Floats, count: int) -> Ints:
 
 
 class Growth:
-    """Call `deepen` and `narrow` in turn, then `trees`."""
+    """Call `deepen` and `narrow` in turn, then `trees`. Calling `ahead` first lets a device do the growing."""
 
     def __init__(self, round: Round, query: Query, depth: int | None = None) -> None:
         self._round, self._query = round, query
-        limits = [min(round.depth(depth), request.max_depth) for request in round.requests]
+        self._depth = round.depth(depth)
+        limits = [min(self._depth, request.max_depth) for request in round.requests]
         self._depth_limits, self._least_limit = np.array(limits)[:, None], min(limits)
         self.max_depth = max(limits)  # less when every request is about to end
         self.levels: list[Nodes] = []
+        self.proposals: list[Children] = []  # what each level was chosen from
+        self._ahead: deque[tuple[Children, Nodes]] | None = None
         self._rows = np.arange(len(round.requests))[:, None]
         # The frontier: the nodes that the next `deepen` expands. It starts as the roots.
         self._paths = np.zeros((len(round.requests), 1, 0), np.int64)
@@ -57,12 +52,43 @@ class Growth:
         """Of each column of `scores`."""
         return np.arange(1, len(self.levels) + 1).repeat([level.tokens.shape[1] for level in self.levels])
 
+    def ahead(self, keep: int | Sequence[int], width: int | None = None) -> bool:
+        """Say what `deepen` will keep, at every depth or at each, and the most that `narrow` will leave.
+
+        A drafter on a device then grows all of that at once, and this returns true. `deepen` only hands the levels
+        out, and `narrow` has nothing left to save.
+        """
+        round, drafter = self._round, self._round.drafter
+        if not (on_device(drafter) and self.max_depth > 0):
+            return False
+        # The shapes ignore requests that are about to end, so that one graph serves every round.
+        keeps = ((keep,) * self._depth if isinstance(keep, int) else tuple(keep))[: self._depth]
+        beam, started = Beam(keeps, width or max(keeps)), time.perf_counter()
+        grown = drafter.grow(round.requests, self._query, beam)
+        round.draft_clock += time.perf_counter() - started
+        if grown is None:
+            return False
+        stepped = self._query.corrected or not round.drafter.block_depth
+        round.draft_rows += [round.batch * size for size in beam.frontiers(self._query.top_k)[: None if stepped else 1]]
+        round.first_guesses, self._ahead = grown[0][0].tokens[:, 0, 0], deque(grown[: self.max_depth])
+        return True
+
+    def _add(self, children: Children, level: Nodes) -> None:
+        self.proposals.append(children)
+        self.levels.append(level)
+        self.scores = np.concatenate([self.scores, level.scores], axis=1)
+
     def deepen(self, keep: int, rescore: Callable[[Children, Bools], Floats] | None = None) -> bool:
         """Add a level: each request's `keep` best children of the frontier. False if there were none.
 
         A child's score is its parent's plus its own log-probability, or what `rescore` gives in its place
         from the children and the mask of expanded nodes.
         """
+        if self._ahead is not None:
+            assert rescore is None, "levels that were grown ahead are ranked already"
+            if more := bool(self._ahead):
+                self._add(*self._ahead.popleft())
+            return more
         live = self._scores > -np.inf
         if not live.any():
             return False
@@ -79,16 +105,18 @@ class Growth:
         logprobs = children.logprobs[self._rows, parents, ranks]
         if above is not None:
             logprobs = logprobs + above.logprobs[self._rows, parents]
-        level = Nodes(children.tokens[self._rows, parents, ranks], parents, scores[self._rows, chosen], logprobs)
-        self.levels.append(level)
+        level = Nodes(children.tokens[self._rows, parents, ranks], parents, ranks, scores[self._rows, chosen], logprobs)
+        self._add(children, level)
         self._paths = np.concatenate([self._paths[self._rows, parents], level.tokens[:, :, None]], axis=2)
-        self._scores, self.scores = level.scores, np.concatenate([self.scores, level.scores], axis=1)
+        self._scores = level.scores
         if len(self.levels) >= self._least_limit:
             self._scores = np.where(self._depth_limits > len(self.levels), level.scores, -np.inf)
         return bool(level.scores.max() > -np.inf)
 
     def narrow(self, widths: ArrayLike) -> None:
         """Expand only the best `widths` nodes of the newest level: one number, or one per request."""
+        if self._ahead is not None:
+            return
         limits = np.asarray(widths).reshape(-1, 1)
         widest = int(limits.max())
         self._paths, self._scores = self._paths[:, :widest], self._scores[:, :widest]
@@ -97,8 +125,9 @@ class Growth:
 
     def best_first(self, budget: int) -> list[Tree]:
         """The trees that a best-first search would pop. Only a node that beats the worst of them is expanded."""
+        grown = self.ahead(budget)
         while self.deepen(keep=budget):
-            if (surplus := self.scores.shape[1] - budget) >= 0:
+            if not grown and (surplus := self.scores.shape[1] - budget) >= 0:
                 worst = np.partition(self.scores, surplus, axis=1)[:, surplus, None]
                 self.narrow((self.levels[-1].scores > worst).sum(axis=1))
         return self.trees(budget)

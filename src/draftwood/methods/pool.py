@@ -44,9 +44,8 @@ def like_scores(growth: Growth, values: Floats) -> Floats:
     return padded.T
 
 
-def gather_pool(roots: Ints, growth: Growth, proposals: Sequence[Children], hidden_size: int, deepest: int) -> Pool:
-    """`proposals` has the children that each level of `growth` was chosen from."""
-    batch, levels = len(roots), growth.levels
+def gather_pool(roots: Ints, growth: Growth, hidden_size: int, deepest: int) -> Pool:
+    batch, levels, proposals = len(roots), growth.levels, growth.proposals
     present = (growth.scores > -np.inf).T
     if not levels:
         none = np.zeros(batch, np.int64)

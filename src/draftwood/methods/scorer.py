@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from draftwood.backends import choose_backend
 from draftwood.backends.base import Backend, Matrix, Ops, Value, Vector
+from draftwood.backends.static.backend import StaticBackend
 from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.methods.pool import SCALARS, Pool
 
@@ -91,6 +93,8 @@ class Scorer:
         # One product projects the target's whole embedding table: [vocabulary, 32].
         projection = tensors["token.weight"].numpy()
         self._tokens = np.ascontiguousarray(self._linear(embedding, projection.shape[1])(projection).T)
+        if isinstance(backend, StaticBackend):  # the pool is on the host, and each trip to the device costs a wait
+            backend = self._backend = choose_backend("cpu", "float32", torch.float32, static=False)
         self._hidden = None
         if (weight := tensors.get("hidden.weight")) is not None:
             self._hidden = self._linear(backend.matrix(weight), weight.shape[1])

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from draftwood.core.arrays import Bools, Floats
-from draftwood.core.drafting import Children, Method, Query, Round
+from draftwood.core.drafting import Method, Query, Round
 from draftwood.core.tree import Tree
 from draftwood.methods.growth import Growth
 from draftwood.methods.pool import Pool, gather_pool, like_scores
@@ -32,13 +31,9 @@ class Taps(Method):
     def draft_pool(self, round: Round) -> tuple[Growth, Pool]:
         """A beam search on the drafter's own scores."""
         query = Query(self.top_k, corrected=False, hidden=round.drafter.hidden_size > 0)
-        growth, proposals = Growth(round, query, self.depth), list[Children]()
-
-        def note(children: Children, _: Bools) -> Floats:
-            proposals.append(children)
-            return children.logprobs
-
-        while (room := self.pool - growth.scores.shape[1]) > 0 and growth.deepen(min(self.beam, room), note):
+        growth = Growth(round, query, self.depth)
+        growth.ahead([min(self.beam, room) for room in range(self.pool, 0, -self.beam)])
+        while (room := self.pool - growth.scores.shape[1]) > 0 and growth.deepen(min(self.beam, room)):
             pass
         roots = np.array([request.tokens[-1] for request in round.requests])
-        return growth, gather_pool(roots, growth, proposals, round.drafter.hidden_size, round.depth())
+        return growth, gather_pool(roots, growth, round.drafter.hidden_size, round.depth())

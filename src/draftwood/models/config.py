@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from transformers import AutoConfig
 
 from draftwood.backends.base import CacheShape
-from draftwood.core.errors import DraftwoodError, brief
+from draftwood.core.errors import DraftwoodError, Unsupported, brief
 from draftwood.core.params import checked_number
 from draftwood.models.rope import rope_frequencies
 
@@ -33,6 +34,7 @@ class ModelConfig:
     biased: tuple[str, ...]  # the projections that have a bias
     tied_head: bool
     stored: torch.dtype  # the checkpoint's precision
+    wrapped: bool = False  # transformers runs it, and its layers' sizes only guide those of a new drafter
 
     @property
     def layers(self) -> int:
@@ -48,19 +50,11 @@ class ModelConfig:
     def parse(cls, raw: Mapping[str, Any], name: str) -> "ModelConfig":
         family = raw.get("model_type")
         if family not in FAMILIES:
-            raise DraftwoodError(
-                f"{name} has the unsupported architecture {family!r}. Use a Llama, Mistral, Qwen2 or Qwen3 model."
-            )
+            raise Unsupported(f"{name} has the architecture {family!r}, not Llama's, Mistral's, Qwen2's or Qwen3's.")
         if raw.get("quantization_config"):
-            raise DraftwoodError(f"{name} is stored quantized. Use its bfloat16, float16 or float32 original.")
-        try:
-            checked_number("num_hidden_layers", raw.get("num_hidden_layers", 1), int, 1, _MAX_LAYERS)
-            # transformers knows each family's defaults and older spellings.
-            settings = {key: copy.deepcopy(value) for key, value in raw.items() if key != "model_type"}
-            return cls._translate(AutoConfig.for_model(family, **settings))
-        except Exception as error:  # its validators raise many unrelated types
-            cause = brief(error if isinstance(error, DraftwoodError) else error.__cause__ or error)
-            raise DraftwoodError(f"Cannot use the config.json of {name}: {cause}.") from error
+            raise Unsupported(f"{name} is stored quantized. Use its bfloat16, float16 or float32 original.")
+        with reading_config(name):
+            return cls._translate(their_config(raw))
 
     @classmethod
     def _translate(cls, config: Any) -> "ModelConfig":
@@ -72,10 +66,10 @@ class ModelConfig:
         if heads % kv_heads or head_dim % 2:
             raise DraftwoodError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
         if config.hidden_act not in ("silu", "swish"):
-            raise DraftwoodError(f"the activation {config.hidden_act!r} is unsupported; use a model with 'silu'")
+            raise Unsupported(f"the activation {config.hidden_act!r} is unsupported; use a model with 'silu'")
         rope = config.rope_parameters
         if rope.get("partial_rotary_factor", 1) != 1:
-            raise DraftwoodError("partial RoPE is unsupported; use a model that rotates whole heads")
+            raise Unsupported("partial RoPE is unsupported; use a model that rotates whole heads")
         context = size("max_position_embeddings", most=2**29)
         frequencies, rope_scale = rope_frequencies(rope, head_dim, context)
         if not all(map(math.isfinite, (*frequencies, rope_scale))):
@@ -96,6 +90,24 @@ class ModelConfig:
             tied_head=bool(config.tie_word_embeddings),
             stored=config.dtype if config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
         )
+
+
+@contextmanager
+def reading_config(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the validators of transformers raise many unrelated types
+        cause = brief(error if isinstance(error, DraftwoodError) else error.__cause__ or error)
+        kind = Unsupported if isinstance(error, Unsupported) else DraftwoodError
+        raise kind(f"Cannot use the config.json of {name}: {cause}.") from error
+
+
+def their_config(raw: Mapping[str, Any]) -> Any:
+    """transformers knows each family's defaults and older spellings."""
+    for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers"):  # some configs make a list this long
+        checked_number(key, raw.get(key, 1), int, 1, _MAX_LAYERS)
+    settings = {key: copy.deepcopy(value) for key, value in raw.items() if key != "model_type"}
+    return AutoConfig.for_model(raw["model_type"], **settings)
 
 
 def _windows(config: Any, layers: int) -> tuple[int, ...]:

@@ -1,23 +1,15 @@
 """The decoder of the Llama, Mistral, Qwen2 and Qwen3 families."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from draftwood.backends.base import Backend, Cache, Matrix, Ops, Program, Value
-from draftwood.core.arrays import Activations
 from draftwood.core.span import Span
 from draftwood.models.config import ModelConfig
 from draftwood.models.hub import Checkpoint
+from draftwood.models.language_model import LanguageModel, PassOutput
 from draftwood.models.layer import Layer, layer_shapes
 from draftwood.models.weights import BackendLoader, Weights, require_memory
-
-
-@dataclass(frozen=True)
-class PassOutput:
-    logits: Activations  # [wanted rows, vocabulary]
-    features: Activations | None  # [rows, taps * hidden]
-    hidden: Activations = None  # [wanted rows, hidden]: what the head read
 
 
 def decoder_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
@@ -28,9 +20,7 @@ def decoder_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return shapes if config.tied_head else shapes | {"lm_head.weight": table}
 
 
-class Decoder:
-    """Holds weights only. Every request's state is in the cache and the span."""
-
+class Decoder(LanguageModel):
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, backend: Backend, quantize: bool = False) -> None:
         shapes = decoder_shapes(config)
         require_memory(checkpoint.name, shapes, config.stored, backend, quantize)
@@ -45,6 +35,7 @@ class Decoder:
         self._head_name = "lm_head" if own_head else "model.embed_tokens"
         self.head = load.matrix(self._head_name)
         self.embedding = load.matrix("model.embed_tokens") if own_head else self.head
+        self.page_bytes, self.hidden_size = backend.page_bytes(config.cache), config.hidden_size
         self._programs: dict[tuple[int, ...], Program] = {}
 
     def _stores_another_head(self) -> bool:
@@ -55,11 +46,11 @@ class Decoder:
 
     def __call__(self, span: Span, cache: Cache, taps: tuple[int, ...] = ()) -> PassOutput:
         if taps not in self._programs:
-            self._programs[taps] = self.backend.compile(partial(self._network, taps=taps))
+            self._programs[taps] = self.backend.compile(partial(self.network, taps=taps))
         logits, hidden, *features = self._programs[taps](span=span, cache=cache)
         return PassOutput(logits, features[0] if features else None, hidden)
 
-    def _network(self, ops: Ops, taps: Sequence[int]) -> list[Value]:
+    def network(self, ops: Ops, taps: Sequence[int] = ()) -> list[Value]:
         x = ops.embed(self.embedding)
         tapped = {0: x}
         for done, layer in enumerate(self._layers, 1):
@@ -70,12 +61,14 @@ class Decoder:
         outputs = [*ops.linear(hidden, [self.head]), hidden]
         return [*outputs, ops.concat([tapped[tap] for tap in taps])] if taps else outputs
 
+    def new_cache(self, pages: int) -> Cache:
+        return self.backend.cache(self.config.cache, pages)
+
     def draft_head(self, quantize: bool) -> Matrix:
-        """The head, for a drafter that has none. It is most of such a drafter's work, so it gets an 8-bit copy."""
+        """It is most of such a drafter's work, so it gets an 8-bit copy."""
         if not quantize or self.quantized or not self.backend.quantizes:
             return self.head
         return BackendLoader(self.weights, self.backend, quantize).matrix(self._head_name)
 
     def identity(self) -> object:
-        """Whatever decides this model's speed on its back end."""
         return [*self.config.sizes, self.backend.weight_bytes(self.config.stored, self.quantized)]

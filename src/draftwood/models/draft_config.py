@@ -11,6 +11,7 @@ from draftwood.core.params import checked_number
 from draftwood.models.config import MAX_SIZE, ModelConfig
 from draftwood.models.hub import Checkpoint
 from draftwood.models.weights import Weights
+from draftwood.models.wrapped.config import parse_model
 
 MAX_BLOCK = 256
 _PROJECTORS = {None: "dflash", "domino": "domino", "causal_v5": "domino", "dspark": "dspark"}
@@ -75,7 +76,7 @@ def parse_drafter(
         layer = ModelConfig.parse({"num_hidden_layers": 1} | raw["transformer_layer_config"], name)
         _require_verifier(_Settings(name, raw, raw.get("speculators_config")), target_name)
         return _eagle3(_Settings(name, raw), layer, target, flat=False)
-    config = ModelConfig.parse(raw, name)
+    config = parse_model(raw, name)
     if "draft_vocab_size" in raw or (config.layers == 1 and _has_eagle3_tensors(checkpoint)):
         return parse_flat_eagle3(raw, name, target)
     return config

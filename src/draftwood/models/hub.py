@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from draftwood.core.errors import DraftwoodError, brief
 
 SCORER_FILE = "taps.safetensors"
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", SCORER_FILE]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", SCORER_FILE]
 # In order of preference. Some repositories hold the same weights again under other names.
 _WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
 

@@ -30,11 +30,13 @@ class Layer:
         self.index, self.window, self.eps = index, config.windows[index], config.eps
         # Matrices load in the order of use, which is then their order in memory.
         self.input_norm = load.vector(f"{prefix}.input_layernorm")
-        self.q, self.k, self.v, self.o = (load.matrix(f"{prefix}.self_attn.{name}_proj") for name in "qkvo")
+        self.q, self.k, self.v = load.matrices(*(f"{prefix}.self_attn.{name}_proj" for name in "qkv"))
+        self.o = load.matrix(f"{prefix}.self_attn.o_proj")
         self.q_norm = load.vector(f"{prefix}.self_attn.q_norm") if config.qk_norm else None
         self.k_norm = load.vector(f"{prefix}.self_attn.k_norm") if config.qk_norm else None
         self.mlp_norm = load.vector(f"{prefix}.post_attention_layernorm")
-        self.gate, self.up, self.down = (load.matrix(f"{prefix}.mlp.{name}_proj") for name in ("gate", "up", "down"))
+        self.gate, self.up = load.matrices(f"{prefix}.mlp.gate_proj", f"{prefix}.mlp.up_proj")
+        self.down = load.matrix(f"{prefix}.mlp.down_proj")
 
     def __call__(self, ops: Ops, x: Value) -> Value:
         return self.feed_forward(ops, ops.add(x, self.attention(ops, ops.norm(x, self.input_norm, self.eps))))

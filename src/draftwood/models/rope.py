@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from draftwood.core.errors import unknown
+from draftwood.core.errors import Unsupported
 
 
 def rope_frequencies(settings: Mapping[str, Any], head_dim: int, context: int) -> tuple[tuple[float, ...], float]:
@@ -30,7 +30,7 @@ def rope_frequencies(settings: Mapping[str, Any], head_dim: int, context: int) -
     elif kind == "yarn":
         kept, scale = _yarn_kept(settings, head_dim, trained), _yarn_scale(settings, factor)
     else:
-        raise unknown("RoPE type", kind, ("default", "linear", "llama3", "yarn"))
+        raise Unsupported(f"the RoPE type {kind!r} is none of default, linear, llama3 and yarn")
     kept = kept.clamp(0, 1)
     return tuple((frequencies / factor * (1 - kept) + frequencies * kept).tolist()), scale
 

@@ -97,6 +97,9 @@ class Loader(Protocol):
 
     def matrix(self, module: str) -> Matrix: ...
 
+    def matrices(self, *modules: str) -> list[Matrix]:
+        """Those that multiply the same input."""
+
     def split(self, tensor: str, parts: int) -> list[Matrix]:
         """Matrices that are stored one above the other."""
 
@@ -111,11 +114,17 @@ class BackendLoader:
         self.weights, self.backend, self.quantize = weights, backend, quantize
 
     def matrix(self, module: str) -> Matrix:
-        bias = self.weights.floats(f"{module}.bias") if f"{module}.bias" in self.weights.shapes else None
-        return self.backend.matrix(self.weights.floats(f"{module}.weight"), bias, self.quantize)
+        return self.backend.matrix(*self._tensors(module), self.quantize)
+
+    def matrices(self, *modules: str) -> list[Matrix]:
+        return self.backend.matrices(map(self._tensors, modules), self.quantize)
 
     def split(self, tensor: str, parts: int) -> list[Matrix]:
-        return [self.backend.matrix(part, None, self.quantize) for part in self.weights.floats(tensor).chunk(parts)]
+        return self.backend.matrices(((part, None) for part in self.weights.floats(tensor).chunk(parts)), self.quantize)
+
+    def _tensors(self, module: str) -> tuple[torch.Tensor, torch.Tensor | None]:
+        bias = self.weights.floats(f"{module}.bias") if f"{module}.bias" in self.weights.shapes else None
+        return self.weights.floats(f"{module}.weight"), bias
 
     def vector(self, *modules: str) -> Vector:
         return self.backend.vector(torch.cat([self.weights.floats(f"{module}.weight") for module in modules]))

@@ -73,7 +73,7 @@ class LocalService:
         if settings.prefixes:
             engine.reuse_prefixes(settings.prefixes)
         pages = loaded.cache.pool.capacity
-        size = pages * loaded.target.backend.page_bytes(source.config.cache)
+        size = pages * loaded.target.page_bytes
         log.info(
             "Key/value cache: %d tokens, up to %.2f GB. Context: %d", pages * PAGE_SIZE, size / 1e9, loaded.context
         )

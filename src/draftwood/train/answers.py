@@ -48,8 +48,8 @@ class AnswerStore:
         self.token_bytes = 2 * len(taps) * source.config.hidden_size + 12 * LIKELY_TOKENS + 8
         # A folder's weights can be replaced under the same name; a hub snapshot's path holds its revision.
         weights = [
-            (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns * source.checkpoint.local)
-            for path in source.checkpoint.weight_files()
+            (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns * source.files.local)
+            for path in source.files.weight_files()
         ]
         self.folder = root / digest(weights, taps, max_tokens, temperature)
 

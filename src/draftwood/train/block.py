@@ -50,7 +50,7 @@ class BlockStudent(Student):
         listed = {**tensors, CORRECTION_TABLE: tensors[CORRECTION_TABLE][lesson.shortlist]}
         correction = GruCorrection(config, TensorLoader(listed), Linear(self.tables.embedding))
         embedded = self.tables.embedding[lesson.following(config.depth)].float()
-        state, codes = hidden.new_zeros(len(hidden), config.gru_size), []
+        state, codes = hidden.new_zeros(len(hidden), config.gru_size), list[Tensor]()
         for token, row in zip(embedded.unbind(1), hidden.unbind(1), strict=True):
             code, state = correction.step(ops, token, row, state)
             codes.append(code if len(codes) >= config.uncorrected_depths else torch.zeros_like(code))

@@ -66,7 +66,7 @@ class Run:
         taps = choose_taps(source.config)
         self._store = AnswerStore(job.cache, source, taps, settings.max_tokens, settings.temperature)
         data = digest([(item.tokens, item.category) for item in job.items])
-        self._identity = {"model": source.checkpoint.name, **asdict(settings), "data": data}
+        self._identity = {"model": source.name, **asdict(settings), "data": data}
 
     def complete(self, draw_curve: Callable[[list[list[Any]]], None]) -> dict[str, Any] | None:
         """The leader gets the report."""
@@ -95,7 +95,7 @@ class Run:
             del trainer  # the target needs its memory
             self._show("Measuring", 0, f"{len(held_out)} held-out prompts")
             report["held_out"] = tokens_per_round(self._load(folder.path), self._store, held_out)
-            folder.finish(report, model_card(report, on_hub=not self._source.checkpoint.local))
+            folder.finish(report, model_card(report, on_hub=not self._source.files.local))
             return report
 
     def _load(self, drafter: Path | str = "lookup") -> Loaded:

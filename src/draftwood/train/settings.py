@@ -1,7 +1,7 @@
 """What a training run is asked for. Sizes that are left out follow from the target."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from draftwood.core.errors import DraftwoodError
 
@@ -63,7 +63,8 @@ class Settings:
             "draft_vocab_size": min(target.vocab_size, 32000, max(4096, target.vocab_size // 3)),
         }
         chosen = {name: getattr(self, name) or size for name, size in defaults.items()}
-        return replace(self, **{name: size for name, size in chosen.items() if self._has(name)})
+        sizes: dict[str, Any] = {name: size for name, size in chosen.items() if self._has(name)}
+        return replace(self, **sizes)
 
     def _has(self, name: str) -> bool:
         return self.kind in _KINDS_WITH.get(name, (self.kind,))

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from draftwood.models.hub import Checkpoint
+from draftwood.llm.source import Source
 from draftwood.models.weights import Shapes, Weights
+from draftwood.models.wrapped.base import Wrapped
 
 CORRECTION_TABLE = "embed_proj.2.weight"
 _TABLE_SIZE = 0.3
@@ -23,8 +24,15 @@ class TargetTables:
     norm: Tensor  # the weight that comes before the head
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, device: torch.device) -> "TargetTables":
-        weights = Weights(checkpoint)
+    def read(cls, source: Source, device: torch.device) -> "TargetTables":
+        if source.config.wrapped:  # only the loaded model knows its tensors' names
+            model = source.load(str(device), "auto", quantize=False)
+            assert isinstance(model, Wrapped)
+            text = [list(range(min(32, source.config.vocab_size)))]
+            last = model.forward(text, 1, use_cache=False, output_hidden_states=True).hidden_states[-1]
+            norm = torch.full((source.config.hidden_size,), float(rms(last)))
+            return cls(model.embedding.weight, model.draft_head(quantize=False).weight, norm)
+        weights = Weights(source.files)
         embedding = weights.floats("model.embed_tokens.weight").to(device)
         head = weights.floats("lm_head.weight").to(device) if "lm_head.weight" in weights.shapes else embedding
         return cls(embedding, head, weights.floats("model.norm.weight").to(device))

@@ -14,6 +14,7 @@ from draftwood.train.settings import Settings
 from draftwood.train.start import TargetTables
 
 Tensors = Mapping[str, Tensor]
+_POSITION_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
 
 
 class Student(ABC):
@@ -35,29 +36,26 @@ class Student(ABC):
 
 def layer_config(source: Source, settings: Settings) -> dict[str, Any]:
     """The keys that every kind's config.json has."""
-    target, raw = source.config, source.checkpoint.config
-    copied = (
-        "rope_theta",
-        "rope_scaling",
-        "rope_parameters",
-        "max_position_embeddings",
-        "bos_token_id",
-        "eos_token_id",
+    target, raw = source.config, source.files.config
+    copied = ("bos_token_id", "eos_token_id", *(() if target.wrapped else _POSITION_KEYS))
+    return (
+        {"max_position_embeddings": target.context}
+        | {key: raw[key] for key in copied if key in raw}
+        | {
+            "vocab_size": target.vocab_size,
+            "hidden_size": target.hidden_size,
+            "intermediate_size": settings.mlp_size,
+            "num_hidden_layers": settings.layers or 1,
+            "num_attention_heads": target.heads,
+            "num_key_value_heads": target.cache.heads,
+            "head_dim": target.cache.head_dim,
+            "hidden_act": "silu",
+            "rms_norm_eps": target.eps,
+            "attention_bias": False,
+            "tie_word_embeddings": False,
+            "dtype": "bfloat16",
+        }
     )
-    return {key: raw[key] for key in copied if key in raw} | {
-        "vocab_size": target.vocab_size,
-        "hidden_size": target.hidden_size,
-        "intermediate_size": settings.mlp_size,
-        "num_hidden_layers": settings.layers or 1,
-        "num_attention_heads": target.heads,
-        "num_key_value_heads": target.cache.heads,
-        "head_dim": target.cache.head_dim,
-        "hidden_act": "silu",
-        "rms_norm_eps": target.eps,
-        "attention_bias": False,
-        "tie_word_embeddings": False,
-        "dtype": "bfloat16",
-    }
 
 
 def falling(ratio: float, count: int) -> Tensor:

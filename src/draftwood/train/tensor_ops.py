@@ -17,6 +17,9 @@ class TensorLoader:
     def matrix(self, module: str) -> Linear:
         return Linear(self._tensors[f"{module}.weight"])
 
+    def matrices(self, *modules: str) -> list[Linear]:
+        return list(map(self.matrix, modules))
+
     def split(self, tensor: str, parts: int) -> list[Linear]:
         return [Linear(part) for part in self._tensors[tensor].chunk(parts)]
 

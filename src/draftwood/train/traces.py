@@ -48,6 +48,7 @@ def collect_traces(
     """Answer prompts greedily until `deadline`. `temperature` is that of the labels."""
     tracer, traces = _Tracer(nodes), list[Trace]()
     engine = loaded.engine(tracer)
+    engine.keep_logits = True
     for prompt in prompts:
         request = loaded.generation(prompt, SamplingParams(temperature=0, max_tokens=max_tokens)).request
         engine.add(request)

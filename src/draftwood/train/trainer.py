@@ -27,7 +27,7 @@ _BASE_SHARE = 0.25  # but not all of it: the base picks the candidates, and some
 class Trainer:
     def __init__(self, source: Source, settings: Settings, corpus: Corpus, world: World) -> None:
         self._settings, self._corpus, self._world = settings, corpus, world
-        tables = TargetTables.read(source.checkpoint, world.device)
+        tables = TargetTables.read(source, world.device)
         counts, feature_sizes = corpus.survey(source.config.vocab_size)
         commonest = counts.argsort(descending=True, stable=True)
         self.student: Student

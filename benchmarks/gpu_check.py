@@ -1,0 +1,189 @@
+"""Checks and times the GPU path on random weights of Qwen3-4B's shape. It needs 24 GB of GPU memory and 11 of disk.
+
+Random drafters are never right, so this measures what a round costs and not what it gains.
+`--tiny --device cpu` rehearses the same steps in seconds; its times mean nothing.
+"""
+
+import argparse
+import math
+import os
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from random_models import QWEN3_4B, TINY, write_models
+from transformers import AutoModelForCausalLM, DynamicCache
+
+from draftwood import DraftwoodWarning, SamplingParams
+from draftwood.backends.static.attention import SdpaAttention
+from draftwood.backends.static.buckets import ROW_BUCKETS
+from draftwood.backends.static.kernel_check import kernel_error
+from draftwood.cli.terminal import print_table
+from draftwood.core.pages import pages_for
+from draftwood.core.span import Segment, Span
+from draftwood.llm.loaded import Loaded
+from draftwood.llm.source import Source
+from draftwood.methods import parse_method
+from draftwood.models.decoder import decoder_shapes
+from draftwood.models.wrapped.masked import MaskedModel
+
+METHODS = {
+    "domino": ["plain", "chain", "dominotree", "dartree", "auto"],
+    "dflash": ["chain", "ddtree:budget=64", "caddtree", "taps"],
+    "eagle3": ["eagle", "cast"],
+}
+
+
+class Check:
+    def __init__(self, folder: Path, device: torch.device, tiny: bool) -> None:
+        self.device, self.failures = device, list[str]()
+        self.context, self.repeats, self.most_rows = (20, 2, 64) if tiny else (512, 30, 1024)
+        self.paths = write_models(folder, TINY if tiny else QWEN3_4B, device)
+        self.prompt = [1 + 7 * index % 250 for index in range(self.context)]
+        self.targets: list[tuple[str, float, float]] = []
+
+    def load(self, drafter: str) -> Loaded:
+        source = Source(self.paths["target"])
+        return Loaded(source, [], self.paths.get(drafter, drafter), str(self.device), cache_tokens=4096)
+
+    def require(self, what: str, passed: bool) -> None:
+        print(f"{'ok    ' if passed else 'FAILED'} {what}", flush=True)
+        self.failures += [what] * (not passed)
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(2 + self.repeats):  # the first two warm it up and capture it
+            started = time.perf_counter()
+            work()
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+            times.append(time.perf_counter() - started)
+        return statistics.median(times[2:])
+
+    def bandwidth(self) -> float:
+        """Bytes per second: the card's stated figure where PyTorch knows it, else what a plain read achieves."""
+        block = torch.ones(2**29 if self.device.type == "cuda" else 2**20, device=self.device)
+        read = block.nbytes / self.seconds(block.sum)
+        card = torch.cuda.get_device_properties(self.device) if self.device.type == "cuda" else None
+        stated = 2e3 * getattr(card, "memory_clock_rate", 0) * getattr(card, "memory_bus_width", 0) / 8
+        print(f"Memory bandwidth: {read / 1e9:.0f} GB/s read" + f", {stated / 1e9:.0f} GB/s stated" * bool(stated))
+        return stated or read
+
+    @torch.inference_mode()
+    def passes(self) -> None:
+        loaded = self.load("lookup")
+        target, backend, config = loaded.target, loaded.target.backend, loaded.target.config
+        print(backend.describe())
+        if self.device.type == "cuda":
+            self.require("the Triton kernel is in use", backend.attention is not SdpaAttention)
+            for context, window in ((70, 0), (3000, 0), (3000, 100)):
+                error = kernel_error(backend.attention, backend, config.cache, config.heads, context, window)
+                self.require(f"the kernel is within {error:.4f} of SDPA at {context} cells", error < 0.05)
+        weights = sum(map(math.prod, decoder_shapes(config).values())) * backend.dtype.itemsize
+        floor = (weights + target.page_bytes * pages_for(self.context)) / self.bandwidth()
+
+        model = AutoModelForCausalLM.from_pretrained(self.paths["target"], dtype=backend.dtype).to(self.device)
+        theirs, their_cache = MaskedModel(model, "transformers", config), DynamicCache()  # only for its `forward`
+        theirs.forward([self.prompt], 1, their_cache)
+        pages = range(pages_for(self.context + self.most_rows))
+        target(Span.pack([Segment(pages, 0, self.prompt)]), loaded.cache)
+
+        def our_pass(rows: int) -> torch.Tensor:
+            tree = Segment(pages, self.context, [3] * rows, rows, [(node - 1) // 2 for node in range(rows)])
+            return target(Span.pack([tree]), loaded.cache).logits
+
+        def their_pass(rows: int) -> torch.Tensor:
+            logits = theirs.forward(torch.full((1, rows), 3), rows, their_cache).logits[0]
+            their_cache.crop(-rows)
+            return logits
+
+        reference = their_pass(1).float()
+        error = float((our_pass(1).float() - reference).std() / reference.std())
+        self.require(f"logits are within {error:.4f} of their spread from those of transformers", error < 0.1)
+        times, table = {}, []
+        for rows in [count for count in ROW_BUCKETS[1:] if count <= self.most_rows]:
+            times[rows], other = (self.seconds(lambda run=run, rows=rows: run(rows)) for run in (our_pass, their_pass))
+            ratios = (times[rows] / floor, times[rows] / times[1], other / times[rows])
+            table.append([str(rows), f"{1e3 * times[rows]:.2f}", f"{1e3 * other:.2f}", *(f"{r:.2f}x" for r in ratios)])
+        headings = ["rows", "ms", "transformers ms", "of the bandwidth limit", "of 1 row", "speedup"]
+        print_table(f"One pass at {self.context} tokens of context", headings, table)
+        self.targets += [("1 row over the bandwidth limit", times[1] / floor, 1.5)]
+        self.targets += [("64 rows over 1 row", times[64] / times[1], 1.3)]
+
+    def answer(self, loaded: Loaded, method: str) -> tuple[list[int], list]:
+        engine = loaded.engine(parse_method(method))
+        params = SamplingParams(max_tokens=self.repeats + 20, temperature=0, ignore_eos=True)
+        request, steps = loaded.generation(self.prompt, params).request, []
+        engine.add(request)
+        while engine.busy:
+            steps.append(engine.step().checked())
+        return request.output, steps[1 : self.repeats + 1]  # the last rounds cannot go deep
+
+    def rounds(self, drafter: str) -> list[list[str]]:
+        loaded, table = self.load(drafter), []
+        graphs = loaded.target.backend.graphs
+        fixed = [method for method in METHODS[drafter] if not parse_method(method).needs_costs]
+        recorder, graphs.record = graphs.record, None
+        eager = {method: self.answer(loaded, method)[0] for method in fixed}
+        graphs.record = recorder
+        for method in METHODS[drafter]:
+            self.answer(loaded, method)
+            tokens, steps = self.answer(loaded, method)
+            if method in eager:  # the others size their trees by the clock, and a pass's size decides its rounding
+                self.require(f"graphs give the eager tokens: {method} with {drafter}", tokens == eager[method])
+            stages = {name: statistics.median(step.seconds[name] for step in steps) for name in steps[0].seconds}
+            rows, total = round(statistics.median(len(step.trees[0]) for step in steps)), sum(stages.values())
+            overhead = max(0.0, 1 - self.bare_seconds(loaded, steps[-1], rows) / total)
+            table.append(
+                [drafter, method, str(rows), *(f"{1e3 * each:.2f}" for each in stages.values()), f"{overhead:.0%}"]
+            )
+            self.targets += [(f"overhead of {method} with {drafter}", overhead, 0.1)] * (method != "plain")
+        if self.device.type == "cuda":
+            self.require(f"{graphs.captured} graphs were captured, and none failed", graphs.record is not None)
+        return table
+
+    def bare_seconds(self, loaded: Loaded, step, rows: int) -> float:
+        """A round's target pass and the drafter's own passes. All else is overhead, Domino's correction included."""
+        tree = Segment(range(pages_for(self.context + rows)), self.context, [3] * rows, rows, [-1] + [0] * (rows - 1))
+        seconds = self.seconds(lambda: loaded.target(Span.pack([tree]), loaded.cache, step.round.drafter.taps))
+        drafter, levels = loaded.drafter, step.round.draft_rows
+        for count in levels[:1] if drafter.block_depth else levels:
+            size = drafter.block_depth or count
+            span = Span.pack([Segment(range(pages_for(self.context + size)), self.context, [3] * size, size)])
+            inputs = [] if drafter.block_depth else [drafter.backend.vector(torch.zeros(size, drafter.hidden_size))]
+            seconds += self.seconds(
+                lambda span=span, inputs=inputs: drafter._guess(*inputs, span=span, cache=drafter.cache)
+            )
+        return seconds
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--tiny", action="store_true")
+    options = parser.parse_args()
+    if options.device.startswith("cuda") and not torch.cuda.is_available():
+        sys.exit("error: PyTorch sees no GPU. To rehearse without one: make gpu-check OPTIONS='--tiny --device cpu'")
+    warnings.filterwarnings("ignore", "The drafter .* is almost never right", DraftwoodWarning)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"DRAFTWOOD_BACKEND": "static", "DRAFTWOOD_CACHE": folder}
+        check = Check(Path(folder), torch.device(options.device), options.tiny)
+        check.passes()
+        table = [row for drafter in METHODS for row in check.rounds(drafter)]
+    headings = ["drafter", "method", "rows", "draft", "build", "verify", "commit", "overhead"]
+    print_table("Milliseconds per round", headings, table, text_columns=(0, 1))
+    if options.device.startswith("cuda") and not options.tiny:
+        rows = [
+            [name, f"{got:.2f}", f"{most}", "met" if got <= most else "MISSED"] for name, got, most in check.targets
+        ]
+        print_table("Targets", ["figure", "measured", "at most", ""], rows)
+    return int(bool(check.failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,68 @@
+"""Tree attention over the pool with PyTorch's SDPA: the fallback for the Triton kernel, and its reference."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from draftwood.backends.pytorch import rotate
+from draftwood.backends.static.layout import Layout
+from draftwood.backends.static.pool import StaticCache
+from draftwood.core.pages import PAGE_SIZE
+
+
+class Attention(Protocol):
+    """Made once for each pass. Its two operations are those of `Ops`."""
+
+    least_pages: int  # to pad a page table to; more of them mean fewer graphs
+
+    def __init__(self, layout: Layout, cache: StaticCache) -> None: ...
+
+    def store(self, keys: Tensor, values: Tensor, layer: int) -> None: ...
+
+    def attend(self, queries: Tensor, layer: int, window: int) -> Tensor: ...
+
+
+class SdpaAttention:
+    """Every sequence is padded to the longest in rows and to the page table in cells."""
+
+    least_pages = 8
+
+    def __init__(self, layout: Layout, cache: StaticCache) -> None:
+        self._layout, self._cache = layout, cache
+        rows, device = layout.rows, layout.slots.device
+        count, tree = layout.ranks.shape
+        self._grid = (rows.offsets[:-1, None] + torch.arange(layout.longest, device=device)).clamp(max=count - 1)
+        self._places = (torch.arange(count, device=device) - rows.offsets[layout.sequences]).clamp(
+            0, layout.longest - 1
+        )
+        cells = torch.arange(rows.pages.shape[1] * PAGE_SIZE, device=device)
+        written = cells < (rows.starts + rows.offsets.diff())[:, None]
+        # Unwritten memory can hold a NaN, which a mask would not hide.
+        self._slots = (rows.pages[:, cells // PAGE_SIZE] * PAGE_SIZE + cells % PAGE_SIZE).where(
+            written, cache.blank_slot
+        )
+
+        nodes = (cells - rows.committed[:, None])[:, None].expand(-1, layout.longest, -1)  # [sequences, rows, cells]
+        ranks = layout.ranks[self._grid].gather(2, nodes.clamp(0, tree - 1)) * ((nodes >= 0) & (nodes < tree))
+        self._visible = (cells < layout.leads[self._grid, None]) | (ranks > 0)
+        self._distances = layout.positions[self._grid, None] - torch.where(ranks > 0, cells - nodes + ranks - 1, cells)
+
+    def _rotated_heads(self, x: Tensor) -> Tensor:
+        cache = self._cache
+        heads = x.unflatten(-1, (-1, cache.shape.head_dim))
+        return rotate(heads, self._layout.positions, cache.frequencies, cache.shape.rope_scale)
+
+    def store(self, keys: Tensor, values: Tensor, layer: int) -> None:
+        keys = self._rotated_heads(keys)
+        self._cache.layers[layer].index_copy_(0, self._layout.slots, torch.stack([keys, values.reshape(keys.shape)], 1))
+
+    def attend(self, queries: Tensor, layer: int, window: int) -> Tensor:
+        keys, values = self._cache.layers[layer][self._slots].permute(2, 0, 3, 1, 4)
+        # The heads that share a key go in as more rows, since SDPA's fast kernels take a mask or groups but not both.
+        grouped = self._rotated_heads(queries)[self._grid].unflatten(2, (keys.shape[1], -1)).permute(0, 2, 3, 1, 4)
+        visible = self._visible & (self._distances < window) if window else self._visible
+        mask = visible.repeat(1, grouped.shape[2], 1)[:, None]
+        mixed = functional.scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, mask)
+        return torch.unflatten(mixed, 2, grouped.shape[2:4])[self._layout.sequences, :, :, self._places].flatten(1)

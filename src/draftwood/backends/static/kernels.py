@@ -1,0 +1,105 @@
+"""Triton kernels for tree attention over the pool. Names are those of `Layout`.
+
+A few rows cannot fill a GPU, so each sequence's cells are split between several programs, whose results `merge` joins.
+"""
+# mypy: ignore-errors
+
+import triton
+import triton.language as tl
+
+HIDDEN = tl.constexpr(-1e30)  # a score; finite, so that a split in which a row sees nothing gives no NaN
+
+
+@triton.jit
+def _rotated(heads, turns, mask, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    """`heads` and `turns` are columns of pointers: to a head's channels, and to its row's cosines and then sines."""
+    channel = tl.arange(0, BLOCK_DIM)[None, :]
+    half: tl.constexpr = DIM // 2
+    own = tl.load(heads + channel, mask, 0.0).to(tl.float32)
+    partner = tl.load(heads + (channel + half) % DIM, mask, 0.0).to(tl.float32)
+    cos, sin = tl.load(turns + channel % half, mask, 0.0), tl.load(turns + half + channel % half, mask, 0.0)
+    return own * cos + tl.where(channel < half, -partner, partner) * sin
+
+
+@triton.jit
+def store(
+    keys, values, turns, slots, pool, key_stride, value_stride,
+    KV_HEADS: tl.constexpr, BLOCK_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+):  # fmt: skip
+    """One program per row."""
+    row = tl.program_id(0).to(tl.int64)
+    head, channel = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    mask = (head < KV_HEADS) & (channel < DIM)
+    key = _rotated(keys + row * key_stride + head * DIM, turns + row * DIM + 0 * head, mask, DIM, BLOCK_DIM)
+    target = pool + (tl.load(slots + row) * 2 * KV_HEADS + head) * DIM + channel
+    tl.store(target, key.to(pool.dtype.element_ty), mask)
+    tl.store(target + KV_HEADS * DIM, tl.load(values + row * value_stride + head * DIM + channel, mask, 0.0), mask)
+
+
+@triton.jit
+def attend(
+    queries, turns, pool, pages, offsets, committed, positions, leads, reaches, ranks, mixed, weights,
+    query_stride, page_count, tree, tiles, window, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TOGETHER: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    TILE: tl.constexpr, BLOCK_CELLS: tl.constexpr, SPLITS: tl.constexpr, PAGE: tl.constexpr,
+):  # fmt: skip
+    """One program per TILE rows of a sequence, TOGETHER heads of a group, and split of the cells.
+
+    It writes `mixed`, [rows, heads, SPLITS, DIM], and `weights`, the log of each split's share before normalising.
+    """
+    sequence, split = tl.program_id(0) // tiles, tl.program_id(2)
+    first, end = tl.load(offsets + sequence) + tl.program_id(0) % tiles * TILE, tl.load(offsets + sequence + 1)
+    if first < end:
+        parts: tl.constexpr = (GROUP + TOGETHER - 1) // TOGETHER
+        kv_head, lane = tl.program_id(1) // parts, tl.arange(0, TILE * TOGETHER)
+        row, member = first + lane // TOGETHER, tl.program_id(1) % parts * TOGETHER + lane % TOGETHER
+        head, real = kv_head * GROUP + member, (row < end) & (member < GROUP)
+        channel = tl.arange(0, BLOCK_DIM)[None, :]
+        mask = real[:, None] & (channel < DIM)
+        own = (queries + row * query_stride + head * DIM)[:, None]
+        query = _rotated(own, (turns + row * DIM)[:, None], mask, DIM, BLOCK_DIM).to(pool.dtype.element_ty)
+        lead, position = tl.load(leads + row, real, 0).to(tl.int32), tl.load(positions + row, real, 0).to(tl.int32)
+        reach, root = tl.max(tl.load(reaches + row, real, 0).to(tl.int32)), tl.load(committed + sequence).to(tl.int32)
+
+        share = tl.cdiv(tl.cdiv(reach, SPLITS), BLOCK_CELLS) * BLOCK_CELLS
+        peak = tl.full((TILE * TOGETHER,), HIDDEN, tl.float32)
+        total = tl.zeros((TILE * TOGETHER,), tl.float32)
+        sums = tl.zeros((TILE * TOGETHER, BLOCK_DIM), tl.float32)
+        for start in range(split * share, tl.minimum(reach, (split + 1) * share), BLOCK_CELLS):
+            cell = start + tl.arange(0, BLOCK_CELLS)
+            held = cell < reach
+            slot = tl.load(pages + sequence * page_count + cell // PAGE, held, 0) * PAGE + cell % PAGE
+            key_at = pool + ((slot * 2 * KV_HEADS + kv_head) * DIM)[:, None] + channel
+            readable = held[:, None] & (channel < DIM)
+            scores = tl.dot(query, tl.trans(tl.load(key_at, readable, 0.0)), input_precision="ieee") * scale
+
+            node = (cell - root)[None, :]
+            rank = tl.load(ranks + row[:, None] * tree + node, real[:, None] & (node >= 0) & (node < tree), 0)
+            distance = position[:, None] - tl.where(rank > 0, root + rank - 1, cell[None, :])
+            visible = ((cell[None, :] < lead[:, None]) | (rank > 0)) & (distance < window)
+            higher = tl.maximum(peak, tl.max(tl.where(visible, scores, HIDDEN), 1))
+            chances, fade = tl.exp(tl.where(visible, scores - higher[:, None], HIDDEN)), tl.exp(peak - higher)
+            value = tl.load(key_at + KV_HEADS * DIM, readable, 0.0)
+            sums = sums * fade[:, None] + tl.dot(chances.to(value.dtype), value, input_precision="ieee")
+            total, peak = total * fade + tl.sum(chances, 1), higher
+
+        place, total = (row * KV_HEADS * GROUP + head) * SPLITS + split, tl.maximum(total, 1e-30)
+        tl.store(mixed + place[:, None] * DIM + channel, sums / total[:, None], mask)
+        tl.store(weights + place, peak + tl.log(total), real)
+
+
+@triton.jit
+def merge(
+    mixed, weights, row_count, output,
+    HEADS: tl.constexpr, SPLITS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+):  # fmt: skip
+    """One program per row and head. A padding row gets zeros."""
+    index = tl.program_id(0).to(tl.int64)
+    split, channel = tl.arange(0, SPLITS), tl.arange(0, BLOCK_DIM)
+    real = (index * SPLITS + split) // (HEADS * SPLITS) < tl.load(row_count)
+    logs = tl.load(weights + index * SPLITS + split, real, 0.0)
+    shares = tl.exp(logs - tl.max(logs, 0))
+    at = mixed + (index * SPLITS + split)[:, None] * DIM + channel[None, :]
+    parts = tl.load(at, real[:, None] & (channel[None, :] < DIM), 0.0)
+    joined = tl.sum(parts * shares[:, None], 0) / tl.sum(shares, 0)
+    tl.store(output + index * DIM + channel, joined.to(output.dtype.element_ty), channel < DIM)

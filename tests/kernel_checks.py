@@ -1,0 +1,71 @@
+"""Triton decides between compiling and interpreting when it is imported, so each runs in a process of its own."""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from draftwood.backends.base import CacheShape
+from draftwood.backends.pytorch import TorchBackend
+from draftwood.backends.static import kernels
+from draftwood.backends.static.kernel_check import kernel_error
+from draftwood.backends.static.triton_attention import TritonAttention
+
+_TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int64: "i64", torch.int32: "i32"}
+_SHARED_MEMORY = 99 * 1024  # the least that any card from sm_80 on allows a program
+
+
+def shape(heads, head_dim):
+    return CacheShape(1, heads, head_dim, tuple(0.8**index for index in range(head_dim // 2)), 1.1)
+
+
+def compare(device):
+    """Sizes that are no power of two, a window, a group too large for one program, and several blocks of cells."""
+    cases = [(shape(2, 10), 6, 6, 0), (shape(1, 16), 1, 70, 7), (shape(1, 8), 10, 3, 0)]
+    for cache, heads, context, window in cases:
+        error = kernel_error(
+            TritonAttention, TorchBackend(torch.device(device), torch.float32), cache, heads, context, window
+        )
+        assert error < 1e-4, (cache, error)
+    print("matched", len(cases))
+
+
+class Launch:
+    """Compiles a kernel for the very arguments that it would be launched with."""
+
+    def __init__(self, kernel, capability, done):
+        self.kernel, self.capability, self.done = kernel, capability, done
+
+    def __getitem__(self, grid):
+        return self
+
+    def __call__(self, *arguments, num_stages=3, **constants):
+        if (self.kernel, self.capability) in self.done:
+            return
+        self.done.add((self.kernel, self.capability))
+        kinds = [
+            f"*{_TYPES[each.dtype]}" if torch.is_tensor(each) else "i32" if isinstance(each, int) else "fp32"
+            for each in arguments
+        ]
+        signature = dict(zip(self.kernel.arg_names, kinds, strict=False)) | dict.fromkeys(constants, "constexpr")
+        source, target = ASTSource(self.kernel, signature, constants), GPUTarget("cuda", self.capability, 32)
+        compiled = triton.compile(source, target, {"num_stages": num_stages})
+        assert compiled.asm["cubin"]
+        assert f"sm_{self.capability}" in compiled.asm["ptx"]
+        assert compiled.metadata.shared <= _SHARED_MEMORY
+
+
+def build():
+    """At Qwen3-4B's sizes."""
+    originals, done = {name: getattr(kernels, name) for name in ("store", "attend", "merge")}, set()
+    for capability in (80, 90):
+        for name, kernel in originals.items():
+            setattr(kernels, name, Launch(kernel, capability, done))
+        kernel_error(TritonAttention, TorchBackend(torch.device("cpu"), torch.bfloat16), shape(8, 128), 32, context=20)
+    print("compiled", len(done))
+
+
+if __name__ == "__main__":
+    build() if sys.argv[1] == "build" else compare(sys.argv[1])

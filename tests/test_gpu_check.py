@@ -1,0 +1,24 @@
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_check_runs_on_tiny_models(device, monkeypatch, capsys):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    monkeypatch.setattr(sys, "argv", ["gpu_check.py", "--tiny", "--device", device])
+    monkeypatch.setattr("draftwood.engine.profiler._MAX_SWEEPS", 1)
+    monkeypatch.setattr("draftwood.engine.profiler._COSTLIEST", 0)
+    for name in ("DRAFTWOOD_BACKEND", "DRAFTWOOD_CACHE"):  # it sets both
+        monkeypatch.setenv(name, "")
+    from gpu_check import main
+
+    assert main() == 0
+    printed = capsys.readouterr().out
+    assert printed.count("graphs give the eager tokens") == 8
+    assert "transformers ms" in printed
+    assert "overhead" in printed

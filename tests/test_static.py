@@ -1,0 +1,208 @@
+"""The GPU's back end. Each test runs on the CPU, and again on a GPU where there is one."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tapes
+import tiny
+import torch
+
+from draftwood import LLM, DraftwoodError, DraftwoodWarning, SamplingParams
+from draftwood.backends.static.buckets import row_bucket
+from draftwood.backends.static.graphs import GraphCache
+from draftwood.backends.static.layout import ancestry
+from draftwood.engine.profiler import measure_costs
+from draftwood.methods import parse_method
+
+PROMPTS = [[5, 6, 7, 8, 5, 6, 7, 9, 5, 6, 7], list(range(30, 75)), [200]]
+GREEDY = SamplingParams(max_tokens=14, temperature=0, ignore_eos=True)
+EXACT = ["chain:depth=3", "ddtree:budget=9,depth=3", "dominotree:budget=7,top_k=3,candidates=9,depth=4"]
+EXACT += ["dominotree:budget=5,candidates=0,depth=3", "dartree:budget=10,width=4,depth=4"]
+EXACT += ["dartree:budget=7,variant=fixed,depth=3", "eagle:total_token=12,depth=2,top_k=3"]
+EXACT += ["taps:budget=8,top_k=4,beam=5,pool=13", "caddtree:max_budget=12,depth=3"]
+METHODS = [*EXACT, "cast:depth=3,top_k=3", "auto"]
+DRAFTERS = ["similar", "domino", "dflash", "dspark", "eagle3"]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def load(device, monkeypatch, make, every_drafter, scorers):
+    def load(drafter, method, backend="static", **options):
+        monkeypatch.setenv("DRAFTWOOD_BACKEND", backend)
+        method += f",scorer={scorers[drafter]}" * method.startswith("taps")
+        llm = make(every_drafter[drafter], method, **{"device": device, "dtype": "float32"} | options)
+        if backend == "static" and device == "cpu":
+            graphs(llm).record = tapes.record
+        return llm
+
+    return load
+
+
+def graphs(llm):
+    return llm._loaded.target.backend.graphs
+
+
+def tokens(outputs):
+    return [output.token_ids for output in outputs]
+
+
+@pytest.mark.filterwarnings("error:Capturing:draftwood.DraftwoodWarning")
+@pytest.mark.parametrize(("method", "drafter"), [*zip(METHODS * 2, itertools.cycle(DRAFTERS)), ("ddtree", "lookup")])
+def test_replayed_graphs_give_the_eager_tokens_with_two_reads_a_round(method, drafter, load, plain):
+    llm = load(drafter, method)
+    generations = [llm._loaded.generation(prompt, GREEDY) for prompt in PROMPTS]
+    engine = llm._runner.engine
+    for generation in generations:  # each joins a batch that is already decoding
+        engine.add(generation.request)
+        engine.step()
+    while engine.busy:
+        with tapes.HostReads() as reads:
+            engine.step().checked()
+        assert 1 <= reads.count <= 2
+    assert [each.request.output for each in generations] == tokens(plain.generate(PROMPTS, GREEDY))
+    assert graphs(llm).captured >= 2
+    assert engine.cache.pool.used == 0
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_the_device_builds_the_hosts_trees(drafter, load, scorers):
+    ours, theirs = load(drafter, "chain"), load(drafter, "chain", backend="pytorch")
+    for method in EXACT:
+        trees = []
+        for llm in (ours, theirs):
+            chosen = parse_method(method + f",scorer={scorers[drafter]}" * method.startswith("taps"))
+            engine = llm._loaded.engine(chosen)
+            for prompt, length in zip(PROMPTS, (9, 9, 4), strict=True):  # the last may not go as deep
+                engine.add(llm._loaded.generation(prompt, replace(GREEDY, max_tokens=length)).request)
+            steps = [engine.step() for _ in range(3)]
+            engine.scheduler.restart_all()
+            trees.append([dict(zip(map(tuple, t.paths()), t.logprobs, strict=True)) for s in steps for t in s.trees])
+        assert len(trees[0]) >= 4
+        for found, expected in zip(*trees, strict=True):
+            assert found == pytest.approx(expected, abs=2e-3), method
+
+
+@pytest.mark.parametrize(("drafter", "method"), [("similar", EXACT[1]), ("domino", EXACT[2]), ("eagle3", EXACT[6])])
+def test_every_region_traces_without_data(drafter, method, load, monkeypatch):
+    llm, run, traced = load(drafter, method), GraphCache.run, set()
+    graphs(llm).record = None
+
+    def tracing(self, key, region, inputs, *rest):
+        if (name := (region.__qualname__ if hasattr(region, "__qualname__") else key[1], key[1:2])) not in traced:
+            traced.add(name)
+            padded = [tensor.new_zeros(rows, *tensor.shape[1:], device=self._device) for tensor, rows in inputs]
+            tapes.trace_without_data(region, padded)
+        return run(self, key, region, inputs, *rest)
+
+    monkeypatch.setattr(GraphCache, "run", tracing)
+    llm.generate(PROMPTS, replace(GREEDY, max_tokens=4, temperature=1, top_p=0.9, repetition_penalty=1.1, logprobs=2))
+    assert len(traced) >= 4  # the target, the drafter, the beam and the verdicts
+
+
+@pytest.mark.parametrize("read", [lambda x: x[x > 0], lambda x: x + int(x.sum()), lambda x: x + torch.tensor([1.0])])
+def test_the_trace_would_notice_a_host_read(read):
+    with pytest.raises((RuntimeError, AssertionError)):
+        tapes.trace_without_data(read, [torch.ones(3)])
+
+
+def test_the_device_samples_the_hosts_tokens(load, plain):
+    settings = [
+        {"temperature": 1.0},
+        {"temperature": 0.7, "top_k": 5, "logprobs": 3},
+        {"temperature": 1.3, "top_p": 0.8, "seed": 2**63 + 5},
+        {"temperature": 0.9, "min_p": 0.1, "top_k": 40, "top_p": 0.95, "repetition_penalty": 1.3},
+        {"temperature": 0, "repetition_penalty": 1.5, "logprobs": 1},
+        {"temperature": 1.0, "frequency_penalty": 0.5},  # these two are for the host
+        {"temperature": 1.0, "min_tokens": 6, "stop_token_ids": list(range(100)), "ignore_eos": False},
+    ]
+    params = [replace(GREEDY, **{"seed": 3} | each) for each in settings]
+    llm, expected = load("similar", EXACT[1]), plain.generate([PROMPTS[0]] * len(params), params)
+    alone = [llm.generate([PROMPTS[0]], each)[0] for each in params]
+    assert sum(each.stats.accepted for each in alone[:5]) > 10
+    for outputs in (alone, llm.generate([PROMPTS[0]] * 5, params[:5])):
+        for output, reference in zip(outputs, expected, strict=False):
+            assert output.token_ids == reference.token_ids
+            for ours, theirs in zip(output.logprobs, reference.logprobs, strict=True):
+                assert list(ours) == list(theirs)
+                assert ours == pytest.approx(theirs, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("mistral", {"sliding_window": 5}), ("qwen2", {}), ("qwen3", {"head_dim": 16})]
+)
+def test_other_families_and_reused_prefixes(family, settings, load, tmp_path):
+    model = tiny.write_model(tmp_path, family, **settings)
+    expected = tokens(load("lookup", "plain", "pytorch", model=model).generate(PROMPTS, GREEDY))
+    llm = load("similar", EXACT[1], model=model)
+    llm._runner.engine.reuse_prefixes(3)
+    first, second = (llm.generate(PROMPTS, GREEDY) for _ in range(2))
+    assert tokens(first) == tokens(second) == expected
+    assert second[1].stats.reused_tokens > 32
+
+
+def test_a_failed_capture_warns_once_and_runs_eagerly(load, plain):
+    def refuse(work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    llm = load("domino", "dartree")
+    graphs(llm).record = refuse
+    with pytest.warns(DraftwoodWarning, match="not permitted.*eagerly") as caught:
+        assert tokens(llm.generate(PROMPTS, GREEDY)) == tokens(plain.generate(PROMPTS, GREEDY))
+    assert sum("eagerly" in str(each.message) for each in caught) == 1
+
+
+def test_logits_that_are_not_finite_fail_their_request(load):
+    llm = load("lookup", "plain")
+    llm._loaded.target.head.weight[7] = torch.nan
+    with pytest.raises(DraftwoodError, match="not finite"):
+        llm.generate(PROMPTS, GREEDY)
+
+
+def test_bfloat16_stays_within_rounding_of_float32(load, plain):
+    [ours] = load("domino", "dartree", dtype="bfloat16").generate(PROMPTS[1], replace(GREEDY, logprobs=1))
+    for place, token in enumerate(ours.token_ids):
+        [exact] = plain.generate(PROMPTS[1] + ours.token_ids[:place], replace(GREEDY, max_tokens=1, logprobs=20))
+        assert max(exact.logprobs[0].values()) - exact.logprobs[0][token] < 0.25
+
+
+def test_costs_are_a_staircase_of_buckets_and_leave_no_graphs_behind(load, monkeypatch):
+    monkeypatch.setattr("draftwood.engine.profiler._MAX_SWEEPS", 1)
+    monkeypatch.setattr("draftwood.engine.profiler._COSTLIEST", 0)
+    llm = load("domino", "chain")
+    graphs(llm).record = None
+    target = llm._loaded.target
+    curve = measure_costs(target, llm._loaded.drafter, 512, lambda _: None).verify
+    rows = np.arange(1, 17)
+    assert curve(rows) == pytest.approx(curve([row_bucket(count) for count in rows]))
+    llm.generate([1], replace(GREEDY, max_tokens=1))
+    owners = {key[0] for key in graphs(llm)._entries if type(key[0]) is object}
+    assert owners == {llm._loaded.cache.key, llm._loaded.drafter.cache.key}
+
+
+def test_ancestry_ranks_each_nodes_path():
+    random = np.random.default_rng(0)
+    for size in (1, 2, 7, 33):
+        parents = np.array([[random.integers(-1, node) for node in range(size)], np.arange(-1, size - 1)])
+        for sequence, row in enumerate(parents):
+            ranks = ancestry(torch.tensor(parents), torch.full((size + 1,), sequence), torch.arange(size + 1))
+            assert not ranks[size].any()
+            for node in range(size):
+                path = [node]
+                while row[path[0]] >= 0:
+                    path.insert(0, row[path[0]])
+                assert ranks[node].tolist() == [path.index(c) + 1 if c in path else 0 for c in range(size)]
+
+
+@needs_gpu
+def test_a_gpu_gets_graphs_triton_and_bfloat16_unasked(target):
+    llm = LLM(target, method="plain")
+    llm.generate(PROMPTS, GREEDY)
+    assert llm._loaded.target.backend.describe().endswith("bfloat16, graphs, Triton")
+    assert graphs(llm).captured

@@ -1,0 +1,191 @@
+"""Models that run through transformers, against its own `generate`."""
+
+import pytest
+import tiny
+import torch
+from command import call
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from draftwood import LLM, DraftwoodError, DraftwoodWarning, SamplingParams
+from draftwood.core.span import Segment, Span
+from draftwood.models.hub import Checkpoint
+from draftwood.models.wrapped import loading
+
+PROMPTS = [[5, 6, 7, 8, 5, 6, 7, 9, 5, 6, 7], list(range(30, 75)), [200]]
+GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 20}
+MIXED_WINDOWS = {"head_dim": 10, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+TREES = {
+    "gpt2": {},
+    "gpt_neox": {"rotary_pct": 0.4},
+    "gptj": {"rotary_dim": 4},
+    "opt": {"ffn_dim": 90, "word_embed_proj_dim": 60, "init_std": 0.2},
+    "phi": {"partial_rotary_factor": 0.4},
+    "phi3": {"sliding_window": 6},
+    "gemma2": MIXED_WINDOWS,
+    "gemma3_text": MIXED_WINDOWS,
+    "olmo2": {},
+    "falcon": {"multi_query": True},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": EXPERTS | {"num_experts": 4},
+    "gpt_oss": MIXED_WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "llama4_text": {"head_dim": 10, "attention_chunk_size": 7, "num_local_experts": 2, "intermediate_size_mlp": 40},
+    "deepseek_v3": EXPERTS
+    | {"num_key_value_heads": 6, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+    | {"kv_lora_rank": 12, "q_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 6, "v_head_dim": 8},
+    "llama": {"hidden_act": "gelu"},  # a family of ours, but not as our decoder knows it
+}
+PLAIN = {
+    "mamba": ({"state_size": 4}, "recurrent"),
+    "lfm2": ({"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}, "recurrent"),
+    "bloom": ({}, "self-check"),
+    "mpt": ({"max_seq_len": 512}, "self-check"),
+    # Its window is its own affair, and is longer than the self-check's text.
+    "gpt_neo": ({"attention_types": [[["local", "global"], 1]], "window_size": 40}, "self-check"),
+}
+
+
+def write(folder, family, settings, **more):
+    sizes = {"pad_token_id": None, "tie_word_embeddings": False, "intermediate_size": 88}
+    return tiny.write_model(folder, family, dtype=torch.float32, **sizes | settings, **more)
+
+
+def their_tokens(model, prompts=PROMPTS, count=24):
+    options = {"do_sample": False, "max_new_tokens": count, "eos_token_id": [], "pad_token_id": 0}
+    inputs = [torch.tensor([prompt]) for prompt in prompts]
+    return [
+        model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)[0, ids.shape[1] :].tolist()
+        for ids in inputs
+    ]
+
+
+def our_tokens(llm):
+    return [output.token_ids for output in llm.generate(PROMPTS, GREEDY)]
+
+
+@pytest.mark.filterwarnings("error::draftwood.DraftwoodWarning")
+@pytest.mark.parametrize("family", TREES)
+def test_trees_give_the_greedy_text_of_transformers(family, tmp_path):
+    model = write(tmp_path / "model", family, TREES[family])
+    drafter = write(tmp_path / "drafter", family, TREES[family], noise=0.01)
+    llm = LLM(model, drafter, "ddtree:budget=12,depth=3", device="cpu")
+    outputs = llm.generate(PROMPTS, GREEDY)
+    assert [each.token_ids for each in outputs] == their_tokens(AutoModelForCausalLM.from_pretrained(model))
+    assert sum(each.stats.accepted for each in outputs) > 20
+    assert llm._loaded.cache.pool.used == 0
+
+
+@pytest.mark.parametrize("family", PLAIN)
+def test_a_model_that_cannot_check_trees_says_why_and_decodes_plainly(family, tmp_path):
+    settings, reason = PLAIN[family]
+    model = write(tmp_path, family, settings)
+    with pytest.warns(DraftwoodWarning, match=f"decodes plainly.*{reason}") as caught:
+        llm = LLM(model, "lookup", "ddtree", device="cpu")
+    assert "cache failed" not in str(caught[-1].message)
+    llm._runner.engine.reuse_prefixes(2)
+    llm._runner.engine.scheduler._prefill_rows = 16
+    expected = their_tokens(AutoModelForCausalLM.from_pretrained(model))
+    assert our_tokens(llm) == our_tokens(llm) == expected
+    with pytest.raises(DraftwoodError, match="cannot draft a tree"):
+        LLM(write(tmp_path / "gpt2", "gpt2", {}), model, "chain", device="cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dropped", ["position_ids", "attention_mask", "cache past_key_values", None])
+def test_the_self_check_catches_a_model_that_ignores_an_input(dropped, dtype, target, recwarn):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(target, dtype=dtype), AutoTokenizer.from_pretrained(target)
+    expected = their_tokens(model)
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: (
+            args,
+            {name: each for name, each in kwargs.items() if name not in str(dropped).split()},
+        ),
+        with_kwargs=True,
+    )
+    llm = LLM(model, "lookup", "ddtree", tokenizer=tokenizer)
+    assert any("self-check" in str(each.message) for each in recwarn) == (dropped is not None)
+    if dtype == torch.float32:
+        assert our_tokens(llm) == expected
+
+
+def test_a_loaded_model_keeps_its_adapter_and_takes_any_drafter(target, every_drafter, plain, costs):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    base = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
+    model = get_peft_model(base, LoraConfig(target_modules=["q_proj"], init_lora_weights=False, lora_dropout=0.5))
+    tokenizer = AutoTokenizer.from_pretrained(target)
+    results = [our_tokens(LLM(model, each, costs=costs, tokenizer=tokenizer)) for each in every_drafter.values()]
+    assert results == [their_tokens(model)] * len(every_drafter)
+    assert results[0] != our_tokens(plain)
+    with model.disable_adapter():
+        assert our_tokens(LLM(model, method="ddtree", tokenizer=tokenizer)) == our_tokens(plain)
+
+
+def test_a_model_that_is_partly_on_disk(target, plain, tmp_path, recwarn):
+    places = {"model.embed_tokens": "cpu", "model.layers.0": "disk", "model.layers.1": "cpu", "model.norm": "cpu"}
+    places |= {"model.rotary_emb": "cpu", "lm_head": "disk"}
+    model = AutoModelForCausalLM.from_pretrained(
+        target, dtype=torch.float32, device_map=places, offload_folder=tmp_path
+    )
+    assert our_tokens(LLM(model, "lookup", "ddtree", tokenizer=AutoTokenizer.from_pretrained(target))) == our_tokens(
+        plain
+    )
+    assert not [each for each in recwarn if each.category is DraftwoodWarning]
+
+
+def test_a_loaded_models_settings_and_features_are_ours(target, plain, networks):
+    model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
+    model.generation_config.update(do_sample=True, temperature=0.7, top_k=5)
+    llm = LLM(model, networks["domino"], "dominotree", tokenizer=AutoTokenizer.from_pretrained(target))
+    sampled = SamplingParams(max_tokens=20, seed=1, temperature=0.7, top_k=5)
+    [ours], [theirs] = llm.generate("hi", SamplingParams(max_tokens=20, seed=1)), plain.generate("hi", sampled)
+    assert ours.token_ids == theirs.token_ids
+    span = Span.pack([Segment([0, 1], 0, PROMPTS[1]), Segment([2], 0, PROMPTS[0])])
+    wrapped, native = (each._loaded.target(span, each._loaded.target.new_cache(3), (1, 0)) for each in (llm, plain))
+    assert wrapped.features.numpy() == pytest.approx(native.features, abs=1e-4)
+
+
+def test_bad_wrapped_input_names_its_cause(target, tmp_path, monkeypatch):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(target), AutoTokenizer.from_pretrained(target)
+    folder = write(tmp_path, "gpt2", {})
+    for cause, load in {
+        "needs its tokenizer": lambda: LLM(model),
+        "tokenizer of transformers, not str": lambda: LLM(model, tokenizer="gpt2"),
+        "runs where and as it is": lambda: LLM(model, tokenizer=tokenizer, dtype="float32"),
+        "needs the native CPU back end": lambda: LLM(folder, quantize="int8"),
+    }.items():
+        with pytest.raises(DraftwoodError, match=cause):
+            load()
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["transformer.h.1.ln_1.weight"]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(DraftwoodError, match=r"ln_1\.weight is missing"):
+        LLM(folder, device="cpu")
+    monkeypatch.setattr(model.config, "_attn_implementation_internal", "flash_attention_2")
+    assert "attn_implementation='sdpa'" in loading._known_obstacle(model)
+
+
+def test_a_wrapped_model_is_measured_and_gets_a_drafter_of_its_own(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("draftwood.engine.profiler._MAX_SWEEPS", 1)
+    model = write(tmp_path / "model", "gpt2", {"max_position_embeddings": 100})
+    (tmp_path / "prompts.txt").write_text("one\ntwo\nthree")
+    options = ["--data", tmp_path / "prompts.txt", "--out", tmp_path / "out", "--steps", 2, "--max-tokens", 8]
+    assert call(capsys, "train", "domino", model, *options, "--raw", "--device", "cpu")[0] == 0
+    assert our_tokens(LLM(model, tmp_path / "out", device="cpu")) == their_tokens(
+        AutoModelForCausalLM.from_pretrained(model)
+    )
+
+
+def test_gpt2_with_distilgpt2():
+    try:
+        for name in ("gpt2", "distilgpt2"):
+            Checkpoint(name).weight_files()
+    except DraftwoodError as error:
+        pytest.skip(str(error))
+    llm, text = LLM("gpt2", "distilgpt2", "ddtree:budget=6,depth=3", device="cpu"), "The history of the bicycle begins"
+    [output] = llm.generate(text, GREEDY)
+    model = AutoModelForCausalLM.from_pretrained(Checkpoint("gpt2").folder)
+    assert [output.token_ids] == their_tokens(model, [llm._encode(text)])
+    assert output.stats.tokens_per_round > 1.5
