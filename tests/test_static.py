@@ -9,7 +9,7 @@ import tapes
 import tiny
 import torch
 
-from draftwood import LLM, DraftwoodError, DraftwoodWarning, SamplingParams
+from draftwood import LLM, DraftwoodError, DraftwoodWarning, Method, SamplingParams, Tree
 from draftwood.backends.static.buckets import row_bucket
 from draftwood.backends.static.graphs import GraphCache
 from draftwood.backends.static.layout import ancestry
@@ -43,6 +43,16 @@ def load(device, monkeypatch, make, every_drafter, scorers):
         return llm
 
     return load
+
+
+class Twins(Method):
+    """Guesses that the last token repeats, on two branches at once."""
+
+    def build(self, round):
+        parents, depths = np.array([-1, 0, 0, 1, 2]), np.array([0, 1, 1, 2, 2])
+        return [
+            Tree(np.full(5, each.tokens[-1]), parents, depths, -1.0 * depths, -1.0 * depths) for each in round.requests
+        ]
 
 
 def graphs(llm):
@@ -145,6 +155,13 @@ def test_other_families_and_reused_prefixes(family, settings, load, tmp_path):
     first, second = (llm.generate(PROMPTS, GREEDY) for _ in range(2))
     assert tokens(first) == tokens(second) == expected
     assert second[1].stats.reused_tokens > 32
+
+
+def test_ragged_batches_and_trees_with_twins(make, plain, monkeypatch, device):
+    monkeypatch.setenv("DRAFTWOOD_BACKEND", "static")
+    prompts = [list(range(200)), *([token] for token in range(9))]
+    llm = make("lookup", Twins(), device=device, dtype="float32")
+    assert tokens(llm.generate(prompts, GREEDY)) == tokens(plain.generate(prompts, GREEDY))
 
 
 def test_a_failed_capture_warns_once_and_runs_eagerly(load, plain):

@@ -209,7 +209,7 @@ def test_bad_input_is_refused_with_its_cause(arguments, capsys, target_copy, tmp
     with FileLock(tmp_path / "out" / ".lock"):
         assert "Another run" in refusal(*arguments("domino"))
     (tmp_path / "out" / "state.safetensors").write_bytes(b"cut")
-    assert "Delete it to train from the start" in refusal(*arguments("domino"))
+    assert "Delete its folder to train from the start" in refusal(*arguments("domino"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path, usage=shutil.disk_usage: usage(path)._replace(free=10))
         assert "The answers need" in refusal(*arguments("domino", out="other"))

@@ -16,6 +16,8 @@ PROMPTS = [[5, 6, 7, 8, 5, 6, 7, 9, 5, 6, 7], list(range(30, 75)), [200]]
 GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 20}
 MIXED_WINDOWS = {"head_dim": 10, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+LLAMA4 = {"head_dim": 10, "attention_chunk_size": 7, "num_local_experts": 2, "intermediate_size_mlp": 40}
+LLAMA4 |= {"num_hidden_layers": 4, "floor_scale": 8}  # the fourth layer has no RoPE
 TREES = {
     "gpt2": {},
     "gpt_neox": {"rotary_pct": 0.4},
@@ -30,7 +32,9 @@ TREES = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": EXPERTS | {"num_experts": 4},
     "gpt_oss": MIXED_WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "llama4_text": {"head_dim": 10, "attention_chunk_size": 7, "num_local_experts": 2, "intermediate_size_mlp": 40},
+    "llama4_text": LLAMA4 | {"attn_temperature_tuning": False},
+    "gemma4_text": MIXED_WINDOWS
+    | {"global_head_dim": 16, "vocab_size_per_layer_input": 259, "hidden_size_per_layer_input": 8},
     "deepseek_v3": EXPERTS
     | {"num_key_value_heads": 6, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
     | {"kv_lora_rank": 12, "q_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 6, "v_head_dim": 8},
@@ -39,6 +43,8 @@ TREES = {
 PLAIN = {
     "mamba": ({"state_size": 4}, "recurrent"),
     "lfm2": ({"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}, "recurrent"),
+    "mamba2": ({"num_heads": 12, "head_dim": 10, "state_size": 4, "n_groups": 1, "chunk_size": 8}, "recurrent"),
+    "llama4_text": (LLAMA4, "place in the pass"),
     "bloom": ({}, "self-check"),
     "mpt": ({"max_seq_len": 512}, "self-check"),
     # Its window is its own affair, and is longer than the self-check's text.
@@ -117,10 +123,37 @@ def test_a_loaded_model_keeps_its_adapter_and_takes_any_drafter(target, every_dr
     model = get_peft_model(base, LoraConfig(target_modules=["q_proj"], init_lora_weights=False, lora_dropout=0.5))
     tokenizer = AutoTokenizer.from_pretrained(target)
     results = [our_tokens(LLM(model, each, costs=costs, tokenizer=tokenizer)) for each in every_drafter.values()]
-    assert results == [their_tokens(model)] * len(every_drafter)
+    assert model.training
+    assert results == [their_tokens(model.eval())] * len(every_drafter)
     assert results[0] != our_tokens(plain)
     with model.disable_adapter():
         assert our_tokens(LLM(model, method="ddtree", tokenizer=tokenizer)) == our_tokens(plain)
+
+
+def test_an_adapter_that_waits_for_its_invocation_stays_on(target, plain):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    settings = {"target_modules": ["q_proj", "o_proj"], "init_lora_weights": False, "alora_invocation_tokens": [7, 9]}
+    base = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **settings)).eval()
+    with pytest.warns(DraftwoodWarning, match="invocation"):
+        [output] = LLM(model, tokenizer=AutoTokenizer.from_pretrained(target)).generate(PROMPTS[0], GREEDY)
+    assert [output.token_ids] == their_tokens(model, PROMPTS[:1]) != our_tokens(plain)[:1]
+
+
+def test_mistral_with_kinds_of_layers_has_windows_only_in_those(tmp_path):
+    write(tmp_path, "ministral", MIXED_WINDOWS)
+    expected = their_tokens(AutoModelForCausalLM.from_pretrained(tmp_path))
+    tiny.edit_json(tmp_path / "config.json", model_type="mistral")
+    assert our_tokens(LLM(tmp_path, method="plain", device="cpu")) == expected
+
+
+def test_settings_that_are_not_followed_draw_a_warning(target_copy):
+    (target_copy / "generation_config.json").unlink()
+    tiny.edit_json(target_copy / "config.json", no_repeat_ngram_size=3, num_beams=1)
+    with pytest.warns(DraftwoodWarning, match="does not follow no_repeat_ngram_size in"):
+        LLM(target_copy, method="plain", device="cpu")
 
 
 def test_a_model_that_is_partly_on_disk(target, plain, tmp_path, recwarn):

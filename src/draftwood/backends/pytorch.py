@@ -1,6 +1,8 @@
 """The PyTorch back end: any device, and the readable reference for the native one."""
 
+import gc
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -21,6 +23,11 @@ from draftwood.core.span import Span, View
 class Linear:
     weight: Tensor
     bias: Tensor | None = None
+
+
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Graphs and Triton kernels go to the current GPU, wherever their tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def grown(table: Tensor, slot: int, most: int) -> Tensor:
@@ -173,7 +180,12 @@ class TorchBackend(Backend):
         return str(torch.__version__)
 
     def free_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else machine.free_memory()
+        if self.device.type != "cuda":
+            return machine.free_memory()
+        # An earlier model's memory counts as used until it is collected and handed back to the driver.
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
 
     def weight_bytes(self, stored: torch.dtype, quantize: bool) -> float:
         return self.dtype.itemsize

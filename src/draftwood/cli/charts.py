@@ -71,6 +71,6 @@ def draw_losses(log: Sequence[Sequence[Any]], path: Path) -> None:
     checked = [row for row in log if row[3] is not None]
     panel.plot([row[0] for row in log], [row[2] for row in log], linewidth=0.6, label="training")
     panel.plot([row[0] for row in checked], [row[3] for row in checked], marker=".", label="held out")
-    panel.set(xlabel="step", ylabel="nats", ylim=(0, 1.6 * max(row[3] for row in checked)))
+    panel.set(xlabel="step", ylabel="nats", ylim=(0, 1.6 * max((row[3] for row in checked), default=log[0][2])))
     panel.legend(frameon=False)
     figure.savefig(path)

@@ -1,5 +1,6 @@
 import logging
 from dataclasses import fields
+from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +18,7 @@ from draftwood.core.params import checked_number
 from draftwood.train.mix import Item, mixed
 from draftwood.train.settings import Budget, Settings
 
+_TEMPLATE_DATE = datetime(2026, 1, 15)
 _CURVE_FILE = "loss.png"
 _NOT_IN_CARD = ("model", "credit", "cache", "save_seconds")
 
@@ -28,7 +30,7 @@ def _size(what: str, most: int, least: int = 1) -> Any:
 def train_drafter(
     context: Context,
     model: options.Model,
-    data: Annotated[Path, Option(help="Prompts, as for bench. Their categories are balanced.")],
+    data: Annotated[Path, Option(help="Prompts, as for bench. Small categories get more than their share.")],
     out: Annotated[Path, Option(help="The drafter's folder.")],
     minutes: Annotated[float | None, Option(help="Time for answering and training together.")] = None,
     steps: Annotated[int | None, Option(min=1, help="Default: six passes over the answers.")] = None,
@@ -67,9 +69,9 @@ def train_drafter(
     from draftwood.train.world import join_world
 
     source = Source(model)
-    items = [
-        Item(tuple(each.encode(source, raw, options.template_options(thinking))), each.category) for each in prompts
-    ]
+    # Some templates write the date, which would make tomorrow's prompts different ones.
+    template = options.template_options(thinking) | {"strftime_now": _TEMPLATE_DATE.strftime}
+    items = [Item(tuple(each.encode(source, raw, template)), each.category) for each in prompts]
     job = Job(
         source,
         mixed(items, seed)[:limit],

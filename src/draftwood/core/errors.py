@@ -18,7 +18,7 @@ class Unsupported(DraftwoodError):
 
 
 class DraftwoodWarning(UserWarning):
-    """The output is right, but comes more slowly than it could."""
+    """The work goes on, but more slowly than it could, or with a limit that is worth knowing."""
 
 
 def warn(message: str) -> None:

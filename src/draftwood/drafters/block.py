@@ -11,7 +11,7 @@ from draftwood.core.arrays import Activations, Bools, Floats, Ints
 from draftwood.core.beam import Beam, Grown
 from draftwood.core.drafting import Children, DraftRequest, Level, Query
 from draftwood.core.span import Segment, Span
-from draftwood.drafters.device_steps import BlockSteps
+from draftwood.drafters.device_steps import MOST_LOGITS, BlockSteps
 from draftwood.drafters.scratch import CachingDrafter, all_skipped, chosen, chunks, row_numbers, scatter, spread
 from draftwood.models.block import BlockNetwork, block_shapes
 from draftwood.models.corrections import correction_shapes, load_correction
@@ -80,6 +80,9 @@ class BlockDrafter(CachingDrafter):
         return self._guess(span=Span.pack(blocks), cache=self.cache)
 
     def grow(self, requests: Sequence[DraftRequest], query: Query, beam: Beam) -> Grown | None:
+        whole = self._correction and query.corrected and not 0 < query.candidates < self._vocab_size
+        if whole and len(requests) * beam.width * self._vocab_size > MOST_LOGITS:
+            return None
         if not self.start_round(requests, extra_cells=self._config.block_size - 1).all():
             return None
         inputs = [(each, power_of_two(len(requests)) * self.block_depth) for each in self._run_block(requests)]

@@ -19,7 +19,7 @@ from draftwood.drafters.device_beam import DeviceBeam, Step
 from draftwood.models.corrections import Correction
 from draftwood.models.draft_config import BlockConfig
 
-_WIDEST_PASS = 2048  # rows over the batch; beyond it, a search that expands only what it needs saves much memory
+MOST_LOGITS = 2**26  # in one level; beyond it, a search that expands only what it needs saves much memory
 
 
 def _parents_rows(rows: Tensor, parents: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ class PassGrower:
         """`logits` and `hidden` are those of the roots' pass."""
         backend, pool, batch = self.search.backend, self.cache.pool, power_of_two(len(requests))
         frontiers = beam.frontiers(min(query.top_k, self.width))
-        if batch * max(frontiers) > _WIDEST_PASS:
+        if batch * max(frontiers) * self.width > MOST_LOGITS:
             return None
         for state in (request.state for request in requests):
             cells = state.cached + sum(frontiers[1:])

@@ -3,11 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from draftwood.core.errors import DraftwoodError, brief
+from draftwood.core.errors import DraftwoodError, brief, warn
 from draftwood.core.params import SamplingParams
 from draftwood.llm.tokenizer import is_token_id
 
 _SAME_NAME = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_NOT_FOLLOWED = {"num_beams": 1, "typical_p": 1} | dict.fromkeys(
+    ("no_repeat_ngram_size", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"), 0
+)
 
 
 def generation_defaults(
@@ -17,6 +20,8 @@ def generation_defaults(
 
     As in transformers, a model is greedy unless it says `do_sample`.
     """
+    if ignored := [name for name, neutral in _NOT_FOLLOWED.items() if (settings.get(name) or neutral) != neutral]:
+        warn(f"Draftwood does not follow {', '.join(ignored)} in {where}, so its text can differ from transformers'.")
     temperature = settings.get("temperature")
     try:
         params = SamplingParams(

@@ -70,9 +70,12 @@ class Loaded:
         if wanted:
             log.info("Drafter: %s", self.drafter.name)
 
+    def require_trees(self) -> None:
+        if reason := self.target.plain_only:
+            raise DraftwoodError(f"{self.target.name} checks no trees and takes no drafter, because {reason}.")
+
     def costs(self, refresh: bool = False) -> Costs:
-        if self.target.plain_only:
-            raise DraftwoodError(f"{self.target.name} has no use for costs, because {self.target.plain_only}.")
+        self.require_trees()
         if self._costs is None or refresh:
             self._costs = machine_costs(self.target, self.drafter, self.context, refresh)
         return self._costs

@@ -39,8 +39,9 @@ class Source:
         self.config = parse_model(checkpoint.config, self.name)
         self.tokenizer = Tokenizer.read(checkpoint) if tokenizer is None else Tokenizer(tokenizer, self.name)
         path = checkpoint.folder / "generation_config.json"
+        path = path if path.is_file() else checkpoint.folder / "config.json"  # where older models keep them
         ends = [checkpoint.config.get("eos_token_id"), self.tokenizer.end_token]
-        self.defaults, self.end_tokens = generation_defaults(read_json(path) if path.is_file() else {}, ends, str(path))
+        self.defaults, self.end_tokens = generation_defaults(read_json(path), ends, str(path))
 
     def _take(self, model: Any, tokenizer: Any) -> None:
         if not hasattr(model, "generation_config") or tokenizer is None:

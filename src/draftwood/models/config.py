@@ -1,6 +1,6 @@
 """A Hugging Face config, translated once. No family's quirks reach past this file."""
 
-import copy
+import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -74,8 +74,6 @@ class ModelConfig:
         frequencies, rope_scale = rope_frequencies(rope, head_dim, context)
         if not all(map(math.isfinite, (*frequencies, rope_scale))):
             raise DraftwoodError("its RoPE settings give frequencies that are not finite")
-        if rope.get("rope_type") == "yarn" and rope.get("factor") and rope.get("original_max_position_embeddings"):
-            context = max(context, int(rope["factor"] * rope["original_max_position_embeddings"]))
         return cls(
             vocab_size=size("vocab_size"),
             hidden_size=size("hidden_size"),
@@ -83,7 +81,7 @@ class ModelConfig:
             heads=heads,
             cache=CacheShape(layers, kv_heads, head_dim, frequencies, rope_scale),
             windows=_windows(config, layers),
-            context=context,
+            context=stretched_context(rope, context),
             eps=checked_number("rms_norm_eps", config.rms_norm_eps, float, 0, 1),
             qk_norm=config.model_type == "qwen3",
             biased=_biased(config),
@@ -106,15 +104,25 @@ def their_config(raw: Mapping[str, Any]) -> Any:
     """transformers knows each family's defaults and older spellings."""
     for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers"):  # some configs make a list this long
         checked_number(key, raw.get(key, 1), int, 1, _MAX_LAYERS)
-    settings = {key: copy.deepcopy(value) for key, value in raw.items() if key != "model_type"}
-    return AutoConfig.for_model(raw["model_type"], **settings)
+    # The trip through JSON copies it, and reads the tag under which transformers stores an infinity.
+    settings = json.loads(
+        json.dumps(raw), object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each
+    )
+    return AutoConfig.for_model(settings.pop("model_type"), **settings)
+
+
+def stretched_context(rope: Mapping[str, Any], context: int) -> int:
+    """Models that are switched to YaRN often keep their old max_position_embeddings."""
+    if rope.get("rope_type") == "yarn" and rope.get("factor") and rope.get("original_max_position_embeddings"):
+        return max(context, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return context
 
 
 def _windows(config: Any, layers: int) -> tuple[int, ...]:
     if config.model_type == "llama" or not config.sliding_window:
         return (0,) * layers
     window = checked_number("sliding_window", config.sliding_window, int, 1, 2**29)
-    if config.model_type == "mistral":
+    if not getattr(config, "layer_types", None):
         return (window,) * layers
     return tuple(window if kind == "sliding_attention" else 0 for kind in config.layer_types)
 

@@ -8,7 +8,6 @@ import torch
 
 from draftwood.core.arrays import Activations
 from draftwood.core.drafting import Children, Drafter, DraftRequest, Level, Query
-from draftwood.core.errors import DraftwoodError
 from draftwood.core.pages import MAX_BATCH
 from draftwood.core.params import SamplingParams
 from draftwood.engine.loop import Engine
@@ -44,8 +43,7 @@ def answer_prompts(
     loaded: Loaded, store: AnswerStore, prompts: Iterable[Sequence[int]], deadline: float
 ) -> Iterator[Answer]:
     """Yields answers as they end. After `deadline`, only those that have begun are finished."""
-    if reason := loaded.target.plain_only:
-        raise DraftwoodError(f"No drafter can speed up {loaded.target.name}, because {reason}.")
+    loaded.require_trees()
     backend, waiting = loaded.target.backend, iter(prompts)
     engine = Engine(loaded.target, loaded.cache, _Recorder(store.taps, backend.stack), Plain())
     engine.reuse_prefixes(1)  # the chat template's opening

@@ -20,7 +20,7 @@ from draftwood.train.storage import FORMAT_VERSION, open_tensors, save_tensors, 
 
 STATE_FILE, RECORD_FILE, LOG_FILE, CARD_FILE = "state.safetensors", "training.json", "loss.csv", "README.md"
 _LOCK_FILE = ".lock"
-_REMEDY = "Delete it to train from the start; the answers are kept."
+_REMEDY = "Delete its folder to train from the start; the answers are kept."
 
 
 @dataclass
@@ -47,7 +47,7 @@ class RunFolder:
             raise DraftwoodError(f"{path} is a file. Give --out a folder.")
         path.mkdir(parents=True, exist_ok=True)
         ours = (path / STATE_FILE).exists() or (path / RECORD_FILE).exists()
-        for name in () if ours else ("config.json", "model.safetensors", CARD_FILE, LOG_FILE):
+        for name in () if ours else ("config.json", "model.safetensors", CARD_FILE):
             if (path / name).exists():
                 raise DraftwoodError(f"{path} already holds a {name}. Give --out a new folder.")
         try:

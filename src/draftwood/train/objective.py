@@ -1,7 +1,8 @@
 """The loss: the target's distribution at each depth after some anchors, over a sample of the vocabulary.
 
-The head costs several times the rest of a small drafter. So only the tokens that the target finds likely are all
-scored. The others are drawn at random and weighted by their chance, which keeps the softmax's sum unbiased.
+The head costs several times the rest of a small drafter. So only the tokens of the text, and those that the
+target finds likely in it, are all scored. The others are drawn at random and weighted by their chance, which keeps
+the softmax's sum unbiased.
 """
 
 from dataclasses import dataclass
@@ -58,7 +59,8 @@ class Lessons:
         allowed = self._allowed[likely]
         chances = chances * (allowed & allowed[..., :1] & (chances > _LEAST_LIKELY) & (guessed == rows)[..., None])
         chances = chances / chances.sum(-1, keepdim=True).clamp(min=_LEAST_LIKELY)
-        rates = self._rates.index_fill(0, likely[chances > 0], 1)
+        # A rare token is a likely mistake only where the text is about it, and there it must always be scored.
+        rates = self._rates.index_fill(0, torch.cat([answer.likely.flatten(), answer.tokens]), 1) * self._allowed
         shortlist = (torch.rand(len(rates), generator=random) < rates).nonzero()[:, 0]
         labels = torch.searchsorted(shortlist, likely).clamp(max=len(shortlist) - 1)
         anchors = anchors + answer.prompt_length

@@ -13,6 +13,7 @@ from draftwood.train.start import CORRECTION_TABLE
 
 _MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.99
 _WEIGHT_DECAY = 0.05
+_FLOOR = 0.1  # of a tensor's typical gradient
 _BAND = 256  # rows that are made orthogonal together; the work per weight grows with it
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # Keller Jordan's coefficients
 _ITERATIONS = 4
@@ -40,7 +41,9 @@ class Optimizer:
             else:
                 squares.lerp_(gradient.square_(), 1 - _SQUARES_MOMENTUM)
                 unbiased = (1 - _SQUARES_MOMENTUM**number) ** 0.5 / (1 - _MOMENTUM**number)
-                direction = momentum / squares.sqrt().add_(1e-8) * unbiased
+                # Without a floor, the faint pushes on tokens that never occur would count as full steps.
+                floor = _FLOOR * squares.mean().sqrt() + 1e-12
+                direction = momentum / squares.sqrt().add_(floor) * unbiased
             tensor.addcmul_(direction, size, value=-rate)
             gradient.zero_()
 

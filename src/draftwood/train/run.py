@@ -98,7 +98,7 @@ class Run:
             folder.finish(report, model_card(report, on_hub=not self._source.files.local))
             return report
 
-    def _load(self, drafter: Path | str = "lookup") -> Loaded:
+    def _load(self, drafter: Path | str = "auto") -> Loaded:
         return Loaded(self._source, [], drafter, str(self._world.device))
 
     def _require_same(self, stored: Mapping[str, Any], extra: Mapping[str, Any]) -> None:

@@ -43,7 +43,7 @@ class Settings:
     draft_vocab_size: int = 0
     batch: int = 8  # answers per step, over all processes
     anchors: int = 32  # places in each answer from which to guess
-    learning_rate: float = 0.015  # a step's size, as a share of the weights' own
+    learning_rate: float = 0.03  # a step's size, as a share of the weights' own
 
     def __post_init__(self) -> None:
         for name, kinds in _KINDS_WITH.items():

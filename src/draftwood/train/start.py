@@ -12,6 +12,8 @@ from draftwood.models.wrapped.base import Wrapped
 
 CORRECTION_TABLE = "embed_proj.2.weight"
 _TABLE_SIZE = 0.3
+# Where the head is the embedding, a stream that the input dominates predicts that input, and with certainty.
+_MLP_GAIN, _LOGIT_GAIN = 8, 0.4
 _SAMPLED_ROWS = 16384
 
 
@@ -52,11 +54,11 @@ def usual_sizes(shapes: Shapes, tables: TargetTables, feature_sizes: Tensor, str
     gains = {
         "fc.weight": 1 / feature_sizes,
         "o_proj.weight": stream,
-        "down_proj.weight": stream,
+        "down_proj.weight": stream * _MLP_GAIN,
         "weight_ih_l0": 1 / embedding,
         "embed_proj.0.weight": 1 / norm.clamp(min=1),
     }
-    sizes = {"norm.weight": norm, CORRECTION_TABLE: torch.tensor(_TABLE_SIZE)}
+    sizes = {"norm.weight": norm * _LOGIT_GAIN, CORRECTION_TABLE: torch.tensor(_TABLE_SIZE)}
     for name, shape in shapes.items():
         gain = next((gain for end, gain in gains.items() if name.endswith(end)), torch.tensor(1.0))
         sizes.setdefault(name, gain * (shape[1] ** -0.5 if len(shape) == 2 else 1))
@@ -69,7 +71,7 @@ def starting_tensors(shapes: Shapes, sizes: Mapping[str, Tensor], tables: Target
         name: torch.randn(shape, generator=random) * sizes[name] if len(shape) == 2 else torch.ones(shape)
         for name, shape in shapes.items()
     }
-    tensors["norm.weight"] = tables.norm.float().cpu().clone()
+    tensors["norm.weight"] = tables.norm.float().cpu() * _LOGIT_GAIN
     if CORRECTION_TABLE in shapes:
         # With rows like the head's, a token that training never saw is corrected as its neighbours are.
         components = _principal_components(tables.head, shapes[CORRECTION_TABLE][1])

@@ -46,6 +46,7 @@ def collect_traces(
     tick: Callable[[], None],
 ) -> list[Trace]:
     """Answer prompts greedily until `deadline`. `temperature` is that of the labels."""
+    loaded.require_trees()
     tracer, traces = _Tracer(nodes), list[Trace]()
     engine = loaded.engine(tracer)
     engine.keep_logits = True

@@ -1,5 +1,6 @@
 """Tree attention over the pool with PyTorch's SDPA: the fallback for the Triton kernel, and its reference."""
 
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -44,10 +45,16 @@ class SdpaAttention:
             written, cache.blank_slot
         )
 
-        nodes = (cells - rows.committed[:, None])[:, None].expand(-1, layout.longest, -1)  # [sequences, rows, cells]
-        ranks = layout.ranks[self._grid].gather(2, nodes.clamp(0, tree - 1)) * ((nodes >= 0) & (nodes < tree))
-        self._visible = (cells < layout.leads[self._grid, None]) | (ranks > 0)
-        self._distances = layout.positions[self._grid, None] - torch.where(ranks > 0, cells - nodes + ranks - 1, cells)
+        nodes = (cells - rows.committed[:, None])[:, None]  # [sequences, 1, cells]
+        places = nodes.clamp(0, tree - 1).expand(-1, layout.longest, -1)
+        self._ranks = layout.ranks[self._grid].gather(2, places) * ((nodes >= 0) & (nodes < tree))
+        self._cells, self._visible = cells.int(), (cells < layout.leads[self._grid, None]) | (self._ranks > 0)
+
+    @cached_property
+    def _distances(self) -> Tensor:
+        layout, ranks = self._layout, self._ranks
+        positions = torch.where(ranks > 0, layout.rows.committed.int()[:, None, None] + ranks - 1, self._cells)
+        return layout.positions.int()[self._grid, None] - positions
 
     def _rotated_heads(self, x: Tensor) -> Tensor:
         cache = self._cache

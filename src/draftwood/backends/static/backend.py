@@ -22,6 +22,7 @@ from draftwood.core.arrays import Activations, Ints
 from draftwood.core.errors import brief, warn
 from draftwood.core.span import Segment, Span
 
+_LARGEST_GRID = 1024  # sequences times the longest one's rows, below which SDPA's padding does no harm
 _REVISION = 1  # raise it when a change makes stored cost tables wrong
 
 
@@ -42,11 +43,14 @@ class StaticBackend(TorchBackend):
             if not difference < 0.05:
                 raise ValueError(f"it differs from SDPA by {difference:.3f}")
         except Exception as error:  # it needs Triton, a C compiler and a recent GPU
-            self.attention = SdpaAttention
-            warn(
-                f"The Triton kernel cannot run ({brief(error)}), so attention uses SDPA, which is slower. "
-                "Install a C compiler, and run `pip install 'draftwood[cuda]'`."
-            )
+            self._give_up_triton(error)
+
+    def _give_up_triton(self, error: Exception) -> None:
+        self.attention = SdpaAttention
+        warn(
+            f"The Triton kernel cannot run ({brief(error)}), so attention uses SDPA, which is slower. "
+            "It needs a C compiler and Draftwood's `cuda` extra."
+        )
 
     def describe(self) -> str:
         kernel = "SDPA" if self.attention is SdpaAttention else "Triton"
@@ -96,14 +100,31 @@ class StaticBackend(TorchBackend):
         self, network: Network, segments: Sequence[Segment], cache: StaticCache, inputs: Sequence[Tensor]
     ) -> list[Tensor]:
         sizes = Sizes.of(segments, self.attention.least_pages)
+        if self.attention is SdpaAttention and sizes.sequences * sizes.longest > max(4 * sizes.rows, _LARGEST_GRID):
+            return self._run_halves(network, segments, cache, inputs)
 
         def region(packed: Tensor, *rest: Tensor) -> Sequence[Tensor]:
             return network(self.ops(sizes.unpack(packed), sizes.longest, cache), *rest)
 
         padded = [self.upload(sizes.pack(segments)), *((each, sizes.rows) for each in inputs)]
-        outputs = self.graphs.run((cache.key, network, sizes), region, padded, sizes.rows <= ROW_BUCKETS[-1])
+        try:
+            outputs = self.graphs.run((cache.key, network, sizes), region, padded, sizes.rows <= ROW_BUCKETS[-1])
+        except Exception as error:  # each model's sizes are compiled anew, and may be too much for this GPU
+            if self.attention is SdpaAttention or not type(error).__module__.startswith("triton"):
+                raise
+            self._give_up_triton(error)
+            return self._run_span(network, segments, cache, inputs)
         counts = {
             sizes.wanted: sum(each.wanted for each in segments),
             sizes.rows: sum(len(each.tokens) for each in segments),
         }
         return [each[: counts[len(each)]].clone() for each in outputs]
+
+    def _run_halves(
+        self, network: Network, segments: Sequence[Segment], cache: StaticCache, inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        middle = len(segments) // 2
+        rows = sum(len(each.tokens) for each in segments[:middle])
+        first = self._run_span(network, segments[:middle], cache, [each[:rows] for each in inputs])
+        second = self._run_span(network, segments[middle:], cache, [each[rows:] for each in inputs])
+        return [torch.cat(pair) for pair in zip(first, second, strict=True)]

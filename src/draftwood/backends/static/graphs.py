@@ -4,17 +4,19 @@ A *region* is a function of tensors that never reads one on the host. It runs as
 it up, and is captured when seen again, so shapes that come only once cost nothing.
 """
 
+import gc
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from draftwood.backends.pytorch import made_current
 from draftwood.core.errors import brief, warn
 
 Region = Callable[..., Sequence[Tensor]]
@@ -22,6 +24,18 @@ Recorder = Callable[[Callable[[], None]], Callable[[], None]]  # takes work, whi
 Padded = tuple[Tensor, int]  # an input, and the rows to which it is padded with zeros
 
 _MOST_GRAPHS = 512
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """It could destroy another model's graphs, which is not allowed during a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class CudaRecorder:
@@ -35,7 +49,7 @@ class CudaRecorder:
         # Not `torch.cuda.graph`, which empties the allocator's cache each time and so takes far longer than a round.
         stream = self._stream = self._stream or torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), _no_collection():
             # Graphs run one at a time and leave their results outside, so all can share their scratch memory.
             graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             try:
@@ -54,6 +68,7 @@ class _Entry:
     outputs: list[Tensor]
     thread: int  # that warmed it up; each has cuBLAS handles of its own, which cannot be made during a capture
     replay: Callable[[], None] | None = None
+    too_large: bool = False
 
 
 class GraphCache:
@@ -80,7 +95,7 @@ class GraphCache:
         self._drop_forgotten()
         shapes = [((rows, *tensor.shape[1:]), tensor.dtype) for tensor, rows in inputs]
         key = (*key, *shapes)
-        with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+        with made_current(self._device):
             entry = self._entries.pop(key, None)
             buffers = entry.inputs if entry else [self._buffer("in", i, *shape) for i, shape in enumerate(shapes)]
             for buffer, (tensor, rows) in zip(buffers, inputs, strict=True):
@@ -105,9 +120,13 @@ class GraphCache:
             for output, result in zip(entry.outputs, region(*entry.inputs), strict=True):
                 output.copy_(result)
 
-        if entry.replay is None and self.record and entry.thread == threading.get_ident():
+        if self.record and not (entry.replay or entry.too_large) and entry.thread == threading.get_ident():
             try:
                 entry.replay = self.record(work)
+            except torch.OutOfMemoryError:  # smaller ones may still fit
+                entry.too_large = True
+                torch.cuda.empty_cache()
+                warn("A CUDA graph does not fit in memory, so passes of its size run eagerly, which is slower.")
             except Exception as error:  # the driver's, PyTorch's or Triton's
                 self.record = None
                 warn(f"Capturing a CUDA graph failed ({brief(error)}), so passes run eagerly, which is slower.")

@@ -3,7 +3,7 @@
 import torch
 
 from draftwood.backends.base import CacheShape
-from draftwood.backends.pytorch import TorchBackend
+from draftwood.backends.pytorch import TorchBackend, made_current
 from draftwood.backends.static.attention import Attention, SdpaAttention
 from draftwood.backends.static.layout import Layout, Sizes
 from draftwood.backends.static.pool import StaticCache
@@ -40,7 +40,8 @@ def kernel_error(
             queries, keys, values = backend.vector(torch.randn(sizes.rows, sum(widths), generator=random)).split(
                 widths, 1
             )
-            attention.store(keys, values, 0)
-            outputs.append(attention.attend(queries, 0, window)[: sum(len(each.tokens) for each in segments)])
+            with made_current(backend.device):
+                attention.store(keys, values, 0)
+                outputs.append(attention.attend(queries, 0, window)[: sum(len(each.tokens) for each in segments)])
         results.append(torch.cat(outputs).float())
     return float((results[0] - results[1]).abs().max())

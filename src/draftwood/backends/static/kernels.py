@@ -36,7 +36,11 @@ def store(
     tl.store(target + KV_HEADS * DIM, tl.load(values + row * value_stride + head * DIM + channel, mask, 0.0), mask)
 
 
-@triton.jit
+# These change from pass to pass, and each specialisation would stall a round to be compiled.
+@triton.jit(
+    do_not_specialize=["page_count", "tree", "tiles", "window"],
+    do_not_specialize_on_alignment=["pages", "offsets", "committed"],
+)
 def attend(
     queries, turns, pool, pages, offsets, committed, positions, leads, reaches, ranks, mixed, weights,
     query_stride, page_count, tree, tiles, window, scale,
@@ -88,7 +92,7 @@ def attend(
         tl.store(weights + place, peak + tl.log(total), real)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["row_count"])
 def merge(
     mixed, weights, row_count, output,
     HEADS: tl.constexpr, SPLITS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,

@@ -67,6 +67,10 @@ def _table(cases: Sequence[Case], rows: int, vocabulary: int, spare_slot: int) -
         tree, recipe, here = case.tree, case.recipe, slice(first, first + len(case.tree))
         cells = len(case.text) - 1 + np.arange(len(tree))
         table[here, 0], table[first + 1 : here.stop, 1] = tree.tokens, first + tree.parents[1:]
+        edges = list(zip(tree.parents.tolist(), tree.tokens.tolist(), strict=True))
+        if len(walked := {edge: node for node, edge in enumerate(edges)}) < len(edges):
+            # Of twins, the host walks the last. Rounding could lead the other's subtree elsewhere.
+            table[[first + node for node, edge in enumerate(edges) if walked[edge] != node], 0] = -1
         table[here, 2] = np.asarray(case.pages)[cells // PAGE_SIZE] * PAGE_SIZE + cells % PAGE_SIZE
         top_k = min(recipe.top_k or vocabulary, vocabulary)
         table[here, 3:_WHOLE_NUMBERS] = first, index, signed((recipe.key + len(case.text)) % 2**64), top_k
@@ -86,7 +90,7 @@ def _region(
     scores = logits = logits.float()
     if texts is not None:  # a node has seen its request's text and its own path
         seen = torch.zeros(len(texts), logits.shape[1], dtype=torch.bool, device=logits.device).scatter_(1, texts, True)
-        seen = seen[owners].scatter_(1, tokens.where(on_path, tokens[:, None]), True)
+        seen = seen[owners].scatter_(1, tokens.where(on_path, tokens[:, None]).clamp(min=0), True)
         factor = penalty.float()[:, None]
         scores = torch.where(seen, torch.where(logits > 0, logits / factor, logits * factor), logits)
     if plan.sampled:

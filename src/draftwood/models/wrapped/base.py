@@ -53,4 +53,12 @@ class Wrapped(LanguageModel):
         """One pass over `tokens`, [sequences, rows], with logits for at least the `last` rows."""
         inputs |= {"logits_to_keep": last} if self._trims_logits else {}
         inputs |= {} if cache is None else {self._cache_name: cache}
-        return self.model(input_ids=torch.as_tensor(tokens, device=self.backend.device), return_dict=True, **inputs)
+        # Dropout would make every pass differ, but the model's owner may be training it between passes.
+        training = [module for module in self.model.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            return self.model(input_ids=torch.as_tensor(tokens, device=self.backend.device), return_dict=True, **inputs)
+        finally:
+            for module in training:
+                module.training = True

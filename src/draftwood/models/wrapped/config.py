@@ -7,9 +7,9 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from draftwood.backends.base import CacheShape
-from draftwood.core.errors import DraftwoodError, Unsupported
+from draftwood.core.errors import DraftwoodError, Unsupported, warn
 from draftwood.core.params import checked_number
-from draftwood.models.config import MAX_SIZE, ModelConfig, reading_config, their_config
+from draftwood.models.config import MAX_SIZE, ModelConfig, reading_config, stretched_context, their_config
 
 _UNBOUNDED_CONTEXT = 2**17  # for a model that states none
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -36,7 +36,10 @@ def wrapped_config(whole: Any) -> ModelConfig:
     config = whole.get_text_config(decoder=True)
 
     def size(key: str, default: int | None = None) -> Any:
-        value = getattr(config, key, None)
+        try:
+            value = getattr(config, key, None)
+        except RuntimeError:  # it differs from layer to layer
+            value = None
         return checked_number(key, value if isinstance(value, int) and value > 0 else default, int, 1, MAX_SIZE)
 
     hidden, layers = size("hidden_size"), size("num_hidden_layers")
@@ -65,8 +68,15 @@ def _context(config: Any) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
     # LongRoPE changes every position's rotation once a pass reaches past the original context, so that the text
     # would depend on the guesses and on the other requests.
-    if rope.get("rope_type") == "longrope":
-        context = min(context, rope.get("original_max_position_embeddings") or context)
+    if (
+        rope.get("rope_type") == "longrope"
+        and (original := rope.get("original_max_position_embeddings") or context) < context
+    ):
+        warn(
+            f"The context is limited to {original} tokens, since beyond that LongRoPE makes a text depend on its batch."
+        )
+        context = original
+    context = stretched_context(rope, context)
     return int(checked_number("max_position_embeddings", context, int, 1, 2**29))
 
 

@@ -16,6 +16,8 @@ from draftwood.models.wrapped.masked import MASKED_KINDS, MaskedModel
 from draftwood.models.wrapped.self_check import check_steps, check_tree
 from draftwood.models.wrapped.sequential import SequentialModel
 
+_RECURRENT = ("rwkv", "xlstm", "recurrent_gemma")  # their configs list no kinds of layers
+
 
 def load_pretrained(checkpoint: Checkpoint, config: ModelConfig, backend: TorchBackend) -> Any:
     shapes, quantized = Weights(checkpoint).shapes, bool(checkpoint.config.get("quantization_config"))
@@ -38,7 +40,9 @@ def load_pretrained(checkpoint: Checkpoint, config: ModelConfig, backend: TorchB
 
 
 def wrap(model: Any, name: str, config: ModelConfig) -> Wrapped:
-    model.eval()  # dropout would make every pass differ
+    if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
+        reason = "its adapter looks for its invocation in each pass, which must therefore hold the whole text"
+        return SequentialModel(model, name, config, reason, cached=False)
     if not (reason := _known_obstacle(model)):
         try:
             masked = MaskedModel(model, name, config)
@@ -63,10 +67,12 @@ def wrap(model: Any, name: str, config: ModelConfig) -> Wrapped:
 
 
 def _known_obstacle(model: Any) -> str | None:
-    if getattr(model, "_is_stateful", False):
+    if getattr(model, "_is_stateful", False) or model.config.model_type in _RECURRENT:
         return "it has recurrent layers, whose state cannot branch"
     if others := [kind for kind in attention_kinds(model.config) if kind not in MASKED_KINDS]:
         return f"it has layers of the kind {others[0]!r}, which are recurrent or take no tree mask"
+    if getattr(model.config.get_text_config(decoder=True), "attn_temperature_tuning", False):
+        return "it scales attention by a token's place in the pass, and not by its position"
     if "flash" in (implementation := str(model.config._attn_implementation)):
         return f"{implementation} takes no tree mask; load the model with attn_implementation='sdpa'"
     return None

@@ -18,7 +18,7 @@ from draftwood.models.wrapped.config import attention_kinds
 from draftwood.models.wrapped.paged import PagedCache, PassCache
 
 MASKED_KINDS = ("full_attention", "sliding_attention", "chunked_attention")
-_FREE_PADDING = 16  # rows
+_FREE_PADDING = np.array([16, 4096])  # rows, and cells
 
 
 class MaskedModel(Wrapped):
@@ -36,13 +36,13 @@ class MaskedModel(Wrapped):
     def __call__(self, span: Span, cache: Cache, taps: tuple[int, ...] = ()) -> PassOutput:
         assert isinstance(cache, PagedCache)
         outputs: dict[int, PassOutput] = {}
-        for group in _alike([len(segment.tokens) for segment in span.segments]):
-            outputs |= zip(group, self._run([span.segments[index] for index in group], cache, taps), strict=True)
+        for group in _alike(span.segments):
+            outputs |= zip(group, self.run_batch([span.segments[index] for index in group], cache, taps), strict=True)
         ordered = [outputs[index] for index in sorted(outputs)]
         features = self.backend.stack([each.features for each in ordered]) if taps else None
         return PassOutput(self.backend.stack([each.logits for each in ordered]), features)
 
-    def _run(self, segments: Sequence[Segment], cache: PagedCache, taps: tuple[int, ...]) -> list[PassOutput]:
+    def run_batch(self, segments: Sequence[Segment], cache: PagedCache, taps: tuple[int, ...]) -> list[PassOutput]:
         """As one batch, padded on the left by repeating each sequence's first row."""
         views, device = list(map(View.of, segments)), self.backend.device
         width, cells = max(len(view.cells) for view in views), max(len(view.slots) for view in views)
@@ -69,7 +69,9 @@ class MaskedModel(Wrapped):
             output_hidden_states=bool(taps),
         )
         logits = output.logits.to(device)
-        features = torch.cat([output.hidden_states[tap].to(device) for tap in taps], -1) if taps else None
+        # Gemma 3n keeps several streams, of which the first is the residual one.
+        streams = [output.hidden_states[tap].to(device) for tap in taps]
+        features = torch.cat([each[0] if each.ndim == 4 else each for each in streams], -1) if taps else None
         return [
             PassOutput(
                 logits[index, logits.shape[1] - segment.wanted :],
@@ -93,13 +95,16 @@ def _widened(array: np.ndarray, width: int) -> np.ndarray:
     return padded
 
 
-def _alike(sizes: Sequence[int]) -> list[list[int]]:
-    """Indices in groups whose padding to their largest adds at most a half."""
+def _alike(segments: Sequence[Segment]) -> list[list[int]]:
+    """Indices in groups whose padding, in rows and in cells, at most doubles them."""
+    sizes = np.array([(len(each.tokens), each.start + len(each.tokens)) for each in segments])
     groups: list[list[int]] = []
-    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        joined = [sizes[each] for each in (*groups[-1], index)] if groups else []
-        if joined and joined[0] * len(joined) <= 1.5 * sum(joined) + _FREE_PADDING:
-            groups[-1].append(index)
+    for index in np.argsort(-sizes[:, 1], kind="stable").tolist():
+        for group in groups:
+            joined = sizes[[*group, index]]
+            if (joined.max(0) * len(joined) <= 2 * joined.sum(0) + _FREE_PADDING).all():
+                group.append(index)
+                break
         else:
             groups.append([index])
     return groups

@@ -7,6 +7,8 @@ from torch import Tensor
 from draftwood.core.pages import PAGE_SIZE, pages_for
 from draftwood.core.span import Segment, Span
 from draftwood.models.wrapped.base import Wrapped
+from draftwood.models.wrapped.masked import MaskedModel
+from draftwood.models.wrapped.paged import PagedCache
 
 _PROMPT, _PATH, _DECOYS = 6, 7, 18
 _FARTHEST = 16384
@@ -20,7 +22,7 @@ def _tokens(model: Wrapped, count: int, seed: int) -> list[int]:
     return list(map(int, np.random.default_rng(seed).integers(most // 8, most, count)))
 
 
-def check_tree(model: Wrapped) -> None:
+def check_tree(model: MaskedModel) -> None:
     """Raises unless a path's logits are the same from inside a tree.
 
     The path lies behind decoys and beside a far longer sequence. That exposes whatever goes by a key's place in the
@@ -32,10 +34,10 @@ def check_tree(model: Wrapped) -> None:
     tree = Segment([0, 1], _PROMPT, [root, *decoys, *path], len(parents), parents)
     far = max(0, min(model.config.context, _FARTHEST) - 2 * PAGE_SIZE) // PAGE_SIZE * PAGE_SIZE
     neighbour = Segment([0] * pages_for(far) + [2], far, decoys, 1)
-    cache = model.new_cache(3)
+    cache = PagedCache(3)
     model(Span.pack([Segment([0], 0, text[:_PROMPT])]), cache)
-    logits = model(Span.pack([tree, neighbour]), cache).logits
-    _compare(model, logits[_DECOYS + 1 : len(parents)], text, "a tree pass")
+    logits = model.run_batch([tree, neighbour], cache, ())[0].logits
+    _compare(model, logits[_DECOYS + 1 :], text, "a tree pass")
 
 
 def check_steps(model: Wrapped) -> None:
