@@ -87,9 +87,9 @@ def test_a_changed_output_fails_the_run(bench, monkeypatch):
 
 def corrupting(verify):
     def corrupted(self, step):
-        output, logits = verify(self, step)
-        logits[1:, 7] += 100
-        return output, logits
+        output, verdicts = verify(self, step)
+        verdicts.rows[1:, 7] += 100
+        return output, verdicts
 
     return corrupted
 

@@ -1,4 +1,3 @@
-import random
 import time
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +11,7 @@ from draftwood.cli import options
 from draftwood.cli.terminal import require_writable, say
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import checked_number
+from draftwood.train.mix import Item, mixed
 
 _PROMPTS = Path(__file__).parents[1] / "train" / "prompts.txt"
 _TRACING_SHARE = 0.85
@@ -43,7 +43,6 @@ def taps(
     if out and out == Path(drafter) and not out.is_dir():  # the new folder would hide the hub's drafter from then on
         raise DraftwoodError(f"{drafter} is not a folder here. Give --out another name, or leave it out.")
     prompts = read_prompts(data or _PROMPTS)
-    random.Random(seed).shuffle(prompts)
 
     from draftwood.llm.loaded import Loaded
     from draftwood.llm.scorer_store import default_scorer_file, save_scorer, scorer_file
@@ -53,7 +52,9 @@ def taps(
     from draftwood.train.traces import collect_traces
 
     source = Source(model)
-    encoded = [prompt.encode(source, raw, options.template_options(thinking)) for prompt in prompts]
+    template = options.template_options(thinking)
+    items = mixed((Item(tuple(each.encode(source, raw, template)), each.category) for each in prompts), seed)
+    encoded = [item.tokens for item in items]
     loaded = Loaded(source, [Taps()], drafter, device, dtype, quantize)
     target, backend = loaded.target, loaded.target.backend
     path = scorer_file(out) if out else default_scorer_file(target, loaded.drafter)

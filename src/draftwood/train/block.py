@@ -17,6 +17,8 @@ from draftwood.train.start import CORRECTION_TABLE, TargetTables, rms
 from draftwood.train.student import Student, Tensors, falling, layer_config
 from draftwood.train.tensor_ops import SequenceOps, TensorLoader
 
+# Where the head is the embedding, a stream that the input dominates predicts that input, and with certainty.
+_MLP_GAIN = 8
 _DECAY_PER_SLOT = 7 / 16  # the recipe's gamma of 7, for a block of 16
 
 
@@ -25,7 +27,8 @@ class BlockStudent(Student):
         self.raw_config, self.tables = _public_config(source, settings, mask_token), tables
         config = self._config = parse_block(self.raw_config, "the new drafter", source.config)
         self.shapes = block_shapes(config) | correction_shapes(config)
-        self.vocabulary, self.stream_size = torch.arange(source.config.vocab_size), rms(tables.embedding[:4096])
+        self.vocabulary, embedded = torch.arange(source.config.vocab_size), float(rms(tables.embedding[:4096]))
+        self.output_sizes = embedded, _MLP_GAIN * embedded
         self.depth_weights = falling(math.exp(-1 / (_DECAY_PER_SLOT * config.block_size)), config.depth)
 
     def logits(self, tensors: Tensors, lesson: Lesson) -> list[Tensor]:

@@ -27,7 +27,7 @@ class Eagle3Student(Student):
         }
         self._config = parse_flat_eagle3(self.raw_config, "the new drafter", source.config)
         self.shapes = {name: shape for name, shape in eagle3_shapes(self._config).items() if name != _HEAD}
-        self.tables, self.vocabulary, self.stream_size = tables, vocabulary, torch.tensor(1.0)
+        self.tables, self.vocabulary = tables, vocabulary
         self.depth_weights = falling(_STEP_DECAY, settings.block_size)
 
     def logits(self, tensors: Tensors, lesson: Lesson) -> list[Tensor]:

@@ -20,6 +20,7 @@ from draftwood.train.storage import FORMAT_VERSION, open_tensors, save_tensors, 
 
 STATE_FILE, RECORD_FILE, LOG_FILE, CARD_FILE = "state.safetensors", "training.json", "loss.csv", "README.md"
 _LOCK_FILE = ".lock"
+_REPORT_FIELDS = {"identity": dict, "budget": dict, "held_out": list}
 _REMEDY = "Delete its folder to train from the start; the answers are kept."
 
 
@@ -67,7 +68,9 @@ class RunFolder:
         if not (path := self.path / RECORD_FILE).exists():
             return None
         report = read_json(path)
-        if report.get("version") != FORMAT_VERSION or not isinstance(report.get("identity"), dict):
+        if report.get("version") != FORMAT_VERSION or not all(
+            isinstance(report.get(key), kind) for key, kind in _REPORT_FIELDS.items()
+        ):
             raise DraftwoodError(f"{path} is not a record of version {FORMAT_VERSION}. Give --out a new folder.")
         (self.path / STATE_FILE).unlink(missing_ok=True)
         return report

@@ -1,5 +1,6 @@
 """A whole training run: answer, train, export, measure. The same request continues it from wherever it stopped."""
 
+import gc
 import logging
 import math
 import time
@@ -74,13 +75,14 @@ class Run:
         with folder.claimed() if world.leads else nullcontext():
             report, record = world.gather((folder.finished(), folder.record()) if world.leads else (None, None))[0]
             if report:
-                self._require_same(report["identity"] | report.get("budget", {}), asdict(self._job.budget))
+                self._require_same(report["identity"] | report["budget"], asdict(self._job.budget))
                 log.info("%s is already trained.", folder.path)
                 return report if world.leads else None
             if record:
                 self._require_same(record.identity, {})
                 log.info("Continuing from step %d.", record.step)
             record, receipts = self._answers(record)
+            gc.collect()  # or the target would keep its memory
             learned, held_out = self._split(record.answers)
             trainer = Trainer(self._source, self._settings, Corpus(self._store, learned, self._settings.seed), world)
             if record.step and world.leads:

@@ -12,8 +12,7 @@ from draftwood.models.wrapped.base import Wrapped
 
 CORRECTION_TABLE = "embed_proj.2.weight"
 _TABLE_SIZE = 0.3
-# Where the head is the embedding, a stream that the input dominates predicts that input, and with certainty.
-_MLP_GAIN, _LOGIT_GAIN = 8, 0.4
+_LOGIT_GAIN = 0.4  # an untrained drafter should not be sure of itself
 _SAMPLED_ROWS = 16384
 
 
@@ -44,17 +43,19 @@ def rms(tensor: Tensor) -> Tensor:
     return tensor.float().square().mean().sqrt().cpu()
 
 
-def usual_sizes(shapes: Shapes, tables: TargetTables, feature_sizes: Tensor, stream: Tensor) -> dict[str, Tensor]:
+def usual_sizes(
+    shapes: Shapes, tables: TargetTables, feature_sizes: Tensor, outputs: tuple[float, float]
+) -> dict[str, Tensor]:
     """The size of each tensor's entries that keeps its output in proportion. Steps are taken in these units too.
 
-    `stream` is the size of what enters the residual stream. The features' columns differ a hundredfold, so the
+    `outputs` are the sizes of attention's and the MLP's. The features' columns differ a hundredfold, so the
     matrix that reads them has a size for each.
     """
     embedding, norm = rms(tables.embedding[:_SAMPLED_ROWS]), rms(tables.norm)
     gains = {
         "fc.weight": 1 / feature_sizes,
-        "o_proj.weight": stream,
-        "down_proj.weight": stream * _MLP_GAIN,
+        "o_proj.weight": torch.tensor(outputs[0]),
+        "down_proj.weight": torch.tensor(outputs[1]),
         "weight_ih_l0": 1 / embedding,
         "embed_proj.0.weight": 1 / norm.clamp(min=1),
     }

@@ -22,7 +22,7 @@ class Student(ABC):
     shapes: Shapes  # of the tensors that are trained
     vocabulary: Tensor  # the ascending ids that it can guess
     depth_weights: Tensor  # how much each depth counts, summing to 1
-    stream_size: Tensor  # of the rows that enter its residual stream
+    output_sizes = 1.0, 1.0  # of what attention and the MLP add to the residual stream at the start
     tables: TargetTables
 
     @abstractmethod

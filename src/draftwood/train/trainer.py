@@ -37,7 +37,7 @@ class Trainer:
             self.student = BlockStudent(source, settings, tables, mask_token=int(commonest[-1]))
         student = self.student
         self.lessons = Lessons(counts, student.vocabulary, settings.anchors, len(student.depth_weights))
-        sizes = usual_sizes(student.shapes, tables, feature_sizes, student.stream_size)
+        sizes = usual_sizes(student.shapes, tables, feature_sizes, student.output_sizes)
         start = starting_tensors(student.shapes, sizes, tables, settings.seed)
         self.tensors = {name: tensor.to(world.device).requires_grad_() for name, tensor in start.items()}
         for tensor in self.tensors.values():
