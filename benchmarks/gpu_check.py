@@ -21,9 +21,9 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from draftwood import DraftwoodWarning, SamplingParams
 from draftwood.backends.static.attention import SdpaAttention
-from draftwood.backends.static.buckets import ROW_BUCKETS
 from draftwood.backends.static.kernel_check import kernel_error
 from draftwood.cli.terminal import print_table
+from draftwood.core.buckets import ROW_BUCKETS
 from draftwood.core.pages import pages_for
 from draftwood.core.span import Segment, Span
 from draftwood.llm.loaded import Loaded

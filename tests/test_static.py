@@ -10,9 +10,9 @@ import tiny
 import torch
 
 from draftwood import LLM, DraftwoodError, DraftwoodWarning, Method, SamplingParams, Tree
-from draftwood.backends.static.buckets import row_bucket
 from draftwood.backends.static.graphs import GraphCache
 from draftwood.backends.static.layout import ancestry
+from draftwood.core.buckets import row_bucket
 from draftwood.engine.profiler import measure_costs
 from draftwood.methods import parse_method
 

@@ -13,26 +13,26 @@ DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float16": torch.float16, "f
 _BACKENDS = ("auto", "pytorch", "static")
 
 
-def choose_backend(device: str, dtype: str, stored: torch.dtype, static: bool = True) -> Backend:
+def choose_backend(device: str, dtype: str, stored: torch.dtype) -> Backend:
     """The fastest back end for our own networks on `device`. `stored` is the checkpoint's precision."""
     eager, forced = torch_backend(device, dtype, stored), os.environ.get("DRAFTWOOD_BACKEND") or "auto"
     if forced not in _BACKENDS:
         raise unknown("DRAFTWOOD_BACKEND", forced, _BACKENDS)
-    if not static and forced == "static":
-        forced = "auto"
     if forced == "static" or (forced == "auto" and eager.device.type == "cuda"):
         return StaticBackend(eager.device, eager.dtype)
-    if forced == "auto" and eager.device.type == "cpu":
-        try:
-            from draftwood.backends.native import NativeBackend
-        except ImportError as error:
-            warn(
-                f"The native CPU extension is missing ({brief(error)}), so Draftwood runs on PyTorch, which is "
-                "several times slower. Install a C++ compiler and Python's headers, then reinstall Draftwood."
-            )
-        else:
-            return NativeBackend(DTYPES[dtype])
-    return eager
+    return host_backend(dtype) if forced == "auto" and eager.device.type == "cpu" else eager
+
+
+def host_backend(dtype: str) -> Backend:
+    try:
+        from draftwood.backends.native import NativeBackend
+    except ImportError as error:
+        warn(
+            f"The native CPU extension is missing ({brief(error)}), so Draftwood runs on PyTorch, which is "
+            "several times slower. Install a C++ compiler and Python's headers, then reinstall Draftwood."
+        )
+        return torch_backend("cpu", dtype, torch.float32)
+    return NativeBackend(DTYPES[dtype])
 
 
 def torch_backend(device: str, dtype: str, stored: torch.dtype) -> TorchBackend:

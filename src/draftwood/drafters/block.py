@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from draftwood.backends.static.buckets import power_of_two
 from draftwood.core.arrays import Activations, Bools, Floats, Ints
 from draftwood.core.beam import Beam, Grown
+from draftwood.core.buckets import power_of_two
 from draftwood.core.drafting import Children, DraftRequest, Level, Query
 from draftwood.core.span import Segment, Span
 from draftwood.drafters.device_steps import MOST_LOGITS, BlockSteps

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from draftwood.backends.static.backend import StaticBackend
-from draftwood.backends.static.buckets import power_of_two
 from draftwood.backends.static.graphs import Padded
 from draftwood.core.beam import Beam, Grown, Nodes
+from draftwood.core.buckets import power_of_two
 from draftwood.core.drafting import Children, DraftRequest
 
 

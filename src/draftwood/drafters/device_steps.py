@@ -9,11 +9,11 @@ from torch import Tensor
 
 from draftwood.backends.base import Cache
 from draftwood.backends.pytorch import top_of
-from draftwood.backends.static.buckets import power_of_two
 from draftwood.backends.static.layout import Rows
 from draftwood.backends.static.ops import FusedOps
 from draftwood.backends.static.pool import StaticCache
 from draftwood.core.beam import Beam, Grown
+from draftwood.core.buckets import power_of_two
 from draftwood.core.drafting import DraftRequest, Query
 from draftwood.drafters.device_beam import DeviceBeam, Step
 from draftwood.models.corrections import Correction

@@ -36,9 +36,9 @@ class SmallLMDrafter(CachingDrafter):
 
     def grow(self, requests: Sequence[DraftRequest], query: Query, beam: Beam) -> Grown | None:
         output, roots = self._read_roots(requests)
-        return (
-            self._grower.grow(requests, query, beam, output.logits, output.hidden) if output and roots.all() else None
-        )
+        if output is None or not roots.all():
+            return None
+        return self._grower.grow(requests, query, beam, output.logits, output.hidden)
 
     @cached_property
     def _grower(self) -> PassGrower:

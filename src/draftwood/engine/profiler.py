@@ -13,8 +13,8 @@ from functools import partial
 import numpy as np
 
 from draftwood.backends.static.backend import StaticBackend
-from draftwood.backends.static.buckets import ROW_BUCKETS, row_bucket
 from draftwood.core.beam import Beam, on_device
+from draftwood.core.buckets import ROW_BUCKETS, row_bucket
 from draftwood.core.costs import Costs, Curve
 from draftwood.core.drafting import Drafter, DraftRequest, Level, Query
 from draftwood.core.pages import PAGE_SIZE, pages_for

@@ -11,9 +11,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from draftwood.backends.static.buckets import power_of_two
 from draftwood.core.arrays import Bools, Floats, Ints
 from draftwood.core.beam import on_device
+from draftwood.core.buckets import power_of_two
 from draftwood.core.drafting import Children, Method, Query, Round
 from draftwood.core.tree import Tree
 from draftwood.methods.calibration import Calibration, sharpened

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from draftwood.backends.static.buckets import power_of_two
 from draftwood.core.arrays import Floats, Ints
 from draftwood.core.beam import on_device
+from draftwood.core.buckets import power_of_two
 from draftwood.core.costs import Curve
 from draftwood.core.drafting import Method, Query, Round
 from draftwood.core.tree import Tree

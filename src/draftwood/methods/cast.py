@@ -37,8 +37,7 @@ class Cast(Method):
     depth: int = setting(7, 0, MAX_DEPTH)
     top_k: int = setting(10, 1, MAX_WIDTH)
     _gains: dict[int, deque[float]] = field(init=False, repr=False)
-
-    _depths: deque[int] = field(init=False, repr=False)
+    _depths: deque[int] = field(init=False, repr=False)  # that recent rounds went to
 
     def __post_init__(self) -> None:
         self._depths = deque(maxlen=self.history)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from draftwood.backends import choose_backend
+from draftwood.backends import host_backend
 from draftwood.backends.base import Backend, Matrix, Ops, Value, Vector
 from draftwood.backends.static.backend import StaticBackend
 from draftwood.core.arrays import Activations, Floats, Ints
@@ -94,7 +94,7 @@ class Scorer:
         projection = tensors["token.weight"].numpy()
         self._tokens = np.ascontiguousarray(self._linear(embedding, projection.shape[1])(projection).T)
         if isinstance(backend, StaticBackend):  # the pool is on the host, and each trip to the device costs a wait
-            backend = self._backend = choose_backend("cpu", "float32", torch.float32, static=False)
+            backend = self._backend = host_backend("float32")
         self._hidden = None
         if (weight := tensors.get("hidden.weight")) is not None:
             self._hidden = self._linear(backend.matrix(weight), weight.shape[1])

@@ -12,13 +12,13 @@ from torch import Tensor
 from draftwood.backends.base import Cache, CacheShape, Matrix, Network, Program
 from draftwood.backends.pytorch import Linear, TorchBackend
 from draftwood.backends.static.attention import Attention, SdpaAttention
-from draftwood.backends.static.buckets import ROW_BUCKETS, row_bucket
 from draftwood.backends.static.graphs import GraphCache, Padded
 from draftwood.backends.static.kernel_check import kernel_error
 from draftwood.backends.static.layout import Layout, Rows, Sizes
 from draftwood.backends.static.ops import FusedOps, Part, StaticOps
 from draftwood.backends.static.pool import StaticCache
 from draftwood.core.arrays import Activations, Ints
+from draftwood.core.buckets import ROW_BUCKETS, row_bucket
 from draftwood.core.errors import brief, warn
 from draftwood.core.span import Segment, Span
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftwood.backends.static.buckets import power_of_two, row_bucket
 from draftwood.core.arrays import Ints
+from draftwood.core.buckets import power_of_two, row_bucket
 from draftwood.core.pages import PAGE_SIZE
 from draftwood.core.span import Segment
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from draftwood.backends.static import kernels
-from draftwood.backends.static.buckets import power_of_two
 from draftwood.backends.static.layout import Layout
 from draftwood.backends.static.pool import StaticCache
+from draftwood.core.buckets import power_of_two
 from draftwood.core.pages import PAGE_SIZE
 
 _LEAST_LANES, _MOST_LANES = 16, 64  # rows times heads in a program; a tensor core takes no fewer than the first

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from draftwood.backends.static.backend import StaticBackend
-from draftwood.backends.static.buckets import ROW_BUCKETS, power_of_two, row_bucket
 from draftwood.backends.static.layout import ancestry
 from draftwood.backends.static.pool import StaticCache
 from draftwood.backends.static.sampling import Draws, draw, signed
 from draftwood.core.arrays import Ints
+from draftwood.core.buckets import ROW_BUCKETS, power_of_two, row_bucket
 from draftwood.core.pages import PAGE_SIZE
 from draftwood.core.sampling import Recipe
 from draftwood.core.tree import Tree

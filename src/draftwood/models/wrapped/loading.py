@@ -16,6 +16,7 @@ from draftwood.models.wrapped.masked import MASKED_KINDS, MaskedModel
 from draftwood.models.wrapped.self_check import check_steps, check_tree
 from draftwood.models.wrapped.sequential import SequentialModel
 
+_INVOKED = "its adapter looks for its invocation in each pass, which must therefore hold the whole text"
 _RECURRENT = ("rwkv", "xlstm", "recurrent_gemma")  # their configs list no kinds of layers
 
 
@@ -41,8 +42,7 @@ def load_pretrained(checkpoint: Checkpoint, config: ModelConfig, backend: TorchB
 
 def wrap(model: Any, name: str, config: ModelConfig) -> Wrapped:
     if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
-        reason = "its adapter looks for its invocation in each pass, which must therefore hold the whole text"
-        return SequentialModel(model, name, config, reason, cached=False)
+        return SequentialModel(model, name, config, _INVOKED, cached=False)
     if not (reason := _known_obstacle(model)):
         try:
             masked = MaskedModel(model, name, config)
