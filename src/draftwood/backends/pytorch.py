@@ -89,8 +89,9 @@ class RowOps:
         return torch.cat(list(parts), -1)
 
 
-def rotate(heads: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-    """RoPE on [rows, heads, head_dim], where channel i pairs with channel i + head_dim / 2."""
+def rotate(x: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    """Split each row into heads and apply RoPE, where channel i pairs with channel i + head_dim / 2."""
+    heads = x.unflatten(-1, (-1, 2 * len(frequencies)))
     angles = positions[:, None, None].float() * frequencies
     cos, sin = (angles.cos() * scale).to(heads.dtype), (angles.sin() * scale).to(heads.dtype)
     first, second = heads.chunk(2, -1)
@@ -141,8 +142,7 @@ class SpanOps(RowOps):
         return _View(rows, self._tensor(view.slots), torch.as_tensor(view.visible, device=self._device), distances)
 
     def _rotated_heads(self, x: Tensor) -> Tensor:
-        shape = self._cache.shape
-        return rotate(x.unflatten(-1, (-1, shape.head_dim)), self._positions, self._cache.frequencies, shape.rope_scale)
+        return rotate(x, self._positions, self._cache.frequencies, self._cache.shape.rope_scale)
 
     def embed(self, table: Linear) -> Tensor:
         return table.weight[self._tensor(self._span.tokens)]

@@ -171,14 +171,16 @@ class Engine:
             end = request.cached + rows
             last = end == len(request.tokens)
             segments.append(Segment(request.pages, request.cached, request.tokens[request.cached : end], int(last)))
-            trees += [(request, Tree.root_only(request.tokens[-1]))] * last
+            if last:
+                trees.append((request, Tree.root_only(request.tokens[-1])))
         output = self.target(Span.pack(segments), self.cache, self.drafter.taps)
         return output, reach_verdicts(self.target.backend, self.cache, output.logits, trees, self.keep_logits)
 
     def _commit(self, step: Step, output: PassOutput, verdicts: Verdicts) -> None:
         row = 0  # trees come first in the pass, and all of their rows have logits
         for request, tree in zip(step.plan.decoding, step.trees, strict=True):
-            step.logits += [verdicts.rows[row : row + len(tree)]] * self.keep_logits
+            if self.keep_logits:
+                step.logits.append(verdicts.rows[row : row + len(tree)])
             step.paths.append(self._walk(request, tree, verdicts, row))
             if not verdicts.compacted and not request.error:
                 self._move_cells(request, step.paths[-1])

@@ -46,8 +46,7 @@ class SequenceOps(RowOps):
         return self
 
     def _rotated_heads(self, x: Tensor) -> Tensor:
-        shape = self._shape
-        return rotate(x.unflatten(-1, (-1, shape.head_dim)), self._positions, self._frequencies, shape.rope_scale)
+        return rotate(x, self._positions, self._frequencies, self._shape.rope_scale)
 
     def embed(self, table: Linear) -> Tensor:
         return table.weight[self._tokens].float()

@@ -57,9 +57,7 @@ class SdpaAttention:
         return layout.positions.int()[self._grid, None] - positions
 
     def _rotated_heads(self, x: Tensor) -> Tensor:
-        cache = self._cache
-        heads = x.unflatten(-1, (-1, cache.shape.head_dim))
-        return rotate(heads, self._layout.positions, cache.frequencies, cache.shape.rope_scale)
+        return rotate(x, self._layout.positions, self._cache.frequencies, self._cache.shape.rope_scale)
 
     def store(self, keys: Tensor, values: Tensor, layer: int) -> None:
         keys = self._rotated_heads(keys)

@@ -15,7 +15,7 @@ from draftwood.backends.static.pool import StaticCache
 from draftwood.backends.static.sampling import Draws, draw, signed
 from draftwood.core.arrays import Ints
 from draftwood.core.buckets import ROW_BUCKETS, power_of_two, row_bucket
-from draftwood.core.pages import PAGE_SIZE
+from draftwood.core.pages import slots_of
 from draftwood.core.sampling import Recipe
 from draftwood.core.tree import Tree
 
@@ -65,13 +65,13 @@ def _table(cases: Sequence[Case], rows: int, vocabulary: int, spare_slot: int) -
     table[:, 1], table[:, 2], table[:, 3], fractions[:, 3] = -1, spare_slot, np.arange(rows), 1
     for index, case in enumerate(cases):
         tree, recipe, here = case.tree, case.recipe, slice(first, first + len(case.tree))
-        cells = len(case.text) - 1 + np.arange(len(tree))
+        root_cell = len(case.text) - 1
         table[here, 0], table[first + 1 : here.stop, 1] = tree.tokens, first + tree.parents[1:]
         edges = list(zip(tree.parents.tolist(), tree.tokens.tolist(), strict=True))
         if len(walked := {edge: node for node, edge in enumerate(edges)}) < len(edges):
             # Of twins, the host walks the last. Rounding could lead the other's subtree elsewhere.
             table[[first + node for node, edge in enumerate(edges) if walked[edge] != node], 0] = -1
-        table[here, 2] = np.asarray(case.pages)[cells // PAGE_SIZE] * PAGE_SIZE + cells % PAGE_SIZE
+        table[here, 2] = slots_of(case.pages, range(root_cell, root_cell + len(tree)))
         top_k = min(recipe.top_k or vocabulary, vocabulary)
         table[here, 3:_WHOLE_NUMBERS] = first, index, signed((recipe.key + len(case.text)) % 2**64), top_k
         fractions[here] = recipe.temperature, recipe.top_p, recipe.min_p, recipe.repetition_penalty
