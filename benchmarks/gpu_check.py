@@ -91,11 +91,11 @@ class Check:
         theirs, their_cache = MaskedModel(model, "transformers", config), DynamicCache()  # only for its `forward`
         theirs.forward([self.prompt], 1, their_cache)
         pages = range(pages_for(self.context + self.most_rows))
-        target(Span.pack([Segment(pages, 0, self.prompt)]), loaded.cache)
+        target(Span([Segment(pages, 0, self.prompt)]), loaded.cache)
 
         def our_pass(rows: int) -> torch.Tensor:
             tree = Segment(pages, self.context, [3] * rows, rows, [(node - 1) // 2 for node in range(rows)])
-            return target(Span.pack([tree]), loaded.cache).logits
+            return target(Span([tree]), loaded.cache).logits
 
         def their_pass(rows: int) -> torch.Tensor:
             logits = theirs.forward(torch.full((1, rows), 3), rows, their_cache).logits[0]
@@ -150,11 +150,11 @@ class Check:
     def bare_seconds(self, loaded: Loaded, step, rows: int) -> float:
         """A round's target pass and the drafter's own passes. All else is overhead, Domino's correction included."""
         tree = Segment(range(pages_for(self.context + rows)), self.context, [3] * rows, rows, [-1] + [0] * (rows - 1))
-        seconds = self.seconds(lambda: loaded.target(Span.pack([tree]), loaded.cache, step.round.drafter.taps))
+        seconds = self.seconds(lambda: loaded.target(Span([tree]), loaded.cache, step.round.drafter.taps))
         drafter, levels = loaded.drafter, step.round.draft_rows
         for count in levels[:1] if drafter.block_depth else levels:
             size = drafter.block_depth or count
-            span = Span.pack([Segment(range(pages_for(self.context + size)), self.context, [3] * size, size)])
+            span = Span([Segment(range(pages_for(self.context + size)), self.context, [3] * size, size)])
             inputs = [] if drafter.block_depth else [drafter.backend.vector(torch.zeros(size, drafter.hidden_size))]
             seconds += self.seconds(
                 lambda span=span, inputs=inputs: drafter._guess(*inputs, span=span, cache=drafter.cache)

@@ -46,12 +46,12 @@ def main(model="HuggingFaceTB/SmolLM2-1.7B-Instruct"):
     target, drafter, config = loaded.target, loaded.drafter, loaded.target.config
     tokens, pages = list(range(CONTEXT + max(ROWS))), []
     loaded.cache.pool.resize(pages, len(tokens))
-    target(Span.pack([Segment(pages, 0, tokens)]), loaded.cache)
+    target(Span([Segment(pages, 0, tokens)]), loaded.cache)
     requests, query = [DraftRequest(tokens[:CONTEXT], drafter.open(), 8)], Query(top_k=8)
     level = Level(np.ones((1, 1, 1), np.int64), np.zeros((1, 1), np.int64), np.ones((1, 1), bool))
 
     def verify(rows):
-        target(Span.pack([Segment(pages, CONTEXT, tokens[:rows], rows)]), loaded.cache)
+        target(Span([Segment(pages, CONTEXT, tokens[:rows], rows)]), loaded.cache)
 
     weights = sum(map(math.prod, decoder_shapes(config).values())) * target.backend.weight_bytes(config.stored, False)
     tasks = {"read the weights": memory_reader(int(weights))}

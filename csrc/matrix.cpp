@@ -44,8 +44,8 @@ void quantize_column(const void* source, Format format, size_t start, int count,
   const uint16_t scale = (to_bits(from_bits(peak) / 127) + 0xffff) >> 16;  // rounded up, so that nothing clips
   reinterpret_cast<uint16_t*>(chunk)[column_slot(Format::bf16, column)] = scale;
   const float inverse = from_bits(peak) > 1e-30f ? 1 / from_bits(uint32_t(scale) << 16) : 0;
-  int8_t rounded[kBlock];
-  for (int input = 0; input < kBlock; input++) rounded[input] = int8_t(to_bits(weights[input] * inverse + 0x1.8p23f));
+  uint8_t rounded[kBlock];
+  for (int input = 0; input < kBlock; input++) rounded[input] = to_bits(weights[input] * inverse + 0x1.8p23f) + 128;
   for (int input = 0; input < kBlock; input += 4) memcpy(chunk + quantized_offset(column, input), rounded + input, 4);
 }
 
@@ -83,7 +83,7 @@ void Matrix::read_row(int output, float* out) const {
     if (format == Format::int8) {
       const char* chunk = data + input / kBlock * kChunkBytes[int(format)];
       const float scale = element(chunk, Format::bf16, column_slot(Format::bf16, column));
-      out[input] = scale * int8_t(chunk[quantized_offset(column, input % kBlock)]);
+      out[input] = scale * (uint8_t(chunk[quantized_offset(column, input % kBlock)]) - 128);
     } else {
       out[input] = element(data, format, size_t(input) * kBlock + column_slot(format, column));
     }

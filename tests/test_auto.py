@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from guessers import Oracle, never
 
+from draftwood import Children, SamplingParams
 from draftwood.core.acceptance import accept
 from draftwood.core.costs import Costs, Curve
 from draftwood.core.drafting import DraftRequest, Round
+from draftwood.core.repeats import Repeats
+from draftwood.core.sampling import Sampler
 from draftwood.drafters.lookup import LookupDrafter
 from draftwood.methods import parse_method
 
@@ -27,13 +30,15 @@ def sometimes(share):
     )
 
 
-def play(method, drafter, costs, known):
+def play(method, drafter, costs, known, recipe=None):
     """The speedup over plain decoding, and each round's tree sizes."""
     method, sizes, seconds = parse_method(method), [], 0.0
     tokens = [text[:1] for text in known]
-    states = [drafter.open() for _ in known]
+    states, repeats = [drafter.open() for _ in known], [Repeats() for _ in known]
     while all(len(done) < len(text) - 20 for done, text in zip(tokens, known, strict=True)):
-        round = Round(drafter, [DraftRequest(*pair, 16) for pair in zip(tokens, states, strict=True)], costs)
+        views = zip(tokens, states, repeats, strict=True)
+        temperature = recipe.temperature if recipe else 0
+        round = Round(drafter, [DraftRequest(a, b, 16, temperature, recipe, c) for a, b, c in views], costs)
         trees, emitted = method.build(round), []
         for done, text, tree in zip(tokens, known, trees, strict=True):
             path = accept(tree, lambda _, done=done, text=text: done.append(text[len(done)]) or done[-1])
@@ -62,8 +67,10 @@ def test_a_useless_drafter_is_switched_off():
 
 def test_a_drafter_that_turns_useful_is_switched_back_on():
     known = texts(1, 400)
-    _, sizes = play("auto", Oracle(known, lambda _, position: 0 if position > 150 else None), CPU, known)
-    assert (sizes[100:140] == 1).mean() > 0.8  # the rest are probes
+    asked = set()
+    drafter = Oracle(known, lambda request, position: asked.add(len(request.tokens)) or (0 if position > 150 else None))
+    _, sizes = play("auto", drafter, CPU, known)
+    assert len(asked & set(range(100, 140))) < 8  # those are probes
     assert (sizes[-10:] > 3).all()
 
 
@@ -95,3 +102,45 @@ def test_rows_go_to_the_confident_request():
     random_text, repetitive = texts(1)[0], [1, *range(10, 20)] * 30
     _, sizes = play("auto", LookupDrafter(), CPU, [random_text, repetitive])
     assert sizes[15:, 1].mean() > 3 * sizes[15:, 0].mean()
+
+
+def test_repeated_text_is_guessed_though_the_drafter_is_useless():
+    known = [texts(1, 20)[0] * 15]
+    assert play("auto", Oracle(known, never), CPU, known)[0] > 3
+
+
+def test_a_copy_goes_on_past_the_drafters_block():
+    known = [texts(1, 20)[0] * 15]
+    drafter = Oracle(known)
+    drafter.block_depth = 2
+    assert play("auto", drafter, replace(CPU, verify=Curve.constant(1)), known)[0] > 6
+
+
+def test_matches_that_mislead_lose_their_rows():
+    # Each phrase comes twice, but with every fifth token changed.
+    random, text = np.random.default_rng(0), []
+    for _ in range(60):
+        phrase = random.integers(256, size=5).tolist()
+        text += [*phrase, *phrase[:4], int(random.integers(256))]
+    drafter = Oracle([text], confidence=0.97)
+    assert play("auto", drafter, CPU, [text])[0] > 0.97 * play("chain:depth=4", drafter, CPU, [text])[0]
+
+
+class Unigrams(Oracle):
+    """Knows the target's distribution, which is the same everywhere."""
+
+    logprobs = np.log([0.4, 0.3, 0.2, 0.1])
+
+    def expand(self, requests, level, query):
+        shape = (*level.live.shape, 4)
+        return Children(np.broadcast_to(np.arange(4), shape), np.broadcast_to(self.logprobs, shape))
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.5}, {"top_k": 2}, {"top_p": 0.6}, {"min_p": 0.6}], ids=str)
+def test_guesses_are_ranked_with_the_samplers_noise(settings):
+    sampler, text = Sampler(SamplingParams(**{"temperature": 1, "seed": 3} | settings), [9], ()), [9]
+    for _ in range(300):
+        text.append(sampler.choose(Unigrams.logprobs))
+        sampler.advance(text[-1])
+    told, untold = (play("auto", Unigrams([]), CPU, [text], recipe)[0] for recipe in (sampler.recipe, None))
+    assert told > 1.2 * untold

@@ -29,6 +29,17 @@ def test_live_timings_reshape_the_curve():
     assert live.current.verify(4) < 90
 
 
+def test_live_timings_correct_the_drafters_price_and_a_high_one_wears_off():
+    live = LiveCosts(Costs(Curve.constant(50), Curve.constant(2), Curve.constant(1)))
+    for _ in range(100):
+        live.observe(1, 1, 0, 50)
+        live.observe_drafting(float(live.current.begin(1) + live.current.expand(1)), 9)
+    assert [live.current.begin(1), live.current.expand(1)] == pytest.approx([6, 3], rel=0.1)
+    for _ in range(800):
+        live.observe(1, 1, 0, 50)
+    assert live.current.begin(1) < 2.1
+
+
 def test_a_published_table(tmp_path):
     def model(scale):
         return {"draft_seconds": 5, "verify_seconds": {"1000": [20 * scale] * 2 + [40 * scale], "1": [10, 10, 20]}}

@@ -33,7 +33,7 @@ MODELS = {
 def our_pass(model, tokens, taps=()):
     loaded = Loaded(Source(model), [], device="cpu", dtype="float32")
     pages = [11, 3, 7, 0, 5, 9, 1, 2, 4, 6]
-    output = loaded.target(Span.pack([Segment(pages, 0, tokens, len(tokens))]), loaded.cache, taps)
+    output = loaded.target(Span([Segment(pages, 0, tokens, len(tokens))]), loaded.cache, taps)
     return loaded.target.backend.to_host(output.features if taps else output.logits)
 
 

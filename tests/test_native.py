@@ -39,9 +39,17 @@ def test_a_row_is_the_same_in_any_tile(native, dtype, quantize):
     [whole] = run(x.numpy())
     expected = (x.double() @ weight.double().T + 1).numpy()
     errors = np.linalg.norm(whole - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    assert errors.max() < (0.012 if quantize else 2e-6)
+    assert errors.max() < (0.016 if quantize else 2e-6)
     for rows in range(1, 36):
         assert np.array_equal(run(x[rows : 2 * rows].numpy())[0], whole[rows : 2 * rows])
+
+
+def test_the_largest_8_bit_sums_do_not_overflow(native):
+    random = np.random.default_rng(0)
+    weight = torch.tensor([[1.0] * 64, [-1.0] * 64, [1.0, -1.0] * 32])
+    x = np.concatenate([random.uniform(0.9, 1, (200, 64)), random.integers(-1, 2, (200, 64))]).astype(np.float32)
+    x[:100] *= -1
+    np.testing.assert_allclose(product(native, weight, True)(x)[0], x @ weight.numpy().T + 1, atol=0.5)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
@@ -52,7 +60,7 @@ def test_a_tree_node_has_the_bits_of_a_prefill(native, window, quantize, tmp_pat
     random = np.random.default_rng(0)
 
     def logits(*segments):
-        return loaded.target(Span.pack(segments), loaded.cache).logits
+        return loaded.target(Span(segments), loaded.cache).logits
 
     for length in (0, 1, 31, 32, 70):
         prompt, tokens = random.integers(256, size=length).tolist(), random.integers(256, size=45).tolist()
@@ -122,7 +130,7 @@ def test_a_lookup_checks_its_ids(native, token):
     ids=str,
 )
 def test_a_bad_span_is_refused(plain, damage):
-    loaded, span = plain._loaded, Span.pack([Segment([0], 0, [1, 2], 1, [-1])])
+    loaded, span = plain._loaded, Span([Segment([0], 0, [1, 2], 1, [-1])])
     assert loaded.target(span, loaded.cache).logits.shape == (1, tiny.VOCAB_SIZE)
     with pytest.raises(ValueError, match=r"range|differ|order|ascend"):
         loaded.target(SimpleNamespace(flat=lambda: replace(span.flat(), **damage)), loaded.cache)

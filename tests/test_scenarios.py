@@ -83,7 +83,7 @@ def test_a_banned_favourite_never_appears(plain, against_plain, sampling):
 
 def test_logprobs_equal_a_rescoring_in_one_pass(plain, against_plain):
     output = against_plain(replace(LONG, max_tokens=32, logprobs=5, temperature=1.5, seed=0))
-    span = Span.pack([Segment([0, 1], 0, PROMPT + output.token_ids[:-1], 32)])
+    span = Span([Segment([0, 1], 0, PROMPT + output.token_ids[:-1], 32)])
     logits = plain._loaded.target(span, plain._loaded.cache).logits.astype(float)
     for token, entry, row in zip(output.token_ids, output.logprobs, logits, strict=True):
         assert set(entry) == {token, *np.argsort(-row)[:5]}

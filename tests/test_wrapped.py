@@ -175,7 +175,7 @@ def test_a_loaded_models_settings_and_features_are_ours(target, plain, networks)
     sampled = SamplingParams(max_tokens=20, seed=1, temperature=0.7, top_k=5)
     [ours], [theirs] = llm.generate("hi", SamplingParams(max_tokens=20, seed=1)), plain.generate("hi", sampled)
     assert ours.token_ids == theirs.token_ids
-    span = Span.pack([Segment([0, 1], 0, PROMPTS[1]), Segment([2], 0, PROMPTS[0])])
+    span = Span([Segment([0, 1], 0, PROMPTS[1]), Segment([2], 0, PROMPTS[0])])
     wrapped, native = (each._loaded.target(span, each._loaded.target.new_cache(3), (1, 0)) for each in (llm, plain))
     assert wrapped.features.numpy() == pytest.approx(native.features, abs=1e-4)
 

@@ -20,7 +20,7 @@ enum class Format {
   bf16,  // [input][16] words: column j in the low half of word j, column 16 + j in the high half
   f16,   // [input][32]
   f32,   // [input][32]
-  int8,  // 32 column scales laid out like one bf16 input, then [input / 4][32][4] signed bytes
+  int8,  // 32 column scales laid out like one bf16 input, then [input / 4][32][4] bytes, each a weight plus 128
 };
 
 constexpr size_t kChunkBytes[] = {2048, 2048, 4096, 1088};  // by Format
@@ -28,9 +28,8 @@ constexpr size_t kChunkBytes[] = {2048, 2048, 4096, 1088};  // by Format
 // One chunk of one activation row in 8 bits. The scale never spans rows.
 struct QuantizedChunk {
   int8_t values[kBlock];
-  uint8_t magnitudes[kBlock];  // for instruction sets whose byte product takes one unsigned side
   float scale;
-  int32_t offset;  // -128 * sum(values): undoes making the weights unsigned
+  int32_t offset;  // -128 * sum(values): undoes the 128 that the weights carry
 };
 
 // A run of neighbouring panels times every packed row.

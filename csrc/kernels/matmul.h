@@ -1,34 +1,17 @@
 // Matrix products. Weights stream from memory once, however many rows there are.
 #pragma once
 
+#include "quantized.h"
 #include "tile.h"
 
 namespace draftwood {
 namespace {
 
-constexpr int kReusedChunks = 16;                 // weights that stay in cache while every tile reads them
-constexpr size_t kPrefetchBytes = 16384;          // covers memory latency at full bandwidth
-constexpr size_t kQuantizedPrefetchBytes = 8192;  // less, since a drafter's matrices are small
-constexpr int kQuantizedTileRows = 16;
-
-void quantize_chunk(const float* x, QuantizedChunk& out) {
-  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
-  Floats peaks{};
-  UNROLL for (int i = 0; i < kBlock; i += kLanes) peaks = greater(peaks, (Floats)(load<Words>(x + i) & 0x7fffffff));
-  const float peak = max_lanes(peaks);
-  const float inverse = peak > 1e-30f ? 127 / peak : 0;
-  Floats total{};
-  UNROLL for (int i = 0; i < kBlock; i += kLanes) {
-    Floats shifted = multiply_add(load(x + i), splat(inverse), splat(kRounder));
-    total += shifted - kRounder;
-    Bytes values = __builtin_convertvector((Ints)shifted, Bytes);
-    Bytes magnitudes = values < 0 ? -values : values;
-    memcpy(out.values + i, &values, kLanes);
-    memcpy(out.magnitudes + i, &magnitudes, kLanes);
-  }
-  out.scale = peak / 127;
-  out.offset = -128 * int(sum_lanes(total));
-}
+// Wider vectors come with larger caches, and get through the weights faster.
+constexpr int kReusedChunks = kLanes == 16 ? 16 : 8;  // weights that stay in cache while every tile reads them
+constexpr size_t kPrefetchBytes = kLanes == 16 ? 16384 : 4096;  // covers memory latency at full bandwidth
+constexpr size_t kQuantizedPrefetchBytes = 8192;                // less, since a drafter's matrices are small
+constexpr int kQuantizedTileRows = 21;
 
 // Packed rows are [tile][chunk][row of the tile], so that a tile reads one forward stream.
 void pack_row(Format format, const float* x, int width, int row, int rows, void* packed) {
@@ -66,34 +49,6 @@ void float_panel(const Matmul& job, const char* weights, float* sums) {
       const float* x = static_cast<const float*>(job.packed) + (first * job.chunks + chunk * rows) * kBlock;
       multiply_rows<Reader>(rows, {block, chunks, x, rows * kBlock, sums + first * kBlock, chunk > 0,
                                    block + distance + tile * share, share});
-    }
-  }
-}
-
-// One chunk's weights sit in registers while the rows pass by.
-INLINE void quantized_chunk(const char* weights, const QuantizedChunk* x, int rows, float* sums) {
-  constexpr int kQuads = kBlock / 4, kVectors = kAccumulators > 2 * kQuads ? 2 : 1;
-  UNROLL for (int first = 0; first < kBlock; first += kVectors * kLanes) {
-    Ints quads[kVectors][kQuads];
-    Floats scales[kVectors];
-    UNROLL for (int v = 0; v < kVectors; v++) {
-      const int column = first + v * kLanes;
-      Floats low, high;
-      Bf16::read(weights, column % 16, low, high);
-      scales[v] = column < 16 ? low : high;
-      UNROLL for (int quad = 0; quad < kQuads; quad++) quads[v][quad] =
-          dot_weights(weights + 64 + 4 * (quad * kBlock + column));
-    }
-    for (int row = 0; row < rows; row++) {
-      Ints dots[kVectors];
-      UNROLL for (int v = 0; v < kVectors; v++) dots[v] = dot_start(x[row]);
-      UNROLL for (int quad = 0; quad < kQuads; quad++) {
-        UNROLL for (int v = 0; v < kVectors; v++) dots[v] = dot_quad(dots[v], quads[v][quad], x[row], quad);
-      }
-      UNROLL for (int v = 0; v < kVectors; v++) {
-        float* sum = sums + row * kBlock + first + v * kLanes;
-        store(sum, multiply_add(__builtin_convertvector(dots[v], Floats), scales[v] * x[row].scale, load(sum)));
-      }
     }
   }
 }

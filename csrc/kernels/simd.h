@@ -82,37 +82,6 @@ INLINE Floats load_f16(const void* from) {
 #endif
 }
 
-// Each lane holds four signed weights; a quad of inputs multiplies them and the products are summed.
-// Call order: sum = dot_start(x), then sum = dot_quad(sum, dot_weights(...), x, quad) for each quad.
-#if defined(__AVX512VNNI__)
-INLINE Ints dot_start(const QuantizedChunk& x) { return x.offset - Ints{}; }
-INLINE Ints dot_weights(const void* from) { return (Ints)(load<Words>(from) ^ 0x80808080); }
-INLINE Ints dot_quad(Ints sum, Ints weights, const QuantizedChunk& x, int quad) {
-  __m512i inputs = _mm512_set1_epi32(load<int32_t>(x.values + 4 * quad));
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, inputs);
-}
-#else
-INLINE Ints dot_start(const QuantizedChunk&) { return Ints{}; }
-INLINE Ints dot_weights(const void* from) { return load<Ints>(from); }
-INLINE Ints dot_quad(Ints sum, Ints weights, const QuantizedChunk& x, int quad) {
-#if defined(__AVX2__)
-  __m256i signs = _mm256_set1_epi32(load<int32_t>(x.values + 4 * quad));
-  __m256i magnitudes = _mm256_set1_epi32(load<int32_t>(x.magnitudes + 4 * quad));
-  __m256i pairs = _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8((__m256i)weights, signs));
-  return sum + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-#else
-  // Two products of at most 127 * 127 fit in 16 bits.
-  typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
-  typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * kLanes)));
-  auto even = [](Ints bytes) { return (Shorts)((UnsignedShorts)bytes << 8) >> 8; };
-  auto odd = [](Ints bytes) { return (Shorts)bytes >> 8; };
-  Ints inputs = load<int32_t>(x.values + 4 * quad) - Ints{};
-  Ints pairs = (Ints)(even(weights) * even(inputs) + odd(weights) * odd(inputs));
-  return sum + ((Ints)((Words)pairs << 16) >> 16) + (pairs >> 16);
-#endif
-}
-#endif
-
 // Halving steps: a chain through every lane would cost four times the latency.
 template <class Combine>
 INLINE float fold(Floats vector, Combine combine) {

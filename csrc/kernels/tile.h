@@ -1,8 +1,6 @@
 // The innermost float32 loop: a few rows times one panel, with the sums held in registers.
 #pragma once
 
-#include <type_traits>
-
 #include "simd.h"
 
 namespace draftwood {
@@ -75,6 +73,9 @@ void multiply_tile(const Tile& tile) {
     const char* weights = tile.weights;
     for (int chunk = 0; chunk < tile.chunks; chunk++) {
       const float* x = tile.x + chunk * tile.x_stride;
+      const float* inputs[] = {x, x};
+      // With every register taken, reading an input twice beats spilling a sum to keep it.
+      if (kPairs > 1 && 2 * kPairs * Rows == kAccumulators) asm("" : "+r"(inputs[1]));
 #pragma GCC unroll 2
       for (int input = 0; input < kBlock; input++, weights += Reader::kInputBytes, ahead += ahead_step) {
         __builtin_prefetch(ahead, 0, kIntoL2);
@@ -83,10 +84,7 @@ void multiply_tile(const Tile& tile) {
           Floats low, high;
           Reader::read(weights, first + pair * kLanes, low, high);
           UNROLL for (int row = 0; row < Rows; row++) {
-            // With every register taken, reading an input twice beats spilling a sum to keep it.
-            using Input = std::conditional_t<(kPairs > 1 && 2 * kPairs * Rows == kAccumulators), const volatile float,
-                                             const float>;
-            Floats value = splat(static_cast<Input*>(x)[row * kBlock + input]);
+            Floats value = splat(inputs[pair % 2][row * kBlock + input]);
             sums[row][pair][0] = multiply_add(value, low, sums[row][pair][0]);
             sums[row][pair][1] = multiply_add(value, high, sums[row][pair][1]);
           }

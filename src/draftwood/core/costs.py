@@ -47,6 +47,10 @@ class Curve:
         """Seconds for `rows` rows in all, spread over `batch` requests with `context` tokens each."""
         return self.at(batch, context)(rows)
 
+    def __mul__(self, factor: float) -> "Curve":
+        seconds = [[factor * each for each in times] for times in self.seconds]
+        return Curve(self.rows, self.contexts, seconds, factor * self.per_request, factor * self.per_request_token)
+
     def at(self, batch: int, context: float) -> Callable[[ArrayLike], Floats]:
         """Seconds by rows. Both axes are linear between points, level before them, and keep their last slope."""
         upper = min(bisect_left(self.contexts, context), len(self.contexts) - 1)

@@ -16,9 +16,12 @@ from numpy.typing import ArrayLike
 
 from draftwood.core.arrays import Activations, Bools, Floats, Ints
 from draftwood.core.costs import Costs
+from draftwood.core.repeats import Repeats
+from draftwood.core.sampling import Recipe
 from draftwood.core.tree import Tree
 
 DEFAULT_DEPTH = 8
+LOOKUP = "lookup"  # the name of the drafter that needs no weights
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,9 @@ class DraftRequest:
     state: Any  # from the drafter's `open`
     max_depth: int  # a deeper guess could never be emitted
     temperature: float = 0.0
+    # The engine's own, for the built-in methods and drafters.
+    recipe: Recipe | None = None
+    repeats: Repeats = field(default_factory=Repeats)
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Query:
     corrected: bool = True
     candidates: int = 64  # correct and normalise over this many of a depth's best tokens; 0 is all of them
     hidden: bool = False  # whether `Children.hidden` is wanted
+    read_ahead: float = np.inf  # a drafter may read nodes that are this likely before it is asked about them
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,9 @@ class Children:
     hidden: Floats | None = None  # [requests, nodes, the drafter's hidden_size]: the row that proposed the children
     # [requests, nodes]: where the drafter did not look, for lack of room or time. Those count as no wrong guess.
     skipped: Bools | None = None
+    # From a drafter that reads ahead: each node's child that needs no further step, or -1; and this step's rows.
+    read: Ints | None = None
+    rows: int | None = None
 
     @classmethod
     def empty(cls, requests: int, nodes: int, count: int) -> "Children":
@@ -141,7 +151,7 @@ class Round:
         started = time.perf_counter()
         children = self.drafter.begin(self.requests, query)
         self.draft_clock += time.perf_counter() - started
-        self.draft_rows.append(len(self.requests))
+        self.draft_rows.append(children.rows or self.batch)
         self.first_guesses = children.tokens[:, 0, 0]
         if children.skipped is not None:
             self.first_guesses = np.where(children.skipped[:, 0], -1, self.first_guesses)
@@ -151,8 +161,9 @@ class Round:
         started = time.perf_counter()
         children = self.drafter.expand(self.requests, level, query)
         self.draft_clock += time.perf_counter() - started
-        if query.corrected or not self.drafter.block_depth:  # otherwise `begin` has done all the work
-            self.draft_rows.append(int(level.live.sum()))
+        rows = int(level.live.sum()) if children.rows is None else children.rows
+        if rows and (query.corrected or not self.drafter.block_depth):  # otherwise `begin` has done all the work
+            self.draft_rows.append(rows)
         return children
 
     @property
@@ -179,7 +190,10 @@ class Round:
 
     def drafted_seconds(self) -> float:
         """The price of the drafter steps taken so far."""
-        return self.begin_seconds() + float(self.expand_seconds(self.draft_rows[1:]).sum()) if self.draft_rows else 0.0
+        if not self.draft_rows:
+            return 0.0
+        roots, *steps = self.expand_seconds([self.batch, *self.draft_rows]).tolist()
+        return self.begin_seconds() + float(sum(steps) - roots)
 
     @cached_property
     def _verify_prices(self) -> Callable[[ArrayLike], Floats]:

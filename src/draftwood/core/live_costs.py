@@ -15,7 +15,9 @@ _LEARNING_RATE = 0.3
 # Sizes that look too dear are never tried, and so never corrected. Slowly assume the best of them.
 _HOPE = 0.02
 _LARGEST_SURPRISE = np.log(1.5)  # beyond this, the process was probably suspended
-_TIMINGS_PER_UPDATE = 2
+_TIMINGS_PER_UPDATE = 4
+_DRAFTING_RATE = 0.1
+_DRAFTING_HOPE = 0.005
 
 
 class LiveCosts:
@@ -23,6 +25,7 @@ class LiveCosts:
         self.current = self._measured = measured
         self._seconds, self._log_rows = np.array(measured.verify.seconds), np.log2(measured.verify.rows)
         self._errors = np.zeros(len(self._log_rows))  # log of the clock's time over the table's
+        self._drafting_error = 0.0  # the same for the drafter, whose steps share one
         self._timings = 0
 
     def observe(self, rows: int, batch: int, context: float, seconds: float) -> None:
@@ -32,9 +35,17 @@ class LiveCosts:
         surprise = np.clip(error - self._errors, -_LARGEST_SURPRISE, _LARGEST_SURPRISE)
         self._errors += _LEARNING_RATE * nearness * surprise
         self._errors -= _HOPE * np.maximum(0, self._errors - min(0.0, error))
+        self._drafting_error -= _DRAFTING_HOPE * max(0.0, self._drafting_error)
         self._timings += 1
         if self._timings % _TIMINGS_PER_UPDATE == 0:
-            self.current = replace(self._measured, verify=self._corrected())
+            measured, factor = self._measured, float(np.exp(self._drafting_error))
+            self.current = Costs(self._corrected(), measured.begin * factor, measured.expand * factor, measured.about)
+
+    def observe_drafting(self, priced: float, seconds: float) -> None:
+        """Take the time of a round's drafting, and its price in the current table."""
+        if priced > 0 and seconds > 0:
+            surprise = min(max(np.log(seconds / priced), -_LARGEST_SURPRISE), _LARGEST_SURPRISE)
+            self._drafting_error += _DRAFTING_RATE * surprise
 
     def _corrected(self) -> Curve:
         # Keep the dips that were measured, and make no new ones out of noise.

@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from draftwood.core.arrays import Bools, Floats, Ints
 from draftwood.core.errors import DraftwoodError
@@ -31,13 +32,15 @@ def noise_key(*parts: int) -> int:
     return key
 
 
-def gumbel_noise(seed: int, choice: int, position: int, tokens: Ints) -> Floats:
-    words = tokens.astype(np.uint64) * np.uint64(GOLDEN) + np.uint64(noise_key(seed, choice, position))
+def gumbel_noise(keys: ArrayLike, tokens: Ints) -> Floats:
+    """`keys`, each of a seed, a choice and a position, broadcast against `tokens`."""
+    words = tokens.astype(np.uint64) * np.uint64(GOLDEN) + np.asarray(keys, np.uint64)
     for shift, multiplier in SCRAMBLING:
         words ^= words >> np.uint64(shift)
         words *= np.uint64(multiplier)
     uniform = ((words >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52  # strictly between 0 and 1
-    return -np.log(-np.log(uniform))
+    noise: Floats = -np.log(-np.log(uniform))
+    return noise
 
 
 def not_finite() -> DraftwoodError:
@@ -73,7 +76,7 @@ class Constraint(Protocol):
 
 
 class Recipe(NamedTuple):
-    """The settings with which a device can choose as `Sampler` would. Neutral values stand for those that are unset."""
+    """The settings by which others can foresee a `Sampler`'s choice. Neutral values stand for those that are unset."""
 
     key: int  # of the seed and the choice
     temperature: float
@@ -81,6 +84,9 @@ class Recipe(NamedTuple):
     top_p: float
     min_p: float
     repetition_penalty: float
+
+    def key_at(self, position: int) -> int:
+        return noise_key(self.key + position)
 
 
 class Sampler:
@@ -96,8 +102,14 @@ class Sampler:
     ):
         self._params, self._constraint = params, constraint
         self.temperature = params.temperature if params.temperature and params.temperature >= GREEDY_BELOW else 0.0
-        self._seed = secrets.randbits(64) if params.seed is None else params.seed
-        self._choice = choice
+        self.recipe = Recipe(
+            key=noise_key(secrets.randbits(64) if params.seed is None else params.seed, choice),
+            temperature=self.temperature,
+            top_k=max(0, params.top_k or 0),
+            top_p=1.0 if params.top_p is None else params.top_p,
+            min_p=params.min_p or 0.0,
+            repetition_penalty=params.repetition_penalty or 1.0,
+        )
         self._end_tokens = list(end_tokens)
         self._position = len(prompt)
         self._earliest_end = len(prompt) + (params.min_tokens or 0)
@@ -110,16 +122,12 @@ class Sampler:
         scores = self._adjusted(logits)
         return self._draw(scores) if self.temperature else int(scores.argmax())
 
-    def recipe(self) -> Recipe | None:
-        """None if the next choices need the host."""
+    @property
+    def follows_recipe(self) -> bool:
+        """Whether `recipe` is all that decides the next choices."""
         params = self._params
-        if self._constraint or self._position < self._earliest_end:
-            return None
-        if params.logit_bias or params.frequency_penalty or params.presence_penalty:
-            return None
-        top_k, top_p = max(0, params.top_k or 0), 1.0 if params.top_p is None else params.top_p
-        key, penalty = noise_key(self._seed, self._choice), params.repetition_penalty or 1.0
-        return Recipe(key, self.temperature, top_k, top_p, params.min_p or 0.0, penalty)
+        adjusted = params.logit_bias or params.frequency_penalty or params.presence_penalty
+        return not (adjusted or self._constraint or self._position < self._earliest_end)
 
     def advance(self, token: int) -> None:
         if self._constraint:
@@ -149,17 +157,16 @@ class Sampler:
 
     def _draw(self, scores: Floats) -> int:
         """Filters apply in transformers' order: temperature, top-k, top-p, min-p."""
-        params = self._params
-        floor = _kth_largest(scores, params.top_k) if params.top_k and params.top_k > 0 else -np.inf
-        tokens = np.flatnonzero(scores >= floor)
+        recipe = self.recipe
+        tokens = np.flatnonzero(scores >= (_kth_largest(scores, recipe.top_k) if recipe.top_k else -np.inf))
         logweights = (scores[tokens].astype(np.float64) - scores.max()) / self.temperature
-        cut = np.log(params.min_p) if params.min_p else -np.inf
-        if params.top_p is not None and params.top_p < 1:
-            cut = max(cut, _nucleus_cut(logweights, params.top_p))
+        cut = np.log(recipe.min_p) if recipe.min_p else -np.inf
+        if recipe.top_p < 1:
+            cut = max(cut, _nucleus_cut(logweights, recipe.top_p))
         if cut > -np.inf:
             kept = logweights >= cut
             tokens, logweights = tokens[kept], logweights[kept]
-        return int(tokens[(logweights + gumbel_noise(self._seed, self._choice, self._position, tokens)).argmax()])
+        return int(tokens[(logweights + gumbel_noise(recipe.key_at(self._position), tokens)).argmax()])
 
 
 def _nucleus_cut(logweights: Floats, top_p: float) -> float:

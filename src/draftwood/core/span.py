@@ -1,6 +1,6 @@
 """The rows of one pass. Prefill, verification and drafting are all spans."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,10 +28,6 @@ class Span:
     """Segments packed end to end."""
 
     segments: Sequence[Segment]
-
-    @classmethod
-    def pack(cls, segments: Iterable[Segment]) -> "Span":
-        return cls(list(segments))
 
     def flat(self) -> "FlatSpan":
         flat = FlatSpan()

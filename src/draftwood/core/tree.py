@@ -1,5 +1,6 @@
 """A round's guesses."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,6 +56,26 @@ class Tree:
             if self.tokens.min() < 0 or self.tokens.max() >= vocab_size:
                 return f"it has a token id outside 0 to {vocab_size - 1}"
         return None
+
+    def with_path(self, tokens: Sequence[int], scores: Floats) -> "Tree":
+        """The tree with whatever it lacks of one more path. A new node's score also gives its log-probability."""
+        nodes = {edge: node for node, edge in enumerate(zip(self.parents.tolist(), self.tokens.tolist(), strict=True))}
+        last = held = 0
+        while held < len(tokens) and (last, tokens[held]) in nodes:
+            last, held = nodes[last, tokens[held]], held + 1
+        if held == len(tokens):
+            return self
+        new_scores, places = np.minimum(scores[held:], self.scores[last]), np.arange(len(tokens) - held)
+        fields = [
+            np.concatenate([self.tokens, tokens[held:]]),
+            np.concatenate([self.parents, [last], len(self) + places[:-1]]),
+            np.concatenate([self.depths, held + 1 + places]),
+            np.concatenate([self.scores, new_scores]),
+            np.concatenate([self.path_logprobs, self.path_logprobs[last] + new_scores - self.scores[last]]),
+        ]
+        order = np.argsort(-fields[3], kind="stable")
+        fields[1][1:] = np.argsort(order)[fields[1][1:]]
+        return Tree(*(each[order] for each in fields))
 
     def pruned(self, size: int, depth: int) -> "Tree":
         """The best `size` nodes, root included, among those no deeper than `depth`."""

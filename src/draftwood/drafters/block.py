@@ -77,7 +77,7 @@ class BlockDrafter(CachingDrafter):
             Segment(each.state.pages, each.state.cached, [each.tokens[-1], *masks], self.block_depth, causal=False)
             for each in requests
         ]
-        return self._guess(span=Span.pack(blocks), cache=self.cache)
+        return self._guess(span=Span(blocks), cache=self.cache)
 
     def grow(self, requests: Sequence[DraftRequest], query: Query, beam: Beam) -> Grown | None:
         whole = self._correction and query.corrected and not 0 < query.candidates < self._vocab_size
@@ -116,9 +116,9 @@ class BlockDrafter(CachingDrafter):
                 segments.append(Segment(state.pages, state.cached + rows.start, [0] * len(rows)))
                 parts.append(features[rows.start : rows.stop])
                 if rows.stop < len(features):
-                    self._read_context(parts.pop(), span=Span.pack([segments.pop()]), cache=self.cache)
+                    self._read_context(parts.pop(), span=Span([segments.pop()]), cache=self.cache)
         if segments:
-            self._read_context(self.backend.stack(parts), span=Span.pack(segments), cache=self.cache)
+            self._read_context(self.backend.stack(parts), span=Span(segments), cache=self.cache)
         for request in requests:
             request.state.cached, request.state.pending = len(request.tokens) - 1, []
 

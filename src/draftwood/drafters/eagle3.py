@@ -73,11 +73,11 @@ class Eagle3Drafter(CachingDrafter):
                 segments.append(Segment(state.pages, cells.start, tokens, wanted=int(cells.stop == end)))
                 parts.append(features[cells.start - first : cells.stop - first])
                 if cells.stop < end:
-                    self._guess(*self._fuse(parts.pop()), span=Span.pack([segments.pop()]), cache=self.cache)
+                    self._guess(*self._fuse(parts.pop()), span=Span([segments.pop()]), cache=self.cache)
             last_rows.append(features[[len(features) - 1]])
         if not segments:
             return roots, []
-        outputs = self._guess(*self._fuse(self.backend.stack(parts)), span=Span.pack(segments), cache=self.cache)
+        outputs = self._guess(*self._fuse(self.backend.stack(parts)), span=Span(segments), cache=self.cache)
         for request, row in zip(chosen(requests, roots), last_rows, strict=True):
             request.state.cached, request.state.pending, request.state.last_feature = len(request.tokens) - 1, [], row
         return roots, outputs
@@ -87,7 +87,7 @@ class Eagle3Drafter(CachingDrafter):
         if not segments:
             return all_skipped(placed)
         parents = self._output_rows[np.nonzero(placed)[0], level.parents[placed]]
-        outputs = self._guess(self._outputs[parents], span=Span.pack(segments), cache=self.cache)
+        outputs = self._guess(self._outputs[parents], span=Span(segments), cache=self.cache)
         return self._children(outputs, placed, query)
 
     def _children(self, outputs: list[Activations], nodes: Bools, query: Query) -> Children:

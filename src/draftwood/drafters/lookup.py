@@ -1,65 +1,44 @@
-"""Guesses that text repeats: a node's children are what followed its suffix earlier in the request."""
+"""A drafter with no weights. It guesses that text repeats, and that the target would say again what it said before."""
 
-from collections import defaultdict
+import math
+from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from draftwood.core.drafting import Children, Drafter, DraftRequest, Level, Query
+from draftwood.core.arrays import Floats, Ints
+from draftwood.core.drafting import LOOKUP, Children, Drafter, DraftRequest, Level, Query
+from draftwood.core.tree import Tree
 
-MAX_MATCH = 16  # longer matches are no more reliable
-MAX_MATCHES = 48  # per node; bounds the time on long, repetitive text
-_INDEXED_LENGTHS = (4, 2, 1)
-
-Matches = dict[int, int]  # index of the token that follows a match -> the match's length
-
-
-@dataclass
-class _History:
-    followers: dict[tuple[int, ...], list[int]] = field(default_factory=lambda: defaultdict(list))  # by n-gram
-    indexed: int = 0
-
-    def catch_up(self, tokens: Sequence[int]) -> None:
-        for follower in range(self.indexed, len(tokens)):
-            for length in _INDEXED_LENGTHS:
-                if follower >= length:
-                    self.followers[tuple(tokens[follower - length : follower])].append(follower)
-        self.indexed = len(tokens)
-
-    def matches(self, tokens: Sequence[int], path: Sequence[int]) -> Matches:
-        """Earlier places where the text ended as it does after `path`: the longest and latest ones."""
-        suffix = [*tokens[-MAX_MATCH:], *path][-MAX_MATCH:]
-        found: Matches = {}
-        for known in _INDEXED_LENGTHS:
-            for follower in reversed(self.followers.get(tuple(suffix[-known:]), [])[-MAX_MATCHES:]):
-                if follower not in found and len(found) < MAX_MATCHES:
-                    length, most = min(known, len(suffix)), min(len(suffix), follower)
-                    while length < most and tokens[follower - 1 - length] == suffix[-1 - length]:
-                        length += 1
-                    found[follower] = length
-        return found
-
-
-def _estimate(tokens: Sequence[int], matches: Matches) -> list[tuple[float, int]]:
-    """(probability, token), best first. Longer matches get more votes, and leave less room for doubt."""
-    votes: dict[int, float] = defaultdict(float)
-    for follower, length in matches.items():
-        votes[tokens[follower]] += length**2
-    total = sum(votes.values()) + 3 * max(matches.values(), default=1)
-    return sorted(((vote / total, token) for token, vote in votes.items()), key=lambda pair: -pair[0])
+RECYCLED = 6  # of the target's best tokens at each node
+_SHARES = {3: 0.25, 2: 0.25, 1: 0.15}  # by tokens of context: how far a recycled guess is believed
+_MOST_CONTEXTS = 2**16
 
 
 class LookupDrafter(Drafter):
-    name = "lookup"
+    name = LOOKUP
 
-    def open(self) -> _History:
-        return _History()
+    def __init__(self) -> None:
+        # A few tokens -> what the target last expected after them, in any request. Oldest first.
+        self._recycled: OrderedDict[tuple[int, ...], list[tuple[int, float]]] = OrderedDict()
+
+    def recycle(self, text: Sequence[int], tree: Tree, tokens: Ints, logprobs: Floats) -> None:
+        """Take the target's best tokens at each node of a tree whose root ends `text`, accepted or not."""
+        contexts = [tuple(text[-len(_SHARES) :])]
+        for token, parent in zip(tree.tokens[1:].tolist(), tree.parents[1:].tolist(), strict=True):
+            contexts.append((*contexts[parent], token)[-len(_SHARES) :])
+        # The likeliest nodes come last, and so win.
+        for context, *guesses in reversed(list(zip(contexts, tokens.tolist(), np.exp(logprobs).tolist(), strict=True))):
+            expected = list(zip(*guesses, strict=True))
+            for length in _SHARES:
+                self._recycled[context[-length:]] = expected
+                self._recycled.move_to_end(context[-length:])
+        while len(self._recycled) > _MOST_CONTEXTS:
+            self._recycled.popitem(last=False)
 
     def begin(self, requests: Sequence[DraftRequest], query: Query) -> Children:
         children = Children.empty(len(requests), 1, query.top_k)
         for index, request in enumerate(requests):
-            request.state.catch_up(request.tokens)
             self._fill(children, (index, 0), request, [])
         return children
 
@@ -70,6 +49,12 @@ class LookupDrafter(Drafter):
         return children
 
     def _fill(self, children: Children, node: tuple[int, int], request: DraftRequest, path: list[int]) -> None:
-        best = _estimate(request.tokens, request.state.matches(request.tokens, path))[: children.tokens.shape[2]]
-        children.tokens[node][: len(best)] = [token for _, token in best]
-        children.logprobs[node][: len(best)] = np.log([probability for probability, _ in best])
+        chances = request.repeats.followers(request.tokens, path)
+        context, left = (*request.tokens[-len(_SHARES) :], *path), 1 - sum(chances.values())
+        for length, share in _SHARES.items():
+            for token, probability in self._recycled.get(context[-length:], ()):
+                chances[token] = chances.get(token, 0.0) + left * share * probability
+            left *= 1 - share * (context[-length:] in self._recycled)
+        best = sorted(filter(chances.get, chances), key=chances.__getitem__, reverse=True)[: children.tokens.shape[2]]
+        children.tokens[node][: len(best)] = best
+        children.logprobs[node][: len(best)] = [math.log(chances[token]) for token in best]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from draftwood.core.drafting import Round
+from draftwood.core.drafting import LOOKUP, Round
 from draftwood.core.errors import warn
 
 _LEAST_HITS = {20: 1, 200: 10}  # after this many guesses
@@ -13,7 +13,7 @@ class DrafterWatch:
     def __init__(self, drafter: str, target: str) -> None:
         self._drafter, self._target = drafter, target
         self._guesses = self._hits = 0
-        self._settled = drafter == "lookup"  # which is made for no model
+        self._settled = drafter == LOOKUP  # which is made for no model
 
     def note(self, round: Round, emitted: Sequence[int]) -> None:
         """Compare each root's first guess, verified or not, with the token that followed."""

@@ -15,6 +15,7 @@ from draftwood.core.live_costs import LiveCosts
 from draftwood.core.pages import MAX_BATCH, slots_of
 from draftwood.core.span import Segment, Span
 from draftwood.core.tree import Tree
+from draftwood.drafters.lookup import RECYCLED, LookupDrafter
 from draftwood.drafters.scratch import CachingDrafter
 from draftwood.engine.drafter_watch import DrafterWatch
 from draftwood.engine.prefixes import Prefixes
@@ -62,6 +63,7 @@ class Engine:
         self._live_costs = LiveCosts(costs) if costs and follow_clock else None
         self.interrupted: list[Request] = []  # those in the last step that raised
         self.keep_logits = False
+        self._recycler = drafter if method.needs_drafter and isinstance(drafter, LookupDrafter) else None
         self._watch = DrafterWatch(drafter.name, target.name)
 
     @property
@@ -117,7 +119,7 @@ class Engine:
                 for start in range(0, len(tokens), backend.prefill_rows)
             ]
             return backend.stack(
-                [self.target(Span.pack([chunk]), self.cache, self.drafter.taps).features for chunk in chunks]
+                [self.target(Span([chunk]), self.cache, self.drafter.taps).features for chunk in chunks]
             )
         finally:
             self.cache.pool.resize(pages, 0)
@@ -139,9 +141,7 @@ class Engine:
         requests, pool = step.plan.decoding, self.cache.pool
         if not requests:
             return
-        views = [
-            DraftRequest(each.tokens, each.draft_state, each.max_depth, each.sampler.temperature) for each in requests
-        ]
+        views = [request.for_drafting() for request in requests]
         step.round = Round(self.drafter, views, self.costs, sum(rows for _, rows in step.plan.prefilling))
         for request, built in zip(requests, self._checked_trees(step.round), strict=True):
             tree = built.pruned(
@@ -173,14 +173,18 @@ class Engine:
             segments.append(Segment(request.pages, request.cached, request.tokens[request.cached : end], int(last)))
             if last:
                 trees.append((request, Tree.root_only(request.tokens[-1])))
-        output = self.target(Span.pack(segments), self.cache, self.drafter.taps)
-        return output, reach_verdicts(self.target.backend, self.cache, output.logits, trees, self.keep_logits)
+        output = self.target(Span(segments), self.cache, self.drafter.taps)
+        best = RECYCLED if step.trees and self._recycler else 0
+        return output, reach_verdicts(self.target.backend, self.cache, output.logits, trees, self.keep_logits, best)
 
     def _commit(self, step: Step, output: PassOutput, verdicts: Verdicts) -> None:
         row = 0  # trees come first in the pass, and all of their rows have logits
         for request, tree in zip(step.plan.decoding, step.trees, strict=True):
             if self.keep_logits:
                 step.logits.append(verdicts.rows[row : row + len(tree)])
+            if self._recycler and verdicts.best:
+                (tokens, logprobs), nodes = verdicts.best, slice(row, row + len(tree))
+                self._recycler.recycle(request.tokens, tree, tokens[nodes], logprobs[nodes])
             step.paths.append(self._walk(request, tree, verdicts, row))
             if not verdicts.compacted and not request.error:
                 self._move_cells(request, step.paths[-1])
@@ -208,7 +212,11 @@ class Engine:
         start = request.cached
         request.cached += len(rows)
         self.cache.pool.resize(request.pages, self.cache.pool.room(request.pages, len(request.tokens)))
-        features = None if output.features is None else output.features[[first_row + row for row in rows]]
+        features = output.features
+        if features is not None and rows[-1] < len(rows):  # a slice spares a device the upload of indices
+            features = self.target.backend.stack([features[first_row : first_row + len(rows)]])
+        elif features is not None:
+            features = features[[first_row + row for row in rows]]
         self.drafter.observe(request.draft_state, request.tokens[start : request.cached], features)
         if request.finish_reason:
             self.scheduler.remove(request)
@@ -225,6 +233,9 @@ class Engine:
         if self._live_costs and step.round and not step.plan.prefilling:
             rows = sum(map(len, step.trees))
             self._live_costs.observe(rows, len(step.trees), step.round.context, step.seconds["verify"])
+            if step.round.draft_rows:  # each step also costs the method's own time
+                spent = step.seconds["draft"] + step.seconds["build"]
+                self._live_costs.observe_drafting(step.round.drafted_seconds(), spent)
             self.costs = self._live_costs.current
         if step.round and step.round.draft_rows:
             after_roots = [each.tokens[-len(path)] for each, path in zip(step.plan.decoding, step.paths, strict=True)]

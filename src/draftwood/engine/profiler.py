@@ -83,7 +83,7 @@ class _TargetBench:
         segments = [
             Segment(self._pages[i * stride : (i + 1) * stride], context, tokens, count, parents) for i in range(batch)
         ]
-        logits = self._target(Span.pack(segments), self._cache, self._taps).logits
+        logits = self._target(Span(segments), self._cache, self._taps).logits
         # Reading waits for the device. The static back end samples there, and sends the host only a few numbers.
         self._target.backend.to_host(logits[:, :1] if isinstance(self._target.backend, StaticBackend) else logits)
         return time.perf_counter() - started

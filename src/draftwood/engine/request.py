@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftwood.core.arrays import Floats
+from draftwood.core.drafting import DraftRequest
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import SamplingParams
+from draftwood.core.repeats import Repeats
 from draftwood.core.sampling import Constraint, Sampler, token_logprobs
 
 
@@ -59,6 +61,7 @@ class Request:
         self.pages: list[int] = []
         self.cached = 0  # tokens whose keys and values are in the cache
         self.draft_state: Any = None
+        self._repeats = Repeats()
 
     @property
     def output(self) -> list[int]:
@@ -72,6 +75,10 @@ class Request:
     def max_depth(self) -> int:
         """The deepest guess that would save a pass."""
         return self.max_length - len(self.tokens) - 1
+
+    def for_drafting(self) -> DraftRequest:
+        recipe = self.sampler.recipe
+        return DraftRequest(self.tokens, self.draft_state, self.max_depth, recipe.temperature, recipe, self._repeats)
 
     def emit(self, logits: Floats) -> int | None:
         """Choose and append the next token. Returns it, or None if it was the last."""

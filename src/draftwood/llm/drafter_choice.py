@@ -73,7 +73,9 @@ class DrafterChoice:
                     return BlockDrafter(checkpoint, config, target, quantize)
                 if isinstance(config, Eagle3Config):
                     return Eagle3Drafter(checkpoint, config, target, quantize)
-                return SmallLMDrafter(load_small_drafter(checkpoint, config, target, dtype), target.config)
+                return SmallLMDrafter(
+                    load_small_drafter(checkpoint, config, target, dtype), target.config, not quantize
+                )
             except DraftwoodError as error:
                 self._fall_back(error)
         self._ready.taps = tuple(self._ready.taps)

@@ -83,7 +83,8 @@ class Loaded:
     def engine(self, method: Method, max_batch: int = MAX_BATCH) -> Engine:
         """Engines share the weights and the cache."""
         method = Plain() if self.target.plain_only else method
-        drafter = self.drafter if method.needs_drafter else LookupDrafter()
+        # Each has a lookup of its own, or one that runs behind another on the same prompt would be told the answer.
+        drafter = self.drafter if method.needs_drafter and type(self.drafter) is not LookupDrafter else LookupDrafter()
         if isinstance(method, Taps):
             method.loaded_scorer = load_scorer(method.scorer, self.target, drafter, self._drafter_folder)
         costs = self.costs() if method.needs_costs else None

@@ -53,11 +53,17 @@ class Decoder(LanguageModel):
     def network(self, ops: Ops, taps: Sequence[int] = ()) -> list[Value]:
         x = ops.embed(self.embedding)
         tapped = {0: x}
-        for done, layer in enumerate(self._layers, 1):
+        *layers, last = self._layers
+        for done, layer in enumerate(layers, 1):
             x = layer(ops, x)
             if done in taps:
                 tapped[done] = x
-        hidden = ops.norm(ops.select(x), self._norm, self.config.eps)
+        if len(self._layers) in taps:
+            x = tapped[len(self._layers)] = last(ops, x)
+            x = ops.select(x)
+        else:  # nothing reads the last feed-forward block's output for the other rows
+            x = last.feed_forward(ops, ops.select(last.attended(ops, x)))
+        hidden = ops.norm(x, self._norm, self.config.eps)
         outputs = [*ops.linear(hidden, [self.head]), hidden]
         return [*outputs, ops.concat([tapped[tap] for tap in taps])] if taps else outputs
 

@@ -39,7 +39,10 @@ class Layer:
         self.down = load.matrix(f"{prefix}.mlp.down_proj")
 
     def __call__(self, ops: Ops, x: Value) -> Value:
-        return self.feed_forward(ops, ops.add(x, self.attention(ops, ops.norm(x, self.input_norm, self.eps))))
+        return self.feed_forward(ops, self.attended(ops, x))
+
+    def attended(self, ops: Ops, x: Value) -> Value:
+        return ops.add(x, self.attention(ops, ops.norm(x, self.input_norm, self.eps)))
 
     def attention(self, ops: Ops, normed: Value) -> Value:
         queries, keys, values = ops.linear(normed, [self.q, self.k, self.v])

@@ -25,7 +25,7 @@ class MaskedModel(Wrapped):
     def __init__(self, model: Any, name: str, config: ModelConfig) -> None:
         super().__init__(model, name, config)
         self._kinds, cache = attention_kinds(model.config), PagedCache(1)
-        self(Span.pack([Segment([0], 0, [0])]), cache)
+        self(Span([Segment([0], 0, [0])]), cache)
         if not cache.tables:
             raise ValueError("it does not keep its keys and values in the cache that it is given")
         self.page_bytes = PAGE_SIZE * sum(table[0].nbytes for table in cache.tables.values())

@@ -35,7 +35,7 @@ def check_tree(model: MaskedModel) -> None:
     far = max(0, min(model.config.context, _FARTHEST) - 2 * PAGE_SIZE) // PAGE_SIZE * PAGE_SIZE
     neighbour = Segment([0] * pages_for(far) + [2], far, decoys, 1)
     cache = PagedCache(3)
-    model(Span.pack([Segment([0], 0, text[:_PROMPT])]), cache)
+    model(Span([Segment([0], 0, text[:_PROMPT])]), cache)
     logits = model.run_batch([tree, neighbour], cache, ())[0].logits
     _compare(model, logits[_DECOYS + 1 :], text, "a tree pass")
 
@@ -43,8 +43,8 @@ def check_tree(model: MaskedModel) -> None:
 def check_steps(model: Wrapped) -> None:
     """Raises unless the model's own cache works when it is handed back token by token."""
     text, cache = _tokens(model, _PROMPT + _PATH, 0), model.new_cache(1)
-    model(Span.pack([Segment([0], 0, text[:_PROMPT], 1)]), cache)
-    steps = [model(Span.pack([Segment([0], at, text[at : at + 1], 1)]), cache) for at in range(_PROMPT, len(text))]
+    model(Span([Segment([0], 0, text[:_PROMPT], 1)]), cache)
+    steps = [model(Span([Segment([0], at, text[at : at + 1], 1)]), cache) for at in range(_PROMPT, len(text))]
     _compare(model, torch.cat([step.logits for step in steps]), text, "a cached pass")
 
 

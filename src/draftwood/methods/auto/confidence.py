@@ -1,0 +1,46 @@
+"""How likely the target is to choose each child, by the drafter's lights.
+
+The target takes the best of its log-probabilities plus temperature times noise. The noise is known beforehand, so only
+the drafter's error is left to chance, at any temperature.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from draftwood.core.arrays import Floats, Ints
+from draftwood.core.drafting import Children, DraftRequest
+from draftwood.core.sampling import Recipe, gumbel_noise
+
+_ERROR = 0.85  # the scale of a typical drafter's error, in nats
+
+
+def confidence(children: Children, requests: Sequence[DraftRequest], depths: Ints) -> Floats:
+    """[requests, nodes, children]. `depths` are those of the nodes."""
+    probabilities = np.exp(children.logprobs)
+    # The unlisted tokens count as one. None is likelier than the last listed, which bounds them when sharpened.
+    least = np.log(np.where(probabilities > 0, probabilities, 1).min(axis=2, keepdims=True))
+    mass = np.log(np.maximum(1 - probabilities.sum(axis=2, keepdims=True), 1e-9))
+    scores = np.concatenate([children.logprobs, least + _ERROR * (mass - least)], axis=2)
+    for row, request in enumerate(requests):
+        if (recipe := request.recipe) and recipe.temperature:
+            scores[row, :, -1:] = least[row] + max(_ERROR, recipe.temperature) * (mass[row] - least[row])
+            scores[row] += _luck(recipe, len(request.tokens) + depths, children.tokens[row], scores[row])
+    weights = np.exp((scores - scores.max(axis=2, keepdims=True)) / _ERROR)
+    result: Floats = weights[:, :, :-1] / weights.sum(axis=2, keepdims=True)
+    return result
+
+
+def _luck(recipe: Recipe, positions: Ints, tokens: Ints, scores: Floats) -> Floats:
+    """What the noise adds to `scores`, [nodes, children + 1]. The unlisted tokens get about its mean."""
+    known, places = np.unique(positions, return_inverse=True)
+    keys = np.array([recipe.key_at(position) for position in known.tolist()], np.uint64)[places, None]
+    noise = np.concatenate([gumbel_noise(keys, tokens), np.ones((len(tokens), 1))], axis=1)
+    if recipe.top_k or recipe.min_p or recipe.top_p < 1:  # luck does not help a token that a filter drops
+        weights = np.exp((scores - scores.max(axis=1, keepdims=True)) / recipe.temperature)
+        dropped = (weights.cumsum(axis=1) - weights > recipe.top_p * weights.sum(axis=1, keepdims=True)) | (
+            weights < recipe.min_p
+        )
+        dropped[:, recipe.top_k or weights.shape[1] :] = True
+        noise[dropped] = np.minimum(noise[dropped], 0) - 1
+    return recipe.temperature * noise
