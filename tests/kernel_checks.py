@@ -1,6 +1,7 @@
 """Triton decides between compiling and interpreting when it is imported, so each runs in a process of its own."""
 
 import sys
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -8,17 +9,25 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from draftwood.backends.base import CacheShape
-from draftwood.backends.pytorch import TorchBackend
+from draftwood.backends.pytorch import RowOps, TorchBackend
 from draftwood.backends.static import kernels
 from draftwood.backends.static.kernel_check import kernel_error
-from draftwood.backends.static.triton_attention import TritonAttention
+from draftwood.backends.static.triton_ops import TritonAttention, TritonOps
 
 _TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int64: "i64", torch.int32: "i32"}
+TRITON = TritonOps(None, SimpleNamespace(store=None, attend=None))
 _SHARED_MEMORY = 99 * 1024  # the least that any card from sm_80 on allows a program
 
 
 def shape(heads, head_dim):
     return CacheShape(1, heads, head_dim, tuple(0.8**index for index in range(head_dim // 2)), 1.1)
+
+
+def rowwise(ops, device, dtype):
+    """On slices of wider rows, as a fused product gives them."""
+    numbers = torch.randn(3, 2500, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    x, y = numbers[:, 7:1107], numbers[:, 1200:2300]
+    return ops.norm(x, y[0], 1e-6), ops.norm(x, y[0, :100], 0.1), ops.swiglu(x, y)
 
 
 def compare(device):
@@ -29,6 +38,8 @@ def compare(device):
             TritonAttention, TorchBackend(torch.device(device), torch.float32), cache, heads, context, window
         )
         assert error < 1e-4, (cache, error)
+    for ours, theirs in zip(*(rowwise(ops, device, torch.float32) for ops in (TRITON, RowOps())), strict=True):
+        torch.testing.assert_close(ours, theirs)
     print("matched", len(cases))
 
 
@@ -41,7 +52,7 @@ class Launch:
     def __getitem__(self, grid):
         return self
 
-    def __call__(self, *arguments, num_stages=3, **constants):
+    def __call__(self, *arguments, num_stages=3, num_warps=4, **constants):
         if (self.kernel, self.capability) in self.done:
             return
         self.done.add((self.kernel, self.capability))
@@ -51,7 +62,7 @@ class Launch:
         ]
         signature = dict(zip(self.kernel.arg_names, kinds, strict=False)) | dict.fromkeys(constants, "constexpr")
         source, target = ASTSource(self.kernel, signature, constants), GPUTarget("cuda", self.capability, 32)
-        compiled = triton.compile(source, target, {"num_stages": num_stages})
+        compiled = triton.compile(source, target, {"num_stages": num_stages, "num_warps": num_warps})
         assert compiled.asm["cubin"]
         assert f"sm_{self.capability}" in compiled.asm["ptx"]
         assert compiled.metadata.shared <= _SHARED_MEMORY
@@ -59,11 +70,12 @@ class Launch:
 
 def build():
     """At Qwen3-4B's sizes."""
-    originals, done = {name: getattr(kernels, name) for name in ("store", "attend", "merge")}, set()
+    originals, done = {name: getattr(kernels, name) for name in ("store", "attend", "merge", "norm", "swiglu")}, set()
     for capability in (80, 90):
         for name, kernel in originals.items():
             setattr(kernels, name, Launch(kernel, capability, done))
         kernel_error(TritonAttention, TorchBackend(torch.device("cpu"), torch.bfloat16), shape(8, 128), 32, context=20)
+        rowwise(TRITON, "cpu", torch.bfloat16)
     print("compiled", len(done))
 
 

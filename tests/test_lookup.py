@@ -31,6 +31,32 @@ def test_a_copy_can_loop():
     assert guessed([7, 1, 2, 1, 2], most=7) == [1, 2, 1, 2, 1, 2, 1]
 
 
+def test_matches_are_those_of_a_plain_search():
+    random, repeats, text = np.random.default_rng(0), Repeats(), []
+    for _ in range(30):
+        text += random.integers(3, size=3).tolist()
+        whole = text + (path := random.integers(3, size=random.integers(3)).tolist())
+        lengths = {
+            at: [n for n in range(1, min(at, 16) + 1) if text[at - n : at] == whole[-n:]] for at in range(len(text))
+        }
+        assert repeats._matches(text, path) == {at: max(each) for at, each in lengths.items() if each}
+
+
+def test_logits_that_are_not_finite_are_not_recycled():
+    drafter = lookup.LookupDrafter()
+    drafter.recycle([1], Tree.root_only(1), np.array([[7]]), np.array([[np.nan]]))
+    assert drafter.begin([DraftRequest([1], None, 1)], Query(1)).logprobs.item() == -np.inf
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "similar"])
+def test_a_huge_temperature_spoils_nothing_for_later_requests(drafter, make, every_drafter):
+    llm = make(every_drafter[drafter], "auto")
+    for temperature in (500, 1e39):
+        llm.generate([1, 2, 3] * 9, replace(GREEDY, temperature=temperature, seed=0))
+    outputs = [llm.generate([1, 2, 3] * 9, replace(GREEDY, temperature=0.3, seed=0))[0] for _ in range(4)]
+    assert outputs[-1].stats.accepted > 3
+
+
 def test_a_path_is_added_where_it_leaves_the_tree():
     scores = np.log([1, 0.6, 0.3, 0.1])
     tree = Tree(np.array([0, 1, 2, 3]), np.array([-1, 0, 0, 1]), np.array([0, 1, 1, 2]), scores, scores)

@@ -21,6 +21,7 @@ def test_the_wheel_runs(plain, target, tmp_path, compiler):
     [wheel] = tmp_path.glob("*.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     assert (tmp_path / "site/draftwood/bench/prompts.jsonl").is_file()
+    assert list((tmp_path / "site").glob("*.dist-info/licenses/LICENSE"))
 
     # -S keeps the development install's import hook out.
     command = [

@@ -100,6 +100,7 @@ def test_the_device_builds_the_hosts_trees(drafter, load, scorers):
 
 
 @pytest.mark.parametrize(("drafter", "method"), [("similar", EXACT[1]), ("domino", EXACT[2]), ("eagle3", EXACT[6])])
+@pytest.mark.parametrize("device", ["cpu"])  # a Triton kernel cannot be launched on fake tensors
 def test_every_region_traces_without_data(drafter, method, load, monkeypatch):
     llm, run, traced = load(drafter, method), GraphCache.run, set()
     graphs(llm).record = None

@@ -93,6 +93,7 @@ class Drafter(ABC):
     taps: tuple[int, ...] = ()  # target features for `observe`: j is the residual stream after j layers
     block_depth: int | None = None  # set if `begin` drafts a whole block of this depth, and nothing deeper
     hidden_size: int = 0  # set if it can give `Children.hidden`
+    window: float = np.inf  # the most tokens that it attends to, and so is priced at
 
     def open(self) -> Any:
         """Make the state of a new request."""
@@ -183,7 +184,7 @@ class Round:
         return self._verify_prices(np.add(guesses, len(self.requests) + self.other_rows))
 
     def begin_seconds(self) -> float:
-        return float(self.table.begin(len(self.requests), len(self.requests), self.context))
+        return float(self.table.begin(self.batch, self.batch, min(self.context, self.drafter.window)))
 
     def expand_seconds(self, nodes: ArrayLike) -> Floats:
         return self._expand_prices(nodes)
@@ -201,7 +202,7 @@ class Round:
 
     @cached_property
     def _expand_prices(self) -> Callable[[ArrayLike], Floats]:
-        return self.table.expand.at(len(self.requests), self.context)
+        return self.table.expand.at(self.batch, min(self.context, self.drafter.window))
 
     @property
     def table(self) -> Costs:

@@ -4,29 +4,30 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+
+from draftwood.core.arrays import Ints
+
 MAX_MATCH = 16  # longer matches are no more reliable
 MAX_MATCHES = 48  # per suffix; bounds the time on long, repetitive text
-_INDEXED_LENGTHS = (4, 2, 1)
 _DOUBT = 3.2  # votes for all other tokens
 
 Matches = dict[int, int]  # index of the token that follows a match -> the match's length
 
 
 class Repeats:
-    """An index of one text, which may only grow."""
+    """Searches one text, which may only grow."""
 
     def __init__(self) -> None:
-        self._followers: dict[tuple[int, ...], list[int]] = defaultdict(list)  # by n-gram
-        self._indexed = 0
+        self._padded = np.full(MAX_MATCH, -1)  # the text, after tokens that match nothing
+        self._length = 0
 
     def followers(self, tokens: Sequence[int], path: Sequence[int]) -> dict[int, float]:
         """What might come after `tokens` and then `path`, each with its chance."""
         return _chances(tokens, self._matches(tokens, path))
 
     def ends_in_match(self, tokens: Sequence[int], length: int) -> bool:
-        """`length` is one of those that are indexed."""
-        self._catch_up(tokens)
-        return tuple(tokens[-length:]) in self._followers
+        return len(self._places(tokens, tokens[-length:])) == length
 
     def continuation(
         self, tokens: Sequence[int], path: Sequence[int], least_chance: float, most: int
@@ -48,25 +49,28 @@ class Repeats:
             matches = {at + 1: min(length + 1, MAX_MATCH) for at, length in matches.items() if text[at] == token}
         return guesses
 
-    def _catch_up(self, tokens: Sequence[int]) -> None:
-        for follower in range(self._indexed, len(tokens)):
-            for length in _INDEXED_LENGTHS:
-                if follower >= length:
-                    self._followers[tuple(tokens[follower - length : follower])].append(follower)
-        self._indexed = len(tokens)
+    def _places(self, tokens: Sequence[int], suffix: Sequence[int]) -> list[Ints]:
+        """For the last 1, 2, ... tokens of `suffix`, as far as they occur: the indices of the tokens that follow."""
+        end = MAX_MATCH + len(tokens)
+        if end > len(self._padded):
+            self._padded = np.resize(self._padded, 2 * end)
+        self._padded[MAX_MATCH + self._length : end], self._length = tokens[self._length :], len(tokens)
+        places, followers = list[Ints](), np.flatnonzero(self._padded[MAX_MATCH - 1 : end - 1] == suffix[-1])
+        while len(followers):
+            places.append(followers)
+            if (known := len(places)) == len(suffix):
+                break
+            followers = followers[self._padded[MAX_MATCH - 1 - known :][followers] == suffix[-1 - known]]
+        return places
 
     def _matches(self, tokens: Sequence[int], path: Sequence[int]) -> Matches:
         """Earlier places where the text ended as it does after `path`: the longest and latest ones."""
-        self._catch_up(tokens)
-        suffix = [*tokens[-MAX_MATCH:], *path][-MAX_MATCH:]
-        found: Matches = {}
-        for known in _INDEXED_LENGTHS:
-            for follower in reversed(self._followers.get(tuple(suffix[-known:]), [])[-MAX_MATCHES:]):
-                if follower not in found and len(found) < MAX_MATCHES:
-                    length, most = min(known, len(suffix)), min(len(suffix), follower)
-                    while length < most and tokens[follower - 1 - length] == suffix[-1 - length]:
-                        length += 1
-                    found[follower] = length
+        places, found = self._places(tokens, [*tokens[-MAX_MATCH:], *path][-MAX_MATCH:]), Matches()
+        for length in range(len(places), 0, -1):
+            for follower in places[length - 1][: -MAX_MATCHES - 1 : -1].tolist():
+                found.setdefault(follower, length)
+                if len(found) == MAX_MATCHES:
+                    return found
         return found
 
 

@@ -27,8 +27,9 @@ class LookupDrafter(Drafter):
         contexts = [tuple(text[-len(_SHARES) :])]
         for token, parent in zip(tree.tokens[1:].tolist(), tree.parents[1:].tolist(), strict=True):
             contexts.append((*contexts[parent], token)[-len(_SHARES) :])
+        probabilities = np.fmax(np.exp(logprobs), 0)  # one request's NaN must not reach the others
         # The likeliest nodes come last, and so win.
-        for context, *guesses in reversed(list(zip(contexts, tokens.tolist(), np.exp(logprobs).tolist(), strict=True))):
+        for context, *guesses in reversed(list(zip(contexts, tokens.tolist(), probabilities.tolist(), strict=True))):
             expected = list(zip(*guesses, strict=True))
             for length in _SHARES:
                 self._recycled[context[-length:]] = expected

@@ -40,6 +40,8 @@ class _Reading(CachedSequence):
 
 
 class SmallLMDrafter(CachingDrafter):
+    window: int
+
     def __init__(self, model: LanguageModel, target: ModelConfig, whole_texts: bool = False) -> None:
         """Unless `whole_texts`, a drafter on the CPU leaves out the middle of a text that would slow it down."""
         super().__init__(model.name, model.backend, model.new_cache, model.page_bytes, target.context)
@@ -47,7 +49,7 @@ class SmallLMDrafter(CachingDrafter):
         # One tokenizer can be padded to different sizes. We neither propose nor embed ids past the smaller.
         self._vocab_size = min(model.config.vocab_size, target.vocab_size)
         affordable = int(_WINDOW_SHARE * 24 * target.layers * target.hidden_size**2 * PAGE_SIZE / model.page_bytes)
-        self._window = target.context if whole_texts or self.on_device else max(_LEAST_WINDOW, affordable)
+        self.window = target.context if whole_texts or self.on_device else max(_LEAST_WINDOW, affordable)
 
     def identity(self) -> object:
         return self._model.identity()
@@ -58,7 +60,7 @@ class SmallLMDrafter(CachingDrafter):
     def fork(self, state: CachedSequence, tokens: Sequence[int]) -> _Reading:
         assert isinstance(state, _Reading)
         # A text that parts from this one early is better off with a window of its own.
-        omitted = state.omitted if len(tokens) - state.omitted >= self._window // 4 else 0
+        omitted = state.omitted if len(tokens) - state.omitted >= self.window // 4 else 0
         cells = len(tokens) - omitted if omitted == state.omitted else min(len(tokens), _OPENING)
         forked = super().fork(state, tokens[:cells])
         return _Reading(forked.pages, forked.cached, omitted=omitted)
@@ -112,9 +114,9 @@ class SmallLMDrafter(CachingDrafter):
     def _window_for(self, request: DraftRequest) -> tuple[int, int]:
         """The tokens to omit, and the cells that stay. A full window is halved, and its second part read anew."""
         state, length = request.state, len(request.tokens)
-        if length - state.omitted <= self._window:
+        if length - state.omitted <= self.window:
             return state.omitted, state.cached
-        return length - self._window // 2, min(state.cached, _OPENING)
+        return length - self.window // 2, min(state.cached, _OPENING)
 
     def _shortened(self, request: DraftRequest) -> DraftRequest:
         state, tokens = request.state, request.tokens

@@ -23,7 +23,7 @@ from draftwood.core.errors import brief, warn
 from draftwood.core.span import Segment, Span
 
 _LARGEST_GRID = 1024  # sequences times the longest one's rows, below which SDPA's padding does no harm
-_REVISION = 1  # raise it when a change makes stored cost tables wrong
+_REVISION = 2  # raise it when a change makes stored cost tables wrong
 
 
 class StaticBackend(TorchBackend):
@@ -31,14 +31,15 @@ class StaticBackend(TorchBackend):
         super().__init__(device, dtype)
         self.graphs = GraphCache(device)
         self.attention: type[Attention] = SdpaAttention
+        self._ops = StaticOps
         if device.type == "cuda":
             self._try_triton()
 
     def _try_triton(self) -> None:
         try:
-            from draftwood.backends.static.triton_attention import TritonAttention
+            from draftwood.backends.static.triton_ops import TritonAttention, TritonOps
 
-            self.attention = TritonAttention
+            self.attention, self._ops = TritonAttention, TritonOps
             difference = kernel_error(TritonAttention, self, CacheShape(1, 2, 64, (0.1,) * 32, 1.0), heads=4)
             if not difference < 0.05:
                 raise ValueError(f"it differs from SDPA by {difference:.3f}")
@@ -46,7 +47,7 @@ class StaticBackend(TorchBackend):
             self._give_up_triton(error)
 
     def _give_up_triton(self, error: Exception) -> None:
-        self.attention = SdpaAttention
+        self.attention, self._ops = SdpaAttention, StaticOps
         warn(
             f"The Triton kernel cannot run ({brief(error)}), so attention uses SDPA, which is slower. "
             "It needs a C compiler and Draftwood's `cuda` extra."
@@ -74,7 +75,7 @@ class StaticBackend(TorchBackend):
         return cache
 
     def ops(self, rows: Rows, longest: int, cache: StaticCache) -> StaticOps:
-        return StaticOps(rows, self.attention(Layout.of(rows, longest, cache.spare_slot), cache))
+        return self._ops(rows, self.attention(Layout.of(rows, longest, cache.spare_slot), cache))
 
     def upload(self, numbers: Ints) -> Padded:
         """From pinned memory, the copy does not wait for the work that is queued before it."""

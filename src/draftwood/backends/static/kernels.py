@@ -1,4 +1,4 @@
-"""Triton kernels for tree attention over the pool. Names are those of `Layout`.
+"""Triton kernels: two row-wise ones, and tree attention over the pool, whose names are those of `Layout`.
 
 A few rows cannot fill a GPU, so each sequence's cells are split between several programs, whose results `merge` joins.
 """
@@ -8,6 +8,29 @@ import triton
 import triton.language as tl
 
 HIDDEN = tl.constexpr(-1e30)  # a score; finite, so that a split in which a row sees nothing gives no NaN
+
+
+@triton.jit
+def norm(
+    x, weight, output, stride, eps,
+    GROUPS: tl.constexpr, BLOCK_GROUPS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+):  # fmt: skip
+    """One program per row, which it normalises in GROUPS runs of SIZE."""
+    row, group, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_GROUPS)[:, None], tl.arange(0, BLOCK_SIZE)
+    mask, place = (group < GROUPS) & (column[None, :] < SIZE), group * SIZE + column[None, :]
+    values = tl.load(x + row * stride + place, mask, 0.0).to(tl.float32)
+    weights = tl.load(weight + column, column < SIZE, 0.0).to(tl.float32)[None, :]
+    scale = tl.rsqrt(tl.sum(values * values, 1) / SIZE + eps)[:, None]
+    tl.store(output + row * GROUPS * SIZE + place, (values * scale * weights).to(output.dtype.element_ty), mask)
+
+
+@triton.jit
+def swiglu(gates, ups, output, gate_stride, up_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """One program per row and BLOCK of columns."""
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(gates + row * gate_stride + column, column < WIDTH, 0.0).to(tl.float32)
+    up = tl.load(ups + row * up_stride + column, column < WIDTH, 0.0).to(tl.float32)
+    tl.store(output + row * WIDTH + column, (gate * tl.sigmoid(gate) * up).to(output.dtype.element_ty), column < WIDTH)
 
 
 @triton.jit
@@ -64,6 +87,8 @@ def attend(
         query = _rotated(own, (turns + row * DIM)[:, None], mask, DIM, BLOCK_DIM).to(pool.dtype.element_ty)
         lead, position = tl.load(leads + row, real, 0).to(tl.int32), tl.load(positions + row, real, 0).to(tl.int32)
         reach, root = tl.max(tl.load(reaches + row, real, 0).to(tl.int32)), tl.load(committed + sequence).to(tl.int32)
+        # Every row sees all the cells before this one, unless there is a window.
+        common = tl.where(window > reach, tl.min(tl.where(real, lead, reach)), 0)
 
         share = tl.cdiv(tl.cdiv(reach, SPLITS), BLOCK_CELLS) * BLOCK_CELLS
         peak = tl.full((TILE * TOGETHER,), HIDDEN, tl.float32)
@@ -77,12 +102,13 @@ def attend(
             readable = held[:, None] & (channel < DIM)
             scores = tl.dot(query, tl.trans(tl.load(key_at, readable, 0.0)), input_precision="ieee") * scale
 
-            node = (cell - root)[None, :]
-            rank = tl.load(ranks + row[:, None] * tree + node, real[:, None] & (node >= 0) & (node < tree), 0)
-            distance = position[:, None] - tl.where(rank > 0, root + rank - 1, cell[None, :])
-            visible = ((cell[None, :] < lead[:, None]) | (rank > 0)) & (distance < window)
-            higher = tl.maximum(peak, tl.max(tl.where(visible, scores, HIDDEN), 1))
-            chances, fade = tl.exp(tl.where(visible, scores - higher[:, None], HIDDEN)), tl.exp(peak - higher)
+            if start + BLOCK_CELLS > common:
+                node = (cell - root)[None, :]
+                rank = tl.load(ranks + row[:, None] * tree + node, real[:, None] & (node >= 0) & (node < tree), 0)
+                distance = position[:, None] - tl.where(rank > 0, root + rank - 1, cell[None, :])
+                scores = tl.where(((cell[None, :] < lead[:, None]) | (rank > 0)) & (distance < window), scores, HIDDEN)
+            higher = tl.maximum(peak, tl.max(scores, 1))
+            chances, fade = tl.where(scores > HIDDEN, tl.exp(scores - higher[:, None]), 0.0), tl.exp(peak - higher)
             value = tl.load(key_at + KV_HEADS * DIM, readable, 0.0)
             sums = sums * fade[:, None] + tl.dot(chances.to(value.dtype), value, input_precision="ieee")
             total, peak = total * fade + tl.sum(chances, 1), higher

@@ -13,6 +13,7 @@ from draftwood.core.drafting import Children, DraftRequest
 from draftwood.core.sampling import Recipe, gumbel_noise
 
 _ERROR = 0.85  # the scale of a typical drafter's error, in nats
+_HOTTEST = 10.0  # beyond it, the noise alone decides
 
 
 def confidence(children: Children, requests: Sequence[DraftRequest], depths: Ints) -> Floats:
@@ -24,11 +25,12 @@ def confidence(children: Children, requests: Sequence[DraftRequest], depths: Int
     scores = np.concatenate([children.logprobs, least + _ERROR * (mass - least)], axis=2)
     for row, request in enumerate(requests):
         if (recipe := request.recipe) and recipe.temperature:
+            recipe = recipe._replace(temperature=min(recipe.temperature, _HOTTEST))
             scores[row, :, -1:] = least[row] + max(_ERROR, recipe.temperature) * (mass[row] - least[row])
             scores[row] += _luck(recipe, len(request.tokens) + depths, children.tokens[row], scores[row])
     weights = np.exp((scores - scores.max(axis=2, keepdims=True)) / _ERROR)
     result: Floats = weights[:, :, :-1] / weights.sum(axis=2, keepdims=True)
-    return result
+    return np.fmax(result, 0)  # a NaN would stay in all that is learned from it
 
 
 def _luck(recipe: Recipe, positions: Ints, tokens: Ints, scores: Floats) -> Floats:

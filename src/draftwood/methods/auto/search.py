@@ -91,10 +91,10 @@ class Search:
     def _choose_frontier(self) -> bool:
         """Narrow the newest level to the nodes worth expanding, and say whether another level pays."""
         growth, market, rates = self.growth, self._market, self._calibration.rank_rates
-        if len(growth.levels) == growth.max_depth:
-            return False
         level, children = growth.levels[-1], growth.proposals[-1]
         newest = np.exp(level.scores)
+        if len(growth.levels) == growth.max_depth or not newest.any():
+            return False
         known = np.concatenate([np.exp(growth.scores).ravel(), *self._tails().values()])
         order = np.argsort(-newest, axis=None, kind="stable")[: np.count_nonzero(newest)]
         ranked, unread = newest.ravel()[order], np.ones(len(order), bool)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from draftwood.backends.static import kernels
 from draftwood.backends.static.layout import Layout
+from draftwood.backends.static.ops import StaticOps
 from draftwood.backends.static.pool import StaticCache
 from draftwood.core.buckets import power_of_two
 from draftwood.core.pages import PAGE_SIZE
@@ -15,6 +16,27 @@ _PROGRAMS = 256  # enough to fill a large GPU
 _MOST_SPLITS = 16
 _TILE_BYTES = 16384  # of keys read at a time, which must fit in shared memory several times over
 _NO_WINDOW = 2**30
+_WARPS = 4
+_COLUMNS = 1024  # of a row, per program
+
+
+class TritonOps(StaticOps):
+    """PyTorch's own versions of these copy or crawl over a slice of a product's columns."""
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, group: int = 0) -> Tensor:
+        if group and group != len(weight):
+            return super().norm(x, weight, eps, group)
+        output, size, groups = x.new_empty(x.shape), len(weight), x.shape[1] // len(weight)
+        sizes = {"GROUPS": groups, "BLOCK_GROUPS": power_of_two(groups), "SIZE": size, "BLOCK_SIZE": power_of_two(size)}
+        kernels.norm[(len(x),)](x, weight, output, x.stride(0), eps, num_warps=8, **sizes)
+        return output
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        output, (rows, width) = gate.new_empty(gate.shape), gate.shape
+        kernels.swiglu[(rows, -(-width // _COLUMNS))](
+            gate, up, output, gate.stride(0), up.stride(0), WIDTH=width, BLOCK=_COLUMNS
+        )
+        return output
 
 
 class TritonAttention:
@@ -57,9 +79,10 @@ class TritonAttention:
             SPLITS=splits,
             PAGE=PAGE_SIZE,
             num_stages=2,
+            num_warps=_WARPS,
             **self._dims,
         )
         kernels.merge[(len(queries) * heads,)](
-            mixed, weights, rows.offsets[-1:], output, HEADS=heads, SPLITS=splits, **self._dims
+            mixed, weights, rows.offsets[-1:], output, HEADS=heads, SPLITS=splits, num_warps=1, **self._dims
         )
         return output
