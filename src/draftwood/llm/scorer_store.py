@@ -7,17 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 
 from draftwood.core.drafting import Drafter
-from draftwood.core.errors import DraftwoodError, brief
+from draftwood.core.errors import DraftwoodError
 from draftwood.core.files import cache_folder, write_atomically
+from draftwood.llm.tensor_files import open_tensors, pack_tensors
 from draftwood.methods.scorer import Scorer, scorer_shapes
 from draftwood.models.hub import SCORER_FILE
 from draftwood.models.language_model import LanguageModel
-
-FORMAT_VERSION = "1"
 
 
 def scorer_file(location: str | Path) -> Path:
@@ -32,7 +29,7 @@ def default_scorer_file(target: LanguageModel, drafter: Drafter) -> Path:
 
 
 def save_scorer(path: Path, tensors: Mapping[str, torch.Tensor], about: Mapping[str, object]) -> None:
-    write_atomically(path, save(dict(tensors), {"version": FORMAT_VERSION, "about": json.dumps(about)}))
+    write_atomically(path, pack_tensors(tensors, about))
 
 
 def load_scorer(given: str | None, target: LanguageModel, drafter: Drafter, drafter_folder: Path | None) -> Scorer:
@@ -43,15 +40,9 @@ def load_scorer(given: str | None, target: LanguageModel, drafter: Drafter, draf
     if path is None:
         where = f"at {given}" if given else "for this model and drafter"
         raise DraftwoodError(f"taps needs a scorer, and there is none {where}. Make one with `{command}`.")
-    try:
-        with safe_open(path, "pt") as file:
-            if (version := (file.metadata() or {}).get("version")) != FORMAT_VERSION:
-                raise ValueError(f"its version is {version} and this Draftwood reads {FORMAT_VERSION}")
-            tensors = {name: file.get_tensor(name).float() for name in file.keys()}  # noqa: SIM118 - not a mapping
-        if {name: each.shape for name, each in tensors.items()} != scorer_shapes(
-            target.config.hidden_size, drafter.hidden_size
-        ):
+    shapes = scorer_shapes(target.config.hidden_size, drafter.hidden_size)
+    with open_tensors(path, f"Make one with `{command}`.", called=f"the scorer {path}") as (file, _):
+        tensors = {name: file.get_tensor(name).float() for name in file.keys()}  # noqa: SIM118 - not a mapping
+        if {name: each.shape for name, each in tensors.items()} != shapes:
             raise ValueError("it was made for another model or drafter")
-    except (SafetensorError, OSError, ValueError) as error:
-        raise DraftwoodError(f"Cannot use the scorer {path}: {brief(error)}. Make one with `{command}`.") from error
     return Scorer(tensors, target.backend, target.embedding)

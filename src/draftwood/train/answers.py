@@ -9,7 +9,8 @@ from pathlib import Path
 from torch import Tensor
 
 from draftwood.llm.source import Source
-from draftwood.train.storage import open_tensors, save_tensors
+from draftwood.llm.tensor_files import open_tensors
+from draftwood.train.storage import save_tensors
 
 LIKELY_TOKENS = 16
 _REMEDY = "Delete it, and the prompt is answered again."

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.files import PARTIAL
+from draftwood.llm.tensor_files import FORMAT_VERSION, open_tensors
 from draftwood.models.hub import read_json
-from draftwood.train.storage import FORMAT_VERSION, open_tensors, save_tensors, write_file
+from draftwood.train.storage import save_tensors, write_file
 
 STATE_FILE, RECORD_FILE, LOG_FILE, CARD_FILE = "state.safetensors", "training.json", "loss.csv", "README.md"
 _LOCK_FILE = ".lock"
