@@ -57,13 +57,12 @@ class Job:
 class Run:
     def __init__(self, job: Job, world: World, show: Show) -> None:
         self._job, self._world, self._show, self._folder = job, world, show, RunFolder(job.out)
-        source = self._source = job.source
+        source = job.source
         settings = self._settings = job.settings.sized_for(source.config)
         if settings.draft_vocab_size > source.config.vocab_size:
             raise DraftwoodError(f"--draft-vocab-size can be at most the model's {source.config.vocab_size}.")
         if settings.batch < world.size:
             raise DraftwoodError(f"A batch of {settings.batch} cannot occupy {world.size} processes. Raise --batch.")
-        self._items = job.items
         taps = choose_taps(source.config)
         self._store = AnswerStore(job.cache, source, taps, settings.max_tokens, settings.temperature)
         data = digest([(item.tokens, item.category) for item in job.items])
@@ -71,11 +70,11 @@ class Run:
 
     def complete(self, draw_curve: Callable[[list[list[Any]]], None]) -> dict[str, Any] | None:
         """The leader gets the report."""
-        world, folder = self._world, self._folder
+        job, world, folder = self._job, self._world, self._folder
         with folder.claimed() if world.leads else nullcontext():
             report, record = world.gather((folder.finished(), folder.record()) if world.leads else (None, None))[0]
             if report:
-                self._require_same(report["identity"] | report["budget"], asdict(self._job.budget))
+                self._require_same(report["identity"] | report["budget"], asdict(job.budget))
                 log.info("%s is already trained.", folder.path)
                 return report if world.leads else None
             if record:
@@ -84,7 +83,7 @@ class Run:
             record, receipts = self._answers(record)
             gc.collect()  # or the target would keep its memory
             learned, held_out = self._split(record.answers)
-            trainer = Trainer(self._source, self._settings, Corpus(self._store, learned, self._settings.seed), world)
+            trainer = Trainer(job.source, self._settings, Corpus(self._store, learned, self._settings.seed), world)
             if record.step and world.leads:
                 folder.restore(trainer.state)
             world.follow(trainer.state.values())
@@ -97,11 +96,11 @@ class Run:
             del trainer  # the target needs its memory
             self._show("Measuring", 0, f"{len(held_out)} held-out prompts")
             report["held_out"] = tokens_per_round(self._load(folder.path), self._store, held_out)
-            folder.finish(report, model_card(report, on_hub=not self._source.files.local))
+            folder.finish(report, model_card(report, on_hub=not job.source.files.local))
             return report
 
     def _load(self, drafter: Path | str = "auto") -> Loaded:
-        return Loaded(self._source, [], drafter, str(self._world.device))
+        return Loaded(self._job.source, [], drafter, str(self._world.device))
 
     def _require_same(self, stored: Mapping[str, Any], extra: Mapping[str, Any]) -> None:
         for name, value in (self._identity | dict(extra)).items():
@@ -114,7 +113,7 @@ class Run:
     def _answers(self, record: Record | None) -> tuple[Record, dict[Item, Receipt]]:
         """Once training has begun, its answers are fixed, and any that were deleted are made again."""
         minutes, name = self._job.budget.minutes, str(self._job.out.resolve())
-        items = [self._items[place] for place in record.answers] if record else self._items
+        items = [self._job.items[place] for place in record.answers] if record else self._job.items
         seconds = 60 * minutes * _ANSWERING_SHARE if minutes and not record else math.inf
         found = gather_answers(self._store, items, seconds, name, self._load, self._world, self._show)
         receipts = {item: receipt for item, receipt in zip(items, found, strict=True) if receipt}
@@ -130,8 +129,8 @@ class Run:
 
     def _split(self, places: Sequence[int]) -> tuple[list[Item], list[Item]]:
         """What is learned from, and what is held out."""
-        held_out = places[::_HELD_OUT_EVERY][:_MOST_HELD_OUT]
-        return [self._items[place] for place in places if place not in held_out], [self._items[p] for p in held_out]
+        items, held_out = self._job.items, places[::_HELD_OUT_EVERY][:_MOST_HELD_OUT]
+        return [items[place] for place in places if place not in held_out], [items[place] for place in held_out]
 
     def _train(self, trainer: Trainer, record: Record, held_out: Sequence[Item], tokens: int) -> None:
         job, settings, world = self._job, self._settings, self._world
