@@ -26,7 +26,8 @@ from draftwood.train.corpus import Corpus
 from draftwood.train.folder import RunFolder
 from draftwood.train.mix import Item, mixed
 from draftwood.train.objective import Lessons
-from draftwood.train.settings import Settings, choose_taps
+from draftwood.train.settings import Settings
+from draftwood.train.student import choose_taps
 from draftwood.train.trainer import Trainer
 from draftwood.train.world import World
 

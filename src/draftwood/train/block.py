@@ -12,9 +12,9 @@ from draftwood.models.block import BlockNetwork, block_shapes
 from draftwood.models.corrections import GruCorrection, correction_shapes
 from draftwood.models.draft_config import parse_block
 from draftwood.train.objective import Lesson
-from draftwood.train.settings import Settings, choose_taps
+from draftwood.train.settings import Settings
 from draftwood.train.start import CORRECTION_TABLE, TargetTables, rms
-from draftwood.train.student import Student, Tensors, falling, layer_config
+from draftwood.train.student import Student, Tensors, choose_taps, falling, layer_config
 from draftwood.train.tensor_ops import SequenceOps, TensorLoader
 
 # Where the head is the embedding, a stream that the input dominates predicts that input, and with certainty.

@@ -8,9 +8,9 @@ from draftwood.llm.source import Source
 from draftwood.models.draft_config import parse_flat_eagle3
 from draftwood.models.eagle3 import Eagle3Network, eagle3_shapes
 from draftwood.train.objective import Lesson
-from draftwood.train.settings import Settings, choose_taps
+from draftwood.train.settings import Settings
 from draftwood.train.start import TargetTables
-from draftwood.train.student import Student, Tensors, falling, layer_config
+from draftwood.train.student import Student, Tensors, choose_taps, falling, layer_config
 from draftwood.train.tensor_ops import SequenceOps, TensorLoader
 
 _HEAD = "lm_head.weight"  # rows of the target's, which stay as they are

@@ -24,7 +24,8 @@ from draftwood.train.folder import Record, RunFolder
 from draftwood.train.gathering import Show, gather_answers
 from draftwood.train.held_out import tokens_per_round
 from draftwood.train.mix import Item
-from draftwood.train.settings import Budget, Settings, choose_taps
+from draftwood.train.settings import Budget, Settings
+from draftwood.train.student import choose_taps
 from draftwood.train.trainer import Trainer
 from draftwood.train.world import World
 

@@ -8,7 +8,6 @@ from draftwood.core.errors import DraftwoodError
 if TYPE_CHECKING:
     from draftwood.models.config import ModelConfig
 
-_TAPS = 3
 _WEIGHTS_PER_LAYER = 0.7e9  # of the target, for each layer of a block drafter
 _MOST_LAYERS = 5
 _KINDS_WITH = {
@@ -72,15 +71,3 @@ class Settings:
 
 def _whole_vectors(size: float) -> int:
     return max(1, round(size / 32)) * 32
-
-
-def choose_taps(target: "ModelConfig") -> tuple[int, ...]:
-    """Low, middle and high, the same for every kind, so that all share their answers.
-
-    Never the last layer's output if there is another, since transformers returns that one normalised.
-    """
-    from draftwood.models.draft_config import spread_taps
-
-    if target.layers >= 2 * _TAPS:
-        return tuple(spread_taps(_TAPS, target.layers))
-    return tuple(max(1, round((target.layers - 1) * (index + 1) / _TAPS)) for index in range(_TAPS))

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from draftwood.llm.source import Source
+from draftwood.models.config import ModelConfig
+from draftwood.models.draft_config import spread_taps
 from draftwood.models.weights import Shapes
 from draftwood.train.objective import Lesson
 from draftwood.train.settings import Settings
 from draftwood.train.start import TargetTables
 
 Tensors = Mapping[str, Tensor]
+_TAPS = 3
 _POSITION_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
 
 
@@ -32,6 +35,16 @@ class Student(ABC):
     def fixed_tensors(self) -> dict[str, Tensor]:
         """Those that its checkpoint holds beside the trained ones."""
         return {}
+
+
+def choose_taps(target: ModelConfig) -> tuple[int, ...]:
+    """Low, middle and high, the same for every kind, so that all share their answers.
+
+    Never the last layer's output if there is another, since transformers returns that one normalised.
+    """
+    if target.layers >= 2 * _TAPS:
+        return tuple(spread_taps(_TAPS, target.layers))
+    return tuple(max(1, round((target.layers - 1) * (index + 1) / _TAPS)) for index in range(_TAPS))
 
 
 def layer_config(source: Source, settings: Settings) -> dict[str, Any]:
