@@ -1,14 +1,13 @@
 """The configs of the public draft networks, recognised and translated once."""
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from draftwood.core.errors import DraftwoodError, brief, unknown
+from draftwood.core.errors import DraftwoodError, unknown
 from draftwood.core.params import checked_number
-from draftwood.models.config import MAX_SIZE, ModelConfig
+from draftwood.models.config import MAX_SIZE, ModelConfig, reading_config
 from draftwood.models.hub import Checkpoint
 from draftwood.models.weights import Weights
 from draftwood.models.wrapped.config import parse_model
@@ -68,7 +67,7 @@ def parse_drafter(
     if is_block_drafter(raw):
         return parse_block(raw, name, target)
     if "speculators_model_type" in raw:
-        with _reading(name):
+        with reading_config(name):
             if raw["speculators_model_type"] != "eagle3":
                 raise unknown("speculators_model_type", raw["speculators_model_type"], ["eagle3"])
             if not isinstance(raw.get("transformer_layer_config"), dict):
@@ -104,14 +103,6 @@ def _has_eagle3_tensors(checkpoint: Checkpoint) -> bool:
     return found
 
 
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except DraftwoodError as error:
-        raise DraftwoodError(f"Cannot use the config.json of {name}: {brief(error)}.") from error
-
-
 class _Settings:
     """Exporters differ on which keys are nested, so a nested section lies over the top level."""
 
@@ -121,7 +112,7 @@ class _Settings:
         self.values = {key: value for section in sections for key, value in section.items() if value is not None}
 
     def whole(self, key: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
-        with _reading(self.name):
+        with reading_config(self.name):
             return int(checked_number(key, self.values.get(key, default), int, least, most))
 
     def flag(self, key: str, default: bool = False) -> bool:
@@ -130,14 +121,14 @@ class _Settings:
     def choice(self, key: str, choices: Mapping[Any, str]) -> str:
         value = self.values.get(key)
         if not isinstance(value, str | None) or value not in choices:
-            with _reading(self.name):
+            with reading_config(self.name):
                 raise unknown(key, value, filter(None, choices))
         return choices[value]
 
     def taps(self, key: str, offset: int, default: list[int], target: ModelConfig) -> tuple[int, ...]:
         """`offset` is 1 where an id names the layer whose output is taken."""
         ids = self.values.get(key, [tap - offset for tap in default])
-        with _reading(self.name):
+        with reading_config(self.name):
             if not isinstance(ids, list) or not ids:
                 raise DraftwoodError(f"{key} must be a list of layers")
             taps = tuple(checked_number(f"Each of {key}", each, int, -MAX_SIZE, MAX_SIZE) + offset for each in ids)
