@@ -37,7 +37,7 @@ class Checkpoint:
         self.local = os.path.isdir(path)  # noqa: PTH112 - and this one for a name that is too long
         if not self.local and (os.path.exists(path) or self.name.startswith((".", "/", "~"))):  # noqa: PTH110
             raise DraftwoodError(f"{self.name!r} is not a folder. Give a model's folder or a hub id like 'org/name'.")
-        self.folder = path if self.local else self._fetch(_SMALL_FILES, "config.json")
+        self.folder = path if self.local else self._fetch_small_files()
         if not (self.folder / "config.json").is_file():
             raise DraftwoodError(f"{self.name} has no config.json. Give a model in the Hugging Face format.")
         self.config = read_json(self.folder / "config.json")
@@ -71,14 +71,14 @@ class Checkpoint:
                 listed = listed or paths
         return listed
 
-    def _fetch(self, patterns: list[str], needed: str) -> Path:
+    def _fetch_small_files(self) -> Path:
         try:
             cached = Path(
-                snapshot_download(self.name, allow_patterns=patterns, ignore_patterns="*/*", local_files_only=True)
+                snapshot_download(self.name, allow_patterns=_SMALL_FILES, ignore_patterns="*/*", local_files_only=True)
             )
         except (OSError, ValueError):
-            return self._download(patterns)
-        return cached if (cached / needed).is_file() else self._download(patterns)
+            return self._download(_SMALL_FILES)
+        return cached if (cached / "config.json").is_file() else self._download(_SMALL_FILES)
 
     def _download(self, patterns: list[str]) -> Path:
         try:
