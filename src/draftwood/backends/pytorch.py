@@ -4,7 +4,7 @@ import gc
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -124,14 +124,14 @@ class _View:
 
 class SpanOps(RowOps):
     def __init__(self, span: Span, cache: TorchCache) -> None:
-        self._span, self._cache = span.flat(), cache
-        self._device = cache.frequencies.device
-        self._positions = self._tensor(self._span.positions)
-        cache.reach((max(self._span.pages) + 1) * PAGE_SIZE - 1)
+        self._cache, self._device = cache, cache.frequencies.device
+        cache.reach((max(max(segment.pages) for segment in span.segments) + 1) * PAGE_SIZE - 1)
         views = list(map(View.of, span.segments))
-        self._views = [
-            self._view(slice(*rows), view) for rows, view in zip(pairwise(self._span.row_offsets), views, strict=True)
-        ]
+        counts, ends = [each.wanted for each in span.segments], list(accumulate(len(view.cells) for view in views))
+        self._tokens = np.concatenate([view.tokens for view in views])
+        self._wanted = [row for count, end in zip(counts, ends, strict=True) for row in range(end - count, end)]
+        self._positions = self._tensor(np.concatenate([view.positions[view.cells] for view in views]))
+        self._views = [self._view(slice(*rows), view) for rows, view in zip(pairwise([0, *ends]), views, strict=True)]
         self._slots = self._tensor(np.concatenate([view.slots[view.cells] for view in views]))
 
     def _tensor(self, values: Sequence[int] | Ints) -> Tensor:
@@ -145,10 +145,10 @@ class SpanOps(RowOps):
         return rotate(x, self._positions, self._cache.frequencies, self._cache.shape.rope_scale)
 
     def embed(self, table: Linear) -> Tensor:
-        return table.weight[self._tensor(self._span.tokens)]
+        return table.weight[self._tensor(self._tokens)]
 
     def select(self, x: Tensor) -> Tensor:
-        return x[self._tensor(self._span.wanted)]
+        return x[self._tensor(self._wanted)]
 
     def store(self, keys: Tensor, values: Tensor, layer: int) -> None:
         keys = self._rotated_heads(keys)
