@@ -1,6 +1,7 @@
 """Writing to the terminal. Results go to stdout, and everything else to stderr."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,6 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from draftwood.core.errors import DraftwoodError
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
 def printable(text: str) -> str:
@@ -26,7 +29,7 @@ def write_answer(pieces: Iterable[str]) -> None:
     try:
         for piece in pieces:
             if sys.stdout.isatty():
-                piece = "".join(character for character in piece if character >= " " or character in "\n\t")
+                piece = _CONTROLS.sub("", piece)
             print(piece, end="", flush=True)
     finally:
         print(flush=True)
