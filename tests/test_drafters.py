@@ -62,11 +62,12 @@ class SideBranches(Method):
 
 
 @pytest.mark.parametrize("drafter", [*KINDS, "similar", "lookup"])
-def test_after_side_branches_the_state_is_a_fresh_starts(plain, make, backend, every_drafter, drafter):
+def test_after_side_branches_the_state_is_a_fresh_starts(plain, make, backend, every_drafter, drafter, monkeypatch):
     prompts, params = (
         [TOKENS[:1], TOKENS[5:36], TOKENS[9:17], TOKENS[20:]],
         SamplingParams(max_tokens=30, ignore_eos=True),
     )
+    monkeypatch.setattr("draftwood.engine.loop.RECYCLED", 0)  # which is meant to outlast its round
     expected = [output.token_ids for output in plain.generate(prompts, params)]
     method = SideBranches(parse_method("dominotree:budget=10"), list(map(list.__add__, prompts, expected)))
     outputs = make(every_drafter[drafter], method).generate(prompts, params)

@@ -10,13 +10,12 @@ from draftwood.backends.static.pool import StaticCache
 from draftwood.core.buckets import power_of_two
 from draftwood.core.pages import PAGE_SIZE
 
-_LEAST_LANES, _MOST_LANES = 16, 64  # rows times heads in a program; a tensor core takes no fewer than the first
+_LEAST_LANES, _MOST_LANES = 16, 32  # rows times heads in a program; a tensor core takes no fewer than the first
 _MOST_TOGETHER = 8
 _PROGRAMS = 256  # enough to fill a large GPU
 _MOST_SPLITS = 16
 _TILE_BYTES = 16384  # of keys read at a time, which must fit in shared memory several times over
 _NO_WINDOW = 2**30
-_WARPS = 4
 _COLUMNS = 1024  # of a row, per program
 
 
@@ -79,7 +78,6 @@ class TritonAttention:
             SPLITS=splits,
             PAGE=PAGE_SIZE,
             num_stages=2,
-            num_warps=_WARPS,
             **self._dims,
         )
         kernels.merge[(len(queries) * heads,)](
