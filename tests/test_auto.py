@@ -144,3 +144,11 @@ def test_guesses_are_ranked_with_the_samplers_noise(settings):
         sampler.advance(text[-1])
     told, untold = (play("auto", Unigrams([]), CPU, [text], recipe)[0] for recipe in (sampler.recipe, None))
     assert told > 1.2 * untold
+
+
+@pytest.mark.parametrize(("batch", "guesses"), [(2, True), (8, False)])
+def test_a_batch_leaves_thin_gains_alone(batch, guesses):
+    known = [text * 5 for text in texts(batch, 20)]
+    costs = replace(CPU, verify=Curve([1, 5, 105], [0], [[1.0, 1.0, 19.0]]))
+    _, sizes = play("auto", Oracle(known, never), costs, known)
+    assert (sizes > 1).any() == guesses

@@ -20,6 +20,9 @@ _PROBE_SHARE = 0.01  # of time, spent on checking whether a paused drafter has b
 _SHORTEST_MATCH_ON_DEVICE = 4  # there, shorter ones are not worth the host's time
 _CHEAPEST_ROW = 0.1  # of a drafter's step, since each row also has its logits ranked
 _REST_ROUNDS = 8
+# In a batch, a plan must beat plain decoding by this much. A thinner gain is often none, since hurrying the easy
+# requests leaves the others in a smaller and less efficient batch.
+_BATCH_MARGIN = 1.2
 
 
 @dataclass
@@ -81,7 +84,7 @@ class Auto(Method):
         plain_rate = round.batch / float(round.verify_seconds(-round.other_rows))
         opening = np.array([4.0 * round.batch, 4.0 * round.batch / plain_rate])
         tokens, seconds = self._progress.setdefault(round.batch, opening)
-        return max(plain_rate, float(tokens / seconds))
+        return max(plain_rate * (_BATCH_MARGIN if round.batch > 1 else 1), float(tokens / seconds))
 
     def _find_copies(self, round: Round) -> dict[int, Copy]:
         shortest = _SHORTEST_MATCH_ON_DEVICE if on_device(round.drafter) else 1
