@@ -11,7 +11,7 @@ def accept(tree: Tree, emit: Callable[[int], int | None]) -> list[int]:
     `emit(node)` emits the target's own token at that node and returns it, or None if it ended the request.
     No draft probability is read, so a tree changes only how many tokens a round yields.
     """
-    children = {edge: node for node, edge in enumerate(zip(tree.parents.tolist(), tree.tokens.tolist(), strict=True))}
+    children = tree.nodes_by_edge()
     path = [0]
     while (child := children.get((path[-1], emit(path[-1])))) is not None:
         path.append(child)

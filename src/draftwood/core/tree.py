@@ -57,9 +57,13 @@ class Tree:
                 return f"it has a token id outside 0 to {vocab_size - 1}"
         return None
 
+    def nodes_by_edge(self) -> dict[tuple[int, int | None], int]:
+        """(parent, token) -> node. Of twins, the last."""
+        return {edge: node for node, edge in enumerate(zip(self.parents.tolist(), self.tokens.tolist(), strict=True))}
+
     def with_path(self, tokens: Sequence[int], scores: Floats) -> "Tree":
         """The tree with whatever it lacks of one more path. A new node's score also gives its log-probability."""
-        nodes = {edge: node for node, edge in enumerate(zip(self.parents.tolist(), self.tokens.tolist(), strict=True))}
+        nodes = self.nodes_by_edge()
         last = held = 0
         while held < len(tokens) and (last, tokens[held]) in nodes:
             last, held = nodes[last, tokens[held]], held + 1

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from draftwood.core.drafting import Drafter
+from draftwood.core.drafting import LOOKUP, Drafter
 from draftwood.core.errors import DraftwoodError, brief, warn
 from draftwood.core.plugins import SEPARATOR, load_plugin
 from draftwood.drafters.block import BlockDrafter
@@ -46,12 +46,12 @@ class DrafterChoice:
         self._ready: Drafter = LookupDrafter()
         self._stored: tuple[Checkpoint, BlockConfig | Eagle3Config | ModelConfig] | None = None
         if self._automatic:
-            choice = known_drafter(target.name) or "lookup"
+            choice = known_drafter(target.name) or LOOKUP
         if isinstance(choice, Drafter):
             self._ready = choice
         elif isinstance(choice, str) and SEPARATOR in choice:
             self._ready = _plugin(choice)
-        elif choice != "lookup":
+        elif choice != LOOKUP:
             try:
                 checkpoint = Checkpoint(choice)
                 config = parse_drafter(checkpoint, target.config, target.name)

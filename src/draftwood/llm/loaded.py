@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from draftwood.backends.base import cache_pages
 from draftwood.core.cost_files import PublishedCosts, read_costs
 from draftwood.core.costs import Costs
-from draftwood.core.drafting import Drafter, Method
+from draftwood.core.drafting import LOOKUP, Drafter, Method
 from draftwood.core.errors import DraftwoodError, PromptTooLong, unknown, warn
 from draftwood.core.pages import MAX_BATCH, PAGE_SIZE, pages_for
 from draftwood.core.params import SamplingParams, with_defaults
@@ -49,12 +49,12 @@ class Loaded:
         self._follow_clock = costs is None  # a table that the user gives is used as it is
         given = costs if costs is None or isinstance(costs, Costs) else read_costs(costs, source.name)
         wanted = drafter != "auto" or any(method.needs_drafter for method in methods)
-        choice = DrafterChoice(drafter if wanted else "lookup", source)
+        choice = DrafterChoice(drafter if wanted else LOOKUP, source)
         target = self.target = source.load(device, dtype, quantize is not None)
         backend = target.backend
         if target.plain_only and wanted:
             warn(f"{target.name} decodes plainly, with no speedup, because {target.plain_only}.")
-            choice, wanted = DrafterChoice("lookup", source), False
+            choice, wanted = DrafterChoice(LOOKUP, source), False
         self.drafter, self._drafter_folder = choice.load(target, dtype), choice.folder
         self._costs = given.for_drafter(self.drafter.block_depth) if isinstance(given, PublishedCosts) else given
         context = source.config.context

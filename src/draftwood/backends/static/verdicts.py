@@ -67,10 +67,9 @@ def _table(cases: Sequence[Case], rows: int, vocabulary: int, spare_slot: int) -
         tree, recipe, here = case.tree, case.recipe, slice(first, first + len(case.tree))
         root_cell = len(case.text) - 1
         table[here, 0], table[first + 1 : here.stop, 1] = tree.tokens, first + tree.parents[1:]
-        edges = list(zip(tree.parents.tolist(), tree.tokens.tolist(), strict=True))
-        if len(walked := {edge: node for node, edge in enumerate(edges)}) < len(edges):
+        if len(walked := set(tree.nodes_by_edge().values())) < len(tree):
             # Of twins, the host walks the last. Rounding could lead the other's subtree elsewhere.
-            table[[first + node for node, edge in enumerate(edges) if walked[edge] != node], 0] = -1
+            table[[first + node for node in range(len(tree)) if node not in walked], 0] = -1
         table[here, 2] = slots_of(case.pages, range(root_cell, root_cell + len(tree)))
         top_k = min(recipe.top_k or vocabulary, vocabulary)
         table[here, 3:_WHOLE_NUMBERS] = first, index, signed((recipe.key + len(case.text)) % 2**64), top_k
