@@ -150,7 +150,7 @@ class Check:
     def bare_seconds(self, loaded: Loaded, step, rows: int) -> float:
         """A round's target pass and the drafter's own passes. All else is overhead, Domino's correction included."""
         tree = Segment(range(pages_for(self.context + rows)), self.context, [3] * rows, rows, [-1] + [0] * (rows - 1))
-        seconds = self.seconds(lambda: loaded.target(Span([tree]), loaded.cache, step.round.drafter.taps))
+        seconds = self.seconds(lambda: loaded.target(Span([tree]), loaded.cache, step.round.drafter.feature_layers))
         drafter, levels = loaded.drafter, step.round.draft_rows
         for count in levels[:1] if drafter.block_depth else levels:
             size = drafter.block_depth or count

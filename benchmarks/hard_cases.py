@@ -12,10 +12,11 @@ import psutil
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from draftwood import LLM, SamplingParams
-from draftwood.bench.prompts import DEFAULT_PROMPTS, read_prompts
+from draftwood.bench import DEFAULT_PROMPTS
 from draftwood.bench.summary import summarize
 from draftwood.bench.trials import Benchmark, Case
 from draftwood.core.pages import pages_for
+from draftwood.llm.prompt_files import read_prompts
 from draftwood.methods import parse_method
 
 MODEL, DRAFTER = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -10,9 +10,10 @@ import numpy as np
 from scipy.special import log_softmax
 
 from draftwood import LLM, SamplingParams
-from draftwood.bench.prompts import DEFAULT_PROMPTS, read_prompts
+from draftwood.bench import DEFAULT_PROMPTS
 from draftwood.core.pages import pages_for
 from draftwood.core.span import Segment, Span
+from draftwood.llm.prompt_files import read_prompts
 
 
 def logprobs(llm, prompt, answer):

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from draftwood import SamplingParams
-from draftwood.bench.prompts import read_prompts
 from draftwood.bench.trials import Trial
 from draftwood.llm.loaded import Loaded
+from draftwood.llm.prompt_files import read_prompts
 from draftwood.llm.source import Source
 from draftwood.methods import parse_method
 

@@ -1,14 +1,22 @@
 """The public interface, and what it says to bad input."""
 
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import tiny
 import torch
+from guessers import Oracle, never
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from draftwood import LLM, DraftwoodError, DraftwoodWarning, SamplingParams
+from draftwood import LLM, Children, DraftwoodError, DraftwoodWarning, SamplingParams
+from draftwood.drafters.lookup import LookupDrafter
 from draftwood.llm import drafter_choice
 from draftwood.llm.detokenizer import Detokenizer
+from draftwood.llm.source import Source
 
 SHORT = SamplingParams(max_tokens=12)
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -181,3 +189,83 @@ def test_auto_falls_back_to_lookup(plain, make, target_copy, monkeypatch):
         (target_copy / lost).unlink()
         with pytest.warns(DraftwoodWarning, match=f"'lookup'.*no {lost}"):
             assert make("auto").generate("a", SHORT) == plain.generate("a", SHORT)
+
+
+def test_a_leading_space_survives_a_prompt_that_ends_in_byte_tokens():
+    def decode(tokens):
+        """As SentencePiece does: one bad byte spoils its whole run."""
+        run, text = bytes(token for token in tokens if token < 256), " word" * tokens.count(256)
+        valid = run.decode(errors="ignore").encode() == run
+        return ((run.decode() if valid else "\ufffd" * len(run)) + text).lstrip(" ")
+
+    detokenizer = Detokenizer(decode, list("😀\n".encode()), (), 0)
+    detokenizer.push(256)
+    assert detokenizer.take() == " word"
+
+
+def test_a_failing_request_does_not_fail_another_callers(plain, make):
+    class Picky(LookupDrafter):
+        def begin(self, requests, query):
+            if any(each.tokens[0] == 13 for each in requests):
+                raise RuntimeError("unlucky")
+            return super().begin(requests, query)
+
+    llm = make(Picky())
+    params = SamplingParams(max_tokens=12, logit_bias={40: 100})
+    stream = llm.stream([13, 1], params)
+    next(stream)
+    assert llm.generate([1, 2], SHORT) == plain.generate([1, 2], SHORT)
+    with pytest.raises(RuntimeError, match="unlucky"):
+        list(stream)
+
+
+def test_a_short_call_does_not_wait_for_another_threads_long_one(make):
+    rounds, started = [], threading.Event()
+
+    class Counting(LookupDrafter):
+        def begin(self, requests, query):
+            rounds.append(started.set())
+            time.sleep(0.001)  # lets the other thread run
+            return Children.empty(len(requests), 1, 1)
+
+    llm = make(Counting())
+    with ThreadPoolExecutor() as threads:
+        long = threads.submit(llm.generate, [1], SamplingParams(max_tokens=500, ignore_eos=True))
+        assert started.wait(60)
+        llm.generate([2], SamplingParams(max_tokens=1))
+        assert len(rounds) < 400
+    assert len(long.result()[0].token_ids) == 500
+
+
+@pytest.mark.parametrize("backend", ["auto", "pytorch", "static"])
+def test_a_guess_that_gives_no_numbers_spoils_nothing(make, tmp_path, backend, monkeypatch):
+    monkeypatch.setenv("DRAFTWOOD_BACKEND", backend)
+    model = tiny.write_model(tmp_path, tie_word_embeddings=False)
+    tensors = load_file(model / "model.safetensors")
+    tensors["model.embed_tokens.weight"][99] = torch.nan
+    save_file(tensors, model / "nan")
+    (model / "nan").replace(model / "model.safetensors")
+    prompts, options = [[1, 2, 3], [4, 5]], {"model": model, "dtype": "float32"}
+    expected = make("lookup", "plain", **options).generate(prompts, SHORT)
+    outputs = make(Oracle([], never, decoy=99), "chain:depth=3", **options).generate(prompts, SHORT)
+    assert [each.token_ids for each in outputs] == [each.token_ids for each in expected]
+
+
+def test_arguments_of_the_wrong_type_are_named(make):
+    with pytest.raises(DraftwoodError, match="costs must name a file"):
+        make("lookup", costs={"version": 1})
+    with pytest.raises(DraftwoodError, match="ignore_eos must be"):
+        SamplingParams(ignore_eos="false")
+
+
+@pytest.mark.parametrize("cached", [["config.json"], ["config.json", "generation_config.json", "model.safetensors"]])
+def test_a_partly_cached_model_is_completed(target, tmp_path, monkeypatch, cached):
+    def snapshot_download(name, allow_patterns, local_files_only=False, **_):
+        for path in target.iterdir():
+            if path.name in cached or (not local_files_only and any(map(path.match, allow_patterns))):
+                shutil.copy(path, tmp_path)
+        return tmp_path
+
+    monkeypatch.setattr("draftwood.models.hub.snapshot_download", snapshot_download)
+    assert Source("some/model").tokenizer.chat_template == tiny.TEMPLATE
+    assert (tmp_path / "generation_config.json").is_file()

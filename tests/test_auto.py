@@ -37,8 +37,7 @@ def play(method, drafter, costs, known, recipe=None):
     states, repeats = [drafter.open() for _ in known], [Repeats() for _ in known]
     while all(len(done) < len(text) - 20 for done, text in zip(tokens, known, strict=True)):
         views = zip(tokens, states, repeats, strict=True)
-        temperature = recipe.temperature if recipe else 0
-        round = Round(drafter, [DraftRequest(a, b, 16, temperature, recipe, c) for a, b, c in views], costs)
+        round = Round(drafter, [DraftRequest(a, b, 16, recipe, c) for a, b, c in views], costs)
         trees, emitted = method.build(round), []
         for done, text, tree in zip(tokens, known, trees, strict=True):
             path = accept(tree, lambda _, done=done, text=text: done.append(text[len(done)]) or done[-1])
@@ -96,6 +95,32 @@ def test_a_drafter_reads_a_long_prompt_only_if_the_answer_can_repay_it(left, dra
     drafter.backlog = lambda request: 2000
     parse_method("auto").build(Round(drafter, [DraftRequest(text[:9], None, left)], costs))
     assert (drafter.steps > 0) == drafts
+
+
+def test_checking_on_a_useless_drafter_does_not_read_every_long_prompt():
+    method, costs = parse_method("auto"), replace(CPU, expand=Curve([1, 2], [0], [[0.07, 0.08]]))
+    known, reads = texts(12, 128), 0
+    drafter = Oracle(known, never)
+    for text in known:
+        before = drafter.steps
+        drafter.backlog = lambda request, before=before: 1000 * (drafter.steps == before)
+        for length in range(1, len(text)):
+            method.build(Round(drafter, [DraftRequest(text[:length], None, 999)], costs))
+            method.review([[text[length]]])
+        reads += drafter.steps > before
+    assert 1 < reads <= 4  # each takes 10 passes' time, and the answers take 1,536 in all
+
+
+def test_a_paused_batch_checks_on_its_drafter_though_it_falls_ever_further_behind():
+    known, read = texts(2, 400), {}
+
+    def rank(request, position):
+        read[request.tokens[0]] = len(request.tokens)
+        return 0 if position > 100 else None
+
+    drafter, costs = Oracle(known, rank), replace(CPU, expand=Curve([1, 2], [0], [[0.07, 0.085]]))
+    drafter.backlog = lambda request: max(0, len(request.tokens) - read.get(request.tokens[0], 0) - 4)
+    assert (play("auto", drafter, costs, known)[1][-10:].sum(axis=1) > 3).all()
 
 
 def test_rows_go_to_the_confident_request():

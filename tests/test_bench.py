@@ -5,10 +5,10 @@ import tiny
 from command import call
 
 from draftwood import DraftwoodError
-from draftwood.bench.prompts import read_prompts
 from draftwood.bench.summary import summarize
 from draftwood.bench.trials import Trial
 from draftwood.engine.loop import Engine
+from draftwood.llm.prompt_files import read_prompts
 
 TEXTS = ["Café, please", 'Say "hi"']
 FILES = {
@@ -112,3 +112,23 @@ def test_speedup_is_a_ratio_of_totals():
     assert (ours.speedup, ours.tokens_per_round) == (2, 4)
     # Leaving out one trial gives 5 or 30 / 18, so the log's standard error is log(3) / 2. t is 12.706.
     assert ours.interval == pytest.approx((2 / 3**6.3531, 2 * 3**6.3531), rel=1e-3)
+
+
+def test_it_does_not_overwrite_its_prompts(bench, tmp_path):
+    status, _, err = bench("--out", tmp_path / "prompts.csv")
+    assert (status, "one of this command's inputs" in err) == (1, True)
+
+
+def test_a_batch_that_cannot_fit_is_refused_before_any_runs(bench, monkeypatch):
+    monkeypatch.setattr("draftwood.llm.loaded.cache_pages", lambda *_, **__: 8)
+    monkeypatch.delattr(Engine, "step")
+    assert "cannot hold a batch of 9" in bench("--method", "chain", "--batch", 1, "--batch", 9)[2]
+
+
+def test_lookup_does_not_remember_the_prompts_that_fill_the_last_batch(bench, tmp_path):
+    def last_trial(*prompts):
+        (tmp_path / "prompts.csv").write_text("\n".join(["prompt", *prompts]))
+        trial = json.loads(bench("--drafter", "lookup", "--method", "chain", "--batch", 2, "--json")[1])["trials"][-1]
+        return trial["tokens"], trial["rounds"]
+
+    assert last_trial("one", "two", "three") == last_trial("three", "one")

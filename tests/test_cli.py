@@ -3,13 +3,18 @@ import json
 import os
 import signal
 import socket
+import sys
+from importlib import metadata
+from itertools import count
 
 import pytest
 import tiny
 from command import call, start
 
-from draftwood import SamplingParams
+from draftwood import DraftwoodWarning, SamplingParams
+from draftwood.cli.terminal import write_answer
 from draftwood.core.cost_files import read_costs
+from draftwood.engine.loop import Engine
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -63,6 +68,7 @@ def test_profile_prints_plots_and_exports(target, similar, tmp_path, capsys):
         (["generate", "MODEL", "x", "--top-p", "2"], "top_p must be"),
         (["generate", "MODEL"], "PROMPT"),
         (["generate", "./no\nwhere", "x"], "not a folder"),
+        (["generate", "MODEL", "x", "--raw", "--no-thinking"], "Give only one"),
         (["genrate"], "No such command"),
         (["profile", "MODEL", "--plot", "chart.doc"], "chart format"),
         (["bench", "MODEL", "--out", "no/such/folder.json"], "Cannot write"),
@@ -112,3 +118,36 @@ def test_a_long_answer_ends_cleanly(target_copy, how):
         lines = process.stderr.read().splitlines()
     assert process.returncode == (130 if how == "interrupt" else 1)
     assert all(line.startswith(("Model: ", "Drafter: ")) for line in lines if line)
+
+
+@pytest.mark.parametrize(("terminal", "shown"), [(True, "a[2J\tb\nc\n"), (False, "a\x1b[2J\tb\x9b\n\rc\n")])
+def test_an_answer_cannot_steer_a_terminal(terminal, shown, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    write_answer(["a\x1b[2J\t", "b\x9b\n\rc"])
+    assert capsys.readouterr().out == shown
+
+
+def test_ctrl_c_ends_an_answer_and_not_the_chat(plain, target, capsys, monkeypatch):
+    typed, steps, step = io.StringIO("Hello\n/clear\nHello\n"), count(), Engine.step
+    typed.isatty = lambda: True
+
+    def interrupted_once(engine):
+        if next(steps) == 3:
+            raise KeyboardInterrupt
+        return step(engine)
+
+    expected = plain.chat(HELLO, SamplingParams(max_tokens=8))[0].text
+    monkeypatch.setattr("sys.stdin", typed)
+    monkeypatch.setattr(Engine, "step", interrupted_once)
+    status, out, err = call(capsys, "chat", target, "--method", "plain", "--max-tokens", 8)
+    assert (status, err.count("8 tokens")) == (0, 1)
+    assert out.endswith(f"\n{expected}\n")
+
+
+def test_filters_without_a_temperature_draw_a_warning(target, capsys):
+    with pytest.warns(DraftwoodWarning, match="unless you give --temperature"):
+        call(capsys, "generate", target, "x", "--method", "plain", "--max-tokens", 1, "--top-p", 0.9)
+
+
+def test_version(capsys):
+    assert call(capsys, "--version") == (0, f"{metadata.version('draftwood')}\n", "")

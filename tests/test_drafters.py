@@ -90,7 +90,7 @@ def test_after_side_branches_the_state_is_a_fresh_starts(plain, make, backend, e
 @pytest.mark.parametrize("layout", KINDS)
 @pytest.mark.parametrize("method", ["random", "dominotree"])
 def test_a_full_drafter_cache_only_stops_the_guessing(plain, make, networks, layout, method, monkeypatch):
-    monkeypatch.setattr("draftwood.drafters.scratch.cache_pages", lambda *_, **__: 3)
+    monkeypatch.setattr("draftwood.drafters.caching.cache_pages", lambda *_, **__: 3)
     prompts, params = [TOKENS[:20], TOKENS[:200], TOKENS[3:30]], SamplingParams(max_tokens=50, ignore_eos=True)
     llm = make(networks[layout], RandomTrees(0) if method == "random" else method)
     outputs = llm.generate(prompts, params)

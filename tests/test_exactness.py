@@ -80,7 +80,7 @@ def test_a_small_cache_preempts_and_changes_nothing(plain, make, similar, monkey
     prompts = [[index + 1] * 20 for index in range(12)]
     params = SamplingParams(max_tokens=120, temperature=1, seed=1, ignore_eos=True)
     monkeypatch.setattr("draftwood.llm.loaded.cache_pages", lambda *_, **__: 9)
-    monkeypatch.setattr("draftwood.drafters.scratch.cache_pages", lambda *_, **__: 6)
+    monkeypatch.setattr("draftwood.drafters.caching.cache_pages", lambda *_, **__: 6)
     llm = make(similar, RandomTrees(0))
     opened, open_state = [], llm._loaded.drafter.open
     monkeypatch.setattr(llm._loaded.drafter, "open", lambda: opened.append(1) or open_state())

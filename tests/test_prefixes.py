@@ -63,7 +63,7 @@ def test_the_drafter_too_reads_only_what_is_new(make, similar, monkeypatch):
 
 def test_a_drafter_that_cannot_fork_gets_whole_prompts(plain, make):
     class Tapping(LookupDrafter):
-        taps = (1,)
+        feature_layers = (1,)
 
     outputs = reusing(make(Tapping())).generate([TEXT[:50]] * 2, PARAMS)
     assert outputs == plain.generate([TEXT[:50]] * 2, PARAMS)
@@ -79,7 +79,7 @@ def test_choices_of_one_prompt_read_it_once(make):
 @pytest.mark.parametrize("drafter", ["domino", "eagle3", "similar"])
 def test_tight_caches_wait_preempt_and_leak_nothing(plain, make, every_drafter, drafter, seed, monkeypatch):
     monkeypatch.setattr("draftwood.llm.loaded.cache_pages", lambda *_, **__: 8)
-    monkeypatch.setattr("draftwood.drafters.scratch.cache_pages", lambda *_, **__: 4 + 3 * seed)
+    monkeypatch.setattr("draftwood.drafters.caching.cache_pages", lambda *_, **__: 4 + 3 * seed)
     draw, llm = random.Random(seed), reusing(make(every_drafter[drafter], RandomTrees(seed)), kept=3)
     prompts = [
         TEXT[: draw.choice([1, 20, 33, 70, 170])] + draw.choices(range(3), k=draw.randrange(9)) for _ in range(16)
@@ -131,3 +131,32 @@ def test_chat_reuses_the_conversation(target, capsys, monkeypatch):
     _, _, err = call(capsys, "chat", target, "--method", "chain", "--max-tokens", 5, "--device", "cpu")
     [reused] = re.findall(r"(\d+) of \d+ prompt tokens reused", err)
     assert int(reused) > len("A first question")
+
+
+def test_a_fork_that_fails_leaks_no_pages(make):
+    class Brittle(LookupDrafter):
+        def fork(self, state, tokens):
+            raise RuntimeError("no fork")
+
+    llm = reusing(make(Brittle()))
+    llm.generate(TEXT[:100], PARAMS)
+    pool = llm._loaded.cache.pool
+    used = pool.used
+    with pytest.raises(RuntimeError, match="no fork"):
+        llm.generate(TEXT[:90], PARAMS)
+    assert pool.used == used
+    assert pool.reclaim()
+    assert pool.used == 0
+
+
+def test_a_request_that_does_not_fit_is_not_forked_every_round(make, monkeypatch):
+    forks = []
+
+    class Counting(LookupDrafter):
+        def fork(self, state, tokens):
+            forks.append(len(tokens))
+
+    monkeypatch.setattr("draftwood.llm.loaded.cache_pages", lambda *_, **__: 8)
+    params = SamplingParams(max_tokens=40, temperature=1, seed=0, ignore_eos=True)
+    reusing(make(Counting())).generate([TEXT[:150], TEXT[:10] + TEXT[200:340]], params)
+    assert 0 < len(forks) <= 2

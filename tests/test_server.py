@@ -329,3 +329,13 @@ def test_sigterm_drains(tmp_path, model, library):
 def test_a_port_in_use_is_named(server, model, capsys):
     status, _, err = call(capsys, "serve", model, "--port", server.port)
     assert (status, "Choose another --host or --port" in err) == (1, True)
+
+
+def test_the_operators_defaults_yield_to_a_requests_own(plain, target, tmp_path):
+    defaults = ["--max-tokens", 7, "--temperature", 1, "--seed", 3, "--no-thinking"]
+    with serve(tmp_path, target, "--method", "plain", *defaults) as server:
+        own = {"max_tokens": 9, "temperature": 0, "extra_body": {"chat_template_kwargs": {"enable_thinking": True}}}
+        texts = [server.chat("Hello", **options).choices[0].message.content for options in ({}, own)]
+    hello = [{"role": "user", "content": "Hello"}]
+    [usual] = plain.chat(hello, SamplingParams(max_tokens=7, temperature=1, seed=3), {"enable_thinking": False})
+    assert texts == [usual.text, plain.chat(hello, SamplingParams(max_tokens=9))[0].text]

@@ -123,3 +123,10 @@ def test_a_wrong_scorer_is_named(make, similar, scorers, tmp_path):
     for path, message in wrong.items():
         with pytest.raises(DraftwoodError, match=message):
             make(similar, f"taps:scorer={path}")
+
+
+def test_training_does_not_overwrite_a_models_weights(target, target_copy, capsys):
+    weights = target_copy / "model.safetensors"
+    before = weights.read_bytes()
+    status, _, err = call(capsys, "train", "taps", target, "--out", weights)
+    assert (status, "It would be overwritten" in err, weights.read_bytes()) == (1, True, before)

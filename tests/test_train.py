@@ -20,6 +20,7 @@ from safetensors.torch import load_file
 from draftwood import LLM, SamplingParams
 from draftwood.core.drafting import DraftRequest, Level, Query
 from draftwood.llm.loaded import Loaded
+from draftwood.llm.prompt_files import Prompt
 from draftwood.llm.source import Source
 from draftwood.train.answers import Answer, AnswerStore
 from draftwood.train.corpus import Corpus
@@ -235,9 +236,11 @@ def test_changed_weights_get_new_answers(target_copy, tmp_path):
 
 
 def test_a_large_category_does_not_drown_the_others():
-    items = [Item((number, size), str(size)) for size in (6400, 400) for number in range(size)]
+    items = [
+        Prompt([{"content": f"{number} of {size}"}], str(size), "") for size in (6400, 400) for number in range(size)
+    ]
     order = mixed(items + items[:9], seed=3)
-    assert Counter(order) == Counter(items)
+    assert sorted(map(repr, order)) == sorted(map(repr, items))
     assert Counter(item.category for item in order[:500]) == {"6400": 400, "400": 100}
 
 
@@ -267,3 +270,12 @@ def test_mixed_precision_as_on_a_gpu_gives_nearly_the_same_loss(kind, arguments,
     torch.testing.assert_close(
         rounded, lesson.losses(trainer.student.logits(trainer.tensors, lesson)[-1]), atol=0, rtol=0.02
     )
+
+
+def test_a_run_knows_its_models_weights_and_its_home_folder(arguments, capsys, target_copy, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    words = arguments("dflash", "--out=~/v1.0", model=target_copy, steps=1)
+    assert call(capsys, *words)[0] == 0
+    assert "~/v1.0" in json.loads((tmp_path / "v1.0" / "training.json").read_text())["command"]
+    tiny.write_model(target_copy, noise=0.01)
+    assert "other weights" in call(capsys, *words)[2]

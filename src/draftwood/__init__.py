@@ -1,4 +1,7 @@
-"""Faster generation for Hugging Face language models, with the same output. Only these names are public."""
+"""Faster generation for Hugging Face language models, with the same output.
+
+Only these names are public, and of their members only those that the manual lists.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -9,18 +12,21 @@ from draftwood.core.params import SamplingParams
 from draftwood.core.tree import Tree
 
 if TYPE_CHECKING:
+    from draftwood.engine.request import Stats
     from draftwood.llm.api import LLM
     from draftwood.llm.generation import Output
     from draftwood.methods.growth import Growth
 
-__all__ = ["LLM", "DraftwoodError", "DraftwoodWarning", "Output", "SamplingParams", "Tree"]
+__all__ = ["LLM", "DraftwoodError", "DraftwoodWarning", "Output", "SamplingParams", "Stats", "Tree"]
 __all__ += ["Children", "DraftRequest", "Drafter", "Growth", "Level", "Method", "Query", "Round"]  # for plug-ins
 
 # Imported on first use: PyTorch takes seconds, and `draftwood --help` should not.
-_LAZY = {"LLM": "llm.api", "Output": "llm.generation", "Growth": "methods.growth"}
+_LAZY = {"LLM": "llm.api", "Output": "llm.generation", "Stats": "engine.request", "Growth": "methods.growth"}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("draftwood")
     if name not in _LAZY:
         raise AttributeError(f"module 'draftwood' has no attribute {name!r}")
     return getattr(import_module(f"draftwood.{_LAZY[name]}"), name)

@@ -74,6 +74,10 @@ class Benchmark:
         self._recorded: dict[int, Request] = {}
         self._features: dict[int, Floats] = {}  # of the batch at hand
 
+    def require_room(self, batch: int) -> None:
+        if not self._simulated and max(map(self._pages, self._batches(batch))) > self._loaded.cache.pool.capacity:
+            raise DraftwoodError(f"The key/value cache cannot hold a batch of {batch}. Lower --batch or --max-tokens.")
+
     def run(self, engines: Mapping[str, Engine], batch: int, advance: Callable[[int], None]) -> list[Trial]:
         """Every case under every method, `batch` at a time. `engines` includes the baseline."""
         if self._simulated:
@@ -82,10 +86,10 @@ class Benchmark:
                 for name, each in engines.items()
             }
         trials = []
-        for first in range(0, len(self._cases), batch):
-            # The last batch is filled from the start, so that every batch has the size it claims.
-            prompts = [index % len(self._cases) for index in range(first, first + batch)]
-            category = self._cases[first].category if batch == 1 else "mixed"
+        for turn, prompts in enumerate(self._batches(batch)):
+            if turn and 0 in prompts and not self._simulated:  # `lookup` would remember the repeated prompts' answers
+                engines = {name: self._loaded.engine(each.method, batch) for name, each in engines.items()}
+            category = self._cases[prompts[0]].category if batch == 1 else "mixed"
             self._features.clear()
             lanes = {
                 name: _Lane(
@@ -93,20 +97,30 @@ class Benchmark:
                 )
                 for name, engine in engines.items()
             }
-            self._race(list(lanes.values()), turn=first // batch)
+            self._race(list(lanes.values()), turn, self._pages(prompts))
             for lane in lanes.values():
                 pairs = zip(prompts, lane.requests, lanes[BASELINE].requests, strict=True)
                 lane.trial.differing = [index for index, ours, plain in pairs if ours.tokens != plain.tokens]
                 trials.append(lane.trial)
-            advance(min(batch, len(self._cases) - first))
+            advance(min(batch, len(self._cases) - turn * batch))
         return trials
+
+    def _batches(self, batch: int) -> list[list[int]]:
+        """The last one is filled from the start, so that every batch has the size it claims."""
+        count = len(self._cases)
+        return [[index % count for index in range(first, first + batch)] for first in range(0, count, batch)]
+
+    def _pages(self, prompts: Sequence[int]) -> int:
+        context = self._loaded.context
+        lengths = (len(self._cases[index].tokens) + (self._params.max_tokens or context) for index in prompts)
+        return sum(pages_for(min(length, context)) + 1 for length in lengths)
 
     def _request(self, index: int, engine: Engine) -> Request:
         if not self._simulated:
             return self._loaded.generation(self._cases[index].tokens, self._params).request
         if not self._recorded:
             self._record()
-        if engine.drafter.taps and index not in self._features:
+        if engine.drafter.feature_layers and index not in self._features:
             self._features[index] = engine.target.backend.to_host(engine.features(self._recorded[index].tokens[:-1]))
         live, features = self._recorded[index], self._features.get(index)
         return ReplayedRequest(live.tokens, live.stats.prompt_tokens, self._params, live.max_length, features)
@@ -119,13 +133,10 @@ class Benchmark:
         while engine.busy:
             engine.step().checked()
 
-    def _race(self, lanes: list[_Lane], turn: int) -> None:
+    def _race(self, lanes: list[_Lane], turn: int, pages: int) -> None:
         """Always step the lane that is furthest behind. Lanes that the cache cannot hold wait for a later wave."""
         lanes = lanes[turn % len(lanes) :] + lanes[: turn % len(lanes)]
-        pages = sum(pages_for(request.max_length) + 1 for request in lanes[0].requests)
         pool = self._loaded.cache.pool
-        if pages > pool.capacity and not self._simulated:
-            raise DraftwoodError("The key/value cache cannot hold a whole batch. Lower --batch or --max-tokens.")
         together = max(1, (pool.capacity - len(lanes[0].requests) * pages_for(_TREE_CELLS)) // pages)
         for start in range(0, len(lanes), together):
             wave = lanes[start : start + together]

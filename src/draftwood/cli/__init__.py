@@ -5,9 +5,11 @@ import logging
 import os
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
+import draftwood
 from draftwood.cli import bench, chat, explain, generate, profile, serve, train
 from draftwood.cli.terminal import say
 from draftwood.core.errors import DraftwoodError, DraftwoodWarning
@@ -22,6 +24,19 @@ app = typer.Typer(
 for command in (generate.generate, chat.chat, serve.serve, bench.bench, profile.profile, explain.explain):
     app.command()(command)
 app.add_typer(train.app, name="train")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(draftwood.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
@@ -51,8 +66,8 @@ def _run(arguments: list[str]) -> int:
     except OSError as error:
         say(f"error: {error}.")
     except Exception as error:
-        if type(error).__name__.endswith("MemoryError"):  # PyTorch's too, which is not imported here
-            say("error: Out of memory. Free some, or use a smaller model, tree or prompt.")
+        if type(error).__name__.endswith("MemoryError") or "DefaultCPUAllocator" in str(error):  # PyTorch's too
+            say("error: Out of memory. Free some, or use a smaller model, batch, tree or prompt.")
             return 1
         # Typer's usage errors have no public base class.
         if not hasattr(error, "format_message"):

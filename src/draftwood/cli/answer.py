@@ -1,5 +1,6 @@
 """Showing one answer."""
 
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 from draftwood.cli.terminal import say, write_answer
@@ -10,7 +11,8 @@ if TYPE_CHECKING:
 
 
 def stream_answer(runner: "Runner", generation: "Generation") -> "Output":
-    write_answer(runner.stream(generation))
+    with closing(runner.stream(generation)) as pieces:
+        write_answer(pieces)
     return generation.output()
 
 

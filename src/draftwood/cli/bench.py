@@ -8,12 +8,14 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Option
 
-from draftwood.bench.prompts import DEFAULT_PROMPTS, read_prompts
+from draftwood.bench import DEFAULT_PROMPTS
 from draftwood.cli import options
 from draftwood.cli.charts import draw_speedups, require_chart
-from draftwood.cli.terminal import print_table, printable, require_writable
+from draftwood.cli.terminal import print_table, printable
 from draftwood.core.errors import DraftwoodError
+from draftwood.core.files import require_writable
 from draftwood.core.params import SamplingParams
+from draftwood.llm.prompt_files import read_prompts
 
 if TYPE_CHECKING:
     from draftwood.bench.summary import Figures
@@ -48,7 +50,7 @@ def bench(
     if max_tokens == 1:
         raise DraftwoodError("The first token is not timed, so --max-tokens must be at least 2.")
     require_chart(plot)
-    require_writable(out)
+    require_writable(out, inputs=[prompts, costs])
     chosen = read_prompts(prompts or DEFAULT_PROMPTS)[:limit]
 
     from draftwood.bench.summary import FORMAT_VERSION, summarize
@@ -64,6 +66,8 @@ def bench(
     # Each batch size gets fresh methods, so that none profits from what it learned on the same prompts.
     engines = [{name: loaded.engine(parse_method(name), size) for name in names} for size in batches]
     benchmark, trials = Benchmark(loaded, cases, params, simulated=costs is not None), []
+    for size in batches:
+        benchmark.require_room(size)
     with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
         task = bar.add_task("Benchmarking", total=len(cases) * len(batches))
         for size, lanes in zip(batches, engines, strict=True):
@@ -85,14 +89,14 @@ def bench(
     results = {"summary": list(map(asdict, figures)), "trials": list(map(asdict, trials))}
     report = json.dumps({"version": FORMAT_VERSION, **settings, **results})
     title = f"{model} with {loaded.drafter.name}; {machine}"
+    if out:  # before printing, which a closed pipe would end
+        out.write_text(report)
+    if plot:
+        draw_speedups(figures, title, plot)
     if as_json:
         print(report)
     else:
         _print(figures, title, simulated=costs is not None)
-    if out:
-        out.write_text(report)
-    if plot:
-        draw_speedups(figures, title, plot)
     if wrong := next((trial for trial in trials if trial.differing), None):
         raise DraftwoodError(
             f"{wrong.method} differs from plain decoding on {chosen[wrong.differing[0]].where}. Outside the native "

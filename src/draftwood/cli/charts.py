@@ -5,9 +5,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from draftwood.cli.terminal import printable, require_writable
+from draftwood.cli.terminal import printable
 from draftwood.core.costs import Costs
 from draftwood.core.errors import DraftwoodError, unknown
+from draftwood.core.files import require_writable
 
 if TYPE_CHECKING:
     from draftwood.bench.summary import Figures

@@ -2,14 +2,16 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
+from typer import Context
+
 from draftwood.cli import options
 from draftwood.cli.answer import say_speed, stream_answer
 from draftwood.cli.terminal import say
 from draftwood.core.errors import DraftwoodError
-from draftwood.core.params import SamplingParams
 
 
 def chat(
+    context: Context,
     model: options.Model,
     drafter: options.Drafter = "auto",
     method: options.Method = "auto",
@@ -17,7 +19,10 @@ def chat(
     temperature: options.Temperature = None,
     top_k: options.TopK = None,
     top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
     seed: options.Seed = None,
+    stop: options.Stop = None,
     system: options.System = None,
     thinking: options.Thinking = None,
     device: options.Device = "auto",
@@ -25,8 +30,8 @@ def chat(
     quantize: options.Quantize = None,
     costs: options.Costs = None,
 ) -> None:
-    """Talk with a model. /clear forgets the conversation; /exit or Ctrl-D ends it."""
-    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    """Talk with a model. Ctrl-C stops an answer; /clear forgets the conversation; /exit or Ctrl-D ends it."""
+    params = options.sampling_params(context)
 
     from draftwood.llm.loaded import Loaded
     from draftwood.llm.runner import Runner
@@ -34,12 +39,13 @@ def chat(
     from draftwood.methods import parse_method
 
     chosen, source = parse_method(method), Source(model)
+    options.warn_of_idle_filters(params, source.defaults)
     history, template = options.opening_messages(system), options.template_options(thinking)
     source.prompt([*history, {"role": "user", "content": "Hello"}], False, template)  # fails early without a template
     loaded = Loaded(source, [chosen], drafter, device, dtype, quantize, costs)
     runner = Runner(loaded.engine(chosen))
     runner.engine.reuse_prefixes(kept=1)
-    say("/clear forgets the conversation; /exit or Ctrl-D ends it.")
+    say("Ctrl-C stops an answer; /clear forgets the conversation; /exit or Ctrl-D ends it.")
     for line in _lines():
         if line == "/exit":
             break
@@ -54,9 +60,12 @@ def chat(
                 raise
             say(f"error: {error} The conversation is kept; /clear forgets it.")
             continue
-        output = stream_answer(runner, generation)
-        history = [*messages, {"role": "assistant", "content": output.text}]
-        say_speed(output)
+        try:
+            say_speed(stream_answer(runner, generation))
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+        history = [*messages, {"role": "assistant", "content": generation.detokenizer.text}]
 
 
 def _lines() -> Iterator[str]:

@@ -1,21 +1,23 @@
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree
-from typer import Option
+from typer import Context, Option
 
 from draftwood.cli import options
 from draftwood.cli.answer import say_speed
-from draftwood.cli.terminal import printable, require_writable
-from draftwood.core.params import SamplingParams
+from draftwood.cli.terminal import printable
+from draftwood.core.files import require_writable
 
 if TYPE_CHECKING:
     from draftwood.explain.rounds import Node, RoundRecord
 
 
 def explain(
+    context: Context,
     model: options.Model,
     prompt: options.Prompt,
     html: Annotated[Path | None, Option(help="Also write the rounds to this file, as one page.")] = None,
@@ -23,7 +25,12 @@ def explain(
     method: options.Method = "auto",
     max_tokens: options.MaxTokens = 64,
     temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
     seed: options.Seed = None,
+    stop: options.Stop = None,
     raw: options.Raw = False,
     system: options.System = None,
     thinking: options.Thinking = None,
@@ -33,9 +40,9 @@ def explain(
     costs: options.Costs = None,
 ) -> None:
     """Answer one prompt, and show each round's tree with its scores and the accepted path."""
-    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    params = options.sampling_params(context)
     text = options.prompt_text(prompt)
-    require_writable(html)
+    require_writable(html, inputs=[costs])
 
     from draftwood.explain.page import render_page
     from draftwood.explain.rounds import record_rounds
@@ -44,24 +51,25 @@ def explain(
     from draftwood.methods import parse_method
 
     chosen, source = parse_method(method), Source(model)
+    options.warn_of_idle_filters(params, source.defaults)
     messages = [*options.opening_messages(system), {"role": "user", "content": text}]
     tokens = source.prompt(messages, raw, options.template_options(thinking))
     loaded = Loaded(source, [chosen], drafter, device, dtype, quantize, costs)
     engine, generation = loaded.engine(chosen), loaded.generation(tokens, params)
-    console, records = Console(highlight=False), []
-    for record in record_rounds(
+    records: Iterable[RoundRecord] = record_rounds(
         engine, generation, loaded.costs(), lambda token: source.tokenizer.decode([token], special=True)
-    ):
-        records.append(record)
-        _print(console, record)
-    output = generation.output()
-    say_speed(output)
-    if html:
+    )
+    if html:  # before printing, which a closed pipe would end
+        records, output = list(records), generation.output()
         facts = {"Model": model, "Drafter": engine.drafter.name, "Method": method}
         facts["Machine"] = loaded.target.backend.describe()
         facts["Prices"] = f"from {costs}" if costs else "measured on this machine"
         facts["Result"] = f"{output.stats.tokens} tokens, {output.stats.tokens_per_round:.2f} per round"
         html.write_text(render_page(records, text, facts), "utf-8", errors="replace")
+    console = Console(highlight=False)
+    for record in records:
+        _print(console, record)
+    say_speed(generation.output())
 
 
 def _print(console: Console, record: "RoundRecord") -> None:

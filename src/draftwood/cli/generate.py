@@ -1,12 +1,14 @@
 import json
 from dataclasses import asdict
 
+from typer import Context
+
 from draftwood.cli import options
 from draftwood.cli.answer import say_speed, stream_answer
-from draftwood.core.params import SamplingParams
 
 
 def generate(
+    context: Context,
     model: options.Model,
     prompt: options.Prompt,
     drafter: options.Drafter = "auto",
@@ -29,16 +31,7 @@ def generate(
     costs: options.Costs = None,
 ) -> None:
     """Answer one prompt."""
-    params = SamplingParams(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        seed=seed,
-        stop=stop,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-    )
+    params = options.sampling_params(context)
     messages = [*options.opening_messages(system), {"role": "user", "content": options.prompt_text(prompt)}]
 
     from draftwood.llm.loaded import Loaded
@@ -47,6 +40,7 @@ def generate(
     from draftwood.methods import parse_method
 
     chosen, source = parse_method(method), Source(model)
+    options.warn_of_idle_filters(params, source.defaults)
     tokens = source.prompt(messages, raw, options.template_options(thinking))
     loaded = Loaded(source, [chosen], drafter, device, dtype, quantize, costs)
     runner, generation = Runner(loaded.engine(chosen)), loaded.generation(tokens, params)

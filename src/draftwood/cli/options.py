@@ -1,12 +1,14 @@
 """Options that several commands share."""
 
 import sys
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
-from draftwood.core.errors import DraftwoodError
+from draftwood.core.errors import DraftwoodError, warn
+from draftwood.core.params import SamplingParams
 
 Model = Annotated[str, Argument(help="A hub id or a folder.", metavar="MODEL")]
 Prompt = Annotated[str, Argument(help="The prompt, or - to read it from stdin.", metavar="PROMPT")]
@@ -29,7 +31,9 @@ TopK = Annotated[int | None, Option(help="Sample among this many best tokens.")]
 TopP = Annotated[float | None, Option(help="Sample among the best tokens that hold this much probability.")]
 MinP = Annotated[float | None, Option(help="Leave out tokens below this share of the best one's probability.")]
 RepetitionPenalty = Annotated[float | None, Option(help="Above 1 discourages tokens that were seen before.")]
-Seed = Annotated[int | None, Option(help="The same seed gives the same text, with any drafter and method.")]
+Seed = Annotated[
+    int | None, Option(help="The same seed gives the same text, with any drafter and method, up to rounding on a GPU.")
+]
 Stop = Annotated[list[str] | None, Option(help="Stop before this text. May be repeated.")]
 
 Raw = Annotated[bool, Option("--raw", help="Apply no chat template.")]
@@ -39,6 +43,17 @@ Thinking = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON for machines.")]
 Plot = Annotated[Path | None, Option(help="Draw a chart in this .png, .svg or .pdf file.")]
+
+
+def sampling_params(context: Context) -> SamplingParams:
+    """From those of the command's options that are named after its fields."""
+    names = {each.name for each in fields(SamplingParams)}
+    return SamplingParams(**{name: value for name, value in context.params.items() if name in names})
+
+
+def warn_of_idle_filters(params: SamplingParams, defaults: SamplingParams) -> None:
+    if params.temperature is None and not defaults.temperature and (params.top_k or params.top_p or params.min_p):
+        warn("This model is greedy unless you give --temperature, so --top-k, --top-p and --min-p do nothing.")
 
 
 def template_options(thinking: bool | None) -> dict[str, Any]:

@@ -3,7 +3,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from draftwood.cli import options
 from draftwood.core.errors import DraftwoodError
@@ -13,6 +13,7 @@ _EXTRAS = {"serve": ("fastapi", "uvicorn", "prometheus_client", "llguidance"), "
 
 
 def serve(
+    context: Context,
     model: options.Model,
     host: Annotated[str, Option(help="The default takes connections from this machine only.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
@@ -20,6 +21,10 @@ def serve(
     name: Annotated[str | None, Option(help="What clients call the model. Default: MODEL.")] = None,
     drafter: options.Drafter = "auto",
     method: options.Method = "auto",
+    max_tokens: Annotated[int | None, Option(help="For requests that give none.")] = None,
+    temperature: Annotated[float | None, Option(help="For requests that give none.")] = None,
+    seed: Annotated[int | None, Option(help="For requests that give none.")] = None,
+    thinking: options.Thinking = None,
     max_batch: Annotated[int, Option(min=1, max=256, help="Choices that decode at once.")] = MAX_BATCH,
     max_queue: Annotated[int, Option(min=0, help="Choices that may wait. More get a 503.")] = 1024,
     kv_tokens: Annotated[
@@ -40,17 +45,30 @@ def serve(
     replicated = bool(replicas or ray_address)
     for extra in ("serve", "ray")[: 1 + replicated]:
         if missing := [module for module in _EXTRAS[extra] if find_spec(module) is None]:
-            raise DraftwoodError(f"This needs {missing[0]}. In Draftwood's folder, run `pip install '.[{extra}]'`.")
+            raise DraftwoodError(f"This needs {missing[0]}. Install the extra: `pip install '.[{extra}]'` in a clone.")
 
     from draftwood.llm.source import Source
     from draftwood.methods import parse_method
+    from draftwood.server.orders import Defaults
     from draftwood.server.replicas import ReplicatedService
     from draftwood.server.run import run_server
     from draftwood.server.service import LocalService, Service, Settings
 
-    name = name or model
+    name, defaults = name or model, Defaults(options.sampling_params(context), options.template_options(thinking))
     settings = Settings(
-        model, name, drafter, method, device, dtype, quantize, costs, max_batch, max_queue, kv_tokens, prefixes
+        model,
+        name,
+        drafter,
+        method,
+        device,
+        dtype,
+        quantize,
+        costs,
+        max_batch,
+        max_queue,
+        kv_tokens,
+        prefixes,
+        defaults,
     )
     start: Callable[[], Service] = partial(LocalService, settings)
     if replicated:

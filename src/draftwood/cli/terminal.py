@@ -1,17 +1,13 @@
 """Writing to the terminal. Results go to stdout, and everything else to stderr."""
 
-import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-
-from draftwood.core.errors import DraftwoodError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
@@ -46,11 +42,3 @@ def print_table(
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 200).print(table)
-
-
-def require_writable(path: Path | None) -> None:
-    """Checked before long work, so that its result is not lost."""
-    if path is not None and (
-        path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
-    ):
-        raise DraftwoodError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")

@@ -1,6 +1,5 @@
 import logging
 from dataclasses import fields
-from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,16 +8,14 @@ from rich.console import Console
 from rich.progress import Progress, TextColumn
 from typer import Context, Option
 
-from draftwood.bench.prompts import read_prompts
 from draftwood.cli import options
 from draftwood.cli.charts import draw_losses
 from draftwood.cli.terminal import print_table, say
-from draftwood.core.files import cache_folder
+from draftwood.core.files import cache_folder, expanded
 from draftwood.core.params import checked_number
-from draftwood.train.mix import Item, mixed
+from draftwood.llm.prompt_files import read_prompts
 from draftwood.train.settings import Budget, Settings
 
-_TEMPLATE_DATE = datetime(2026, 1, 15)
 _CURVE_FILE = "loss.png"
 _NOT_IN_CARD = ("model", "credit", "cache", "save_seconds")
 
@@ -61,24 +58,22 @@ def train_drafter(
     checked_number("--save-seconds", save_seconds, float, 0, 10**6)
     given = {each.name: context.params.get(each.name) for each in fields(Settings)} | {"kind": context.info_name}
     settings = Settings(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
-    prompts = read_prompts(data)
+    prompts, out = read_prompts(data), expanded(out)
 
     from draftwood.llm.source import Source
     from draftwood.train.held_out import METHODS
+    from draftwood.train.mix import encoded, mixed
     from draftwood.train.run import Job, Run
     from draftwood.train.world import join_world
 
     source = Source(model)
-    # Some templates write the date, which would make tomorrow's prompts different ones.
-    template = options.template_options(thinking) | {"strftime_now": _TEMPLATE_DATE.strftime}
-    items = [Item(tuple(each.encode(source, raw, template)), each.category) for each in prompts]
     job = Job(
         source,
-        mixed(items, seed)[:limit],
+        encoded(mixed(prompts, seed)[:limit], source, raw, options.template_options(thinking)),
         settings,
         Budget(minutes, steps),
         out,
-        cache or cache_folder() / "answers",
+        expanded(cache) if cache else cache_folder() / "answers",
         save_seconds,
         data.name,
         credit,
@@ -115,8 +110,10 @@ def _given_options(context: Context) -> list[str]:
             continue
         if isinstance(value, bool):
             words += (option.opts if value else option.secondary_opts)[:1]
+        elif isinstance(value, float):
+            words += [option.opts[0], str(value).removesuffix(".0")]
         else:
-            words += [option.opts[0], Path(value).name if option.name == "data" else str(value).removesuffix(".0")]
+            words += [option.opts[0], Path(value).name if option.name == "data" else str(value)]
     return words
 
 

@@ -6,12 +6,12 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Option
 
-from draftwood.bench.prompts import read_prompts
 from draftwood.cli import options
-from draftwood.cli.terminal import require_writable, say
+from draftwood.cli.terminal import say
 from draftwood.core.errors import DraftwoodError
+from draftwood.core.files import require_writable
 from draftwood.core.params import checked_number
-from draftwood.train.mix import Item, mixed
+from draftwood.llm.prompt_files import read_prompts
 
 _PROMPTS = Path(__file__).parents[1] / "train" / "prompts.txt"
 _TRACING_SHARE = 0.85
@@ -29,7 +29,7 @@ def taps(
         int | None, Option(min=1, max=768, help="Verified per round. Default: 16 on a CPU, else 512.")
     ] = None,
     max_tokens: Annotated[int, Option(min=3, help="Of each answer.")] = 128,
-    temperature: Annotated[float, Option(help="Of the labels: the target's probabilities.")] = 1.0,
+    label_temperature: Annotated[float, Option(help="Of the labels, which are the target's probabilities.")] = 1.0,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="For the order of prompts and the fit.")] = 0,
     raw: options.Raw = False,
     thinking: options.Thinking = None,
@@ -39,22 +39,23 @@ def taps(
 ) -> None:
     """Fit the scorer that --method taps needs, for one model and drafter."""
     seconds = 60 * checked_number("--minutes", minutes, float, 0.001, 10**6)
-    checked_number("--temperature", temperature, float, 0, 100)
+    checked_number("--label-temperature", label_temperature, float, 0, 100)
     if out and out == Path(drafter) and not out.is_dir():  # the new folder would hide the hub's drafter from then on
         raise DraftwoodError(f"{drafter} is not a folder here. Give --out another name, or leave it out.")
     prompts = read_prompts(data or _PROMPTS)
 
     from draftwood.llm.loaded import Loaded
-    from draftwood.llm.scorer_store import default_scorer_file, save_scorer, scorer_file
+    from draftwood.llm.scorer_store import default_scorer_file, require_replaceable, save_scorer, scorer_file
     from draftwood.llm.source import Source
     from draftwood.methods.taps import Taps
+    from draftwood.train.mix import encoded, mixed
     from draftwood.train.taps import fit_scorer
     from draftwood.train.traces import collect_traces
 
+    if out:
+        require_replaceable(scorer_file(out))
     source = Source(model)
-    template = options.template_options(thinking)
-    items = mixed((Item(tuple(each.encode(source, raw, template)), each.category) for each in prompts), seed)
-    encoded = [item.tokens for item in items]
+    items = encoded(mixed(prompts, seed), source, raw, options.template_options(thinking))
     loaded = Loaded(source, [Taps()], drafter, device, dtype, quantize)
     target, backend = loaded.target, loaded.target.backend
     path = scorer_file(out) if out else default_scorer_file(target, loaded.drafter)
@@ -67,14 +68,14 @@ def taps(
         def tick() -> None:
             bar.update(task, completed=time.monotonic() - started, refresh=True)
 
-        traces = collect_traces(
-            loaded, encoded, nodes, max_tokens, temperature, started + _TRACING_SHARE * seconds, tick
-        )
+        texts, deadline = [item.tokens for item in items], started + _TRACING_SHARE * seconds
+        traces = collect_traces(loaded, texts, nodes, max_tokens, label_temperature, deadline, tick)
         bar.update(task, description="Fitting")
         fit = fit_scorer(
             traces, lambda ids: backend.to_host(backend.lookup(target.embedding, ids)), seed, started + seconds, tick
         )
-    about = {"model": target.name, "drafter": loaded.drafter.name, "rounds": len(traces), "temperature": temperature}
-    save_scorer(path, fit.tensors, about | {"held_out_loss": fit.loss, "drafter_loss": fit.drafter_loss})
+    about = {"model": target.name, "drafter": loaded.drafter.name, "rounds": len(traces)}
+    about |= {"temperature": label_temperature, "held_out_loss": fit.loss, "drafter_loss": fit.drafter_loss}
+    save_scorer(path, fit.tensors, about)
     say(f"{len(traces)} rounds. Held-out loss {fit.loss:.3f}; the drafter alone gets {fit.drafter_loss:.3f}.")
     print(path)

@@ -35,6 +35,8 @@ class PublishedCosts:
 
 def read_costs(location: str | os.PathLike[str], model: str = "") -> Costs | PublishedCosts:
     """Of several models in a file, `FILE#NAME` picks one. The default is `model` if it is there, else the first."""
+    if not isinstance(location, str | os.PathLike):
+        raise DraftwoodError(f"costs must name a file, not be a {type(location).__name__}. Save the table as JSON.")
     path, name = os.fspath(location), ""
     if "#" in path and not Path(path).exists():
         path, _, name = path.rpartition("#")

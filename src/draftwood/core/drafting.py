@@ -7,7 +7,7 @@ Trees grow a level at a time on arrays shaped [requests, nodes], padded where re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -31,10 +31,13 @@ class DraftRequest:
     tokens: Sequence[int]  # the prompt and the output so far; the last one is the root
     state: Any  # from the drafter's `open`
     max_depth: int  # a deeper guess could never be emitted
-    temperature: float = 0.0
     # The engine's own, for the built-in methods and drafters.
     recipe: Recipe | None = None
     repeats: Repeats = field(default_factory=Repeats)
+
+    @property
+    def temperature(self) -> float:
+        return self.recipe.temperature if self.recipe else 0.0
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ class Children:
 
     tokens: Ints  # [requests, nodes, at most top_k]
     logprobs: Floats
+    _: KW_ONLY
     # Optional, for learned scorers. A node axis of length 1 stands for every node.
     entropy: Floats | None = None  # [requests, nodes], of the whole distribution
     hidden: Floats | None = None  # [requests, nodes, the drafter's hidden_size]: the row that proposed the children
@@ -90,7 +94,7 @@ class Drafter(ABC):
     """Proposes children. Drafting writes only scratch state, which the next `begin` discards."""
 
     name: str = "custom"
-    taps: tuple[int, ...] = ()  # target features for `observe`: j is the residual stream after j layers
+    feature_layers: tuple[int, ...] = ()  # for `observe`: j is the target's residual stream after j layers
     block_depth: int | None = None  # set if `begin` drafts a whole block of this depth, and nothing deeper
     hidden_size: int = 0  # set if it can give `Children.hidden`
     window: float = np.inf  # the most tokens that it attends to, and so is priced at
@@ -117,9 +121,9 @@ class Drafter(ABC):
     def fork(self, state: Any, tokens: Sequence[int]) -> Any:
         """The state of a new request that starts with `tokens`, the first of those that `state` has observed.
 
-        A drafter with taps that does not define this works, but its requests reuse no prefixes.
+        A drafter that reads features and does not define this works, but its requests reuse no prefixes.
         """
-        if self.taps:
+        if self.feature_layers:
             raise NotImplementedError
         forked = self.open()
         self.observe(forked, tokens, None)

@@ -58,13 +58,17 @@ class PagePool:
             pages.append(heapq.heappop(self._returned))
             self._holders[pages[-1]] = 1
 
+    def try_resize(self, pages: list[int], cells: int) -> bool:
+        if fits := self.room(pages, cells) == cells:
+            self.resize(pages, cells)
+        return fits
+
     def fork(self, pages: Sequence[int], cells: int) -> list[int]:
         """Pages with the same first `cells`. A last, partial one is copied, or left out if there is no room."""
         forked = list(pages[: cells // PAGE_SIZE])
         for page in forked:
             self._holders[page] += 1
         rest = range(len(forked) * PAGE_SIZE, cells)
-        if rest and self.room(forked, cells) == cells:
-            self.resize(forked, cells)
+        if rest and self.try_resize(forked, cells):
             self._copy_slots(slots_of(pages, rest), slots_of(forked, rest))
         return forked

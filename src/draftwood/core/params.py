@@ -65,6 +65,8 @@ class SamplingParams:
             for name, limits in _RANGES.items()
             if (value := getattr(self, name)) is not None
         }
+        if self.ignore_eos not in (True, False, None):
+            raise DraftwoodError(f"ignore_eos must be True or False, not {self.ignore_eos!r}.")
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise DraftwoodError("logit_bias must map token ids to numbers.")

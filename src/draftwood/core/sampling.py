@@ -101,10 +101,9 @@ class Sampler:
         constraint: Constraint | None = None,
     ):
         self._params, self._constraint = params, constraint
-        self.temperature = params.temperature if params.temperature and params.temperature >= GREEDY_BELOW else 0.0
         self.recipe = Recipe(
             key=noise_key(secrets.randbits(64) if params.seed is None else params.seed, choice),
-            temperature=self.temperature,
+            temperature=params.temperature if params.temperature and params.temperature >= GREEDY_BELOW else 0.0,
             top_k=max(0, params.top_k or 0),
             top_p=1.0 if params.top_p is None else params.top_p,
             min_p=params.min_p or 0.0,
@@ -120,7 +119,7 @@ class Sampler:
         if not np.isfinite(logits.max()):
             raise not_finite()
         scores = self._adjusted(logits)
-        return self._draw(scores) if self.temperature else int(scores.argmax())
+        return self._draw(scores) if self.recipe.temperature else int(scores.argmax())
 
     @property
     def follows_recipe(self) -> bool:
@@ -159,7 +158,7 @@ class Sampler:
         """Filters apply in transformers' order: temperature, top-k, top-p, min-p."""
         recipe = self.recipe
         tokens = np.flatnonzero(scores >= (_kth_largest(scores, recipe.top_k) if recipe.top_k else -np.inf))
-        logweights = (scores[tokens].astype(np.float64) - scores.max()) / self.temperature
+        logweights = (scores[tokens].astype(np.float64) - scores.max()) / recipe.temperature
         cut = np.log(recipe.min_p) if recipe.min_p else -np.inf
         if recipe.top_p < 1:
             cut = max(cut, _nucleus_cut(logweights, recipe.top_p))

@@ -11,8 +11,8 @@ from draftwood.core.beam import Beam, Grown
 from draftwood.core.buckets import power_of_two
 from draftwood.core.drafting import Children, DraftRequest, Level, Query
 from draftwood.core.span import Segment, Span
+from draftwood.drafters.caching import CachingDrafter, all_skipped, chosen, chunks, row_numbers, scatter, spread
 from draftwood.drafters.device_steps import MOST_LOGITS, BlockSteps
-from draftwood.drafters.scratch import CachingDrafter, all_skipped, chosen, chunks, row_numbers, scatter, spread
 from draftwood.models.block import BlockNetwork, block_shapes
 from draftwood.models.corrections import correction_shapes, load_correction
 from draftwood.models.draft_config import BlockConfig
@@ -55,10 +55,10 @@ class BlockDrafter(CachingDrafter):
 
         shape, context = config.backbone.cache, target.config.context
         super().__init__(checkpoint.name, backend, partial(backend.cache, shape), backend.page_bytes(shape), context)
-        self.taps, self.block_depth, self.hidden_size = config.taps, config.depth, config.backbone.hidden_size
+        self.feature_layers, self.block_depth, self.hidden_size = config.taps, config.depth, config.backbone.hidden_size
         self._config, self._vocab_size = config, config.backbone.vocab_size
         self._weight_bytes = backend.weight_bytes(config.backbone.stored, quantize)
-        self._read_context = backend.compile(network.read_context, [len(self.taps) * self.hidden_size])
+        self._read_context = backend.compile(network.read_context, [len(self.feature_layers) * self.hidden_size])
         self._guess = backend.compile(network.guess)
         if self._correction:
             self._step = backend.compile(self._correction.step, self._correction.input_widths)
@@ -147,9 +147,9 @@ class BlockDrafter(CachingDrafter):
         return Children(
             np.broadcast_to(base.tokens[:, here, : query.top_k], shape),
             np.broadcast_to(base.logprobs[:, here, : query.top_k], shape),
-            None if base.entropy is None else base.entropy[:, here],
-            hidden,
-            ~live,
+            entropy=None if base.entropy is None else base.entropy[:, here],
+            hidden=hidden,
+            skipped=~live,
         )
 
     def _among_candidates(self, base: Children, depth: int, code: Floats, query: Query) -> Children:

@@ -84,6 +84,7 @@ def _unpacked(packed: np.ndarray, shapes: Sequence[tuple[int, ...]], beam: Beam)
         tokens, logprobs, entropy, hidden, *nodes = fields[first : first + _FIELDS]
         if tokens.shape[1] < width:
             tokens, logprobs = (np.broadcast_to(each, (len(each), width, each.shape[2])) for each in (tokens, logprobs))
-        grown.append((Children(tokens, logprobs, entropy, hidden if hidden.size else None), Nodes(*nodes)))
+        children = Children(tokens, logprobs, entropy=entropy, hidden=hidden if hidden.size else None)
+        grown.append((children, Nodes(*nodes)))
         width = min(beam.width, nodes[0].shape[1])
     return grown

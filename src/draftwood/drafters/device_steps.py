@@ -87,11 +87,8 @@ class PassGrower:
         frontiers = beam.frontiers(min(query.top_k, self.width))
         if batch * max(frontiers) * self.width > MOST_LOGITS:
             return None
-        for state in (request.state for request in requests):
-            cells = state.cached + sum(frontiers[1:])
-            if pool.room(state.pages, cells) < cells:
-                return None
-            pool.resize(state.pages, cells)
+        if not all(pool.try_resize(each.state.pages, each.state.cached + sum(frontiers[1:])) for each in requests):
+            return None
         pages = power_of_two(max(len(each.state.pages) for each in requests), backend.attention.least_pages)
         table = np.zeros((len(requests), 2 + pages), np.int64)
         for row, request in zip(table, requests, strict=True):

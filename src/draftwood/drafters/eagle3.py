@@ -10,8 +10,8 @@ from draftwood.core.arrays import Activations, Bools
 from draftwood.core.beam import Beam, Grown
 from draftwood.core.drafting import Children, DraftRequest, Level, Query
 from draftwood.core.span import Segment, Span
+from draftwood.drafters.caching import CachingDrafter, all_skipped, chosen, chunks, level_segments, row_numbers, scatter
 from draftwood.drafters.device_steps import PassGrower
-from draftwood.drafters.scratch import CachingDrafter, all_skipped, chosen, chunks, level_segments, row_numbers, scatter
 from draftwood.models.draft_config import Eagle3Config
 from draftwood.models.eagle3 import Eagle3Network, eagle3_shapes, target_ids
 from draftwood.models.hub import Checkpoint
@@ -37,7 +37,7 @@ class Eagle3Drafter(CachingDrafter):
 
         shape, context = layer.cache, target.config.context
         super().__init__(checkpoint.name, backend, partial(backend.cache, shape), backend.page_bytes(shape), context)
-        self.taps, self.hidden_size = config.taps, layer.hidden_size
+        self.feature_layers, self.hidden_size = config.taps, layer.hidden_size
         self._identity = ["eagle3", config.draft_vocab_size, *layer.sizes, backend.weight_bytes(layer.stored, quantize)]
         self._fuse = backend.compile(network.fuse, [len(config.taps) * config.feature_size])
         self._guess = backend.compile(network.guess, [layer.hidden_size])

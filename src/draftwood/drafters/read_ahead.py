@@ -11,7 +11,7 @@ import numpy as np
 from draftwood.backends.base import Top
 from draftwood.core.arrays import Bools
 from draftwood.core.drafting import Children, DraftRequest
-from draftwood.drafters.scratch import scatter
+from draftwood.drafters.caching import scatter
 
 _LONGEST = 8
 

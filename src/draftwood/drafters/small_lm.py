@@ -12,9 +12,7 @@ from draftwood.core.beam import Beam, Grown
 from draftwood.core.drafting import Children, DraftRequest, Level, Query
 from draftwood.core.pages import PAGE_SIZE
 from draftwood.core.span import Segment, Span
-from draftwood.drafters.device_steps import PassGrower
-from draftwood.drafters.read_ahead import ReadAhead
-from draftwood.drafters.scratch import (
+from draftwood.drafters.caching import (
     CachedSequence,
     CachingDrafter,
     all_skipped,
@@ -23,6 +21,8 @@ from draftwood.drafters.scratch import (
     level_segments,
     scatter,
 )
+from draftwood.drafters.device_steps import PassGrower
+from draftwood.drafters.read_ahead import ReadAhead
 from draftwood.models.config import ModelConfig
 from draftwood.models.decoder import Decoder
 from draftwood.models.language_model import LanguageModel, PassOutput
@@ -90,10 +90,9 @@ class SmallLMDrafter(CachingDrafter):
             return self._children(self._pass(segments), placed, query)
         paths = list(map(tuple, level.paths[level.live].tolist()))
         start, unread = state.cached + len(state.parents), state.ahead.unread(paths)
-        if not paths or pool.room(state.pages, start + len(unread)) < start + len(unread):
+        if not paths or (unread and not pool.try_resize(state.pages, start + len(unread))):
             return all_skipped(level.live)
         if unread:
-            pool.resize(state.pages, start + len(unread))
             state.ahead.place(unread)
             segment = Segment(state.pages, start, [path[-1] for path in unread], len(unread), state.parents)
             state.ahead.store(unread, self._top(self._model(Span([segment]), self.cache), query))

@@ -3,7 +3,9 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import accumulate, count, islice
+
+import numpy as np
 
 from draftwood.backends.base import Cache
 from draftwood.core.acceptance import accept
@@ -15,8 +17,8 @@ from draftwood.core.live_costs import LiveCosts
 from draftwood.core.pages import MAX_BATCH, slots_of
 from draftwood.core.span import Segment, Span
 from draftwood.core.tree import Tree
+from draftwood.drafters.caching import CachingDrafter
 from draftwood.drafters.lookup import RECYCLED, LookupDrafter
-from draftwood.drafters.scratch import CachingDrafter
 from draftwood.engine.drafter_watch import DrafterWatch
 from draftwood.engine.prefixes import Prefixes
 from draftwood.engine.request import Request
@@ -61,7 +63,7 @@ class Engine:
         self.target, self.cache, self.drafter, self.method, self.costs = target, cache, drafter, method, costs
         self.scheduler = Scheduler(cache.pool, drafter, target.backend.prefill_rows, max_batch)
         self._live_costs = LiveCosts(costs) if costs and follow_clock else None
-        self.interrupted: list[Request] = []  # those in the last step that raised
+        self._interrupted: list[Request] = []  # those in the last step that raised
         self.keep_logits = False
         self._recycler = drafter if method.needs_drafter and isinstance(drafter, LookupDrafter) else None
         self._watch = DrafterWatch(drafter.name, target.name)
@@ -92,10 +94,18 @@ class Engine:
             plan = self.scheduler.plan(prefill_first)
             return self._run(Step(plan), started)
         except BaseException:
-            self.interrupted = plan.requests if plan else list(islice(self.scheduler.waiting, 1))
+            self._interrupted = plan.requests if plan else list(islice(self.scheduler.waiting, 1))
             # Half of a round may have been applied. Those who still want their requests get a clean prefill.
             self.scheduler.restart_all()
             raise
+
+    def isolate(self, error: Exception) -> list[Request]:
+        """The last step raised. Its requests try again one at a time, and only one that fails alone gets the error."""
+        if len(self._interrupted) == 1:
+            self._interrupted[0].fail(error)
+            self.scheduler.remove(self._interrupted[0], sound=False)
+        self.scheduler.isolate(self._interrupted)
+        return self._interrupted
 
     def draft(self, tokens: Sequence[int], max_depth: int) -> Tree:
         """The tree for the last of `tokens`, outside any request."""
@@ -109,17 +119,18 @@ class Engine:
 
     def features(self, tokens: Sequence[int]) -> Activations | None:
         """What the drafter taps of the target, for text outside any request."""
-        if not self.drafter.taps:
+        if not self.drafter.feature_layers:
             return None
         backend, pages = self.target.backend, list[int]()
         try:
-            self.cache.pool.resize(pages, len(tokens))
+            if not self.cache.pool.try_resize(pages, len(tokens)):
+                raise DraftwoodError("The key/value cache is full. Finish or close the other requests first.")
             chunks = [
                 Segment(pages, start, tokens[start : start + backend.prefill_rows])
                 for start in range(0, len(tokens), backend.prefill_rows)
             ]
             return backend.stack(
-                [self.target(Span([chunk]), self.cache, self.drafter.taps).features for chunk in chunks]
+                [self.target(Span([chunk]), self.cache, self.drafter.feature_layers).features for chunk in chunks]
             )
         finally:
             self.cache.pool.resize(pages, 0)
@@ -128,6 +139,8 @@ class Engine:
         self._build_trees(step)
         built = time.perf_counter()
         output, verdicts = self._verify(step)
+        if not verdicts.finite:
+            output, verdicts = self._verify_without_spoilt_trees(step, output, verdicts)
         verified = time.perf_counter()
         self._commit(step, output, verdicts)
         ended, drafting = time.perf_counter(), step.round.draft_clock if step.round else 0.0
@@ -173,9 +186,20 @@ class Engine:
             segments.append(Segment(request.pages, request.cached, request.tokens[request.cached : end], int(last)))
             if last:
                 trees.append((request, Tree.root_only(request.tokens[-1])))
-        output = self.target(Span(segments), self.cache, self.drafter.taps)
+        output = self.target(Span(segments), self.cache, self.drafter.feature_layers)
         best = RECYCLED if step.trees and self._recycler else 0
         return output, reach_verdicts(self.target.backend, self.cache, output.logits, trees, self.keep_logits, best)
+
+    def _verify_without_spoilt_trees(
+        self, step: Step, output: PassOutput, verdicts: Verdicts
+    ) -> tuple[PassOutput, Verdicts]:
+        """On PyTorch a mask does not hide a NaN, so a guess that overflows would fail a text that it is not in."""
+        trees, ends = step.trees, accumulate(map(len, step.trees))
+        step.trees = [
+            tree if np.isfinite(verdicts.rows[end - len(tree) : end, 0]).all() else tree.pruned(1, 0)
+            for tree, end in zip(trees, ends, strict=True)
+        ]
+        return (output, verdicts) if step.trees == trees else self._verify(step)
 
     def _commit(self, step: Step, output: PassOutput, verdicts: Verdicts) -> None:
         row = 0  # trees come first in the pass, and all of their rows have logits

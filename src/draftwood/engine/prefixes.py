@@ -80,14 +80,16 @@ class Prefixes:
         # It is out of the list meanwhile, so that the pools cannot reclaim it while it is being read.
         if kept := best in self._kept:
             self._kept.remove(best)
+        pages: list[int] = []
         try:
             pages = self._pool.fork(best.pages, length)
             length = min(length, len(pages) * PAGE_SIZE)
             request.pages, request.draft_state = pages, self._drafter.fork(best.draft_state, request.tokens[:length])
         except NotImplementedError:
-            self._pool.resize(pages, 0)
             return False
         finally:
+            if request.pages is not pages:
+                self._pool.resize(pages, 0)
             self._kept += [best] * kept
             self._count()
         request.cached = length

@@ -97,7 +97,7 @@ class _DrafterBench:
 
     def _advance(self, request: DraftRequest, count: int) -> DraftRequest:
         tokens = [*request.tokens, *self._tokens(count).tolist()]
-        width = len(self._drafter.taps) * self._target.config.hidden_size
+        width = len(self._drafter.feature_layers) * self._target.config.hidden_size
         features = self._target.backend.from_host(self._random.standard_normal((count, width))) if width else None
         self._drafter.observe(request.state, tokens[-count - 1 : -1], features)
         return replace(request, tokens=tokens)
@@ -150,7 +150,7 @@ def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, p
         return seconds
 
     with ExitStack() as exits:
-        verifier, drafting = _TargetBench(target, drafter.taps, long), _DrafterBench(drafter, target, exits)
+        verifier, drafting = _TargetBench(target, drafter.feature_layers, long), _DrafterBench(drafter, target, exits)
         verify_rows, fastest = [], np.inf
         for rows in ROW_BUCKETS[1:] if static else _VERIFY_ROWS:
             verify_rows.append(rows)

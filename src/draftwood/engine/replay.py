@@ -42,7 +42,7 @@ class ReplayEngine(Engine):
         known = [
             each.features.take(rows, axis=0, mode="clip")
             for each, rows in positions
-            if isinstance(each, ReplayedRequest) and each.features is not None and self.drafter.taps
+            if isinstance(each, ReplayedRequest) and each.features is not None and self.drafter.feature_layers
         ]
         features = self.target.backend.from_host(np.concatenate(known)) if known else None
         return PassOutput(None, features), Verdicts(unused_logits)

@@ -77,8 +77,7 @@ class Request:
         return self.max_length - len(self.tokens) - 1
 
     def for_drafting(self) -> DraftRequest:
-        recipe = self.sampler.recipe
-        return DraftRequest(self.tokens, self.draft_state, self.max_depth, recipe.temperature, recipe, self._repeats)
+        return DraftRequest(self.tokens, self.draft_state, self.max_depth, self.sampler.recipe, self._repeats)
 
     def emit(self, logits: Floats) -> int | None:
         """Choose and append the next token. Returns it, or None if it was the last."""

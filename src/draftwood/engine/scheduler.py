@@ -29,6 +29,7 @@ class Scheduler:
         self.prefixes: Prefixes | None = None
         self.preemptions, self._max_batch = 0, max_batch
         self._suspects: dict[Request, int] = {}  # each runs alone until it has this many tokens
+        self._refused: Request | None = None  # it cannot fit until another leaves, and trying means a fork
         self._pool, self._drafter, self._prefill_rows = pool, drafter, prefill_rows
 
     def plan(self, prefill_first: bool = False) -> Plan:
@@ -57,6 +58,7 @@ class Scheduler:
         """Its cache is kept for reuse if `sound`."""
         if request in self.running:
             self.running.remove(request)
+            self._refused = None
             if self.prefixes and sound and request.cached:
                 self.prefixes.keep(request)
             else:
@@ -99,6 +101,8 @@ class Scheduler:
         held_back = 0  # each has its place in the batch saved
         while held_back < len(self.waiting) and len(self.running) + held_back < self._max_batch:
             request = self.waiting[held_back]
+            if request is self._refused and self.running:
+                return
             if self.prefixes and self.prefixes.coming(request, self.running):
                 held_back += 1
                 continue
@@ -107,6 +111,7 @@ class Scheduler:
             # Leave every running request a page to grow into, or the newcomer would soon be sent back.
             if not self._fits(request, spare=PAGE_SIZE * len(self.running)):
                 self._release(request)
+                self._refused = request
                 return
             self.waiting.remove(request)
             self.running.append(request)

@@ -24,6 +24,11 @@ class Verdicts:
     best: tuple[Ints, Floats] | None = None
     compacted: ClassVar[bool] = False  # whether the accepted paths' cells are already in their places
 
+    @property
+    def finite(self) -> bool:
+        """A NaN inside the model reaches all of a row, so one column tells."""
+        return bool(np.isfinite(self.rows[:, :1]).all())
+
     def emit(self, request: Request, row: int) -> int | None:
         return request.emit(self.rows[row])
 

@@ -11,6 +11,7 @@ _SAME_NAME = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty
 _NOT_FOLLOWED = {"num_beams": 1, "typical_p": 1} | dict.fromkeys(
     ("no_repeat_ngram_size", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"), 0
 )
+_NOT_FOLLOWED |= dict.fromkeys(("min_length", "epsilon_cutoff", "eta_cutoff", "forced_eos_token_id", "stop_strings"), 0)
 
 
 def generation_defaults(

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 _BROKEN = "\ufffd"
-_CONTEXT = 4
+_CONTEXT = 4  # tokens
+_LONGEST_CHARACTER = 4  # bytes
 
 
 class Detokenizer:
@@ -16,8 +17,9 @@ class Detokenizer:
         self._decode, self._stops = decode, stops
         self._tokens_before_stops = min_tokens
         # A token's text depends on its neighbours, so each is decoded after a few that are already read.
-        context = list(prompt[-_CONTEXT:])
-        self._window = [] if decode(context).endswith(_BROKEN) else context
+        # Those must start at a whole character, or a tokenizer with byte tokens garbles them all.
+        contexts = (list(prompt[-length:]) for length in range(_CONTEXT, _CONTEXT + _LONGEST_CHARACTER))
+        self._window = next((each for each in contexts if not decode(each).endswith(_BROKEN)), [])
         self._read_tokens, self._read_length = len(self._window), len(decode(self._window))
         self._taken = 0
         self._ended = False

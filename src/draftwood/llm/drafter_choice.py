@@ -78,10 +78,10 @@ class DrafterChoice:
                 )
             except DraftwoodError as error:
                 self._fall_back(error)
-        self._ready.taps = tuple(self._ready.taps)
-        if not all(isinstance(tap, int) and 0 <= tap <= target.config.layers for tap in self._ready.taps):
+        layers = self._ready.feature_layers = tuple(self._ready.feature_layers)
+        if not all(isinstance(layer, int) and 0 <= layer <= target.config.layers for layer in layers):
             raise DraftwoodError(
-                f"The drafter {self._ready.name} taps {self._ready.taps}. Use layers from 0 to {target.config.layers}."
+                f"The drafter {self._ready.name} reads the layers {layers}. Use those from 0 to {target.config.layers}."
             )
         return self._ready
 

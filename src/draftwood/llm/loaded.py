@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from copy import copy
 
 from draftwood.backends.base import cache_pages
 from draftwood.core.cost_files import PublishedCosts, read_costs
@@ -58,7 +59,9 @@ class Loaded:
         self.drafter, self._drafter_folder = choice.load(target, dtype), choice.folder
         self._costs = given.for_drafter(self.drafter.block_depth) if isinstance(given, PublishedCosts) else given
         context = source.config.context
-        pages = pages_for(cache_tokens or 0) or cache_pages(backend, target.page_bytes, context, 0.6 / sharers)
+        # A paused drafter holds the features of every token that it has not read.
+        page_bytes = target.page_bytes + 4 * PAGE_SIZE * len(self.drafter.feature_layers) * source.config.hidden_size
+        pages = pages_for(cache_tokens or 0) or cache_pages(backend, page_bytes, context, 0.6 / sharers)
         if cache_tokens and (needed := pages * target.page_bytes) > (free := backend.free_bytes()):
             raise DraftwoodError(
                 f"A cache of {cache_tokens} tokens needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB is free. "
@@ -86,6 +89,7 @@ class Loaded:
         # Each has a lookup of its own, or one that runs behind another on the same prompt would be told the answer.
         drafter = self.drafter if method.needs_drafter and type(self.drafter) is not LookupDrafter else LookupDrafter()
         if isinstance(method, Taps):
+            method = copy(method)  # the user's may serve other models too
             method.loaded_scorer = load_scorer(method.scorer, self.target, drafter, self._drafter_folder)
         costs = self.costs() if method.needs_costs else None
         return Engine(self.target, self.cache, drafter, method, costs, max_batch, self._follow_clock)

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from draftwood.core.tree import Tree
 from draftwood.engine.loop import Engine
@@ -17,15 +17,13 @@ class Runner:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._lock = threading.Lock()
+        self._queue = threading.Lock()  # held while waiting for `_lock`, so that its holder cannot take it again first
         self._arrivals: deque[Request] = deque()
         self._departures: deque[Request] = deque()
 
     def run(self, generations: Sequence[Generation]) -> list[Output]:
         with self._submitted([generation.request for generation in generations]):
-            for generation in generations:
-                while not self._advance(generation.request):
-                    pass
-        return [generation.output() for generation in generations]
+            return [self._finished(generation) for generation in generations]
 
     def stream(self, generation: Generation) -> Generator[str, None, None]:
         with self._submitted([generation.request]):
@@ -41,10 +39,19 @@ class Runner:
         with self._turn():
             return self.engine.draft(tokens, max_depth)
 
+    def _finished(self, generation: Generation) -> Output:
+        while not self._advance(generation.request):
+            pass
+        return generation.output()
+
     def _advance(self, request: Request) -> bool:
         with self._turn():
-            if not request.finish_reason:
-                self.engine.step()
+            try:
+                if not request.finish_reason:
+                    self.engine.step()
+            except Exception as error:  # it may be another caller's
+                if not self.engine.isolate(error):
+                    raise
             return request.finish_reason is not None
 
     @contextmanager
@@ -63,7 +70,9 @@ class Runner:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        with self._lock:
+        with ExitStack() as held:
+            with self._queue:
+                held.enter_context(self._lock)
             self._settle()
             yield
 

@@ -10,7 +10,7 @@ import torch
 
 from draftwood.core.drafting import Drafter
 from draftwood.core.errors import DraftwoodError
-from draftwood.core.files import cache_folder, write_atomically
+from draftwood.core.files import cache_folder, expanded, write_atomically
 from draftwood.llm.tensor_files import open_tensors, pack_tensors
 from draftwood.methods.scorer import Scorer, scorer_shapes
 from draftwood.models.hub import SCORER_FILE
@@ -18,7 +18,7 @@ from draftwood.models.language_model import LanguageModel
 
 
 def scorer_file(location: str | Path) -> Path:
-    path = Path(location)
+    path = expanded(location)
     return path if path.suffix == ".safetensors" else path / SCORER_FILE
 
 
@@ -26,6 +26,14 @@ def default_scorer_file(target: LanguageModel, drafter: Drafter) -> Path:
     """Where training puts a scorer unless told otherwise, so that `taps` finds it with no setting."""
     names = [str(Path(name).resolve()) if Path(name).is_dir() else name for name in (target.name, drafter.name)]
     return cache_folder() / "scorers" / f"{hashlib.sha256(json.dumps(names).encode()).hexdigest()[:20]}.safetensors"
+
+
+def require_replaceable(path: Path) -> None:
+    """A new scorer may take the place of an old one, and of nothing else, such as a model's weights."""
+    if path.is_file():
+        with open_tensors(path, "It would be overwritten, so name another file.") as (file, _):
+            if not set(file.keys()) <= scorer_shapes(1, 1).keys():
+                raise ValueError("it is not a scorer")
 
 
 def save_scorer(path: Path, tensors: Mapping[str, torch.Tensor], about: Mapping[str, object]) -> None:

@@ -82,6 +82,8 @@ class Source:
 
     def prompt(self, messages: Conversation, raw: bool, template_options: Mapping[str, Any]) -> list[int]:
         """Checked ids, through the chat template or, if `raw`, of the messages' text alone."""
+        if raw and template_options.get("enable_thinking") is not None:
+            raise DraftwoodError("Thinking is switched in the chat template, which --raw leaves out. Give only one.")
         if raw:
             tokens = self.tokenizer.encode("\n".join(message["content"] for message in messages), self.config.context)
         else:

@@ -25,7 +25,7 @@ class Tokenizer:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Tokenizer":
-        if not any((checkpoint.folder / name).is_file() for name in _FILES):
+        if not checkpoint.has_any(_FILES):
             raise DraftwoodError(f"{checkpoint.name} has no tokenizer.json. Copy the model's tokenizer files there.")
         try:
             tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
@@ -87,7 +87,9 @@ class Tokenizer:
         if not any(message.get("content") or message.get("tool_calls") for message in messages):
             raise DraftwoodError("The prompt is empty. Give some text.")
         if not self.chat_template:
-            raise DraftwoodError(f"{self._name} has no chat template. Add --raw, or call `LLM.generate`.")
+            raise DraftwoodError(
+                f"{self._name} has no chat template. Use `generate --raw`, `LLM.generate` or /v1/completions."
+            )
         try:
             options = {"add_generation_prompt": True, **(template_options or {}), "tokenize": False}
             text = self._tokenizer.apply_chat_template([dict(message) for message in messages], **options)

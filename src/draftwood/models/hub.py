@@ -1,7 +1,10 @@
 """Finding a checkpoint's files, in a folder or on the Hugging Face Hub. Cached files need no network."""
 
+import hashlib
 import json
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +12,13 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
 
 from draftwood.core.errors import DraftwoodError, brief
+from draftwood.core.files import expanded
 
 SCORER_FILE = "taps.safetensors"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", SCORER_FILE]
 # In order of preference. Some repositories hold the same weights again under other names.
 _WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -33,14 +38,20 @@ class Checkpoint:
         if not isinstance(name, str | os.PathLike) or not os.fspath(name):
             raise DraftwoodError(f"A model is named by a hub id or a folder, not by {name!r}.")
         self.name = os.fspath(name)
-        path = Path(os.path.expanduser(self.name))  # noqa: PTH111 - Path's version raises for an unknown user
-        self.local = os.path.isdir(path)  # noqa: PTH112 - and this one for a name that is too long
+        path = expanded(self.name)
+        self.local = os.path.isdir(path)  # noqa: PTH112 - Path's version raises for a name that is too long
         if not self.local and (os.path.exists(path) or self.name.startswith((".", "/", "~"))):  # noqa: PTH110
             raise DraftwoodError(f"{self.name!r} is not a folder. Give a model's folder or a hub id like 'org/name'.")
         self.folder = path if self.local else self._fetch_small_files()
         if not (self.folder / "config.json").is_file():
             raise DraftwoodError(f"{self.name} has no config.json. Give a model in the Hugging Face format.")
         self.config = read_json(self.folder / "config.json")
+
+    def has_any(self, names: Sequence[str]) -> bool:
+        """Another program may have cached the model without these, so the hub is asked before the answer is no."""
+        if not self.local and not any((self.folder / name).is_file() for name in names):
+            self._download(_SMALL_FILES, revision=self.folder.name)
+        return any((self.folder / name).is_file() for name in names)
 
     def weight_files(self) -> list[Path]:
         found = self._local_weights()
@@ -54,6 +65,16 @@ class Checkpoint:
             if not path.is_file():
                 raise DraftwoodError(f"The weights file {path} is missing. Download the model again.")
         return found
+
+    def fingerprint(self) -> str:
+        """Of samples from all over the weights. It changes with training, and not with copying."""
+        samples = hashlib.sha256()
+        for path in self.weight_files():
+            with path.open("rb") as file:
+                for place in range(_SAMPLES):
+                    file.seek(path.stat().st_size * place // _SAMPLES)
+                    samples.update(file.read(_SAMPLE_BYTES))
+        return samples.hexdigest()[:24]
 
     def _local_weights(self) -> list[Path]:
         """The files of the best format present, some of which may still be missing."""
@@ -73,16 +94,21 @@ class Checkpoint:
 
     def _fetch_small_files(self) -> Path:
         try:
-            cached = Path(
+            self.folder = Path(
                 snapshot_download(self.name, allow_patterns=_SMALL_FILES, ignore_patterns="*/*", local_files_only=True)
             )
         except (OSError, ValueError):
             return self._download(_SMALL_FILES)
-        return cached if (cached / "config.json").is_file() else self._download(_SMALL_FILES)
+        if not (self.folder / "config.json").is_file():
+            return self._download(_SMALL_FILES)
+        if not self._local_weights():  # then the generation config may be missing too
+            with suppress(DraftwoodError):
+                return self._download(_SMALL_FILES)
+        return self.folder
 
-    def _download(self, patterns: list[str]) -> Path:
+    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
         try:
-            return Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns="*/*"))
+            return Path(snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
         except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
             raise DraftwoodError(f"Cannot fetch {self.name!r}: {_explain(error)}") from error
 

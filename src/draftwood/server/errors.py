@@ -30,6 +30,10 @@ def unsupported(param: str, remedy: str = "Leave it out.") -> ApiError:
     return ApiError(400, f"This server does not support this use of {param}. {remedy}", param, "unsupported_parameter")
 
 
+def overloaded() -> ApiError:
+    return ApiError(503, "The server's queue is full. Try again shortly.", code="overloaded")
+
+
 def no_engine() -> ApiError:
     return ApiError(503, "No engine is running. The server's log says why.", code="no_engine")
 

@@ -7,7 +7,7 @@ from inspect import signature
 from typing import Any
 
 from draftwood.core.errors import DraftwoodError, PromptTooLong
-from draftwood.core.params import SamplingParams
+from draftwood.core.params import SamplingParams, with_defaults
 from draftwood.core.sampling import Constraint
 from draftwood.llm.generation import Generation
 from draftwood.llm.loaded import Loaded
@@ -29,9 +29,17 @@ class Order:
     echoes: Sequence[str] = ()  # per prompt
 
 
+@dataclass(frozen=True)
+class Defaults:
+    """The operator's, for what a request leaves out."""
+
+    params: SamplingParams
+    template_options: dict[str, Any]
+
+
 class Orders:
-    def __init__(self, loaded: Loaded) -> None:
-        self._loaded, self._tokenizer = loaded, loaded.tokenizer
+    def __init__(self, loaded: Loaded, defaults: Defaults) -> None:
+        self._loaded, self._tokenizer, self._defaults = loaded, loaded.tokenizer, defaults
         self.vocabulary = Vocabulary(loaded.source)
         # Such as `chat_template`, which would run a client's code.
         arguments = signature(self._tokenizer.transformers.apply_chat_template).parameters
@@ -67,7 +75,8 @@ class Orders:
         if forced and not body.tools:
             raise ApiError(400, "This tool_choice needs tools.", "tool_choice")
         tools = [] if body.tool_choice == "none" else body.tools
-        messages, options, opening = list(map(template_message, body.messages)), dict(body.chat_template_kwargs), ""
+        messages, opening = list(map(template_message, body.messages)), ""
+        options = self._defaults.template_options | body.chat_template_kwargs
         constraint, reader = self._format(body), None
         if tools or any(message.tool_calls or message.role == "tool" for message in body.messages):
             dialect = Dialect.of(self._tokenizer.chat_template, "tools" if tools else "messages")
@@ -133,6 +142,7 @@ class Orders:
             logit_bias={int(token): bias for token, bias in (body.logit_bias or {}).items()},
             **{each.name: getattr(body, each.name) for each in fields(SamplingParams) if each.name not in _TRANSLATED},
         )
+        params = with_defaults(params, self._defaults.params)
         return [
             self._loaded.generation(prompt, params, choice, constraint() if constraint else None)
             for prompt in prompts

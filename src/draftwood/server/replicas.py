@@ -6,13 +6,18 @@ import os
 import secrets
 import site
 import tempfile
+import threading
 import time
+import warnings
+from collections import deque
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from importlib import import_module
+from logging.handlers import QueueHandler
 from os.path import expanduser
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from huggingface_hub.constants import HF_HOME
@@ -22,13 +27,16 @@ from draftwood.backends.machine import usable_cores
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.core.files import cache_folder
 from draftwood.server.answers import Json
-from draftwood.server.errors import ApiError, no_engine
+from draftwood.server.errors import ApiError, no_engine, overloaded
 from draftwood.server.schema import ChatRequest, CompletionRequest
 from draftwood.server.service import LocalService, Settings
 
 _REPORT_SECONDS = 1.0
 _SILENT_SECONDS = 10.0  # a replica that has not reported for this long is taken to be gone
 _UNLIMITED = 10**6  # a replica's own queue does the refusing
+_MOST_LINES = 1000  # of the replicas' logs, between two readings
+
+log = logging.getLogger("draftwood")
 
 
 def _confine_local_ray(home: Path, threads: int) -> None:
@@ -63,9 +71,14 @@ class Board:
     def __init__(self) -> None:
         self._reports: dict[str, tuple[float, list[Metric]]] = {}
         self._failure: str | None = None
+        self._lines: deque[str] = deque(maxlen=_MOST_LINES)
 
-    def report(self, replica: str, metrics: list[Metric]) -> None:
+    def report(self, replica: str, metrics: list[Metric], lines: list[str]) -> None:
         self._reports[replica] = time.monotonic(), metrics
+        self._lines += (f"[{replica}] {line}" for line in lines)
+
+    def take_lines(self) -> list[str]:
+        return [self._lines.popleft() for _ in range(len(self._lines))]
 
     def recent(self) -> dict[str, list[Metric]]:
         oldest = time.monotonic() - _SILENT_SECONDS
@@ -84,7 +97,10 @@ class Replica:
     async def __init__(self, settings: Settings, sharers: int, local: bool, board: Any) -> None:  # type: ignore[misc]
         if local:
             _confine_replica()
-        self._board = board
+        self._board, self._records = board, SimpleQueue[logging.LogRecord]()
+        log.setLevel(logging.INFO)
+        log.addHandler(QueueHandler(self._records))
+        warnings.showwarning = lambda message, *_: log.warning("warning: %s", message)
         try:
             self._service = await asyncio.to_thread(LocalService, settings, sharers)
         except DraftwoodError as error:
@@ -107,7 +123,8 @@ class Replica:
             raise RuntimeError("the engine has stopped")
 
     async def _report(self) -> None:
-        await self._board.report.remote(self._name, await self._service.metrics())
+        lines = [self._records.get().getMessage() for _ in range(self._records.qsize())]
+        await self._board.report.remote(self._name, await self._service.metrics(), lines)
 
     async def _keep_reporting(self) -> None:
         while True:
@@ -119,6 +136,7 @@ class Replica:
 class ReplicatedService:
     def __init__(self, settings: Settings, replicas: int, address: str | None) -> None:
         self._home = tempfile.TemporaryDirectory(prefix="draftwood-")
+        self._relay, self._closing = threading.Thread(target=self._keep_relaying, daemon=True), threading.Event()
         if address is None:
             settings = replace(settings, model=expanduser(settings.model), drafter=expanduser(settings.drafter))  # noqa: PTH111
             _confine_local_ray(Path(self._home.name), max(1, usable_cores() // replicas))
@@ -179,6 +197,18 @@ class ReplicatedService:
             failure = ray.get(self._board.failure.remote())
             raise DraftwoodError(failure or f"The replicas did not start: {brief(error)}. See Ray's logs.") from error
         self._handle = handle.options(stream=True)
+        self._relay_lines()
+        self._relay.start()
+
+    def _keep_relaying(self) -> None:
+        while not self._closing.wait(_REPORT_SECONDS):
+            self._relay_lines()
+
+    def _relay_lines(self) -> None:
+        """Our own log lines only. Ray's could quote a request."""
+        with suppress(self._ray.exceptions.RayError):  # the board may be restarting
+            for line in self._ray.get(self._board.take_lines.remote(), timeout=_SILENT_SECONDS):
+                log.info("%s", line)
 
     async def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json], None]:
         if not await self.healthy():  # or Serve would hold the request until a replica came
@@ -189,6 +219,8 @@ class ReplicatedService:
                 if isinstance(chunks, ApiError):
                     raise chunks
                 yield chunks
+        except self._serve.exceptions.BackPressureError as error:
+            raise overloaded() from error
         except (self._ray.exceptions.RayError, self._serve.exceptions.RayServeException) as error:
             raise ApiError(
                 503, "The replica that had this request was lost. Send it again.", code="replica_lost"
@@ -214,6 +246,9 @@ class ReplicatedService:
             raise no_engine() from error
 
     def close(self) -> None:
+        self._closing.set()
+        if self._relay.is_alive():
+            self._relay.join()
         try:
             if hasattr(self, "_board"):
                 self._serve.delete(self._app)

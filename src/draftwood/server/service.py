@@ -16,7 +16,7 @@ from draftwood.llm.source import Source
 from draftwood.methods import parse_method
 from draftwood.server.answers import Answer, ChatAnswer, CompletionAnswer, Json
 from draftwood.server.errors import ApiError, as_api_error, no_engine
-from draftwood.server.orders import Orders
+from draftwood.server.orders import Defaults, Orders
 from draftwood.server.schema import ChatRequest, CompletionRequest
 from draftwood.server.worker import Piece, Worker
 
@@ -38,6 +38,7 @@ class Settings:
     max_queue: int
     kv_tokens: int | None
     prefixes: int
+    defaults: Defaults
 
 
 class Service(Protocol):
@@ -77,7 +78,7 @@ class LocalService:
         log.info(
             "Key/value cache: %d tokens, up to %.2f GB. Context: %d", pages * PAGE_SIZE, size / 1e9, loaded.context
         )
-        self._name, self._orders = settings.name, Orders(loaded)
+        self._name, self._orders = settings.name, Orders(loaded, settings.defaults)
         self._worker = Worker(engine, settings.max_batch + settings.max_queue)
 
     async def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json], None]:

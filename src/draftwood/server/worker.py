@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from draftwood.engine.loop import Engine, Step
 from draftwood.engine.request import Request, Stats
 from draftwood.llm.generation import Generation
-from draftwood.server.errors import ApiError, as_api_error, no_engine
+from draftwood.server.errors import ApiError, as_api_error, no_engine, overloaded
 from draftwood.server.metrics import Metrics
 
 
@@ -57,7 +57,7 @@ class Worker:
         if not self.alive:
             raise no_engine()
         if self._submitted - self._released + count > self._capacity:
-            raise ApiError(503, "The server's queue is full. Try again shortly.", code="overloaded")
+            raise overloaded()
 
     def submit(self, generations: list[Generation], deliver: Deliver) -> None:
         """`deliver` is called on the engine's thread."""
@@ -124,10 +124,7 @@ class Worker:
             seat.deliver(piece)
 
     def _isolate(self, error: Exception) -> None:
-        """A whole step failed. Its requests try again one at a time, and only one that fails alone gets the error."""
-        involved = self._engine.interrupted
-        if len(involved) == 1:
-            involved[0].finish_reason, involved[0].error = "error", as_api_error(error, status=500)
-        self._engine.scheduler.isolate(involved)
-        for request in involved:
+        for request in self._engine.isolate(error):
+            if request.error:
+                request.error = as_api_error(error, status=500)
             self._send(request)

@@ -21,7 +21,7 @@ class _Recorder(Drafter):
     """Guesses nothing. Its state is the list of the features that it was shown."""
 
     def __init__(self, taps: tuple[int, ...], stack: Callable[[Sequence[Activations]], Activations]) -> None:
-        self.taps, self._stack = taps, stack
+        self.feature_layers, self._stack = taps, stack
 
     def open(self) -> list[Activations]:
         return []

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.files import PARTIAL
-from draftwood.llm.tensor_files import FORMAT_VERSION, open_tensors
+from draftwood.llm.tensor_files import open_tensors
 from draftwood.models.hub import read_json
 from draftwood.train.storage import save_tensors, write_file
 
 STATE_FILE, RECORD_FILE, LOG_FILE, CARD_FILE = "state.safetensors", "training.json", "loss.csv", "README.md"
+FORMAT_VERSION = 1  # of the record file
 _LOCK_FILE = ".lock"
 _REPORT_FIELDS = {"identity": dict, "budget": dict, "held_out": list}
 _REMEDY = "Delete its folder to train from the start; the answers are kept."

@@ -36,6 +36,7 @@ _SHORTEST_ANSWER = 2  # an anchor, and a token to guess
 _CHECKS = 20  # of the held-out loss, over a run
 _CHECKED_ANSWERS = 16
 _LOG_ROWS = 1000
+_DIGESTS = {"data": "other prompts", "weights": "other weights of the model"}
 
 log = logging.getLogger("draftwood")
 
@@ -67,7 +68,7 @@ class Run:
         taps = choose_taps(source.config)
         self._store = AnswerStore(job.cache, source, taps, settings.max_tokens, settings.temperature)
         data = digest([(item.tokens, item.category) for item in job.items])
-        self._identity = {"model": source.name, **asdict(settings), "data": data}
+        self._identity = {"model": source.name, **asdict(settings), "data": data, "weights": source.files.fingerprint()}
 
     def complete(self, draw_curve: Callable[[list[list[Any]]], None]) -> dict[str, Any] | None:
         """The leader gets the report."""
@@ -106,7 +107,7 @@ class Run:
     def _require_same(self, stored: Mapping[str, Any], extra: Mapping[str, Any]) -> None:
         for name, value in (self._identity | dict(extra)).items():
             if stored.get(name) != value:
-                was = "other prompts" if name == "data" else f"the {name.replace('_', ' ')} {stored.get(name)}"
+                was = _DIGESTS.get(name) or f"the {name.replace('_', ' ')} {stored.get(name)}"
                 raise DraftwoodError(
                     f"{self._job.out} holds a run with {was}. Repeat its command, or give a new --out."
                 )

@@ -17,6 +17,7 @@ from draftwood.methods.auto.search import HOPEFUL_RATES, Search
 _HORIZON = 256  # tokens that an answer is taken to have left, unless its limit is nearer
 _RATE_FADE = 0.97  # per round
 _PROBE_SHARE = 0.01  # of time, spent on checking whether a paused drafter has become useful again
+_CATCH_UP_SHARE = 0.02  # and on reading, for that check, what the drafter has missed
 _SHORTEST_MATCH_ON_DEVICE = 4  # there, shorter ones are not worth the host's time
 _CHEAPEST_ROW = 0.1  # of a drafter's step, since each row also has its logits ranked
 _REST_ROUNDS = 8
@@ -42,6 +43,7 @@ class Auto(Method):
         self._calibration, self._trust = Calibration(), Trust()
         self._progress: dict[int, Floats] = {}  # batch size -> fading sums of tokens and priced seconds
         self._paused_seconds, self._rest = 0.0, _Rest()
+        self._reading_debt = 0.0  # seconds that probes spent on backlogs
         # Of the round in progress.
         self._probing = False
         self._search: Search | None = None
@@ -110,13 +112,20 @@ class Auto(Method):
         self._probing = False
         if not market.pays_to_expand(roots[:0], roots, self._calibration.rank_rates, prices):
             self._paused_seconds += float(round.verify_seconds(0))
-            if self._paused_seconds * _PROBE_SHARE < step or not market.pays_to_expand(
+            if not self._probe_is_due(round, step) or not market.pays_to_expand(
                 roots[:0], roots, HOPEFUL_RATES, prices
             ):
                 return False
             self._probing = True
+        owed = max(0.0, self._reading_debt - _CATCH_UP_SHARE * self._paused_seconds)
+        self._reading_debt = owed + _reading_seconds(round, _unread(round)) if self._probing else 0.0
         self._paused_seconds = 0.0
         return True
+
+    def _probe_is_due(self, round: Round, step: float) -> bool:
+        """Reading is paid off afterwards, since in a batch the unread text grows faster than could be saved up for."""
+        paid_off = self._paused_seconds * _CATCH_UP_SHARE >= self._reading_debt
+        return self._paused_seconds * _PROBE_SHARE >= step and (paid_off or not _unread(round))
 
     def _backlog_instalment(self, market: Market) -> float:
         """Seconds for the drafter to read what it is behind on, spread over the rounds that could repay them."""
@@ -126,4 +135,12 @@ class Auto(Method):
             return 0.0
         # A round repays a share for each of its tokens, about two. A rate above plain decoding's counts that already.
         speedup = market.rate * float(round.verify_seconds(0)) / round.batch
-        return rows * max(1, 2 / speedup) * float(round.expand_seconds(MAX_GUESSES)) / MAX_GUESSES
+        return max(1, 2 / speedup) * _reading_seconds(round, rows)
+
+
+def _unread(round: Round) -> int:
+    return sum(map(round.drafter.backlog, round.requests))
+
+
+def _reading_seconds(round: Round, tokens: float) -> float:
+    return tokens * float(round.expand_seconds(MAX_GUESSES)) / MAX_GUESSES

@@ -52,7 +52,7 @@ class CachingDrafter(Drafter, BeamDrafter):
         cells = min(state.cached, len(tokens))
         forked = CachedSequence(self.cache.pool.fork(state.pages, cells))
         forked.cached = min(cells, len(forked.pages) * PAGE_SIZE)
-        if self.taps and forked.cached < cells:  # the features of the lost cells are gone
+        if self.feature_layers and forked.cached < cells:  # the features of the lost cells are gone
             self.close(forked)
             raise NotImplementedError
         for features in state.pending:  # shared, not copied
@@ -79,9 +79,8 @@ class CachingDrafter(Drafter, BeamDrafter):
             request.state.parents, request.state.last_level = [], {0: -1}
             pool.resize(request.state.pages, request.state.cached)
         for index, request in enumerate(requests):
-            if 0 < (cells := len(request.tokens) + extra_cells) == pool.room(request.state.pages, cells):
-                pool.resize(request.state.pages, cells)
-                fitting[index] = True
+            cells = len(request.tokens) + extra_cells
+            fitting[index] = cells > 0 and pool.try_resize(request.state.pages, cells)
         return fitting
 
 
@@ -133,6 +132,5 @@ def all_skipped(nodes: Bools) -> Children:
 
 def scatter(nodes: Bools, top: Top, hidden: Floats | None = None) -> Children:
     rows = None if hidden is None else spread(nodes, hidden)
-    return Children(
-        spread(nodes, top.tokens), spread(nodes, top.logprobs, -np.inf), spread(nodes, top.entropy), rows, ~nodes
-    )
+    tokens, logprobs = spread(nodes, top.tokens), spread(nodes, top.logprobs, -np.inf)
+    return Children(tokens, logprobs, entropy=spread(nodes, top.entropy), hidden=rows, skipped=~nodes)

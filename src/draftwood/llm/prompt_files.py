@@ -13,7 +13,6 @@ from draftwood.core.errors import DraftwoodError, brief
 if TYPE_CHECKING:
     from draftwood.llm.source import Source
 
-DEFAULT_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 MAX_BYTES = 256 * 2**20
 _KEYS = ("turns", "prompt", "messages")
 _Rows = Iterator[tuple[str, Any]]  # where in the file, and the record
