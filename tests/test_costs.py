@@ -29,6 +29,14 @@ def test_live_timings_reshape_the_curve():
     assert live.current.verify(4) < 90
 
 
+def test_slow_arithmetic_does_not_make_further_rows_look_free():
+    measured = Curve([1, 5, 8, 12, 32], [0], [[50, 50, 80, 120, 320]])
+    live = LiveCosts(Costs(measured, Curve.constant(1), Curve.constant(1)))
+    for _ in range(40):
+        live.observe(8, 1, 0, 104)
+    assert live.current.verify([1, 8, 12, 32]) == pytest.approx([50, 104, 156, 416], rel=0.05)
+
+
 def test_live_timings_correct_the_drafters_price_and_a_high_one_wears_off():
     live = LiveCosts(Costs(Curve.constant(50), Curve.constant(2), Curve.constant(1)))
     for _ in range(100):

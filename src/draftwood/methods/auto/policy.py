@@ -16,6 +16,7 @@ from draftwood.methods.auto.search import HOPEFUL_RATES, Search
 
 _HORIZON = 256  # tokens that an answer is taken to have left, unless its limit is nearer
 _RATE_FADE = 0.97  # per round
+_OPENING_ROUNDS = 2.0  # what the first guess at the rate counts for
 _PROBE_SHARE = 0.01  # of time, spent on checking whether a paused drafter has become useful again
 _CATCH_UP_SHARE = 0.02  # and on reading, for that check, what the drafter has missed
 _SHORTEST_MATCH_ON_DEVICE = 4  # there, shorter ones are not worth the host's time
@@ -42,6 +43,7 @@ class Auto(Method):
     def __init__(self) -> None:
         self._calibration, self._trust = Calibration(), Trust()
         self._progress: dict[int, Floats] = {}  # batch size -> fading sums of tokens and priced seconds
+        self._speedup = 1.0  # the latest, which a new batch size starts from
         self._paused_seconds, self._rest = 0.0, _Rest()
         self._reading_debt = 0.0  # seconds that probes spent on backlogs
         # Of the round in progress.
@@ -84,8 +86,9 @@ class Auto(Method):
 
     def _rate(self, round: Round) -> float:
         plain_rate = round.batch / float(round.verify_seconds(-round.other_rows))
-        opening = np.array([4.0 * round.batch, 4.0 * round.batch / plain_rate])
+        opening = _OPENING_ROUNDS * round.batch * np.array([self._speedup, 1 / plain_rate])
         tokens, seconds = self._progress.setdefault(round.batch, opening)
+        self._speedup = max(1.0, float(tokens / seconds) / plain_rate)
         return max(plain_rate * (_BATCH_MARGIN if round.batch > 1 else 1), float(tokens / seconds))
 
     def _find_copies(self, round: Round) -> dict[int, Copy]:
