@@ -214,9 +214,20 @@ def test_a_failing_request_does_not_fail_another_callers(plain, make):
     params = SamplingParams(max_tokens=12, logit_bias={40: 100})
     stream = llm.stream([13, 1], params)
     next(stream)
-    assert llm.generate([1, 2], SHORT) == plain.generate([1, 2], SHORT)
+    with pytest.warns(DraftwoodWarning, match="unlucky"):
+        assert llm.generate([1, 2], SHORT) == plain.generate([1, 2], SHORT)
     with pytest.raises(RuntimeError, match="unlucky"):
         list(stream)
+
+
+def test_a_fault_that_shows_only_in_a_batch_reaches_the_caller(make):
+    class Lonely(LookupDrafter):
+        def begin(self, requests, query):
+            assert len(requests) == 1, "too many"
+            return super().begin(requests, query)
+
+    with pytest.raises(AssertionError, match="too many"):
+        make(Lonely()).generate([[1], [2]], SHORT)
 
 
 def test_a_short_call_does_not_wait_for_another_threads_long_one(make):
@@ -232,7 +243,9 @@ def test_a_short_call_does_not_wait_for_another_threads_long_one(make):
     with ThreadPoolExecutor() as threads:
         long = threads.submit(llm.generate, [1], SamplingParams(max_tokens=500, ignore_eos=True))
         assert started.wait(60)
-        llm.generate([2], SamplingParams(max_tokens=1))
+        for _ in range(25):
+            llm.generate([2], SamplingParams(max_tokens=1))
+            time.sleep(0.001)
         assert len(rounds) < 400
     assert len(long.result()[0].token_ids) == 500
 

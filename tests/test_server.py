@@ -336,6 +336,7 @@ def test_the_operators_defaults_yield_to_a_requests_own(plain, target, tmp_path)
     with serve(tmp_path, target, "--method", "plain", *defaults) as server:
         own = {"max_tokens": 9, "temperature": 0, "extra_body": {"chat_template_kwargs": {"enable_thinking": True}}}
         texts = [server.chat("Hello", **options).choices[0].message.content for options in ({}, own)]
+        assert server.chat("Hello", extra_body={"min_tokens": 11}).usage.completion_tokens == 11
     hello = [{"role": "user", "content": "Hello"}]
     [usual] = plain.chat(hello, SamplingParams(max_tokens=7, temperature=1, seed=3), {"enable_thinking": False})
     assert texts == [usual.text, plain.chat(hello, SamplingParams(max_tokens=9))[0].text]

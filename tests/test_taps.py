@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from test_methods import Table, best_first
 
 from draftwood import DraftRequest, DraftwoodError, Round, SamplingParams
+from draftwood.llm.scorer_store import require_replaceable
+from draftwood.llm.tensor_files import pack_tensors
 from draftwood.methods.scorer import Scorer, scorer_shapes
 from draftwood.methods.taps import Taps
 from draftwood.train.taps import TrainedScorer, fit_scorer, predicted_chances
@@ -125,8 +127,12 @@ def test_a_wrong_scorer_is_named(make, similar, scorers, tmp_path):
             make(similar, f"taps:scorer={path}")
 
 
-def test_training_does_not_overwrite_a_models_weights(target, target_copy, capsys):
-    weights = target_copy / "model.safetensors"
-    before = weights.read_bytes()
-    status, _, err = call(capsys, "train", "taps", target, "--out", weights)
-    assert (status, "It would be overwritten" in err, weights.read_bytes()) == (1, True, before)
+def test_training_overwrites_a_scorer_and_nothing_else(target, target_copy, scorers, capsys):
+    state = target_copy / "state.safetensors"
+    state.write_bytes(pack_tensors({"moments": torch.zeros(1)}, {}))
+    for path in (target_copy / "model.safetensors", state):
+        before = path.read_bytes()
+        status, _, err = call(capsys, "train", "taps", target, "--out", path)
+        assert (status, "is not a scorer" in err, path.read_bytes()) == (1, True, before)
+    for path in (scorers["similar"], scorers["lookup"]):
+        require_replaceable(path)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from draftwood.core.arrays import Floats
+from draftwood.core.drafting import LOOKUP
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.pages import pages_for
 from draftwood.core.params import SamplingParams, with_defaults
@@ -71,6 +72,7 @@ class Benchmark:
     def __init__(self, loaded: Loaded, cases: Sequence[Case], params: SamplingParams, simulated: bool) -> None:
         self._loaded, self._cases, self._simulated = loaded, cases, simulated
         self._params = with_defaults(params, loaded.source.defaults)
+        self._recycles = loaded.drafter.name == LOOKUP and not simulated
         self._recorded: dict[int, Request] = {}
         self._features: dict[int, Floats] = {}  # of the batch at hand
 
@@ -87,7 +89,7 @@ class Benchmark:
             }
         trials = []
         for turn, prompts in enumerate(self._batches(batch)):
-            if turn and 0 in prompts and not self._simulated:  # `lookup` would remember the repeated prompts' answers
+            if turn and 0 in prompts and self._recycles:  # it would remember the repeated prompts' answers
                 engines = {name: self._loaded.engine(each.method, batch) for name, each in engines.items()}
             category = self._cases[prompts[0]].category if batch == 1 else "mixed"
             self._features.clear()

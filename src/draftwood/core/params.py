@@ -93,6 +93,8 @@ def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingP
     }
     if params.max_tokens is not None and unset.get("min_tokens"):
         unset["min_tokens"] = min(unset["min_tokens"], params.max_tokens)
+    if params.min_tokens is not None and unset.get("max_tokens"):
+        unset["max_tokens"] = max(unset["max_tokens"], params.min_tokens)
     return replace(params, **unset)
 
 

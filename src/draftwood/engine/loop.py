@@ -63,7 +63,7 @@ class Engine:
         self.target, self.cache, self.drafter, self.method, self.costs = target, cache, drafter, method, costs
         self.scheduler = Scheduler(cache.pool, drafter, target.backend.prefill_rows, max_batch)
         self._live_costs = LiveCosts(costs) if costs and follow_clock else None
-        self._interrupted: list[Request] = []  # those in the last step that raised
+        self.interrupted: list[Request] = []  # those in the last step that raised
         self.keep_logits = False
         self._recycler = drafter if method.needs_drafter and isinstance(drafter, LookupDrafter) else None
         self._watch = DrafterWatch(drafter.name, target.name)
@@ -94,18 +94,21 @@ class Engine:
             plan = self.scheduler.plan(prefill_first)
             return self._run(Step(plan), started)
         except BaseException:
-            self._interrupted = plan.requests if plan else list(islice(self.scheduler.waiting, 1))
+            self.interrupted = plan.requests if plan else list(islice(self.scheduler.waiting, 1))
             # Half of a round may have been applied. Those who still want their requests get a clean prefill.
             self.scheduler.restart_all()
             raise
 
     def isolate(self, error: Exception) -> list[Request]:
         """The last step raised. Its requests try again one at a time, and only one that fails alone gets the error."""
-        if len(self._interrupted) == 1:
-            self._interrupted[0].fail(error)
-            self.scheduler.remove(self._interrupted[0], sound=False)
-        self.scheduler.isolate(self._interrupted)
-        return self._interrupted
+        queued = {*self.scheduler.running, *self.scheduler.waiting}
+        for request in self.interrupted:
+            lost = request not in queued and not request.finish_reason  # even releasing it failed
+            if lost or len(self.interrupted) == 1:
+                request.fail(error)
+                self.scheduler.remove(request, sound=False)
+        self.scheduler.isolate(self.interrupted)
+        return self.interrupted
 
     def draft(self, tokens: Sequence[int], max_depth: int) -> Tree:
         """The tree for the last of `tokens`, outside any request."""

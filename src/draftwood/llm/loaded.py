@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterable, Sequence
 from copy import copy
 
+import numpy as np
+
 from draftwood.backends.base import cache_pages
 from draftwood.core.cost_files import PublishedCosts, read_costs
 from draftwood.core.costs import Costs
@@ -60,7 +62,8 @@ class Loaded:
         self._costs = given.for_drafter(self.drafter.block_depth) if isinstance(given, PublishedCosts) else given
         context = source.config.context
         # A paused drafter holds the features of every token that it has not read.
-        page_bytes = target.page_bytes + 4 * PAGE_SIZE * len(self.drafter.feature_layers) * source.config.hidden_size
+        features = PAGE_SIZE * len(self.drafter.feature_layers) * source.config.hidden_size
+        page_bytes = target.page_bytes + features * backend.from_host(np.zeros((1, 1), np.float32)).itemsize
         pages = pages_for(cache_tokens or 0) or cache_pages(backend, page_bytes, context, 0.6 / sharers)
         if cache_tokens and (needed := pages * target.page_bytes) > (free := backend.free_bytes()):
             raise DraftwoodError(

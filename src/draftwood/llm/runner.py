@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from draftwood.core.errors import brief, warn
 from draftwood.core.tree import Tree
 from draftwood.engine.loop import Engine
 from draftwood.engine.request import Request
@@ -22,14 +23,15 @@ class Runner:
         self._departures: deque[Request] = deque()
 
     def run(self, generations: Sequence[Generation]) -> list[Output]:
-        with self._submitted([generation.request for generation in generations]):
-            return [self._finished(generation) for generation in generations]
+        requests = [generation.request for generation in generations]
+        with self._submitted(requests):
+            return [self._finished(generation, requests) for generation in generations]
 
     def stream(self, generation: Generation) -> Generator[str, None, None]:
         with self._submitted([generation.request]):
             finished = False
             while not finished:
-                self._advance(generation.request)
+                self._advance(generation.request, [generation.request])
                 with self._turn():
                     text, finished = generation.take_text(), generation.request.finish_reason is not None
                 if text:
@@ -39,19 +41,22 @@ class Runner:
         with self._turn():
             return self.engine.draft(tokens, max_depth)
 
-    def _finished(self, generation: Generation) -> Output:
-        while not self._advance(generation.request):
+    def _finished(self, generation: Generation, own: Sequence[Request]) -> Output:
+        while not self._advance(generation.request, own):
             pass
         return generation.output()
 
-    def _advance(self, request: Request) -> bool:
+    def _advance(self, request: Request, own: Sequence[Request]) -> bool:
+        """`own` are all of this caller's requests."""
         with self._turn():
             try:
                 if not request.finish_reason:
                     self.engine.step()
-            except Exception as error:  # it may be another caller's
-                if not self.engine.isolate(error):
+            except Exception as error:
+                if set(self.engine.interrupted) <= set(own):
                     raise
+                if len(self.engine.isolate(error)) > 1:
+                    warn(f"A round of several callers' requests failed ({brief(error)}). Each tries again alone.")
             return request.finish_reason is not None
 
     @contextmanager

@@ -30,10 +30,15 @@ def default_scorer_file(target: LanguageModel, drafter: Drafter) -> Path:
 
 def require_replaceable(path: Path) -> None:
     """A new scorer may take the place of an old one, and of nothing else, such as a model's weights."""
-    if path.is_file():
-        with open_tensors(path, "It would be overwritten, so name another file.") as (file, _):
-            if not set(file.keys()) <= scorer_shapes(1, 1).keys():
-                raise ValueError("it is not a scorer")
+    if not path.is_file():
+        return
+    try:
+        with open_tensors(path, "") as (file, _):
+            is_scorer = set(file.keys()) <= scorer_shapes(1, 1).keys()
+    except DraftwoodError:
+        is_scorer = False
+    if not is_scorer:
+        raise DraftwoodError(f"{path} is not a scorer, and would be overwritten. Name another file.")
 
 
 def save_scorer(path: Path, tensors: Mapping[str, torch.Tensor], about: Mapping[str, object]) -> None:
