@@ -1,7 +1,6 @@
-"""What the methods' authors' own code computes from tiny checkpoints. The data is not part of this repository."""
+"""What the methods' authors' own code computes from tiny checkpoints. See data/golden/README.md."""
 
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +10,7 @@ from draftwood import LLM, Method, Query, SamplingParams
 from draftwood.core.costs import Costs, Curve
 from draftwood.core.drafting import Level
 
-GOLDEN = Path(os.environ.get("DRAFTWOOD_GOLDEN") or Path(__file__).parents[2] / "shared" / "golden")
-pytestmark = pytest.mark.skipif(not GOLDEN.is_dir(), reason=f"there is no golden data in {GOLDEN}")
+GOLDEN = Path(__file__).parent / "data" / "golden"
 
 
 @pytest.fixture(scope="module")
