@@ -9,13 +9,15 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Exactness needs every tile to round alike, so the compiler may not fuse operations by itself.
 add_compile_options(-ffp-contract=off -fno-math-errno)
+include_directories(csrc)
 
-nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/matrix.cpp csrc/pass.cpp csrc/pool.cpp csrc/program.cpp)
+nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/runtime/matrix.cpp csrc/runtime/pass.cpp
+                    csrc/runtime/program.cpp csrc/runtime/thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 
 function(add_kernels name)
-  add_library(${name} OBJECT csrc/kernels/kernels.cpp)
+  add_library(${name} OBJECT csrc/isa/kernels.cpp)
   target_compile_definitions(${name} PRIVATE KERNELS_TABLE=${name}_kernels KERNELS_NAME="${name}")
   target_compile_options(${name} PRIVATE -Wall -Wextra ${ARGN})
   target_link_libraries(_native PRIVATE ${name})

@@ -24,7 +24,7 @@ gpu-check:
 	HF_HUB_OFFLINE=1 PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(OPTIONS)
 
 # Python edits need no reinstall; a change to the native code rebuilds it.
-$(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*)
+$(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"

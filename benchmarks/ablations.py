@@ -1,6 +1,10 @@
-"""`auto`, less one of its parts each: draftwood bench MODEL --method auto --method benchmarks/ablations.py::NoCopies"""
+"""`auto`, less one of its parts each.
+
+draftwood bench MODEL --method auto --method benchmarks/ablations.py::NoNgramDrafts
+"""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,8 +15,8 @@ from draftwood.methods.auto.calibration import Calibration
 class NoLongRunRate(Auto):
     """Time is valued at plain decoding's rate."""
 
-    def _rate(self, round):
-        super()._rate(round)
+    def _rate(self, round, pacing):
+        super()._rate(round, pacing)
         return round.batch / float(round.verify_seconds(0))
 
 
@@ -23,7 +27,9 @@ class NoDraftPrice(Auto):
         round.expand_seconds = lambda nodes: np.zeros(np.shape(nodes))
         trees = super().build(round)
         del round.expand_seconds
-        self._seconds = round.drafted_seconds() + float(round.verify_seconds(sum(map(len, trees)) - len(trees)))
+        learn = round.reviewers.pop()  # the rate must still count the drafter's time
+        seconds = round.drafted_seconds() + float(round.verify_seconds(sum(map(len, trees)) - len(trees)))
+        round.reviewers.append(partial(learn, seconds=seconds))
         return trees
 
 
@@ -38,17 +44,17 @@ class _Trusting(Calibration):
         return proposal.confidence.copy()
 
 
-class NoCopies(Auto):
-    def _find_copies(self, round):
+class NoNgramDrafts(Auto):
+    def _ngram_drafts(self, round):
         return {}
 
 
-class NoReadingAhead(Auto):
-    def _read_ahead(self, round):
+class NoLookahead(Auto):
+    def _lookahead_threshold(self, round):
         return np.inf
 
 
 class NoNoise(Auto):
     def build(self, round):
-        round.requests = [replace(request, recipe=None) for request in round.requests]
+        round.requests = [replace(request, sampling=None) for request in round.requests]
         return super().build(round)

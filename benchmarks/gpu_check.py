@@ -15,22 +15,24 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 from random_models import QWEN3_4B, TINY, write_models
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from draftwood import DraftwoodWarning, SamplingParams
-from draftwood.backends.static.attention import SdpaAttention
-from draftwood.backends.static.kernel_check import kernel_error
+from draftwood.backends.cuda.attention import SdpaAttention
+from draftwood.backends.cuda.kernel_check import kernel_error
+from draftwood.backends.torch.backend import TorchBackend
 from draftwood.cli.terminal import print_table
+from draftwood.core.batch import ForwardBatch, SequenceSlice, pages_for
 from draftwood.core.buckets import ROW_BUCKETS
-from draftwood.core.pages import pages_for
-from draftwood.core.span import Segment, Span
-from draftwood.llm.loaded import Loaded
-from draftwood.llm.source import Source
+from draftwood.loading.loaded import LoadedModel
+from draftwood.loading.options import LoadOptions
+from draftwood.loading.source import ModelSource
 from draftwood.methods import parse_method
 from draftwood.models.decoder import decoder_shapes
-from draftwood.models.wrapped.masked import MaskedModel
+from draftwood.models.hf.masked import MaskedModel
 
 METHODS = {
     "domino": ["plain", "chain", "dominotree", "dartree", "auto"],
@@ -41,15 +43,15 @@ METHODS = {
 
 class Check:
     def __init__(self, folder: Path, device: torch.device, tiny: bool) -> None:
-        self.device, self.failures = device, list[str]()
+        self.device, self.backend, self.failures = device, TorchBackend(device, torch.float32), list[str]()
         self.context, self.repeats, self.most_rows = (20, 2, 64) if tiny else (512, 30, 1024)
         self.paths = write_models(folder, TINY if tiny else QWEN3_4B, device)
         self.prompt = [1 + 7 * index % 250 for index in range(self.context)]
         self.targets: list[tuple[str, float, float]] = []
 
-    def load(self, drafter: str) -> Loaded:
-        source = Source(self.paths["target"])
-        return Loaded(source, [], self.paths.get(drafter, drafter), str(self.device), cache_tokens=4096)
+    def load(self, drafter: str) -> LoadedModel:
+        source = ModelSource(self.paths["target"])
+        return LoadedModel(source, [], LoadOptions(self.paths.get(drafter, drafter), str(self.device), kv_tokens=4096))
 
     def require(self, what: str, passed: bool) -> None:
         print(f"{'ok    ' if passed else 'FAILED'} {what}", flush=True)
@@ -60,8 +62,7 @@ class Check:
         for _ in range(2 + self.repeats):  # the first two warm it up and capture it
             started = time.perf_counter()
             work()
-            if self.device.type == "cuda":
-                torch.cuda.synchronize(self.device)
+            self.backend.synchronize()
             times.append(time.perf_counter() - started)
         return statistics.median(times[2:])
 
@@ -78,12 +79,13 @@ class Check:
     def passes(self) -> None:
         loaded = self.load("lookup")
         target, backend, config = loaded.target, loaded.target.backend, loaded.target.config
+        layer = config.layers[0]
         print(backend.describe())
         if self.device.type == "cuda":
             self.require("the Triton kernel is in use", backend.attention is not SdpaAttention)
             for context, window in ((70, 0), (3000, 0), (3000, 100)):
-                error = kernel_error(backend.attention, backend, config.cache, config.heads, context, window)
-                self.require(f"the kernel is within {error:.4f} of SDPA at {context} cells", error < 0.05)
+                error = kernel_error(backend.attention, backend, layer.cache_spec, layer.heads, context, window)
+                self.require(f"the kernel is within {error:.4f} of SDPA at a context of {context}", error < 0.05)
         weights = sum(map(math.prod, decoder_shapes(config).values())) * backend.dtype.itemsize
         floor = (weights + target.page_bytes * pages_for(self.context)) / self.bandwidth()
 
@@ -91,11 +93,11 @@ class Check:
         theirs, their_cache = MaskedModel(model, "transformers", config), DynamicCache()  # only for its `forward`
         theirs.forward([self.prompt], 1, their_cache)
         pages = range(pages_for(self.context + self.most_rows))
-        target(Span([Segment(pages, 0, self.prompt)]), loaded.cache)
+        target(ForwardBatch([SequenceSlice(pages, 0, self.prompt)]), loaded.cache)
 
         def our_pass(rows: int) -> torch.Tensor:
-            tree = Segment(pages, self.context, [3] * rows, rows, [(node - 1) // 2 for node in range(rows)])
-            return target(Span([tree]), loaded.cache).logits
+            tree = SequenceSlice(pages, self.context, [3] * rows, rows, [(node - 1) // 2 for node in range(rows)])
+            return target(ForwardBatch([tree]), loaded.cache).logits
 
         def their_pass(rows: int) -> torch.Tensor:
             logits = theirs.forward(torch.full((1, rows), 3), rows, their_cache).logits[0]
@@ -115,7 +117,7 @@ class Check:
         self.targets += [("1 row over the bandwidth limit", times[1] / floor, 1.5)]
         self.targets += [("64 rows over 1 row", times[64] / times[1], 1.3)]
 
-    def answer(self, loaded: Loaded, method: str) -> tuple[list[int], list]:
+    def answer(self, loaded: LoadedModel, method: str) -> tuple[list[int], list]:
         engine = loaded.engine(parse_method(method))
         params = SamplingParams(max_tokens=self.repeats + 20, temperature=0, ignore_eos=True)
         request, steps = loaded.generation(self.prompt, params).request, []
@@ -147,17 +149,21 @@ class Check:
             self.require(f"{graphs.captured} graphs were captured, and none failed", graphs.record is not None)
         return table
 
-    def bare_seconds(self, loaded: Loaded, step, rows: int) -> float:
+    def bare_seconds(self, loaded: LoadedModel, step, rows: int) -> float:
         """A round's target pass and the drafter's own passes. All else is overhead, Domino's correction included."""
-        tree = Segment(range(pages_for(self.context + rows)), self.context, [3] * rows, rows, [-1] + [0] * (rows - 1))
-        seconds = self.seconds(lambda: loaded.target(Span([tree]), loaded.cache, step.round.drafter.feature_layers))
+        tree = SequenceSlice(
+            range(pages_for(self.context + rows)), self.context, [3] * rows, rows, [-1] + [0] * (rows - 1)
+        )
+        seconds = self.seconds(
+            lambda: loaded.target(ForwardBatch([tree]), loaded.cache, step.round.drafter.feature_layers)
+        )
         drafter, levels = loaded.drafter, step.round.draft_rows
         for count in levels[:1] if drafter.block_depth else levels:
             size = drafter.block_depth or count
-            span = Span([Segment(range(pages_for(self.context + size)), self.context, [3] * size, size)])
-            inputs = [] if drafter.block_depth else [drafter.backend.vector(torch.zeros(size, drafter.hidden_size))]
+            batch = ForwardBatch([SequenceSlice(range(pages_for(self.context + size)), self.context, [3] * size, size)])
+            inputs = [] if drafter.block_depth else [drafter.backend.from_host(np.zeros((size, drafter.hidden_size)))]
             seconds += self.seconds(
-                lambda span=span, inputs=inputs: drafter._guess(*inputs, span=span, cache=drafter.cache)
+                lambda batch=batch, inputs=inputs: drafter._draft(*inputs, batch=batch, cache=drafter.cache)
             )
         return seconds
 

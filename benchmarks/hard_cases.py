@@ -14,10 +14,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from draftwood import LLM, SamplingParams
 from draftwood.bench import DEFAULT_PROMPTS
 from draftwood.bench.summary import summarize
-from draftwood.bench.trials import Benchmark, Case
-from draftwood.core.pages import pages_for
-from draftwood.llm.prompt_files import read_prompts
+from draftwood.bench.trials import Benchmark, BenchPrompt
+from draftwood.core.batch import pages_for
 from draftwood.methods import parse_method
+from draftwood.text.prompt_files import read_prompts
 
 MODEL, DRAFTER = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 4000
@@ -28,7 +28,7 @@ def busy():
     neighbour = psutil.Popen([sys.executable, "-c", "while True: pass"])
     try:
         for prompt in read_prompts(DEFAULT_PROMPTS):
-            tokens = prompt.encode(llm._loaded.source, False, None)
+            tokens = llm._loaded.source.file_prompt(prompt, False, None)
             for state, switch in (("idle", neighbour.suspend), ("busy", neighbour.resume)):
                 switch()
                 stats = llm.generate(tokens, SamplingParams(temperature=0, max_tokens=64))[0].stats
@@ -47,7 +47,7 @@ def long(file):
     engines = {name: loaded.engine(parse_method(name)) for name in ("plain", "auto")}
     params, process = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True), psutil.Process()
     before = process.memory_info().rss
-    trials = Benchmark(loaded, [Case(prompt, "long")], params, simulated=False).run(engines, 1, lambda _: None)
+    trials = Benchmark(loaded, [BenchPrompt(prompt, "long")], params, simulated=False).run(engines, 1, lambda _: None)
     for figures in summarize(trials):
         print(f"{figures.method}: {figures.tokens_per_second:.1f} tokens/s, {figures.speedup:.2f}x", figures.identical)
     caches = len(engines) * pages_for(len(prompt) + params.max_tokens) * loaded.target.page_bytes

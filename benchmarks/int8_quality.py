@@ -11,20 +11,19 @@ from scipy.special import log_softmax
 
 from draftwood import LLM, SamplingParams
 from draftwood.bench import DEFAULT_PROMPTS
-from draftwood.core.pages import pages_for
-from draftwood.core.span import Segment, Span
-from draftwood.llm.prompt_files import read_prompts
+from draftwood.core.batch import ForwardBatch, SequenceSlice, pages_for
+from draftwood.text.prompt_files import read_prompts
 
 
 def logprobs(llm, prompt, answer):
     text = [*prompt, *answer[:-1]]
-    span = Span([Segment(range(pages_for(len(text))), 0, text, wanted=len(answer))])
-    return log_softmax(llm._loaded.target(span, llm._loaded.cache).logits.astype(np.float64), axis=1)
+    batch = ForwardBatch([SequenceSlice(range(pages_for(len(text))), 0, text, num_logits=len(answer))])
+    return log_softmax(llm._loaded.target(batch, llm._loaded.cache).logits.astype(np.float64), axis=1)
 
 
 def main(prompts=DEFAULT_PROMPTS, model="HuggingFaceTB/SmolLM2-1.7B-Instruct"):
     exact, rounded = (LLM(model, method="plain", device="cpu", quantize=mode) for mode in (None, "int8"))
-    texts = [each.encode(exact._loaded.source, False, None) for each in read_prompts(Path(prompts))]
+    texts = [exact._loaded.source.file_prompt(each, False, None) for each in read_prompts(Path(prompts))]
     divergences, agreements = [], []
     for prompt, answer in zip(texts, exact.generate(texts, SamplingParams(temperature=0, max_tokens=128)), strict=True):
         before, after = (logprobs(llm, prompt, answer.token_ids) for llm in (exact, rounded))
@@ -32,7 +31,7 @@ def main(prompts=DEFAULT_PROMPTS, model="HuggingFaceTB/SmolLM2-1.7B-Instruct"):
         agreements += (before.argmax(axis=1) == after.argmax(axis=1)).tolist()
     print(f"{exact._loaded.target.backend.describe()}; {len(agreements)} tokens")
     print(f"KL divergence: mean {np.mean(divergences):.5f}, 99th percentile {np.percentile(divergences, 99):.4f} nats")
-    print(f"Top-1 agreement: {np.mean(agreements):.2%}")
+    print(f"TopLogprobs-1 agreement: {np.mean(agreements):.2%}")
 
 
 if __name__ == "__main__":

@@ -16,10 +16,11 @@ from pathlib import Path
 import numpy as np
 
 from draftwood.backends.machine import usable_cores
+from draftwood.core.batch import ForwardBatch, SequenceSlice, pages_for
 from draftwood.core.drafting import DraftRequest, Level, Query
-from draftwood.core.span import Segment, Span
-from draftwood.llm.loaded import Loaded
-from draftwood.llm.source import Source
+from draftwood.loading.loaded import LoadedModel
+from draftwood.loading.options import LoadOptions
+from draftwood.loading.source import ModelSource
 from draftwood.methods.auto import Auto
 from draftwood.models.decoder import decoder_shapes
 
@@ -42,18 +43,18 @@ def memory_reader(size):
 
 
 def main(model="HuggingFaceTB/SmolLM2-1.7B-Instruct"):
-    loaded = Loaded(Source(model), [Auto()])
+    loaded = LoadedModel(ModelSource(model), [Auto()], LoadOptions())
     target, drafter, config = loaded.target, loaded.drafter, loaded.target.config
-    tokens, pages = list(range(CONTEXT + max(ROWS))), []
-    loaded.cache.pool.resize(pages, len(tokens))
-    target(Span([Segment(pages, 0, tokens)]), loaded.cache)
+    tokens = list(range(CONTEXT + max(ROWS)))
+    pages = range(pages_for(len(tokens)))
+    target(ForwardBatch([SequenceSlice(pages, 0, tokens)]), loaded.cache)
     requests, query = [DraftRequest(tokens[:CONTEXT], drafter.open(), 8)], Query(top_k=8)
     level = Level(np.ones((1, 1, 1), np.int64), np.zeros((1, 1), np.int64), np.ones((1, 1), bool))
 
     def verify(rows):
-        target(Span([Segment(pages, CONTEXT, tokens[:rows], rows)]), loaded.cache)
+        target(ForwardBatch([SequenceSlice(pages, CONTEXT, tokens[:rows], rows)]), loaded.cache)
 
-    weights = sum(map(math.prod, decoder_shapes(config).values())) * target.backend.weight_bytes(config.stored, False)
+    weights = sum(map(math.prod, decoder_shapes(config).values())) * target.format.bytes_per_weight
     tasks = {"read the weights": memory_reader(int(weights))}
     tasks |= {f"{rows}-row pass": partial(verify, rows) for rows in ROWS}
     tasks["drafter, first step"] = partial(drafter.begin, requests, query)

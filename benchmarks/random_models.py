@@ -8,16 +8,16 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from draftwood.llm.scorer_store import save_scorer
-from draftwood.methods.scorer import scorer_shapes
-from draftwood.models.block import block_shapes
-from draftwood.models.config import ModelConfig
-from draftwood.models.corrections import correction_shapes
+from draftwood.methods.taps.scorer import scorer_shapes
+from draftwood.methods.taps.store import save_scorer
 from draftwood.models.decoder import decoder_shapes
-from draftwood.models.draft_config import parse_block, parse_flat_eagle3
-from draftwood.models.eagle3 import eagle3_shapes
-from draftwood.models.hub import SCORER_FILE
-from draftwood.models.weights import Shapes
+from draftwood.models.draft.block import block_shapes
+from draftwood.models.draft.config import parse_block, parse_flat_eagle3
+from draftwood.models.draft.corrections import correction_shapes
+from draftwood.models.draft.eagle3 import eagle3_shapes
+from draftwood.models.registry import family_config
+from draftwood.weights.hub import SCORER_FILE
+from draftwood.weights.source import Shapes
 
 QWEN3_4B = {
     "model_type": "qwen3",
@@ -38,7 +38,7 @@ TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "ma
 
 
 def write_models(folder: Path, config: dict, device: torch.device) -> dict[str, Path]:
-    target, small = ModelConfig.parse(config, "target"), config is TINY
+    target, small = family_config(config, "target"), config is TINY
     hidden, vocabulary = target.hidden_size, target.vocab_size
     paths = {name: folder / name for name in ("target", "dflash", "domino", "eagle3")}
     _write(paths["target"], config, decoder_shapes(target), device)

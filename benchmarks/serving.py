@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from draftwood import LLM, SamplingParams
 from draftwood.bench import DEFAULT_PROMPTS
-from draftwood.llm.prompt_files import read_prompts
+from draftwood.text.prompt_files import read_prompts
 
 LARGE, SMALL = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
 PROMPTS = [prompt.messages for prompt in read_prompts(DEFAULT_PROMPTS)]

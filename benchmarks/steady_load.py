@@ -9,23 +9,24 @@ from pathlib import Path
 
 from draftwood import SamplingParams
 from draftwood.bench.trials import Trial
-from draftwood.llm.loaded import Loaded
-from draftwood.llm.prompt_files import read_prompts
-from draftwood.llm.source import Source
+from draftwood.loading.loaded import LoadedModel
+from draftwood.loading.options import LoadOptions
+from draftwood.loading.source import ModelSource
 from draftwood.methods import parse_method
+from draftwood.text.prompt_files import read_prompts
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PARAMS = SamplingParams(max_tokens=64, temperature=0)
 
 
 def main(prompts, concurrency, *names):
-    source, batch = Source(MODEL), int(concurrency)
+    source, batch = ModelSource(MODEL), int(concurrency)
     methods = {name: parse_method(name) for name in ("plain", *names)}
-    loaded = Loaded(source, methods.values())
+    loaded = LoadedModel(source, methods.values(), LoadOptions())
     lanes = {name: (loaded.engine(method, batch), Trial(name, batch, [], "")) for name, method in methods.items()}
     for prompt in read_prompts(Path(prompts)):
         for engine, _ in lanes.values():
-            engine.add(loaded.generation(prompt.encode(source, False, {}), PARAMS).request)
+            engine.add(loaded.generation(source.file_prompt(prompt, False, {}), PARAMS).request)
     while full := [
         lane for lane in lanes.values() if len(lane[0].scheduler.running) + len(lane[0].scheduler.waiting) >= batch
     ]:

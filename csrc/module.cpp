@@ -6,8 +6,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "pass.h"
-#include "top.h"
+#include "runtime/pass.h"
+#include "runtime/top.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -51,27 +51,27 @@ class Runtime {
     require(kernels_ != nullptr, "this processor lacks those instructions");
   }
 
-  int threads() const { return Pool::shared(threads_).threads(); }
+  int threads() const { return ThreadPool::shared(threads_).threads(); }
 
-  std::shared_ptr<Matrix> matrix(Rows<uint8_t> bytes, Format format, std::vector<float> bias, bool quantize) {
-    const size_t element = format == Format::f32 ? 4 : 2;
-    require(bytes.shape(1) % element == 0 && bytes.shape(0) < (1 << 26) && bytes.shape(1) < (1 << 26),
-            "bad matrix shape");
-    require(reinterpret_cast<uintptr_t>(bytes.data()) % element == 0, "misaligned matrix");
+  Program program() const { return Program(*kernels_); }
+
+  std::shared_ptr<Matrix> matrix(Rows<uint8_t> bytes, Encoding encoding, const std::string& format,
+                                 std::vector<float> bias) {
+    require(bytes.shape(0) < (1 << 26) && bytes.shape(1) < (1 << 26), "bad matrix shape");
     Turn turn(threads_);
-    return std::make_shared<Matrix>(bytes.data(), format, bytes.shape(0), bytes.shape(1) / element, std::move(bias),
-                                    quantize, arena_, turn.pool);
+    return std::make_shared<Matrix>(find(kernels_->formats, format), reinterpret_cast<const char*>(bytes.data()),
+                                    encoding, bytes.shape(0), bytes.shape(1), std::move(bias), arena_, turn.pool);
   }
 
-  std::vector<Result<float>> run(const Program& program, const std::vector<Rows<float>>& inputs, const Span* span,
-                                 const Cache* cache, const Rotary* rotary) {
-    require(inputs.size() == program.inputs.size() && (span || !inputs.empty()), "wrong number of inputs");
-    const size_t rows = span ? span->tokens.size() : inputs[0].shape(0);
+  std::vector<Result<float>> run(const Program& program, const std::vector<Rows<float>>& inputs, const Batch* batch,
+                                 const KVCache* cache) {
+    require(inputs.size() == program.inputs.size() && (batch || !inputs.empty()), "wrong number of inputs");
+    const size_t rows = batch ? batch->tokens.size() : inputs[0].shape(0);
     std::vector<std::unique_ptr<float[]>> outputs;
     std::vector<std::pair<size_t, size_t>> shapes;
     {
       Turn turn(threads_);
-      Pass pass(program, int(std::min<size_t>(rows, INT32_MAX)), span, cache, rotary, *kernels_, turn.pool, workspace_);
+      Pass pass(program, int(std::min<size_t>(rows, INT32_MAX)), batch, cache, turn.pool, workspace_);
       for (size_t i = 0; i < inputs.size(); i++) {
         const size_t width = pass.width(program.inputs[i]);
         require(inputs[i].shape(0) == rows && inputs[i].shape(1) == width, "an input has the wrong shape");
@@ -91,7 +91,7 @@ class Runtime {
     return results;
   }
 
-  void copy(const Cache& cache, const Indices& sources, const Indices& targets) {
+  void copy(const KVCache& cache, const Indices& sources, const Indices& targets) {
     require(sources.size() == targets.size(), "sources and targets differ in length");
     Turn turn(threads_);
     cache.copy(sources.data(), targets.data(), sources.size(), turn.pool);
@@ -118,11 +118,12 @@ class Runtime {
     std::unique_ptr<float[]> logprobs(new float[rows * count]), entropies(new float[rows]);
     {
       Turn turn(threads_);
-      std::vector<float> peaks(turn.pool.threads() * blocks(width));
+      std::vector<float> peaks(turn.pool.threads() * ceil_div(width, kPanel));
       std::vector<std::pair<float, int>> heaps(turn.pool.threads() * count);
       turn.pool.run(int(rows), [&](size_t row, size_t thread) {
-        top_logprobs(*kernels_, logits.data() + row * logits.shape(1), width, count, &peaks[thread * blocks(width)],
-                     &heaps[thread * count], &tokens[row * count], &logprobs[row * count], &entropies[row]);
+        top_logprobs(*kernels_, logits.data() + row * logits.shape(1), width, count,
+                     &peaks[thread * ceil_div(width, kPanel)], &heaps[thread * count], &tokens[row * count],
+                     &logprobs[row * count], &entropies[row]);
       });
     }
     return {to_numpy(std::move(tokens), rows, count), to_numpy(std::move(logprobs), rows, count),
@@ -130,10 +131,10 @@ class Runtime {
   }
 
  private:
-  // Trades the GIL for the pool.
+  // Releases the GIL and locks the thread pool.
   struct Turn {
-    explicit Turn(int threads) : pool(Pool::shared(threads)), lock(pool.turn) {}
-    Pool& pool;
+    explicit Turn(int threads) : pool(ThreadPool::shared(threads)), lock(pool.turn) {}
+    ThreadPool& pool;
     nb::gil_scoped_release released;
     std::lock_guard<std::mutex> lock;
   };
@@ -150,45 +151,48 @@ class Runtime {
 NB_MODULE(_native, module) {
   using namespace draftwood;
   nb::set_leak_warnings(false);  // a model that lives until exit is no leak
-  module.attr("PAGE_SIZE") = kBlock;
+  module.attr("PAGE_SIZE") = kPageSize;
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
     return names;
   });
-  nb::enum_<Format>(module, "Format")
-      .value("bfloat16", Format::bf16)
-      .value("float16", Format::f16)
-      .value("float32", Format::f32);
+  nb::enum_<Encoding>(module, "Encoding")
+      .value("bfloat16", Encoding::bfloat16)
+      .value("float16", Encoding::float16)
+      .value("float32", Encoding::float32);
   nb::class_<Matrix>(module, "Matrix");
-  nb::class_<Cache>(module, "Cache").def(nb::init<int, int, int, int>());
-  nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float>());
-  nb::class_<Span>(module, "Span")
+  nb::class_<KVCache>(module, "KVCache").def(nb::init<int, int, int, int>());
+  nb::class_<Batch>(module, "Batch")
       .def(nb::init<Indices, Indices, Indices, Indices, Indices, Indices, Indices, Indices, Indices, Indices>(),
-           "tokens"_a, "positions"_a, "cells"_a, "leads"_a, "branch_offsets"_a, "branches"_a, "row_offsets"_a,
-           "page_offsets"_a, "pages"_a, "wanted"_a);
+           "tokens"_a, "positions"_a, "kv_indices"_a, "prefix_lengths"_a, "branch_offsets"_a, "branches"_a,
+           "row_offsets"_a, "page_offsets"_a, "pages"_a, "logits_indices"_a);
   nb::class_<Program>(module, "Program")
-      .def(nb::init<>())
       .def("input", &Program::input)
       .def("embed", &Program::embed)
       .def("norm", &Program::norm, "x"_a, "weight"_a, "eps"_a, "group"_a = 0)
       .def("linear", &Program::linear)
-      .def("add", &Program::add)
       .def("center", &Program::center)
-      .def("silu", &Program::silu)
-      .def("swiglu", &Program::swiglu)
-      .def("gru", &Program::gru)
+      .def("elementwise",
+           [](Program& program, const std::string& name, nb::args operands) {
+             return program.elementwise(name, nb::cast<std::vector<int>>(operands));
+           })
+      .def("rope",
+           [](Program& program, int x, nb::handle spec) {
+             return program.rope(
+                 x, {nb::cast<std::vector<float>>(spec.attr("frequencies")), nb::cast<float>(spec.attr("scale"))});
+           })
       .def("concat", &Program::concat)
       .def("select", &Program::select)
       .def("store", &Program::store)
-      .def("attend", &Program::attend)
+      .def("attend", &Program::attend, "queries"_a, "layer"_a, "scale"_a, "window"_a = 0)
       .def("finish", &Program::finish);
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("threads", &Runtime::threads)
+      .def("program", &Runtime::program)
       .def("matrix", &Runtime::matrix)
-      .def("run", &Runtime::run, "program"_a, "inputs"_a, "span"_a.none() = nb::none(), "cache"_a.none() = nb::none(),
-           "rotary"_a.none() = nb::none())
+      .def("run", &Runtime::run, "program"_a, "inputs"_a, "batch"_a.none() = nb::none(), "cache"_a.none() = nb::none())
       .def("copy", &Runtime::copy)
       .def("lookup", &Runtime::lookup)
       .def("top", &Runtime::top);

@@ -7,9 +7,9 @@ import tiny
 import torch
 
 from draftwood import LLM, DraftwoodError
-from draftwood.llm.scorer_store import save_scorer
-from draftwood.methods.scorer import scorer_shapes
-from draftwood.models.hub import Checkpoint
+from draftwood.methods.taps.scorer import scorer_shapes
+from draftwood.methods.taps.store import save_scorer
+from draftwood.weights.hub import Checkpoint
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,34 +8,31 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from draftwood.backends.base import CacheShape
-from draftwood.backends.pytorch import RowOps, TorchBackend
-from draftwood.backends.static import kernels
-from draftwood.backends.static.kernel_check import kernel_error
-from draftwood.backends.static.triton_ops import TritonAttention, TritonOps
+from draftwood.backends.cuda import kernels
+from draftwood.backends.cuda.kernel_check import kernel_error
+from draftwood.backends.cuda.triton_ops import TritonAttention, TritonOps
+from draftwood.backends.torch.backend import TorchBackend
+from draftwood.backends.torch.ops import RowOps
+from draftwood.cache.specs import KVSpec
 
 _TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int64: "i64", torch.int32: "i32"}
-TRITON = TritonOps(None, SimpleNamespace(store=None, attend=None))
+TRITON = TritonOps(None, SimpleNamespace(rope=None, store=None, attend=None))
 _SHARED_MEMORY = 99 * 1024  # the least that any card from sm_80 on allows a program
-
-
-def shape(heads, head_dim):
-    return CacheShape(1, heads, head_dim, tuple(0.8**index for index in range(head_dim // 2)), 1.1)
 
 
 def rowwise(ops, device, dtype):
     """On slices of wider rows, as a fused product gives them."""
     numbers = torch.randn(3, 2500, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     x, y = numbers[:, 7:1107], numbers[:, 1200:2300]
-    return ops.norm(x, y[0], 1e-6), ops.norm(x, y[0, :100], 0.1), ops.swiglu(x, y)
+    return ops.norm(x, y[0], 1e-6), ops.norm(x, y[0, :100], 0.1), ops.elementwise("swiglu", x, y)
 
 
 def compare(device):
-    """Sizes that are no power of two, a window, a group too large for one program, and several blocks of cells."""
-    cases = [(shape(2, 10), 6, 6, 0), (shape(1, 16), 1, 70, 7), (shape(1, 8), 10, 3, 0)]
-    for cache, heads, context, window in cases:
+    """Odd sizes, a window, a group too large for one program, several blocks of keys, no RoPE."""
+    cases = [(KVSpec(2, 10), 6, 6, 0, True), (KVSpec(1, 16), 1, 70, 7, True), (KVSpec(1, 8), 10, 3, 0, False)]
+    for cache, heads, context, window, rope in cases:
         error = kernel_error(
-            TritonAttention, TorchBackend(torch.device(device), torch.float32), cache, heads, context, window
+            TritonAttention, TorchBackend(torch.device(device), torch.float32), cache, heads, context, window, rope
         )
         assert error < 1e-4, (cache, error)
     for ours, theirs in zip(*(rowwise(ops, device, torch.float32) for ops in (TRITON, RowOps())), strict=True):
@@ -53,9 +50,9 @@ class Launch:
         return self
 
     def __call__(self, *arguments, num_stages=3, num_warps=4, **constants):
-        if (self.kernel, self.capability) in self.done:
+        if (key := (self.kernel, self.capability, constants.get("ROPE"))) in self.done:
             return
-        self.done.add((self.kernel, self.capability))
+        self.done.add(key)
         kinds = [
             f"*{_TYPES[each.dtype]}" if torch.is_tensor(each) else "i32" if isinstance(each, int) else "fp32"
             for each in arguments
@@ -74,7 +71,10 @@ def build():
     for capability in (80, 90):
         for name, kernel in originals.items():
             setattr(kernels, name, Launch(kernel, capability, done))
-        kernel_error(TritonAttention, TorchBackend(torch.device("cpu"), torch.bfloat16), shape(8, 128), 32, context=20)
+        for rope in (True, False):
+            kernel_error(
+                TritonAttention, TorchBackend(torch.device("cpu"), torch.bfloat16), KVSpec(8, 128), 32, 20, rope=rope
+            )
         rowwise(TRITON, "cpu", torch.bfloat16)
     print("compiled", len(done))
 

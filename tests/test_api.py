@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import internals
 import pytest
 import tiny
 import torch
@@ -14,9 +15,9 @@ from transformers import AutoTokenizer
 
 from draftwood import LLM, Children, DraftwoodError, DraftwoodWarning, SamplingParams
 from draftwood.drafters.lookup import LookupDrafter
-from draftwood.llm import drafter_choice
-from draftwood.llm.detokenizer import Detokenizer
-from draftwood.llm.source import Source
+from draftwood.loading import drafter_choice
+from draftwood.loading.source import ModelSource
+from draftwood.text.detokenizer import Detokenizer
 
 SHORT = SamplingParams(max_tokens=12)
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -83,7 +84,7 @@ def test_draft_shows_the_tree(make):
 def test_bad_requests(plain, call, message):
     with pytest.raises(DraftwoodError, match=message):
         call(plain)
-    assert not plain._runner.engine.busy
+    assert not internals.engine(plain).busy
 
 
 @pytest.mark.parametrize(
@@ -184,7 +185,7 @@ def test_known_drafters(model, drafter):
 
 def test_auto_falls_back_to_lookup(plain, make, target_copy, monkeypatch):
     monkeypatch.setattr(drafter_choice, "known_drafter", lambda _: str(target_copy))
-    assert make("auto")._loaded.drafter.name == str(target_copy)
+    assert internals.loaded(make("auto")).drafter.name == str(target_copy)
     for lost in ("model.safetensors", "config.json"):
         (target_copy / lost).unlink()
         with pytest.warns(DraftwoodWarning, match=f"'lookup'.*no {lost}"):
@@ -279,6 +280,6 @@ def test_a_partly_cached_model_is_completed(target, tmp_path, monkeypatch, cache
                 shutil.copy(path, tmp_path)
         return tmp_path
 
-    monkeypatch.setattr("draftwood.models.hub.snapshot_download", snapshot_download)
-    assert Source("some/model").tokenizer.chat_template == tiny.TEMPLATE
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    assert ModelSource("some/model").tokenizer.chat_template == tiny.TEMPLATE
     assert (tmp_path / "generation_config.json").is_file()

@@ -8,10 +8,10 @@ from guessers import Oracle, never
 
 from draftwood import Children, SamplingParams
 from draftwood.core.acceptance import accept
-from draftwood.core.costs import Costs, Curve
 from draftwood.core.drafting import DraftRequest, Round
-from draftwood.core.repeats import Repeats
+from draftwood.core.ngrams import NgramIndex
 from draftwood.core.sampling import Sampler
+from draftwood.costs.table import Costs, Curve
 from draftwood.drafters.lookup import LookupDrafter
 from draftwood.methods import parse_method
 
@@ -30,19 +30,19 @@ def sometimes(share):
     )
 
 
-def play(method, drafter, costs, known, recipe=None):
+def play(method, drafter, costs, known, sampling=None):
     """The speedup over plain decoding, and each round's tree sizes."""
     method, sizes, seconds = parse_method(method), [], 0.0
     tokens = [text[:1] for text in known]
-    states, repeats = [drafter.open() for _ in known], [Repeats() for _ in known]
+    states, ngrams = [drafter.open() for _ in known], [NgramIndex() for _ in known]
     while all(len(done) < len(text) - 20 for done, text in zip(tokens, known, strict=True)):
-        views = zip(tokens, states, repeats, strict=True)
-        round = Round(drafter, [DraftRequest(a, b, 16, recipe, c) for a, b, c in views], costs)
+        views = zip(tokens, states, ngrams, strict=True)
+        round = Round(drafter, [DraftRequest(a, b, 16, sampling, c) for a, b, c in views], costs)
         trees, emitted = method.build(round), []
         for done, text, tree in zip(tokens, known, trees, strict=True):
             path = accept(tree, lambda _, done=done, text=text: done.append(text[len(done)]) or done[-1])
             emitted.append(done[-len(path) :])
-        method.review(emitted)
+        round.review(emitted)
         sizes.append([len(tree) for tree in trees])
         seconds += round.drafted_seconds() + round.verify_seconds(sum(sizes[-1]) - len(trees))
     return sum(len(done) - 1 for done in tokens) / len(known) * round.verify_seconds(0) / seconds, np.array(sizes)
@@ -105,8 +105,8 @@ def test_checking_on_a_useless_drafter_does_not_read_every_long_prompt():
         before = drafter.steps
         drafter.backlog = lambda request, before=before: 1000 * (drafter.steps == before)
         for length in range(1, len(text)):
-            method.build(Round(drafter, [DraftRequest(text[:length], None, 999)], costs))
-            method.review([[text[length]]])
+            method.build(round := Round(drafter, [DraftRequest(text[:length], None, 999)], costs))
+            round.review([[text[length]]])
         reads += drafter.steps > before
     assert 1 < reads <= 4  # each takes 10 passes' time, and the answers take 1,536 in all
 
@@ -167,7 +167,7 @@ def test_guesses_are_ranked_with_the_samplers_noise(settings):
     for _ in range(300):
         text.append(sampler.choose(Unigrams.logprobs))
         sampler.advance(text[-1])
-    told, untold = (play("auto", Unigrams([]), CPU, [text], recipe)[0] for recipe in (sampler.recipe, None))
+    told, untold = (play("auto", Unigrams([]), CPU, [text], sampling)[0] for sampling in (sampler.resolved, None))
     assert told > 1.2 * untold
 
 

@@ -1,5 +1,6 @@
 import json
 
+import internals
 import pytest
 import tiny
 from command import call
@@ -7,8 +8,9 @@ from command import call
 from draftwood import DraftwoodError
 from draftwood.bench.summary import summarize
 from draftwood.bench.trials import Trial
-from draftwood.engine.loop import Engine
-from draftwood.llm.prompt_files import read_prompts
+from draftwood.engine.engine import Engine
+from draftwood.engine.model_runner import ModelRunner
+from draftwood.text.prompt_files import read_prompts
 
 TEXTS = ["Café, please", 'Say "hi"']
 FILES = {
@@ -78,18 +80,18 @@ def test_table_json_and_plot(bench, tmp_path):
 
 
 def test_a_changed_output_fails_the_run(bench, monkeypatch):
-    monkeypatch.setattr(Engine, "_verify", corrupting(Engine._verify))
+    monkeypatch.setattr(ModelRunner, "run", corrupting(ModelRunner.run))
     status, out, err = bench("--method", "chain")
     assert status == 1
     assert "DIFFERS" in out
     assert "chain differs from plain decoding on" in err
 
 
-def corrupting(verify):
-    def corrupted(self, step):
-        output, verdicts = verify(self, step)
-        verdicts.rows[1:, 7] += 100
-        return output, verdicts
+def corrupting(run):
+    def corrupted(*arguments):
+        output = run(*arguments)
+        output.sampled.rows[1:, 7] += 100
+        return output
 
     return corrupted
 
@@ -120,7 +122,7 @@ def test_it_does_not_overwrite_its_prompts(bench, tmp_path):
 
 
 def test_a_batch_that_cannot_fit_is_refused_before_any_runs(bench, monkeypatch):
-    monkeypatch.setattr("draftwood.llm.loaded.cache_pages", lambda *_, **__: 8)
+    internals.limit_caches(monkeypatch, target=8)
     monkeypatch.delattr(Engine, "step")
     assert "cannot hold a batch of 9" in bench("--method", "chain", "--batch", 1, "--batch", 9)[2]
 

@@ -13,8 +13,8 @@ from command import call, start
 
 from draftwood import DraftwoodWarning, SamplingParams
 from draftwood.cli.terminal import write_answer
-from draftwood.core.cost_files import read_costs
-from draftwood.engine.loop import Engine
+from draftwood.costs.files import read_costs
+from draftwood.engine.engine import Engine
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -1,14 +1,14 @@
 import json
 
+import internals
 import numpy as np
 import pytest
 import tiny
 
 from draftwood import LLM, DraftwoodError, DraftwoodWarning
-from draftwood.core.cost_files import read_costs
-from draftwood.core.costs import Costs, Curve
-from draftwood.core.live_costs import LiveCosts
-from draftwood.llm import cost_store
+from draftwood.costs.files import read_costs
+from draftwood.costs.live import LiveCosts
+from draftwood.costs.table import Costs, Curve
 
 
 def test_a_curve_interpolates_and_extends():
@@ -92,7 +92,7 @@ def test_a_bad_table_is_refused(change, tmp_path):
 def test_a_table_is_measured_once_and_again_when_stale_or_damaged(target, similar, tmp_path, monkeypatch):
     monkeypatch.setenv("DRAFTWOOD_CACHE", str(tmp_path))
     runs = []
-    monkeypatch.setattr(cost_store, "measure_costs", lambda *_: runs.append(1) or tiny.COSTS)
+    monkeypatch.setattr("draftwood.loading.loaded.measure_costs", lambda *_: runs.append(1) or tiny.COSTS)
 
     def measures(drafter=similar):
         runs.clear()
@@ -112,7 +112,7 @@ def test_a_table_is_measured_once_and_again_when_stale_or_damaged(target, simila
 
 
 def test_profiling_covers_every_curve_and_holds_nothing(make, similar, backend):
-    loaded = make(similar)._loaded
+    loaded = internals.loaded(make(similar))
     costs = loaded.costs(refresh=True)
     assert costs.verify.rows[:4] == [1, 2, 3, 4]
     assert all(np.min(curve.seconds) > 0 for curve in (costs.verify, costs.begin, costs.expand))

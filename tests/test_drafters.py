@@ -3,6 +3,7 @@
 import shutil
 
 import drafts
+import internals
 import numpy as np
 import pytest
 import torch
@@ -10,7 +11,8 @@ from draft_reference import Reference
 from guessers import RandomTrees
 from safetensors.torch import load_file
 
-from draftwood import LLM, DraftwoodError, Method, SamplingParams, Tree
+from draftwood import LLM, DraftRequest, DraftwoodError, Method, Query, SamplingParams, Tree
+from draftwood.drafters.lookup import LookupDrafter
 from draftwood.methods import parse_method
 
 TOKENS = np.random.default_rng(0).integers(256, size=300).tolist()  # longer than one prefill chunk
@@ -67,7 +69,7 @@ def test_after_side_branches_the_state_is_a_fresh_starts(plain, make, backend, e
         [TOKENS[:1], TOKENS[5:36], TOKENS[9:17], TOKENS[20:]],
         SamplingParams(max_tokens=30, ignore_eos=True),
     )
-    monkeypatch.setattr("draftwood.engine.loop.RECYCLED", 0)  # which is meant to outlast its round
+    monkeypatch.setattr(LookupDrafter, "target_top_k", 0)  # recycling is meant to outlast its round
     expected = [output.token_ids for output in plain.generate(prompts, params)]
     method = SideBranches(parse_method("dominotree:budget=10"), list(map(list.__add__, prompts, expected)))
     outputs = make(every_drafter[drafter], method).generate(prompts, params)
@@ -90,13 +92,51 @@ def test_after_side_branches_the_state_is_a_fresh_starts(plain, make, backend, e
 @pytest.mark.parametrize("layout", KINDS)
 @pytest.mark.parametrize("method", ["random", "dominotree"])
 def test_a_full_drafter_cache_only_stops_the_guessing(plain, make, networks, layout, method, monkeypatch):
-    monkeypatch.setattr("draftwood.drafters.caching.cache_pages", lambda *_, **__: 3)
+    internals.limit_caches(monkeypatch, drafter=3)
     prompts, params = [TOKENS[:20], TOKENS[:200], TOKENS[3:30]], SamplingParams(max_tokens=50, ignore_eos=True)
     llm = make(networks[layout], RandomTrees(0) if method == "random" else method)
     outputs = llm.generate(prompts, params)
     assert outputs == plain.generate(prompts, params)
     assert [output.stats.drafted > 0 for output in outputs[:2]] == [True, False]
-    assert llm._loaded.drafter.cache.pool.used == 0
+    assert internals.loaded(llm).drafter.cache.pool.used == 0
+
+
+@pytest.mark.parametrize("drafter", [*KINDS, "similar"])
+def test_a_backlog_is_reported_and_a_batch_clears_it_over_several_rounds(every_drafter, target, drafter, monkeypatch):
+    model = internals.load(target, every_drafter[drafter])
+    monkeypatch.setattr(model.target.backend, "prefill_rows", 100)
+    drafter, query = model.drafter, Query(top_k=3)
+
+    def request(tokens):
+        state = drafter.open()
+        drafter.observe(state, tokens[:-1], model.runner.features(tokens[:-1], drafter.feature_layers))
+        return DraftRequest(tokens, state, 4)
+
+    requests, backlogs, skipped = [request(TOKENS), request(TOKENS[:9])], [], []
+    for _ in range(3):
+        backlogs.append([drafter.backlog(each) // 100 for each in requests])
+        children = drafter.begin(requests, query)
+        skipped.append((children.logprobs[:, 0, 0] == -np.inf).tolist())
+    assert (backlogs, skipped) == ([[2, 0], [1, 0], [0, 0]], [[True, False], [True, False], [False, False]])
+    assert np.array_equal(children.logprobs[0], drafter.begin([request(TOKENS)], query).logprobs[0])
+
+
+@pytest.mark.parametrize("method", ["auto", "cast"])
+@pytest.mark.parametrize("drafter", ["domino", "eagle3", "similar", "lookup"])
+def test_asking_for_a_draft_changes_no_later_round(make, every_drafter, drafter, method):
+    def trees(meddle):
+        llm, built = make(every_drafter[drafter], method), []
+        engine = internals.engine(llm)
+        engine.add(
+            internals.loaded(llm).generation(TOKENS[:9] * 3, SamplingParams(max_tokens=50, ignore_eos=True)).request
+        )
+        while engine.busy:
+            built += [tree.paths() for tree in engine.step().trees]
+            for length in (5, 30, 70) * meddle:
+                llm.draft(TOKENS[:length])
+        return built
+
+    assert trees(meddle=True) == trees(meddle=False)
 
 
 def test_a_flat_eagle3_pickle_is_known_by_its_tensors(make, tmp_path):

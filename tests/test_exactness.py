@@ -4,11 +4,11 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import internals
 import pytest
 from guessers import Oracle, RandomTrees
 
 from draftwood import LLM, SamplingParams
-from draftwood.core.pages import PagePool
 from draftwood.methods import METHODS
 
 CHOICES = {
@@ -79,11 +79,10 @@ def test_pytorch_gives_the_same_tokens(plain, make, similar, monkeypatch):
 def test_a_small_cache_preempts_and_changes_nothing(plain, make, similar, monkeypatch):
     prompts = [[index + 1] * 20 for index in range(12)]
     params = SamplingParams(max_tokens=120, temperature=1, seed=1, ignore_eos=True)
-    monkeypatch.setattr("draftwood.llm.loaded.cache_pages", lambda *_, **__: 9)
-    monkeypatch.setattr("draftwood.drafters.caching.cache_pages", lambda *_, **__: 6)
+    internals.limit_caches(monkeypatch, target=9, drafter=6)
     llm = make(similar, RandomTrees(0))
-    opened, open_state = [], llm._loaded.drafter.open
-    monkeypatch.setattr(llm._loaded.drafter, "open", lambda: opened.append(1) or open_state())
+    opened, open_state = [], internals.loaded(llm).drafter.open
+    monkeypatch.setattr(internals.loaded(llm).drafter, "open", lambda: opened.append(1) or open_state())
     assert llm.generate(prompts, params) == plain.generate(prompts, params)
     assert len(opened) > len(prompts)
 
@@ -106,22 +105,13 @@ def test_an_interrupted_round_spoils_nothing(plain, make, similar, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._loaded.drafter, "observe", interrupt)
+        patch.setattr(internals.loaded(llm).drafter, "observe", interrupt)
         llm.generate("interrupted", params)
     assert first + "".join(bystander) == plain.generate("waiting", params)[0].text
-    assert llm._loaded.cache.pool.used == 0
+    assert internals.loaded(llm).cache.pool.used == 0
 
 
 def test_a_model_drafting_for_itself_is_always_right(target, costs):
     llm = LLM(target, target, "chain:depth=7", device="cpu", dtype="float32", costs=costs)
     [output] = llm.generate("abc", SamplingParams(max_tokens=41, ignore_eos=True))
     assert (output.stats.rounds, output.stats.tokens_per_round) == (5, 8)
-
-
-def test_pages_are_reused_lowest_first():
-    pool, first, second = PagePool(4, None), [], []
-    pool.resize(first, 33)
-    pool.resize(second, 32)
-    pool.resize(first, 0)
-    pool.resize(second, 64)
-    assert (second, pool.used, pool.room(second, 999)) == ([2, 0], 2, 128)

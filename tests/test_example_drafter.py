@@ -3,36 +3,40 @@
 import json
 from pathlib import Path
 
+import internals
 import pytest
-import tiny
 
 from draftwood import DraftwoodError, SamplingParams
-from draftwood.llm.loaded import Loaded
-from draftwood.llm.runner import Runner
-from draftwood.llm.source import Source
+from draftwood.engine.driver import Driver
+from draftwood.loading.source import ModelSource
 from draftwood.methods import parse_method
+from draftwood.text.output import run_all
 from draftwood.train.folder import RunFolder
 
 FOLDER = Path(__file__).parents[1] / "examples" / "drafters" / "smollm2-360m-domino"
 METHODS = ["cast:total_token=5", "caddtree:max_budget=4", "taps:budget=4", "dominotree:budget=4", "dartree:budget=4"]
 
 
-def test_it_is_small_and_its_record_still_opens():
+def test_it_is_small_and_its_record_still_opens(
+    costs,
+):
     assert sum(path.stat().st_size for path in FOLDER.iterdir()) < 40e6
     assert RunFolder(FOLDER).finished()["identity"]["kind"] == "domino"
 
 
-def test_all_five_methods_guess_well_with_it():
+def test_all_five_methods_guess_well_with_it(
+    costs,
+):
     try:
-        source = Source(json.loads((FOLDER / "training.json").read_text())["identity"]["model"])
+        source = ModelSource(json.loads((FOLDER / "training.json").read_text())["identity"]["model"])
         source.files.weight_files()
     except DraftwoodError as error:
         pytest.skip(str(error))
-    loaded = Loaded(source, [], FOLDER, "cpu", costs=tiny.COSTS)
+    loaded = internals.load(source, FOLDER, costs=costs)
     question = "A baker has 12 trays of 8 rolls and sells 30 rolls. How many rolls are left?"
     prompt, params = source.prompt([{"role": "user", "content": question}], False, {}), SamplingParams(max_tokens=32)
     plain, *others = (
-        Runner(loaded.engine(parse_method(method))).run([loaded.generation(prompt, params)])[0]
+        run_all(Driver(loaded.engine(parse_method(method))), [loaded.generation(prompt, params)])[0]
         for method in ["plain", *METHODS]
     )
     assert others == [plain] * len(METHODS)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from draftwood import LLM, Method, Query, SamplingParams
-from draftwood.core.costs import Costs, Curve
 from draftwood.core.drafting import Level
+from draftwood.costs.table import Costs, Curve
 
 GOLDEN = Path(__file__).parent / "data" / "golden"
 

@@ -1,6 +1,7 @@
 import sys
 from pathlib import Path
 
+import internals
 import pytest
 import torch
 
@@ -11,8 +12,7 @@ def test_the_check_runs_on_tiny_models(device, monkeypatch, capsys):
         pytest.skip("there is no GPU")
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     monkeypatch.setattr(sys, "argv", ["gpu_check.py", "--tiny", "--device", device])
-    monkeypatch.setattr("draftwood.engine.profiler._MAX_SWEEPS", 1)
-    monkeypatch.setattr("draftwood.engine.profiler._COSTLIEST", 0)
+    internals.profile_briefly(monkeypatch)
     for name in ("DRAFTWOOD_BACKEND", "DRAFTWOOD_CACHE"):  # it sets both
         monkeypatch.setenv(name, "")
     from gpu_check import main

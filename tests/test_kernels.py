@@ -23,7 +23,7 @@ def test_the_kernel_matches_sdpa_in_the_interpreter(tmp_path):
 
 
 def test_the_kernels_compile_for_sm_80_and_sm_90(tmp_path):
-    assert check("build", tmp_path) == "compiled 10"
+    assert check("build", tmp_path) == "compiled 14"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -1,5 +1,6 @@
 """The decoder against transformers, in float32."""
 
+import internals
 import numpy as np
 import pytest
 import tiny
@@ -8,9 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from draftwood import LLM, SamplingParams
 from draftwood.backends.native import instruction_sets
-from draftwood.core.span import Segment, Span
-from draftwood.llm.loaded import Loaded
-from draftwood.llm.source import Source
+from draftwood.core.batch import SequenceSlice
+from draftwood.models.registry import FAMILIES
 
 STRETCH = {"rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
 MODELS = {
@@ -27,14 +27,22 @@ MODELS = {
         "head_dim": 24,
         "rope_parameters": STRETCH | {"rope_type": "yarn", "beta_fast": 4.0},
     },
+    "smollm3": {"family": "smollm3", **tiny.SMOLLM3},
+    "smollm3, windows": {"family": "smollm3", "use_sliding_window": True, "sliding_window": 9, **tiny.SMOLLM3}
+    | {"no_rope_layers": [0, 1, 1, 0], "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False},
 }
 
 
-def our_pass(model, tokens, taps=()):
-    loaded = Loaded(Source(model), [], device="cpu", dtype="float32")
+def test_every_family_is_compared():
+    assert {settings.get("family", "llama") for settings in MODELS.values()} == set(FAMILIES)
+
+
+def our_pass(model, tokens, aux_layers=()):
+    loaded = internals.load(model, dtype="float32", kv_tokens=512)
+    assert not loaded.target.config.wrapped
     pages = [11, 3, 7, 0, 5, 9, 1, 2, 4, 6]
-    output = loaded.target(Span([Segment(pages, 0, tokens, len(tokens))]), loaded.cache, taps)
-    return loaded.target.backend.to_host(output.features if taps else output.logits)
+    output = internals.forward(loaded, SequenceSlice(pages, 0, tokens, len(tokens)), aux_layers=aux_layers)
+    return loaded.target.backend.to_host(output.features if aux_layers else output.logits)
 
 
 def their_pass(model, tokens):
@@ -48,12 +56,15 @@ def test_each_family_on_each_back_end(name, tmp_path, monkeypatch):
     tiny.write_model(tmp_path, **MODELS[name])
     tokens = np.random.default_rng(0).integers(tiny.VOCAB_SIZE, size=300).tolist()
     expected = their_pass(tmp_path, tokens).logits[0].numpy()
-    for variable, value in [*(("INSTRUCTIONS", each) for each in instruction_sets()), ("BACKEND", "pytorch")]:
+    for variable, value in [
+        *(("INSTRUCTIONS", each) for each in instruction_sets()),
+        *(("BACKEND", each) for each in ("pytorch", "static")),
+    ]:
         monkeypatch.setenv(f"DRAFTWOOD_{variable}", value)
         np.testing.assert_allclose(our_pass(tmp_path, tokens), expected, atol=5e-4, err_msg=value)
 
 
-def test_taps_are_the_residual_stream(target, backend):
+def test_auxiliary_hidden_states_are_the_residual_stream(target, backend):
     hidden = their_pass(target, [5, 6, 7]).hidden_states
     np.testing.assert_allclose(our_pass(target, [5, 6, 7], (1, 0)), torch.cat([hidden[1], hidden[0]], -1)[0], atol=1e-4)
 

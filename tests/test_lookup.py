@@ -1,13 +1,14 @@
-"""Guesses that need no weights: repeats, recycled guesses, and the small model's use of the first."""
+"""Guesses that need no weights: n-grams, recycled guesses, and the small model's use of the first."""
 
 from dataclasses import replace
 
+import internals
 import numpy as np
 import pytest
 import tiny
 
 from draftwood import DraftRequest, Growth, Query, Round, SamplingParams, Tree
-from draftwood.core.repeats import Repeats
+from draftwood.core.ngrams import NgramIndex
 from draftwood.core.sampling import best_tokens
 from draftwood.drafters import lookup, small_lm
 from draftwood.methods import parse_method
@@ -16,7 +17,7 @@ GREEDY = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
 
 
 def guessed(tokens, path=(), least_chance=0.0, most=9):
-    return [token for token, _ in Repeats().continuation(tokens, path, least_chance, most)]
+    return [token for token, _ in NgramIndex().continuation(tokens, path, least_chance, most)]
 
 
 def test_a_copy_follows_the_longest_match():
@@ -24,7 +25,7 @@ def test_a_copy_follows_the_longest_match():
     assert guessed(text, most=3) == [4, 5, 6]
     assert guessed(text[:-2], path=[2, 3], most=3) == [4, 5, 6]
     assert guessed(text, least_chance=0.9) == guessed([1, 2, 3]) == []
-    assert [Repeats().ends_in_match(text, length) for length in (2, 4)] == [True, False]
+    assert [NgramIndex().ends_in_match(text, length) for length in (2, 4)] == [True, False]
 
 
 def test_a_copy_can_loop():
@@ -32,19 +33,19 @@ def test_a_copy_can_loop():
 
 
 def test_matches_are_those_of_a_plain_search():
-    random, repeats, text = np.random.default_rng(0), Repeats(), []
+    random, ngrams, text = np.random.default_rng(0), NgramIndex(), []
     for _ in range(30):
         text += random.integers(3, size=3).tolist()
         whole = text + (path := random.integers(3, size=random.integers(3)).tolist())
         lengths = {
             at: [n for n in range(1, min(at, 16) + 1) if text[at - n : at] == whole[-n:]] for at in range(len(text))
         }
-        assert repeats._matches(text, path) == {at: max(each) for at, each in lengths.items() if each}
+        assert ngrams._matches(text, path) == {at: max(each) for at, each in lengths.items() if each}
 
 
 def test_logits_that_are_not_finite_are_not_recycled():
     drafter = lookup.LookupDrafter()
-    drafter.recycle([1], Tree.root_only(1), np.array([[7]]), np.array([[np.nan]]))
+    drafter.observe_target([1], Tree.root_only(1), np.array([[7]]), np.array([[np.nan]]))
     assert drafter.begin([DraftRequest([1], None, 1)], Query(1)).logprobs.item() == -np.inf
 
 
@@ -78,9 +79,9 @@ def test_what_one_request_taught_speeds_up_another_and_changes_no_text(runs_on, 
 
 def test_rejected_nodes_are_recycled_too(make):
     llm = make("lookup", "ddtree:budget=6")
-    engine = llm._runner.engine
+    engine = internals.engine(llm)
     engine.keep_logits = True
-    engine.add(llm._loaded.generation([1, 2, 3, 1, 4, 5, 1, 6, *range(256)], GREEDY).request)
+    engine.add(internals.loaded(llm).generation([1, 2, 3, 1, 4, 5, 1, 6, *range(256)], GREEDY).request)
     step = [engine.step() for _ in range(3)][-1]
     [tree], [logits] = step.trees, step.logits
     node = next(node for node in range(len(tree)) if node not in step.paths[0])
@@ -89,7 +90,7 @@ def test_rejected_nodes_are_recycled_too(make):
 
 
 def test_engines_do_not_share_what_they_recycle(make):
-    loaded = make("lookup")._loaded
+    loaded = internals.loaded(make("lookup"))
     assert loaded.engine(parse_method("chain")).drafter is not loaded.engine(parse_method("auto")).drafter
 
 
@@ -97,26 +98,26 @@ def test_the_recycled_guesses_are_bounded(monkeypatch):
     monkeypatch.setattr(lookup, "_MOST_CONTEXTS", 30)
     drafter = lookup.LookupDrafter()
     for token in range(100):
-        drafter.recycle([token - 2, token - 1, token], Tree.root_only(token), np.array([[7]]), np.zeros((1, 1)))
+        drafter.observe_target([token - 2, token - 1, token], Tree.root_only(token), np.array([[7]]), np.zeros((1, 1)))
     known = [drafter.begin([DraftRequest([token], None, 1)], Query(1)).logprobs.item() > -np.inf for token in (5, 99)]
     assert known == [False, True]
 
 
 @pytest.mark.parametrize("width", [1, 3])
-def test_reading_ahead_saves_steps_and_changes_no_tree(width, make, plain, target):
-    drafter = make(target)._loaded.drafter
+def test_lookahead_saves_steps_and_changes_no_tree(width, make, plain, target):
+    drafter = internals.loaded(make(target)).drafter
     text = [5, 6, 7, *plain.generate([5, 6, 7], replace(GREEDY, max_tokens=150))[0].token_ids]
     trees, steps = {}, {}
 
-    class Foresight(Repeats):
+    class Foresight(NgramIndex):
         def continuation(self, tokens, path, least_chance, most):
             return [(token, 0.5) for token in text[len(tokens) + len(path) :][:2]]
 
     for chance in (np.inf, 0.05):
         state, trees[chance], steps[chance] = drafter.open(), [], 0
         for length in range(60, len(text), 5):
-            round = Round(drafter, [DraftRequest(text[:length], state, 8, repeats=Foresight())])
-            growth = Growth(round, Query(top_k=3, read_ahead=chance), 4)
+            round = Round(drafter, [DraftRequest(text[:length], state, 8, ngrams=Foresight())])
+            growth = Growth(round, Query(top_k=3, lookahead_threshold=chance), 4)
             while growth.deepen(width):
                 pass
             [tree] = growth.trees(9)
@@ -130,7 +131,7 @@ def test_reading_ahead_saves_steps_and_changes_no_tree(width, make, plain, targe
 
 def test_a_small_model_leaves_out_the_middle_of_a_long_text(make, target, monkeypatch):
     monkeypatch.setattr(small_lm, "_LEAST_WINDOW", 160)
-    drafter = make(target)._loaded.drafter
+    drafter = internals.loaded(make(target)).drafter
     text = np.random.default_rng(0).integers(tiny.VOCAB_SIZE, size=400).tolist()
 
     def guesses(tokens, state=None):

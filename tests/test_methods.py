@@ -9,7 +9,7 @@ import pytest
 from scipy.special import log_softmax
 
 from draftwood import Children, Drafter, DraftRequest, DraftwoodError, Level, Round
-from draftwood.core.costs import Costs, Curve
+from draftwood.costs.table import Costs, Curve
 from draftwood.methods import parse_method
 from draftwood.methods.caddtree import convex_fit
 from draftwood.methods.cast import select

@@ -4,11 +4,13 @@ import io
 import random
 import re
 
+import internals
 import pytest
 from command import call
 from guessers import RandomTrees
 
 from draftwood import Method, SamplingParams
+from draftwood.core.batch import PAGE_SIZE
 from draftwood.drafters.lookup import LookupDrafter
 from draftwood.methods import parse_method
 
@@ -17,7 +19,7 @@ PARAMS = SamplingParams(max_tokens=12, temperature=1, seed=0, ignore_eos=True, l
 
 
 def reusing(llm, kept=8):
-    llm._runner.engine.reuse_prefixes(kept)
+    internals.engine(llm).reuse_prefixes(kept)
     return llm
 
 
@@ -53,12 +55,25 @@ def test_reuse_changes_neither_the_text_nor_the_drafts(make, every_drafter, draf
 def test_the_drafter_too_reads_only_what_is_new(make, similar, monkeypatch):
     llm = reusing(make(similar, "chain:depth=1"))
     llm.generate(TEXT[:300], PARAMS)
-    rows, model = [], llm._loaded.drafter._model
+    rows, model = [], internals.loaded(llm).drafter.model
     monkeypatch.setattr(
-        llm._loaded.drafter, "_model", lambda span, cache: rows.append(len(span.flat().tokens)) or model(span, cache)
+        internals.loaded(llm).drafter,
+        "model",
+        lambda batch, cache: rows.append(len(batch.flat().tokens)) or model(batch, cache),
     )
     llm.generate(TEXT[:310], PARAMS)
     assert rows[0] == 12
+
+
+@pytest.mark.parametrize("drafter", ["domino", "eagle3", "similar"])
+def test_a_prefix_that_the_drafters_cache_evicted_gives_the_same_drafts(make, every_drafter, drafter, monkeypatch):
+    internals.limit_caches(monkeypatch, drafter=6)
+    methods = Recording(), Recording()
+    cold, warm = make(every_drafter[drafter], methods[0]), reusing(make(every_drafter[drafter], methods[1]))
+    for prompt in (TEXT[:100], TEXT[200:300], TEXT[:100], TEXT[:100]):
+        [output] = warm.generate(prompt, PARAMS)
+        assert [output] == cold.generate(prompt, PARAMS)
+    assert (methods[0].trees, output.stats.reused_tokens) == (methods[1].trees, 99)
 
 
 def test_a_drafter_that_cannot_fork_gets_whole_prompts(plain, make):
@@ -78,40 +93,40 @@ def test_choices_of_one_prompt_read_it_once(make):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("drafter", ["domino", "eagle3", "similar"])
 def test_tight_caches_wait_preempt_and_leak_nothing(plain, make, every_drafter, drafter, seed, monkeypatch):
-    monkeypatch.setattr("draftwood.llm.loaded.cache_pages", lambda *_, **__: 8)
-    monkeypatch.setattr("draftwood.drafters.caching.cache_pages", lambda *_, **__: 4 + 3 * seed)
+    internals.limit_caches(monkeypatch, target=8, drafter=4 + 3 * seed)
     draw, llm = random.Random(seed), reusing(make(every_drafter[drafter], RandomTrees(seed)), kept=3)
     prompts = [
         TEXT[: draw.choice([1, 20, 33, 70, 170])] + draw.choices(range(3), k=draw.randrange(9)) for _ in range(16)
     ]
     params = [SamplingParams(max_tokens=draw.choice([1, 5, 75]), temperature=1, seed=index) for index in range(16)]
-    outputs, scheduler = llm.generate(prompts, params), llm._runner.engine.scheduler
+    outputs = llm.generate(prompts, params)
     assert outputs == plain.generate(prompts, params)
     assert sum(each.stats.reused_tokens for each in outputs) > 0
-    assert llm._loaded.cache.pool.used == scheduler.prefixes.pages
-    while scheduler.prefixes.reclaim():
-        pass
-    assert llm._loaded.cache.pool.used == llm._loaded.drafter.cache.pool.used == 0
+    for cache in (internals.loaded(llm).cache, internals.loaded(llm).drafter.cache):
+        assert cache.pool.used == cache.evictable_pages
+        assert cache.new_sequence().reserve(cache.pool.capacity * PAGE_SIZE)
 
 
 @pytest.mark.parametrize("drafter", ["domino", "eagle3"])
 def test_a_preempted_request_resumes_from_its_twin(plain, make, every_drafter, drafter, monkeypatch):
-    monkeypatch.setattr("draftwood.llm.loaded.cache_pages", lambda *_, **__: 5)
+    internals.limit_caches(monkeypatch, target=5)
     llm, params = reusing(make(every_drafter[drafter])), SamplingParams(max_tokens=130, ignore_eos=True)
     assert llm.generate([[1, 2]] * 2, params) == plain.generate([[1, 2]] * 2, params)
-    assert llm._runner.engine.scheduler.preemptions > 0
+    assert internals.engine(llm).scheduler.preemptions > 0
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_drafter_that_is_catching_up_is_not_judged(make, target, monkeypatch):
     llm = make(target, "auto", dtype="float32")
-    monkeypatch.setattr(llm._loaded.target.backend, "prefill_rows", 16)  # so that catching up takes many rounds
+    monkeypatch.setattr(
+        internals.loaded(llm).target.backend, "prefill_rows", 16
+    )  # so that catching up takes many rounds
     outputs = llm.generate([TEXT[:220], TEXT[-220:]], SamplingParams(max_tokens=200, ignore_eos=True))
     assert all(output.stats.accepted > 130 for output in outputs)
 
 
 def test_a_long_prompt_stalls_nobody(make):
-    loaded, engine = (llm := make("lookup", "plain"))._loaded, llm._runner.engine
+    loaded, engine = internals.loaded(llm := make("lookup", "plain")), internals.engine(llm)
     running, long, short = (
         loaded.generation(prompt, SamplingParams(ignore_eos=True)).request for prompt in ([1], TEXT, [2] * 9)
     )
@@ -123,7 +138,7 @@ def test_a_long_prompt_stalls_nobody(make):
     while not long.decoding:
         steps.append(engine.step())
     assert running.stats.tokens == len(steps) + 1 == short.stats.tokens + 1
-    assert max(sum(rows for _, rows in step.plan.prefilling) for step in steps) == 28
+    assert max(sum(rows for _, rows in step.scheduled.prefilling) for step in steps) == 28
 
 
 def test_chat_reuses_the_conversation(target, capsys, monkeypatch):
@@ -140,13 +155,12 @@ def test_a_fork_that_fails_leaks_no_pages(make):
 
     llm = reusing(make(Brittle()))
     llm.generate(TEXT[:100], PARAMS)
-    pool = llm._loaded.cache.pool
+    pool = internals.loaded(llm).cache.pool
     used = pool.used
     with pytest.raises(RuntimeError, match="no fork"):
         llm.generate(TEXT[:90], PARAMS)
     assert pool.used == used
-    assert pool.reclaim()
-    assert pool.used == 0
+    assert internals.loaded(llm).cache.evictable_pages == used
 
 
 def test_a_request_that_does_not_fit_is_not_forked_every_round(make, monkeypatch):
@@ -156,7 +170,7 @@ def test_a_request_that_does_not_fit_is_not_forked_every_round(make, monkeypatch
         def fork(self, state, tokens):
             forks.append(len(tokens))
 
-    monkeypatch.setattr("draftwood.llm.loaded.cache_pages", lambda *_, **__: 8)
+    internals.limit_caches(monkeypatch, target=8)
     params = SamplingParams(max_tokens=40, temperature=1, seed=0, ignore_eos=True)
     reusing(make(Counting())).generate([TEXT[:150], TEXT[:10] + TEXT[200:340]], params)
     assert 0 < len(forks) <= 2

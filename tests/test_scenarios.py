@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
+import internals
 import numpy as np
 import pytest
 import tiny
 from guessers import Oracle, RandomTrees, never
 
 from draftwood import DraftwoodError, DraftwoodWarning, SamplingParams
-from draftwood.core.span import Segment, Span
+from draftwood.core.batch import SequenceSlice
 
 PROMPT = [10, 20, 30, 40]
 LONG = SamplingParams(max_tokens=40, ignore_eos=True)
@@ -38,7 +39,7 @@ def test_end_token_inside_an_accepted_path(plain, make, target_copy):
     llm = make(Oracle([PROMPT + tokens]), model=target_copy)
     [output] = llm.generate(PROMPT)
     assert (output.token_ids, output.finish_reason, output.stats.accepted) == (tokens[:3], "stop", 1)
-    assert "".join(llm.stream(PROMPT)) == output.text == plain._loaded.tokenizer.decode(tokens[:2])
+    assert "".join(llm.stream(PROMPT)) == output.text == internals.loaded(plain).tokenizer.decode(tokens[:2])
 
 
 @pytest.mark.parametrize("count", range(1, 6))
@@ -83,8 +84,8 @@ def test_a_banned_favourite_never_appears(plain, against_plain, sampling):
 
 def test_logprobs_equal_a_rescoring_in_one_pass(plain, against_plain):
     output = against_plain(replace(LONG, max_tokens=32, logprobs=5, temperature=1.5, seed=0))
-    span = Span([Segment([0, 1], 0, PROMPT + output.token_ids[:-1], 32)])
-    logits = plain._loaded.target(span, plain._loaded.cache).logits.astype(float)
+    text = SequenceSlice([0, 1], 0, PROMPT + output.token_ids[:-1], 32)
+    logits = internals.forward(internals.loaded(plain), text).logits.astype(float)
     for token, entry, row in zip(output.token_ids, output.logprobs, logits, strict=True):
         assert set(entry) == {token, *np.argsort(-row)[:5]}
         assert next(iter(entry)) == token
@@ -136,7 +137,7 @@ def test_a_tree_does_not_overrun_the_context(make, target_copy):
 @pytest.mark.parametrize("depth", range(1, 6))
 def test_no_broken_characters(plain, make, monkeypatch, depth):
     text = "한국어 🌳 and 👩‍👧 끝"
-    tokens = [*plain._loaded.tokenizer.encode(text, 512), tiny.END]
+    tokens = [*internals.loaded(plain).tokenizer.encode(text, 512), tiny.END]
     script = iter(tokens)
     monkeypatch.setattr("draftwood.core.sampling.Sampler.choose", lambda *_: next(script))
     pieces = list(make(Oracle([PROMPT + tokens]), f"chain:depth={depth}").stream(PROMPT))
@@ -159,10 +160,10 @@ def test_closing_a_stream_frees_its_place(make, similar):
     stream = llm.stream(PROMPT, replace(LONG, max_tokens=400))
     for _ in range(3):
         next(stream)
-    assert llm._loaded.cache.pool.used > 0
+    assert internals.loaded(llm).cache.pool.used > 0
     stream.close()
-    assert not llm._runner.engine.busy
-    assert llm._loaded.cache.pool.used == 0
+    assert not internals.engine(llm).busy
+    assert internals.loaded(llm).cache.pool.used == 0
 
 
 def test_no_cache_leak(make, similar):
@@ -175,12 +176,12 @@ def test_no_cache_leak(make, similar):
         next(stream)
     for stream in streams:
         stream.close()
-    assert llm._loaded.cache.pool.used == llm._loaded.drafter.cache.pool.used == 0
+    assert internals.loaded(llm).cache.pool.used == internals.loaded(llm).drafter.cache.pool.used == 0
 
 
 def test_a_drafter_catches_up_after_a_pause(make, target, monkeypatch):
     llm = make(target, "chain:depth=4", dtype="float32")
-    chain = type(llm._runner.engine.method)
+    chain = type(internals.engine(llm).method)
     build = chain.build
     paused = range(len(PROMPT) + 6, len(PROMPT) + 26)
     monkeypatch.setattr(

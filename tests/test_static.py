@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 
+import internals
 import numpy as np
 import pytest
 import tapes
@@ -10,8 +11,8 @@ import tiny
 import torch
 
 from draftwood import LLM, DraftwoodError, DraftwoodWarning, Method, SamplingParams, Tree
-from draftwood.backends.static.graphs import GraphCache
-from draftwood.backends.static.layout import ancestry
+from draftwood.backends.cuda.graphs import GraphCache
+from draftwood.backends.cuda.layout import ancestry
 from draftwood.core.buckets import row_bucket
 from draftwood.engine.profiler import measure_costs
 from draftwood.methods import parse_method
@@ -56,7 +57,7 @@ class Twins(Method):
 
 
 def graphs(llm):
-    return llm._loaded.target.backend.graphs
+    return internals.loaded(llm).target.backend.graphs
 
 
 def tokens(outputs):
@@ -67,8 +68,8 @@ def tokens(outputs):
 @pytest.mark.parametrize(("method", "drafter"), [*zip(METHODS * 2, itertools.cycle(DRAFTERS)), ("ddtree", "lookup")])
 def test_replayed_graphs_give_the_eager_tokens_with_two_reads_a_round(method, drafter, load, plain):
     llm = load(drafter, method)
-    generations = [llm._loaded.generation(prompt, GREEDY) for prompt in PROMPTS]
-    engine = llm._runner.engine
+    generations = [internals.loaded(llm).generation(prompt, GREEDY) for prompt in PROMPTS]
+    engine = internals.engine(llm)
     for generation in generations:  # each joins a batch that is already decoding
         engine.add(generation.request)
         engine.step()
@@ -88,11 +89,11 @@ def test_the_device_builds_the_hosts_trees(drafter, load, scorers):
         trees = []
         for llm in (ours, theirs):
             chosen = parse_method(method + f",scorer={scorers[drafter]}" * method.startswith("taps"))
-            engine = llm._loaded.engine(chosen)
+            engine = internals.loaded(llm).engine(chosen)
             for prompt, length in zip(PROMPTS, (9, 9, 4), strict=True):  # the last may not go as deep
-                engine.add(llm._loaded.generation(prompt, replace(GREEDY, max_tokens=length)).request)
+                engine.add(internals.loaded(llm).generation(prompt, replace(GREEDY, max_tokens=length)).request)
             steps = [engine.step() for _ in range(3)]
-            engine.scheduler.restart_all()
+            engine.scheduler.preempt_all()
             trees.append([dict(zip(map(tuple, t.paths()), t.logprobs, strict=True)) for s in steps for t in s.trees])
         assert len(trees[0]) >= 4
         for found, expected in zip(*trees, strict=True):
@@ -106,15 +107,16 @@ def test_every_region_traces_without_data(drafter, method, load, monkeypatch):
     graphs(llm).record = None
 
     def tracing(self, key, region, inputs, *rest):
+        outputs = run(self, key, region, inputs, *rest)  # as before a capture, this uploads the constants
         if (name := (region.__qualname__ if hasattr(region, "__qualname__") else key[1], key[1:2])) not in traced:
             traced.add(name)
             padded = [tensor.new_zeros(rows, *tensor.shape[1:], device=self._device) for tensor, rows in inputs]
             tapes.trace_without_data(region, padded)
-        return run(self, key, region, inputs, *rest)
+        return outputs
 
     monkeypatch.setattr(GraphCache, "run", tracing)
     llm.generate(PROMPTS, replace(GREEDY, max_tokens=4, temperature=1, top_p=0.9, repetition_penalty=1.1, logprobs=2))
-    assert len(traced) >= 4  # the target, the drafter, the beam and the verdicts
+    assert len(traced) >= 4  # the target, the drafter, the beam and the sampler
 
 
 @pytest.mark.parametrize("read", [lambda x: x[x > 0], lambda x: x + int(x.sum()), lambda x: x + torch.tensor([1.0])])
@@ -146,13 +148,14 @@ def test_the_device_samples_the_hosts_tokens(load, plain):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings"), [("mistral", {"sliding_window": 5}), ("qwen2", {}), ("qwen3", {"head_dim": 16})]
+    ("family", "settings"),
+    [("mistral", {"sliding_window": 5}), ("qwen2", {}), ("qwen3", {"head_dim": 16}), ("smollm3", tiny.SMOLLM3)],
 )
 def test_other_families_and_reused_prefixes(family, settings, load, tmp_path):
     model = tiny.write_model(tmp_path, family, **settings)
     expected = tokens(load("lookup", "plain", "pytorch", model=model).generate(PROMPTS, GREEDY))
     llm = load("similar", EXACT[1], model=model)
-    llm._runner.engine.reuse_prefixes(3)
+    internals.engine(llm).reuse_prefixes(3)
     first, second = (llm.generate(PROMPTS, GREEDY) for _ in range(2))
     assert tokens(first) == tokens(second) == expected
     assert second[1].stats.reused_tokens > 32
@@ -178,7 +181,7 @@ def test_a_failed_capture_warns_once_and_runs_eagerly(load, plain):
 
 def test_logits_that_are_not_finite_fail_their_request(load):
     llm = load("lookup", "plain")
-    llm._loaded.target.head.weight[7] = torch.nan
+    internals.loaded(llm).target.head.weight[7] = torch.nan
     with pytest.raises(DraftwoodError, match="not finite"):
         llm.generate(PROMPTS, GREEDY)
 
@@ -191,17 +194,16 @@ def test_bfloat16_stays_within_rounding_of_float32(load, plain):
 
 
 def test_costs_are_a_staircase_of_buckets_and_leave_no_graphs_behind(load, monkeypatch):
-    monkeypatch.setattr("draftwood.engine.profiler._MAX_SWEEPS", 1)
-    monkeypatch.setattr("draftwood.engine.profiler._COSTLIEST", 0)
+    internals.profile_briefly(monkeypatch)
     llm = load("domino", "chain")
     graphs(llm).record = None
-    target = llm._loaded.target
-    curve = measure_costs(target, llm._loaded.drafter, 512, lambda _: None).verify
+    target = internals.loaded(llm).target
+    curve = measure_costs(target, internals.loaded(llm).drafter, 512, lambda _: None).verify
     rows = np.arange(1, 17)
     assert curve(rows) == pytest.approx(curve([row_bucket(count) for count in rows]))
     llm.generate([1], replace(GREEDY, max_tokens=1))
     owners = {key[0] for key in graphs(llm)._entries if type(key[0]) is object}
-    assert owners == {llm._loaded.cache.key, llm._loaded.drafter.cache.key}
+    assert owners == {internals.loaded(llm).cache.key, internals.loaded(llm).drafter.cache.key}
 
 
 def test_ancestry_ranks_each_nodes_path():
@@ -222,5 +224,5 @@ def test_ancestry_ranks_each_nodes_path():
 def test_a_gpu_gets_graphs_triton_and_bfloat16_unasked(target):
     llm = LLM(target, method="plain")
     llm.generate(PROMPTS, GREEDY)
-    assert llm._loaded.target.backend.describe().endswith("bfloat16, graphs, Triton")
+    assert internals.loaded(llm).target.backend.describe().endswith("bfloat16, graphs, Triton")
     assert graphs(llm).captured

@@ -4,6 +4,7 @@ import shlex
 import shutil
 from dataclasses import replace
 
+import internals
 import numpy as np
 import pytest
 import torch
@@ -12,10 +13,10 @@ from safetensors.torch import load_file, save_file
 from test_methods import Table, best_first
 
 from draftwood import DraftRequest, DraftwoodError, Round, SamplingParams
-from draftwood.llm.scorer_store import require_replaceable
-from draftwood.llm.tensor_files import pack_tensors
-from draftwood.methods.scorer import Scorer, scorer_shapes
 from draftwood.methods.taps import Taps
+from draftwood.methods.taps.scorer import Scorer, scorer_shapes
+from draftwood.methods.taps.store import require_replaceable
+from draftwood.train.storage import save_tensors
 from draftwood.train.taps import TrainedScorer, fit_scorer, predicted_chances
 from draftwood.train.traces import collect_traces, merge
 
@@ -55,7 +56,7 @@ def test_the_pools_scalars():
 
 @pytest.mark.parametrize("drafter", ["dflash", "eagle3", "similar", "lookup"])
 def test_training_and_drafting_score_alike(make, backend, every_drafter, drafter):
-    loaded = make(every_drafter[drafter])._loaded
+    loaded = internals.loaded(make(every_drafter[drafter]))
     target = loaded.target
     traces = collect_traces(loaded, [TEXT * 2, [*range(256), 7]], 6, 12, 1.0, np.inf, lambda: None)
     pool = merge(traces).pool
@@ -66,14 +67,16 @@ def test_training_and_drafting_score_alike(make, backend, every_drafter, drafter
         for parameter in trained.parameters.values():
             parameter += 0.2 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
         chances = predicted_chances(pool, trained.logits(pool)).numpy()
-        reach = Scorer(trained.tensors(), target.backend, target.embedding).log_reach(pool)
+        reach = Scorer(
+            {name: each.numpy() for name, each in trained.tensors().items()}, target.backend, target.embedding
+        ).log_reach(pool)
     above = pool.parents[pool.roots :]
     assert np.exp(reach[pool.roots :] - reach[above]) == pytest.approx(chances, abs=1e-4)
     assert np.bincount(above, chances).max() < 1  # the rest is the other's
 
 
 def test_labels_are_the_targets_probabilities(plain, make, similar):
-    trace = collect_traces(make(similar)._loaded, [TEXT], 5, 12, 1.0, np.inf, lambda: None)[0]
+    trace = collect_traces(internals.loaded(make(similar)), [TEXT], 5, 12, 1.0, np.inf, lambda: None)[0]
     pool = trace.pool
     assert pool.depths.max() > 1
     for node in (1, len(pool.tokens) - 1):
@@ -103,7 +106,7 @@ def test_the_error_gives_a_command_that_cures_it(make, plain, similar, capsys, t
 
 
 def test_a_scorer_learns_what_the_drafter_does_not_know(make, networks):
-    loaded = make(networks["dflash"])._loaded
+    loaded = internals.loaded(make(networks["dflash"]))
     traces = collect_traces(loaded, [TEXT[:count] for count in range(5, 13)], 4, 12, 1.0, np.inf, lambda: None)
     # A target that follows the drafter at the first depth and never below it.
     traces = [replace(each, chances=np.exp(each.pool.scalars[:, 0]) * (each.pool.depths < 2)) for each in traces]
@@ -129,7 +132,7 @@ def test_a_wrong_scorer_is_named(make, similar, scorers, tmp_path):
 
 def test_training_overwrites_a_scorer_and_nothing_else(target, target_copy, scorers, capsys):
     state = target_copy / "state.safetensors"
-    state.write_bytes(pack_tensors({"moments": torch.zeros(1)}, {}))
+    save_tensors(state, {"moments": torch.zeros(1)}, {})
     for path in (target_copy / "model.safetensors", state):
         before = path.read_bytes()
         status, _, err = call(capsys, "train", "taps", target, "--out", path)

@@ -2,13 +2,14 @@
 
 import json
 
+import internals
 import jsonschema
 import pytest
 import tiny
 from serving import serve
 
-from draftwood.server.grammar import TriggeredGrammar, Vocabulary
-from draftwood.server.tools import OPEN, CallReader
+from draftwood.text.grammar import TriggeredGrammar
+from draftwood.text.tool_calls import OPEN, ToolCallParser
 
 QWEN_STYLE = (
     "{% if tools %}<|start|>system\n{% for tool in tools %}{{ tool | tojson }}{% endfor %}"
@@ -53,7 +54,7 @@ READ = ("f", '{"text": "é \\"</tool_call>"}')
 )
 def test_calls_are_read_alike_wherever_pieces_end(text, content, calls):
     for size in (1, 2, 3, 7, len(text)):
-        reader = CallReader(opened=False, parallel=True)
+        reader = ToolCallParser(opened=False, parallel=True)
         parts = [reader.read(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
         assert "".join(each for each, _ in parts) == (text if content is None else content)
         assert [tuple(call["function"].values()) for _, each in parts for call in each] == calls
@@ -61,16 +62,16 @@ def test_calls_are_read_alike_wherever_pieces_end(text, content, calls):
 
 def test_one_call_only_if_asked():
     assert (
-        len(CallReader(opened=True, parallel=False).read(f"[{CALL}, {CALL}]</tool_call><tool_call>{CALL}", True)[1])
+        len(ToolCallParser(opened=True, parallel=False).read(f"[{CALL}, {CALL}]</tool_call><tool_call>{CALL}", True)[1])
         == 1
     )
 
 
 def test_a_strict_tool_constrains_only_its_calls(plain):
-    vocabulary = Vocabulary(plain._loaded.source)
-    grammar = TriggeredGrammar(vocabulary.compile({"enum": [[1]]}, "tools", leading_space=True), OPEN, vocabulary)
+    vocabulary = internals.vocabulary(plain)
+    grammar = TriggeredGrammar(vocabulary.compile({"enum": [[1]]}, leading_space=True), OPEN, vocabulary)
     constrained = []
-    for token in plain._loaded.tokenizer.encode(f"a{OPEN}\n[1]b{OPEN}[", 99):
+    for token in internals.loaded(plain).tokenizer.encode(f"a{OPEN}\n[1]b{OPEN}[", 99):
         constrained.append((allowed := grammar.allowed()) is not None)
         assert allowed is None or (allowed[token] and allowed.sum() < 9)
         grammar.advance(token)

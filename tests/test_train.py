@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from dataclasses import replace
 
+import internals
 import numpy as np
 import pytest
 import tiny
@@ -19,16 +20,15 @@ from safetensors.torch import load_file
 
 from draftwood import LLM, SamplingParams
 from draftwood.core.drafting import DraftRequest, Level, Query
-from draftwood.llm.loaded import Loaded
-from draftwood.llm.prompt_files import Prompt
-from draftwood.llm.source import Source
+from draftwood.loading.source import ModelSource
+from draftwood.text.prompt_files import FilePrompt
 from draftwood.train.answers import Answer, AnswerStore
 from draftwood.train.corpus import Corpus
 from draftwood.train.folder import RunFolder
 from draftwood.train.mix import Item, mixed
 from draftwood.train.objective import Lessons
-from draftwood.train.settings import Settings
-from draftwood.train.student import choose_taps
+from draftwood.train.settings import TrainingConfig
+from draftwood.train.student import choose_aux_layers
 from draftwood.train.trainer import Trainer
 from draftwood.train.world import World
 
@@ -64,9 +64,9 @@ def weights(folder):
 
 
 def store_of(target, tmp_path):
-    source = Source(target)
+    source = ModelSource(target)
     items = [Item(tuple(source.tokenizer.encode(prompt, 99)), "") for prompt in PROMPTS]
-    return source, AnswerStore(tmp_path / "cache", source, choose_taps(source.config), TOKENS, 0.0), items
+    return source, AnswerStore(tmp_path / "cache", source, choose_aux_layers(source.config), TOKENS, 0.0), items
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -90,7 +90,7 @@ def test_each_trainer_overfits_until_nearly_whole_blocks_are_accepted(kind, argu
 def test_training_and_inference_give_the_same_logits(kind, backend, arguments, capsys, target, tmp_path):
     assert call(capsys, *arguments(kind, *(["--draft-vocab-size", 200] * (kind == "eagle3"))))[0] == 0
     source, store, items = store_of(target, tmp_path)
-    settings = Settings(kind, block_size=4, draft_vocab_size=200 * (kind == "eagle3")).sized_for(source.config)
+    settings = TrainingConfig(kind, block_size=4, draft_vocab_size=200 * (kind == "eagle3")).sized_for(source.config)
     trainer = Trainer(source, settings, Corpus(store, items, 0), World(torch.device("cpu")))
     tensors = {name: each.detach().bfloat16().float() for name, each in trainer.tensors.items()}
     student, answer = trainer.student, store.load(items[0].tokens)
@@ -98,7 +98,7 @@ def test_training_and_inference_give_the_same_logits(kind, backend, arguments, c
     lesson = trainer.lessons.make(answer, torch.Generator())
     trained = student.logits(tensors, lesson)[-1].log_softmax(-1).numpy()
 
-    loaded = Loaded(source, [], tmp_path / "fresh", "cpu", "float32")
+    loaded = internals.load(source, tmp_path / "fresh", dtype="float32")
     drafter, tokens, query = loaded.drafter, answer.tokens.tolist(), Query(len(lesson.shortlist), candidates=0)
     for row in (0, 5, 11):
         anchor, state = int(lesson.anchors[row]), drafter.open()
@@ -129,7 +129,7 @@ def test_stored_answers_hold_the_targets_own_tokens_and_features(arguments, caps
         best = output.logits[0, answer.prompt_length - 1 :].log_softmax(-1).topk(16)
         assert answer.likely[:, 0].tolist() == answer.tokens[answer.prompt_length :].tolist()
         torch.testing.assert_close(answer.logprobs, best.values, atol=1e-3, rtol=0)
-        expected = torch.cat([output.hidden_states[tap][0] for tap in store.taps], 1)
+        expected = torch.cat([output.hidden_states[tap][0] for tap in store.aux_layers], 1)
         torch.testing.assert_close(answer.features.float(), expected, atol=1e-3, rtol=1e-2)
 
 
@@ -237,7 +237,9 @@ def test_changed_weights_get_new_answers(target_copy, tmp_path):
 
 def test_a_large_category_does_not_drown_the_others():
     items = [
-        Prompt([{"content": f"{number} of {size}"}], str(size), "") for size in (6400, 400) for number in range(size)
+        FilePrompt([{"content": f"{number} of {size}"}], str(size), "")
+        for size in (6400, 400)
+        for number in range(size)
     ]
     order = mixed(items + items[:9], seed=3)
     assert sorted(map(repr, order)) == sorted(map(repr, items))
@@ -261,7 +263,7 @@ def test_the_shortlist_estimates_the_whole_softmax_without_bias():
 def test_mixed_precision_as_on_a_gpu_gives_nearly_the_same_loss(kind, arguments, capsys, target, tmp_path):
     assert call(capsys, *arguments(kind))[0] == 0
     source, store, items = store_of(target, tmp_path)
-    settings = replace(Settings(kind), block_size=4).sized_for(source.config)
+    settings = replace(TrainingConfig(kind), block_size=4).sized_for(source.config)
     trainer = Trainer(source, settings, Corpus(store, items, 0), World(torch.device("cpu")))
     lesson = trainer.lessons.make(store.load(items[0].tokens), torch.Generator())
     with torch.autocast("cpu", torch.bfloat16):

@@ -5,13 +5,13 @@ import queue
 import threading
 from contextlib import contextmanager
 
+import internals
 import pytest
 from guessers import Oracle
 
 from draftwood import DraftwoodError, Method, SamplingParams
 from draftwood.drafters.lookup import LookupDrafter
 from draftwood.server.errors import ApiError
-from draftwood.server.grammar import Vocabulary
 from draftwood.server.worker import Worker
 
 PARAMS = SamplingParams(max_tokens=40, ignore_eos=True)
@@ -19,12 +19,12 @@ PARAMS = SamplingParams(max_tokens=40, ignore_eos=True)
 
 @contextmanager
 def working(llm):
-    worker = Worker(llm._runner.engine, capacity=9)
+    worker = Worker(internals.engine(llm), capacity=9)
     try:
         yield worker
     finally:
         worker.stop()
-    assert llm._loaded.cache.pool.used == 0
+    assert internals.loaded(llm).cache.pool.used == 0
 
 
 def outcomes(llm, generations):
@@ -49,7 +49,7 @@ def test_a_request_that_breaks_the_drafter_touches_no_other(plain, make, caplog)
             return super().begin(requests, query)
 
     llm, prompts = make(Allergic()), [[12], [13], [14]]
-    results, errors = outcomes(llm, [llm._loaded.generation(prompt, PARAMS) for prompt in prompts])
+    results, errors = outcomes(llm, [internals.loaded(llm).generation(prompt, PARAMS) for prompt in prompts])
     assert results[::2] == [each.token_ids for each in plain.generate(prompts[::2], PARAMS)]
     assert [each.status for each in errors] == [500]
     assert ("KeyError" in caplog.text, "a private prompt" in caplog.text) == (True, False)
@@ -68,7 +68,7 @@ def test_after_one_failed_round_everyone_finishes_and_the_batch_forms_again(plai
                 raise OSError
 
     llm, params = make("lookup", Hiccup()), [SamplingParams(max_tokens=3), PARAMS, PARAMS]
-    results, errors = outcomes(llm, [llm._loaded.generation([1], each) for each in params])
+    results, errors = outcomes(llm, [internals.loaded(llm).generation([1], each) for each in params])
     assert (results, errors) == ([each.token_ids for each in plain.generate([[1]] * 3, params)], [])
     assert batches[:6] == [3, 3, 1, 1, 2, 2]
 
@@ -79,14 +79,16 @@ def test_a_grammar_that_gives_up_restarts_nobody(plain, make, similar):
             raise DraftwoodError("Too complex.")
 
     llm = make(similar)
-    results, errors = outcomes(llm, [llm._loaded.generation([1], PARAMS, 0, each) for each in (None, GivesUp())])
+    results, errors = outcomes(
+        llm, [internals.loaded(llm).generation([1], PARAMS, 0, each) for each in (None, GivesUp())]
+    )
     assert results[0] == plain.generate([1], PARAMS)[0].token_ids
-    assert (errors, llm._runner.engine.scheduler.preemptions) == ([ApiError(400, "Too complex.")], 0)
+    assert (errors, internals.engine(llm).scheduler.preemptions) == ([ApiError(400, "Too complex.")], 0)
 
 
 def test_a_cancelled_request_runs_no_further_round(make, similar):
     llm, pieces, seen = make(similar), [], threading.Event()
-    generation = llm._loaded.generation([1], SamplingParams(ignore_eos=True))
+    generation = internals.loaded(llm).generation([1], SamplingParams(ignore_eos=True))
     with working(llm) as worker:
 
         def deliver(piece):
@@ -104,14 +106,14 @@ def test_a_cancelled_request_runs_no_further_round(make, similar):
 def test_a_grammar_holds_on_side_branches_behind_illegal_guesses(plain, make, temperature):
     schema = {"type": "array", "items": {"enum": ["red", "green", 7]}, "minItems": 5, "maxItems": 5}
     grammar, params = (
-        Vocabulary(plain._loaded.source).compile(schema, "schema"),
+        internals.vocabulary(plain).compile(schema),
         SamplingParams(temperature=temperature, seed=0),
     )
 
     def run(llm):
-        return llm._runner.run([llm._loaded.generation([1], params, 0, grammar.copy())])[0]
+        return internals.run(llm, [internals.loaded(llm).generation([1], params, 0, grammar.copy())])[0]
 
-    expected, [illegal] = run(plain), plain._loaded.tokenizer.encode("!", 9)
+    expected, [illegal] = run(plain), internals.loaded(plain).tokenizer.encode("!", 9)
     output = run(
         make(Oracle([[1, *expected.token_ids]], lambda *_: 1, decoy=illegal, confidence=0.5), "ddtree:budget=40")
     )

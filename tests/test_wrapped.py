@@ -1,5 +1,6 @@
 """Models that run through transformers, against its own `generate`."""
 
+import internals
 import pytest
 import tiny
 import torch
@@ -8,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from draftwood import LLM, DraftwoodError, DraftwoodWarning, SamplingParams
-from draftwood.core.span import Segment, Span
-from draftwood.models.hub import Checkpoint
-from draftwood.models.wrapped import loading
+from draftwood.core.batch import ForwardBatch, SequenceSlice
+from draftwood.models.hf import loading
+from draftwood.weights.hub import Checkpoint
 
 PROMPTS = [[5, 6, 7, 8, 5, 6, 7, 9, 5, 6, 7], list(range(30, 75)), [200]]
 GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
@@ -79,7 +80,7 @@ def test_trees_give_the_greedy_text_of_transformers(family, tmp_path):
     outputs = llm.generate(PROMPTS, GREEDY)
     assert [each.token_ids for each in outputs] == their_tokens(AutoModelForCausalLM.from_pretrained(model))
     assert sum(each.stats.accepted for each in outputs) > 20
-    assert llm._loaded.cache.pool.used == 0
+    assert internals.loaded(llm).cache.pool.used == 0
 
 
 @pytest.mark.parametrize("family", PLAIN)
@@ -89,8 +90,8 @@ def test_a_model_that_cannot_check_trees_says_why_and_decodes_plainly(family, tm
     with pytest.warns(DraftwoodWarning, match=f"decodes plainly.*{reason}") as caught:
         llm = LLM(model, "lookup", "ddtree", device="cpu")
     assert "cache failed" not in str(caught[-1].message)
-    llm._runner.engine.reuse_prefixes(2)
-    llm._runner.engine.scheduler._prefill_rows = 16
+    internals.engine(llm).reuse_prefixes(2)
+    internals.engine(llm).scheduler.prefill_rows = 16
     expected = their_tokens(AutoModelForCausalLM.from_pretrained(model))
     assert our_tokens(llm) == our_tokens(llm) == expected
     with pytest.raises(DraftwoodError, match="cannot draft a tree"):
@@ -175,8 +176,11 @@ def test_a_loaded_models_settings_and_features_are_ours(target, plain, networks)
     sampled = SamplingParams(max_tokens=20, seed=1, temperature=0.7, top_k=5)
     [ours], [theirs] = llm.generate("hi", SamplingParams(max_tokens=20, seed=1)), plain.generate("hi", sampled)
     assert ours.token_ids == theirs.token_ids
-    span = Span([Segment([0, 1], 0, PROMPTS[1]), Segment([2], 0, PROMPTS[0])])
-    wrapped, native = (each._loaded.target(span, each._loaded.target.new_cache(3), (1, 0)) for each in (llm, plain))
+    batch = ForwardBatch([SequenceSlice([0, 1], 0, PROMPTS[1]), SequenceSlice([2], 0, PROMPTS[0])])
+    wrapped, native = (
+        internals.loaded(each).target(batch, internals.loaded(each).target.new_cache(3), (1, 0))
+        for each in (llm, plain)
+    )
     assert wrapped.features.numpy() == pytest.approx(native.features, abs=1e-4)
 
 
@@ -201,7 +205,7 @@ def test_bad_wrapped_input_names_its_cause(target, tmp_path, monkeypatch):
 
 
 def test_a_wrapped_model_is_measured_and_gets_a_drafter_of_its_own(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("draftwood.engine.profiler._MAX_SWEEPS", 1)
+    internals.profile_briefly(monkeypatch)
     model = write(tmp_path / "model", "gpt2", {"max_position_embeddings": 100})
     (tmp_path / "prompts.txt").write_text("one\ntwo\nthree")
     options = ["--data", tmp_path / "prompts.txt", "--out", tmp_path / "out", "--steps", 2, "--max-tokens", 8]
@@ -220,5 +224,5 @@ def test_gpt2_with_distilgpt2():
     llm, text = LLM("gpt2", "distilgpt2", "ddtree:budget=6,depth=3", device="cpu"), "The history of the bicycle begins"
     [output] = llm.generate(text, GREEDY)
     model = AutoModelForCausalLM.from_pretrained(Checkpoint("gpt2").folder)
-    assert [output.token_ids] == their_tokens(model, [llm._encode(text)])
+    assert [output.token_ids] == their_tokens(model, [internals.loaded(llm).tokenizer.encode(text, 99)])
     assert output.stats.tokens_per_round > 1.5

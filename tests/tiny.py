@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from draftwood.core.costs import Costs, Curve
+from draftwood.costs.table import Costs, Curve
 
 VOCAB_SIZE = 259  # every byte, and three special tokens
 END = 258
@@ -27,17 +27,18 @@ SIZES = {
     "bos_token_id": None,
     "eos_token_id": END,
 }
+SMOLLM3 = {"num_hidden_layers": 4, "pad_token_id": None}  # the fourth layer has no RoPE
 # Rows are cheap here, as on a GPU.
 COSTS = Costs(Curve([1, 16, 64], [0], [[1.0, 1.1, 2.5]]), Curve.constant(0.02), Curve([1, 64], [0], [[0.02, 0.05]]))
 
 
-def write_tokenizer(folder, reverse=False):
+def write_tokenizer(folder, reverse=False, template=TEMPLATE):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|pad|>", "<|start|>", "<|end|>"])
     specials = {"eos_token": "<|end|>", "pad_token": "<|pad|>", "unk_token": "<|pad|>"}
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE, **specials).save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **specials).save_pretrained(folder)
 
 
 def write_model(folder, family="llama", seed=0, dtype=torch.bfloat16, noise=0.0, shard="1GB", **settings):

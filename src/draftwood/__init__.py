@@ -13,15 +13,15 @@ from draftwood.core.tree import Tree
 
 if TYPE_CHECKING:
     from draftwood.engine.request import Stats
-    from draftwood.llm.api import LLM
-    from draftwood.llm.generation import Output
+    from draftwood.llm import LLM
     from draftwood.methods.growth import Growth
+    from draftwood.text.output import Output
 
 __all__ = ["LLM", "DraftwoodError", "DraftwoodWarning", "Output", "SamplingParams", "Stats", "Tree"]
 __all__ += ["Children", "DraftRequest", "Drafter", "Growth", "Level", "Method", "Query", "Round"]  # for plug-ins
 
-# Imported on first use: PyTorch takes seconds, and `draftwood --help` should not.
-_LAZY = {"LLM": "llm.api", "Output": "llm.generation", "Stats": "engine.request", "Growth": "methods.growth"}
+# Imported on first use: `draftwood --help` needs none of them.
+_LAZY = {"LLM": "llm", "Output": "text.output", "Stats": "engine.request", "Growth": "methods.growth"}
 
 
 def __getattr__(name: str) -> Any:

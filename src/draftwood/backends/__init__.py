@@ -1,25 +1,43 @@
-"""Where a network runs."""
+"""Where a network runs. PyTorch is imported only if the chosen back end needs it."""
 
+import ctypes
 import os
-
-import torch
+import sys
+from contextlib import suppress
+from importlib.metadata import entry_points
+from pathlib import Path
 
 from draftwood.backends.base import Backend
-from draftwood.backends.pytorch import TorchBackend
-from draftwood.backends.static.backend import StaticBackend
 from draftwood.core.errors import DraftwoodError, brief, unknown, warn
+from draftwood.weights.formats import FLOAT_FORMATS
 
-DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-_BACKENDS = ("auto", "pytorch", "static")
+_DTYPES = ("auto", *FLOAT_FORMATS)
+_BACKENDS = ("auto", "pytorch", "static")  # "static" is the CUDA-graph back end
+_DEVICE_TYPES = ("auto", "cpu", "cuda", "mps", "xpu", "hpu", "hip", "xla", "mtia", "maia", "ipu", "lazy", "vulkan")
 
 
-def choose_backend(device: str, dtype: str, stored: torch.dtype) -> Backend:
-    """The fastest back end for our own networks on `device`. `stored` is the checkpoint's precision."""
-    eager, forced = torch_backend(device, dtype, stored), os.environ.get("DRAFTWOOD_BACKEND") or "auto"
-    if forced not in _BACKENDS:
+def check_backend_options(device: str, dtype: str) -> None:
+    """Catches misspellings without importing PyTorch, unless a plug-in of PyTorch could add the device."""
+    if dtype not in _DTYPES:
+        raise unknown("dtype", dtype, _DTYPES)
+    if (forced := _forced_backend()) not in _BACKENDS:
         raise unknown("DRAFTWOOD_BACKEND", forced, _BACKENDS)
+    known = str(device).partition(":")[0] in _DEVICE_TYPES
+    if not (known or sys.modules.get("torch") or entry_points(group="torch.backends")):
+        raise DraftwoodError(f"Cannot use the device {device!r}: PyTorch has no such type. Try 'auto' or 'cpu'.")
+
+
+def choose_backend(device: str, dtype: str, stored: str) -> Backend:
+    """The fastest back end for our own networks on `device`. `stored` is the checkpoint's encoding."""
+    forced = _forced_backend()
+    if forced == "auto" and (device == "cpu" or (device == "auto" and not _has_gpu_driver())):
+        return host_backend(dtype)
+    from draftwood.backends.cuda.backend import CudaGraphBackend
+    from draftwood.backends.torch.backend import torch_backend
+
+    eager = torch_backend(device, dtype, stored)
     if forced == "static" or (forced == "auto" and eager.device.type == "cuda"):
-        return StaticBackend(eager.device, eager.dtype)
+        return CudaGraphBackend(eager.device, eager.dtype)
     return host_backend(dtype) if forced == "auto" and eager.device.type == "cpu" else eager
 
 
@@ -27,31 +45,23 @@ def host_backend(dtype: str) -> Backend:
     try:
         from draftwood.backends.native import NativeBackend
     except ImportError as error:
+        from draftwood.backends.torch.backend import torch_backend
+
         warn(
             f"The native CPU extension is missing ({brief(error)}), so Draftwood runs on PyTorch, which is "
             "several times slower. Install a C++ compiler and Python's headers, then reinstall Draftwood."
         )
-        return torch_backend("cpu", dtype, torch.float32)
-    return NativeBackend(DTYPES[dtype])
+        return torch_backend("cpu", dtype, "float32")
+    return NativeBackend(dtype)
 
 
-def torch_backend(device: str, dtype: str, stored: torch.dtype) -> TorchBackend:
-    if dtype not in DTYPES:
-        raise unknown("dtype", dtype, DTYPES)
-    place = usable_device(device)
-    if place.type == "cpu":  # 16-bit arithmetic is slow there, and its rounding would flip near-ties
-        stored = torch.float32
-    elif place.type == "cuda" and stored != torch.float16:
-        stored = torch.bfloat16 if torch.cuda.get_device_capability(place)[0] >= 8 else torch.float16
-    return TorchBackend(place, DTYPES[dtype] or stored)
+def _forced_backend() -> str:
+    return os.environ.get("DRAFTWOOD_BACKEND") or "auto"
 
 
-def usable_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        probe = torch.zeros(1, device=torch.device(name))
-        probe.item()
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise DraftwoodError(f"Cannot use the device {name!r}: {brief(error)}. Try 'auto' or 'cpu'.") from error
-    return probe.device  # with its index, since each thread has a current GPU of its own
+def _has_gpu_driver() -> bool:
+    """NVIDIA's, or AMD's for ROCm. Without one, `torch.cuda.is_available()` would be false."""
+    with suppress(OSError):
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return True
+    return any(Path(node).exists() for node in ("/dev/kfd", "/dev/dxg"))  # the second is a GPU under WSL

@@ -1,90 +1,75 @@
 """The interface that every back end offers.
 
-A network is written once, as a function over `Ops`. PyTorch runs that function on tensors; the native back end
-records it once and then runs the recording in one call per pass.
+A network is written once, as a function over `Ops`. PyTorch runs that function on tensors. The native back end records
+it once, and then runs the recording in one call per forward pass.
 """
 
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-import torch
-
+from draftwood.cache.kv_cache import KVCache
+from draftwood.cache.specs import KVSpec
 from draftwood.core.arrays import Activations, Floats, Ints
-from draftwood.core.pages import MAX_BATCH, PAGE_SIZE, PagePool, pages_for
-from draftwood.core.span import Span
+from draftwood.core.batch import MAX_BATCH, ForwardBatch, pages_for
+from draftwood.core.sampler_output import SamplerOutput, SamplingMetadata
+from draftwood.weights.formats import StoredTensor, WeightFormat
 
 Value: TypeAlias = Any  # [rows, width] inside a network
 Matrix: TypeAlias = Any  # from `Backend.matrix`
 Vector: TypeAlias = Any  # from `Backend.vector`
+WeightAndBias: TypeAlias = tuple[StoredTensor, StoredTensor | None]
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    """Channel i of a head pairs with channel i + head_dim / 2."""
+
+    frequencies: tuple[float, ...]  # [head_dim / 2], in radians per position
+    scale: float = 1.0  # on the cosines and sines
 
 
 class Ops(Protocol):
     def embed(self, table: Matrix) -> Value:
-        """The table's rows for the span's tokens."""
+        """The table's rows for the batch's tokens."""
 
     def norm(self, x: Value, weight: Vector, eps: float, group: int = 0) -> Value:
         """RMS norm over each run of `group` columns, by default `len(weight)`. The weight repeats along the row."""
 
-    def linear(self, x: Value, matrices: Sequence[Matrix]) -> list[Value]:
-        """One product per matrix, bias included."""
-
-    def add(self, a: Value, b: Value) -> Value: ...
-
     def center(self, x: Value) -> Value:
         """Subtract each row's mean. With `norm`, this makes a layer norm."""
 
-    def silu(self, x: Value) -> Value: ...
+    def linear(self, x: Value, matrices: Sequence[Matrix]) -> list[Value]:
+        """One product per matrix, bias included."""
 
-    def swiglu(self, gate: Value, up: Value) -> Value: ...
-
-    def gru(self, gates: Sequence[Value], state: Value) -> Value:
-        """The next state. `gates` are the input's reset, update and new products, then the state's."""
+    def elementwise(self, name: str, *operands: Value) -> Value:
+        """One of the functions in `backends.torch.ops.ELEMENTWISE`, on operands of one shape."""
 
     def concat(self, parts: Sequence[Value]) -> Value: ...
 
     def select(self, x: Value) -> Value:
-        """Only the span's wanted rows."""
+        """Only the rows that need logits."""
+
+    def rope(self, x: Value, spec: RopeSpec) -> Value:
+        """Rotate each head by its row's position. Give the result only to `store` or `attend`, which may fuse it."""
 
     def store(self, keys: Value, values: Value, layer: int) -> None:
-        """Rotate the keys by position, and write both to the rows' cells."""
+        """Write both to the rows' slots in the KV cache."""
 
-    def attend(self, queries: Value, layer: int, window: int) -> Value:
-        """Rotate the queries and attend to what each row sees, or its last `window` positions if not 0."""
+    def attend(self, queries: Value, layer: int, scale: float, window: int = 0) -> Value:
+        """Attention over the KV cache under the batch's mask, and over the last `window` positions only if not 0."""
 
 
 Network: TypeAlias = Callable[..., Sequence[Value]]  # (ops, *inputs) -> outputs
 
 
-@dataclass(frozen=True)
-class CacheShape:
-    layers: int
-    heads: int
-    head_dim: int
-    frequencies: tuple[float, ...]  # RoPE's, [head_dim / 2]
-    rope_scale: float
-
-
-class Cache(ABC):
-    """Keys and values in pages. Memory is committed as pages are first used."""
-
-    def __init__(self, pages: int) -> None:
-        cache = weakref.proxy(self)  # a cycle would keep gigabytes until the next collection
-        self.pool = PagePool(pages, lambda sources, targets: cache.copy(sources, targets))
-
-    @abstractmethod
-    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Copy slots. No target may be the source of a later pair."""
-
-
 class Program(Protocol):
-    def __call__(self, *inputs: Activations, span: Span | None = None, cache: Any = None) -> list[Activations]:
-        """Run one pass. A network that neither embeds nor attends needs no span or cache."""
+    def __call__(self, *inputs: Activations, batch: ForwardBatch | None = None, cache: Any = None) -> list[Activations]:
+        """Run one forward pass. A network that neither embeds nor attends needs no batch or cache."""
 
 
-class Top(NamedTuple):
+class TopLogprobs(NamedTuple):
     """Each row's most likely tokens, best first."""
 
     tokens: Ints  # [rows, count]
@@ -93,9 +78,12 @@ class Top(NamedTuple):
 
 
 class Backend(ABC):
-    device: torch.device
+    device_name: str  # as PyTorch spells it
     prefill_rows: int  # prompt tokens per pass: enough to run at full speed
-    quantizes = False  # whether it has 8-bit kernels
+    quantized_formats: tuple[WeightFormat, ...] = ()  # those that it has kernels for
+    row_buckets: tuple[int, ...] = ()  # if any, a pass is padded to one of these sizes and costs what that size does
+    warm_up_passes = 0  # of a new shape, before it runs at full speed
+    captures_graphs = False  # if so, a drafter can grow a whole tree without returning to the host
 
     @abstractmethod
     def describe(self) -> str:
@@ -109,25 +97,28 @@ class Backend(ABC):
     def free_bytes(self) -> int: ...
 
     @abstractmethod
-    def weight_bytes(self, stored: torch.dtype, quantize: bool) -> float:
-        """Memory per weight, once loaded."""
-
-    def page_bytes(self, shape: CacheShape) -> int:
-        return 2 * shape.layers * shape.heads * shape.head_dim * PAGE_SIZE * 4
+    def weight_format(self, encoding: str, quantized: WeightFormat | None = None) -> WeightFormat:
+        """How it keeps a matrix of this encoding: in `quantized` if it has those kernels, else in a float format."""
 
     @abstractmethod
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, quantize: bool = False) -> Matrix:
-        """Take a copy of `weight` [outputs, inputs]. A back end with no 8-bit kernels ignores `quantize`."""
+    def matrix(
+        self, weight: StoredTensor, bias: StoredTensor | None = None, quantized: WeightFormat | None = None
+    ) -> Matrix:
+        """Take a copy of `weight` [outputs, inputs], in the format that `weight_format` names."""
 
-    def matrices(self, parts: Iterable[tuple[torch.Tensor, torch.Tensor | None]], quantize: bool) -> list[Matrix]:
+    def matrices(self, parts: Iterable[WeightAndBias], quantized: WeightFormat | None) -> list[Matrix]:
         """Weights and biases that multiply the same input, which a back end may store as one."""
-        return [self.matrix(weight, bias, quantize) for weight, bias in parts]
+        return [self.matrix(weight, bias, quantized) for weight, bias in parts]
 
     @abstractmethod
-    def vector(self, weight: torch.Tensor) -> Vector: ...
+    def vector(self, weight: StoredTensor) -> Vector: ...
 
     @abstractmethod
-    def cache(self, shape: CacheShape, pages: int) -> Cache: ...
+    def page_bytes(self, specs: Sequence[KVSpec]) -> int: ...
+
+    @abstractmethod
+    def cache(self, specs: Sequence[KVSpec], pages: int) -> KVCache:
+        """With one spec per layer."""
 
     @abstractmethod
     def compile(self, network: Network, input_widths: Sequence[int] = ()) -> Program: ...
@@ -148,8 +139,29 @@ class Backend(ABC):
         """As float32. Waits for the device."""
 
     @abstractmethod
-    def top_logprobs(self, logits: Activations, count: int, width: int) -> Top:
+    def top_logprobs(self, logits: Activations, count: int, width: int) -> TopLogprobs:
         """Each row's best `count`, of a softmax over its first `width` columns."""
+
+    def sample(
+        self, logits: Activations, requests: Sequence[SamplingMetadata], cache: Any, top_k: int
+    ) -> SamplerOutput:
+        """`requests` account for the rows of `logits`, in order. `top_k` is the width of the output's `top`."""
+        return self.sample_on_host(logits, top_k)
+
+    def sample_on_host(self, logits: Activations, top_k: int) -> SamplerOutput:
+        top = self.top_logprobs(logits, top_k, logits.shape[1])[:2] if top_k else None
+        return SamplerOutput(self.to_host(logits), top)
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait until the device has finished its queued work."""
+
+    def padded_rows(self, rows: int) -> int:
+        """The rows that a pass over `rows` really computes."""
+        return rows
+
+    def for_host_work(self) -> "Backend":
+        """The back end for a small network whose inputs and outputs are on the host."""
+        return self
 
 
 def cache_pages(backend: Backend, page_bytes: int, context: int, share: float) -> int:

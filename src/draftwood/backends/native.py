@@ -1,4 +1,4 @@
-"""The native CPU back end: packed weights, float32 arithmetic, and a whole pass per call."""
+"""The native CPU back end: packed weights, float32 arithmetic, and a whole forward pass per call."""
 
 import hashlib
 import importlib
@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from draftwood.backends import machine
-from draftwood.backends.base import Backend, Cache, CacheShape, Matrix, Network, Program, Top, Vector
+from draftwood.backends.base import Backend, Matrix, Network, Program, TopLogprobs, Vector
+from draftwood.cache.kv_cache import KVCache
+from draftwood.cache.specs import KVSpec, common_spec
 from draftwood.core.arrays import Activations, Floats, Ints
+from draftwood.core.batch import PAGE_SIZE, ForwardBatch
 from draftwood.core.errors import DraftwoodError, unknown
-from draftwood.core.pages import PAGE_SIZE
-from draftwood.core.span import Span
+from draftwood.weights.formats import FLOAT_FORMATS, INT8, StoredTensor, WeightFormat
 
 _native: Any = importlib.import_module("draftwood.backends._native")
-_QUANTIZED_BYTES = 1 + 2 / 32  # a 16-bit scale for every 32 weights
 
 
 def instruction_sets() -> list[str]:
@@ -26,23 +26,22 @@ def instruction_sets() -> list[str]:
     return list(_native.instruction_sets())
 
 
-class NativeCache(Cache):
-    def __init__(self, runtime: Any, shape: CacheShape, pages: int) -> None:
+class NativeCache(KVCache):
+    def __init__(self, runtime: Any, specs: Sequence[KVSpec], pages: int) -> None:
         super().__init__(pages)
-        self._runtime = runtime
-        self.storage = _native.Cache(shape.layers, shape.heads, shape.head_dim, pages)
-        self.rotary = _native.Rotary(shape.frequencies, shape.rope_scale)
+        self._runtime, spec = runtime, common_spec(specs)
+        self.storage = _native.KVCache(len(specs), spec.heads, spec.head_dim, pages)
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._runtime.copy(self.storage, sources, targets)
 
 
 class NativeBackend(Backend):
-    device = torch.device("cpu")
+    device_name = "cpu"
     prefill_rows = 224  # whole tiles of 14 rows
-    quantizes = True
+    quantized_formats = (INT8,)
 
-    def __init__(self, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, dtype: str = "auto") -> None:
         usable = instruction_sets()
         self._instructions = os.environ.get("DRAFTWOOD_INSTRUCTIONS") or usable[0]
         if self._instructions not in usable:
@@ -59,39 +58,38 @@ class NativeBackend(Backend):
     def free_bytes(self) -> int:
         return machine.free_memory()
 
-    def weight_bytes(self, stored: torch.dtype, quantize: bool) -> float:
-        return _QUANTIZED_BYTES if quantize else self._kept_as(stored).itemsize
-
-    def page_bytes(self, shape: CacheShape) -> int:
-        return 2 * (shape.layers * shape.heads + 1) * -(-shape.head_dim // 32) * 32 * PAGE_SIZE * 4
-
-    def _kept_as(self, stored: torch.dtype) -> torch.dtype:
+    def weight_format(self, encoding: str, quantized: WeightFormat | None = None) -> WeightFormat:
         # Arithmetic is float32 anyway, so widening 16-bit weights would only double the memory traffic.
-        return stored if self._dtype in (None, torch.float32) else self._dtype
+        return quantized or FLOAT_FORMATS[encoding if self._dtype in ("auto", "float32") else self._dtype]
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, quantize: bool = False) -> Matrix:
-        weight = weight.to(self._kept_as(weight.dtype)).contiguous()
-        layout = getattr(_native.Format, str(weight.dtype).removeprefix("torch."))
+    def matrix(
+        self, weight: StoredTensor, bias: StoredTensor | None = None, quantized: WeightFormat | None = None
+    ) -> Matrix:
+        weight = weight.converted(self.weight_format(weight.encoding).name)
+        rows, encoding = weight.data.reshape(weight.shape[0], -1), getattr(_native.Encoding, weight.encoding)
+        kept = self.weight_format(weight.encoding, quantized)
         try:
-            return self._runtime.matrix(
-                weight.view(torch.uint8).numpy(), layout, [] if bias is None else self.vector(bias), quantize
-            )
+            return self._runtime.matrix(rows, encoding, kept.name, [] if bias is None else self.vector(bias))
         except MemoryError as error:
             raise DraftwoodError("The model does not fit in memory. Free some, or use a smaller model.") from error
 
-    def vector(self, weight: torch.Tensor) -> Vector:
-        return weight.tolist()
+    def vector(self, weight: StoredTensor) -> Vector:
+        return weight.numpy().tolist()
 
-    def cache(self, shape: CacheShape, pages: int) -> Cache:
-        return NativeCache(self._runtime, shape, pages)
+    def page_bytes(self, specs: Sequence[KVSpec]) -> int:
+        spec = common_spec(specs)  # with the spare head and the padding of csrc/runtime/kv_cache.h
+        return 2 * (len(specs) * spec.heads + 1) * -(-spec.head_dim // 32) * 32 * PAGE_SIZE * 4
+
+    def cache(self, specs: Sequence[KVSpec], pages: int) -> KVCache:
+        return NativeCache(self._runtime, specs, pages)
 
     def compile(self, network: Network, input_widths: Sequence[int] = ()) -> Program:
-        recording = _native.Program()
+        recording = self._runtime.program()
         recording.finish(network(recording, *map(recording.input, input_widths)))
         runtime = self._runtime
 
-        def run(*inputs: Activations, span: Span | None = None, cache: Any = None) -> list[Activations]:
-            place = () if span is None else (_native.Span(**vars(span.flat())), cache.storage, cache.rotary)
+        def run(*inputs: Activations, batch: ForwardBatch | None = None, cache: Any = None) -> list[Activations]:
+            place = () if batch is None else (_native.Batch(**vars(batch.flat())), cache.storage)
             return list(runtime.run(recording, inputs, *place))
 
         return run
@@ -108,6 +106,6 @@ class NativeBackend(Backend):
     def to_host(self, rows: Activations) -> Floats:
         return np.asarray(rows)
 
-    def top_logprobs(self, logits: Activations, count: int, width: int) -> Top:
+    def top_logprobs(self, logits: Activations, count: int, width: int) -> TopLogprobs:
         tokens, logprobs, entropy = self._runtime.top(logits, width, min(count, width))
-        return Top(tokens, logprobs, entropy[:, 0])
+        return TopLogprobs(tokens, logprobs, entropy[:, 0])

@@ -8,22 +8,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from draftwood.core.arrays import Floats
-from draftwood.core.drafting import LOOKUP
+from draftwood.core.batch import pages_for
 from draftwood.core.errors import DraftwoodError
-from draftwood.core.pages import pages_for
 from draftwood.core.params import SamplingParams, with_defaults
-from draftwood.engine.loop import STAGES, Engine, Step
-from draftwood.engine.replay import ReplayedRequest, ReplayEngine
+from draftwood.engine.engine import STAGES, Engine, StepOutput
+from draftwood.engine.replay import ReplayedRequest, ReplayRunner
 from draftwood.engine.request import Request
-from draftwood.llm.loaded import Loaded
+from draftwood.loading.loaded import LoadedModel
 from draftwood.methods.plain import Plain
 
 BASELINE = "plain"
-_TREE_CELLS = 1024
+_TREE_TOKENS = 1024
 
 
 @dataclass(frozen=True)
-class Case:
+class BenchPrompt:
     tokens: list[int]
     category: str
 
@@ -43,7 +42,7 @@ class Trial:
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
     differing: list[int] = field(default_factory=list)  # prompts whose output is not plain decoding's
 
-    def add(self, step: Step, simulated: bool) -> None:
+    def add(self, step: StepOutput, simulated: bool) -> None:
         if step.round is None:
             return
         rows = sum(map(len, step.trees))
@@ -69,10 +68,12 @@ class _Lane:
 
 
 class Benchmark:
-    def __init__(self, loaded: Loaded, cases: Sequence[Case], params: SamplingParams, simulated: bool) -> None:
+    def __init__(
+        self, loaded: LoadedModel, cases: Sequence[BenchPrompt], params: SamplingParams, simulated: bool
+    ) -> None:
         self._loaded, self._cases, self._simulated = loaded, cases, simulated
         self._params = with_defaults(params, loaded.source.defaults)
-        self._recycles = loaded.drafter.name == LOOKUP and not simulated
+        self._recycles = loaded.drafter.target_top_k > 0 and not simulated
         self._recorded: dict[int, Request] = {}
         self._features: dict[int, Floats] = {}  # of the batch at hand
 
@@ -84,7 +85,9 @@ class Benchmark:
         """Every case under every method, `batch` at a time. `engines` includes the baseline."""
         if self._simulated:
             engines = {
-                name: ReplayEngine(each.target, each.cache, each.drafter, each.method, self._loaded.costs(), batch)
+                name: Engine(
+                    ReplayRunner(each.target, each.cache), each.drafter, each.method, self._loaded.costs(), batch
+                )
                 for name, each in engines.items()
             }
         trials = []
@@ -123,7 +126,9 @@ class Benchmark:
         if not self._recorded:
             self._record()
         if engine.drafter.feature_layers and index not in self._features:
-            self._features[index] = engine.target.backend.to_host(engine.features(self._recorded[index].tokens[:-1]))
+            self._features[index] = engine.target.backend.to_host(
+                engine.runner.features(self._recorded[index].tokens[:-1], engine.drafter.feature_layers)
+            )
         live, features = self._recorded[index], self._features.get(index)
         return ReplayedRequest(live.tokens, live.stats.prompt_tokens, self._params, live.max_length, features)
 
@@ -139,7 +144,7 @@ class Benchmark:
         """Always step the lane that is furthest behind. Lanes that the cache cannot hold wait for a later wave."""
         lanes = lanes[turn % len(lanes) :] + lanes[: turn % len(lanes)]
         pool = self._loaded.cache.pool
-        together = max(1, (pool.capacity - len(lanes[0].requests) * pages_for(_TREE_CELLS)) // pages)
+        together = max(1, (pool.capacity - len(lanes[0].requests) * pages_for(_TREE_TOKENS)) // pages)
         for start in range(0, len(lanes), together):
             wave = lanes[start : start + together]
             for lane in wave:

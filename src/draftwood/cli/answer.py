@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 from draftwood.cli.terminal import say, write_answer
 
 if TYPE_CHECKING:
-    from draftwood.llm.generation import Generation, Output
-    from draftwood.llm.runner import Runner
+    from draftwood.engine.driver import Driver
+    from draftwood.text.output import Generation, Output
 
 
-def stream_answer(runner: "Runner", generation: "Generation") -> "Output":
-    with closing(runner.stream(generation)) as pieces:
+def stream_answer(driver: "Driver", generation: "Generation") -> "Output":
+    from draftwood.text.output import stream_text
+
+    with closing(stream_text(driver, generation)) as pieces:
         write_answer(pieces)
     return generation.output()
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from rich.console import Console
 from rich.progress import Progress
-from typer import Option
+from typer import Context, Option
 
 from draftwood.bench import DEFAULT_PROMPTS
 from draftwood.cli import options
@@ -15,13 +15,14 @@ from draftwood.cli.terminal import print_table, printable
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.files import require_writable
 from draftwood.core.params import SamplingParams
-from draftwood.llm.prompt_files import read_prompts
+from draftwood.text.prompt_files import read_prompts
 
 if TYPE_CHECKING:
     from draftwood.bench.summary import Figures
 
 
 def bench(
+    context: Context,
     model: options.Model,
     prompts: Annotated[
         Path | None, Option(help="JSON Lines, JSON, CSV or text. Default: a small built-in set.")
@@ -49,20 +50,23 @@ def bench(
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
     if max_tokens == 1:
         raise DraftwoodError("The first token is not timed, so --max-tokens must be at least 2.")
+    loading = options.load_options(context).checked()
     require_chart(plot)
     require_writable(out, inputs=[prompts, costs])
     chosen = read_prompts(prompts or DEFAULT_PROMPTS)[:limit]
 
-    from draftwood.bench.summary import FORMAT_VERSION, summarize
-    from draftwood.bench.trials import BASELINE, Benchmark, Case
-    from draftwood.llm.loaded import Loaded
-    from draftwood.llm.source import Source
+    from draftwood.bench.trials import BASELINE, Benchmark, BenchPrompt
+    from draftwood.loading.loaded import LoadedModel
+    from draftwood.loading.source import ModelSource
     from draftwood.methods import parse_method
 
     names, batches = list(dict.fromkeys([BASELINE, *(method or ["auto"])])), list(dict.fromkeys(batch or [1]))
-    methods, source = [parse_method(name) for name in names], Source(model)
-    cases = [Case(prompt.encode(source, raw, options.template_options(thinking)), prompt.category) for prompt in chosen]
-    loaded = Loaded(source, methods, drafter, device, dtype, quantize, costs)
+    methods, source = [parse_method(name) for name in names], ModelSource(model)
+    cases = [
+        BenchPrompt(source.file_prompt(prompt, raw, options.template_options(thinking)), prompt.category)
+        for prompt in chosen
+    ]
+    loaded = LoadedModel(source, methods, loading)
     # Each batch size gets fresh methods, so that none profits from what it learned on the same prompts.
     engines = [{name: loaded.engine(parse_method(name), size) for name in names} for size in batches]
     benchmark, trials = Benchmark(loaded, cases, params, simulated=costs is not None), []
@@ -72,6 +76,8 @@ def bench(
         task = bar.add_task("Benchmarking", total=len(cases) * len(batches))
         for size, lanes in zip(batches, engines, strict=True):
             trials += benchmark.run(lanes, size, lambda done: bar.update(task, advance=done, refresh=True))
+    from draftwood.bench.summary import FORMAT_VERSION, summarize  # SciPy is slow to import
+
     figures = summarize(trials)
     if not figures:
         raise DraftwoodError("Every answer ended at its first token, so there was nothing to time. Use other prompts.")

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from draftwood.cli.terminal import printable
-from draftwood.core.costs import Costs
 from draftwood.core.errors import DraftwoodError, unknown
 from draftwood.core.files import require_writable
+from draftwood.costs.table import Costs
 
 if TYPE_CHECKING:
     from draftwood.bench.summary import Figures

@@ -31,20 +31,20 @@ def chat(
     costs: options.Costs = None,
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer; /clear forgets the conversation; /exit or Ctrl-D ends it."""
-    params = options.sampling_params(context)
+    params, loading = options.sampling_params(context), options.load_options(context).checked()
 
-    from draftwood.llm.loaded import Loaded
-    from draftwood.llm.runner import Runner
-    from draftwood.llm.source import Source
+    from draftwood.engine.driver import Driver
+    from draftwood.loading.loaded import LoadedModel
+    from draftwood.loading.source import ModelSource
     from draftwood.methods import parse_method
 
-    chosen, source = parse_method(method), Source(model)
+    chosen, source = parse_method(method), ModelSource(model)
     options.warn_of_idle_filters(params, source.defaults)
     history, template = options.opening_messages(system), options.template_options(thinking)
     source.prompt([*history, {"role": "user", "content": "Hello"}], False, template)  # fails early without a template
-    loaded = Loaded(source, [chosen], drafter, device, dtype, quantize, costs)
-    runner = Runner(loaded.engine(chosen))
-    runner.engine.reuse_prefixes(kept=1)
+    loaded = LoadedModel(source, [chosen], loading)
+    driver = Driver(loaded.engine(chosen))
+    driver.engine.reuse_prefixes(kept=1)
     say("Ctrl-C stops an answer; /clear forgets the conversation; /exit or Ctrl-D ends it.")
     for line in _lines():
         if line == "/exit":
@@ -61,7 +61,7 @@ def chat(
             say(f"error: {error} The conversation is kept; /clear forgets it.")
             continue
         try:
-            say_speed(stream_answer(runner, generation))
+            say_speed(stream_answer(driver, generation))
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise

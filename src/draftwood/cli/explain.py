@@ -40,21 +40,21 @@ def explain(
     costs: options.Costs = None,
 ) -> None:
     """Answer one prompt, and show each round's tree with its scores and the accepted path."""
-    params = options.sampling_params(context)
+    params, loading = options.sampling_params(context), options.load_options(context).checked()
     text = options.prompt_text(prompt)
     require_writable(html, inputs=[costs])
 
     from draftwood.explain.page import render_page
     from draftwood.explain.rounds import record_rounds
-    from draftwood.llm.loaded import Loaded
-    from draftwood.llm.source import Source
+    from draftwood.loading.loaded import LoadedModel
+    from draftwood.loading.source import ModelSource
     from draftwood.methods import parse_method
 
-    chosen, source = parse_method(method), Source(model)
+    chosen, source = parse_method(method), ModelSource(model)
     options.warn_of_idle_filters(params, source.defaults)
     messages = [*options.opening_messages(system), {"role": "user", "content": text}]
     tokens = source.prompt(messages, raw, options.template_options(thinking))
-    loaded = Loaded(source, [chosen], drafter, device, dtype, quantize, costs)
+    loaded = LoadedModel(source, [chosen], loading)
     engine, generation = loaded.engine(chosen), loaded.generation(tokens, params)
     records: Iterable[RoundRecord] = record_rounds(
         engine, generation, loaded.costs(), lambda token: source.tokenizer.decode([token], special=True)

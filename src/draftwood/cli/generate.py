@@ -31,22 +31,23 @@ def generate(
     costs: options.Costs = None,
 ) -> None:
     """Answer one prompt."""
-    params = options.sampling_params(context)
+    params, loading = options.sampling_params(context), options.load_options(context).checked()
     messages = [*options.opening_messages(system), {"role": "user", "content": options.prompt_text(prompt)}]
 
-    from draftwood.llm.loaded import Loaded
-    from draftwood.llm.runner import Runner
-    from draftwood.llm.source import Source
+    from draftwood.engine.driver import Driver
+    from draftwood.loading.loaded import LoadedModel
+    from draftwood.loading.source import ModelSource
     from draftwood.methods import parse_method
+    from draftwood.text.output import run_all
 
-    chosen, source = parse_method(method), Source(model)
+    chosen, source = parse_method(method), ModelSource(model)
     options.warn_of_idle_filters(params, source.defaults)
     tokens = source.prompt(messages, raw, options.template_options(thinking))
-    loaded = Loaded(source, [chosen], drafter, device, dtype, quantize, costs)
-    runner, generation = Runner(loaded.engine(chosen)), loaded.generation(tokens, params)
+    loaded = LoadedModel(source, [chosen], loading)
+    driver, generation = Driver(loaded.engine(chosen)), loaded.generation(tokens, params)
     if as_json:
-        [output] = runner.run([generation])
+        [output] = run_all(driver, [generation])
         print(json.dumps({key: value for key, value in asdict(output).items() if key != "logprobs"}))
     else:
-        output = stream_answer(runner, generation)
+        output = stream_answer(driver, generation)
     say_speed(output)

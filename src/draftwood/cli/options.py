@@ -9,6 +9,7 @@ from typer import Argument, Context, Option
 
 from draftwood.core.errors import DraftwoodError, warn
 from draftwood.core.params import SamplingParams
+from draftwood.loading.options import LoadOptions
 
 Model = Annotated[str, Argument(help="A hub id or a folder.", metavar="MODEL")]
 Prompt = Annotated[str, Argument(help="The prompt, or - to read it from stdin.", metavar="PROMPT")]
@@ -46,9 +47,16 @@ Plot = Annotated[Path | None, Option(help="Draw a chart in this .png, .svg or .p
 
 
 def sampling_params(context: Context) -> SamplingParams:
-    """From those of the command's options that are named after its fields."""
-    names = {each.name for each in fields(SamplingParams)}
-    return SamplingParams(**{name: value for name, value in context.params.items() if name in names})
+    return SamplingParams(**_named_after_fields(context, SamplingParams))
+
+
+def load_options(context: Context) -> LoadOptions:
+    return LoadOptions(**_named_after_fields(context, LoadOptions))
+
+
+def _named_after_fields(context: Context, settings: type) -> dict[str, Any]:
+    names = {each.name for each in fields(settings)}
+    return {name: value for name, value in context.params.items() if name in names}
 
 
 def warn_of_idle_filters(params: SamplingParams, defaults: SamplingParams) -> None:

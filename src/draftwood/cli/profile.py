@@ -1,16 +1,17 @@
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from draftwood.cli import options
 from draftwood.cli.charts import draw_costs, require_chart
 from draftwood.cli.terminal import print_table
-from draftwood.core.costs import Costs
+from draftwood.costs.table import Costs
 
 _BAR_WIDTH = 30
 
 
 def profile(
+    context: Context,
     model: options.Model,
     drafter: options.Drafter = "auto",
     refresh: Annotated[bool, Option("--refresh", help="Measure again, even if a table is stored.")] = False,
@@ -21,13 +22,14 @@ def profile(
     quantize: options.Quantize = None,
 ) -> None:
     """Show what a pass costs on this machine. The JSON is a cost table for --costs."""
+    loading = options.load_options(context).checked()
     require_chart(plot)
 
-    from draftwood.llm.loaded import Loaded
-    from draftwood.llm.source import Source
+    from draftwood.loading.loaded import LoadedModel
+    from draftwood.loading.source import ModelSource
     from draftwood.methods.auto import Auto
 
-    costs = Loaded(Source(model), [Auto()], drafter, device, dtype, quantize).costs(refresh)
+    costs = LoadedModel(ModelSource(model), [Auto()], loading).costs(refresh)
     if as_json:
         print(costs.to_json())
     else:

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Context, Option
 
 from draftwood.cli import options
+from draftwood.core.batch import MAX_BATCH
 from draftwood.core.errors import DraftwoodError
-from draftwood.core.pages import MAX_BATCH
 
 _EXTRAS = {"serve": ("fastapi", "uvicorn", "prometheus_client", "llguidance"), "ray": ("ray",)}
 
@@ -47,31 +47,24 @@ def serve(
         if missing := [module for module in _EXTRAS[extra] if find_spec(module) is None]:
             raise DraftwoodError(f"This needs {missing[0]}. Install the extra: `pip install '.[{extra}]'` in a clone.")
 
-    from draftwood.llm.source import Source
     from draftwood.methods import parse_method
-    from draftwood.server.orders import Defaults
-    from draftwood.server.replicas import ReplicatedService
-    from draftwood.server.run import run_server
-    from draftwood.server.service import LocalService, Service, Settings
+    from draftwood.weights.hub import local_folder
 
-    name, defaults = name or model, Defaults(options.sampling_params(context), options.template_options(thinking))
-    settings = Settings(
-        model,
-        name,
-        drafter,
-        method,
-        device,
-        dtype,
-        quantize,
-        costs,
-        max_batch,
-        max_queue,
-        kv_tokens,
-        prefixes,
-        defaults,
-    )
+    params, loading = options.sampling_params(context), options.load_options(context)
+    parse_method(method), local_folder(model)  # mistakes show before the slow imports
+    if ray_address is None:  # a cluster has files and devices of its own
+        loading.checked()
+
+    from draftwood.loading.source import ModelSource
+    from draftwood.server.replicas import ReplicatedService
+    from draftwood.server.requests import Defaults
+    from draftwood.server.run import run_server
+    from draftwood.server.service import LocalService, ServerConfig, Service
+
+    name, defaults = name or model, Defaults(params, options.template_options(thinking))
+    settings = ServerConfig(model, name, method, loading, max_batch, max_queue, prefixes, defaults)
     start: Callable[[], Service] = partial(LocalService, settings)
     if replicated:
-        parse_method(method), Source(model)  # a mistake in either shows before Ray starts
+        ModelSource(model)  # a bad model shows before Ray starts
         start = partial(ReplicatedService, settings, replicas or 1, ray_address)
     run_server(start, name, host, port, api_key and api_key.strip(), drain_seconds)

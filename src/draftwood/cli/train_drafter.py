@@ -13,8 +13,8 @@ from draftwood.cli.charts import draw_losses
 from draftwood.cli.terminal import print_table, say
 from draftwood.core.files import cache_folder, expanded
 from draftwood.core.params import checked_number
-from draftwood.llm.prompt_files import read_prompts
-from draftwood.train.settings import Budget, Settings
+from draftwood.text.prompt_files import read_prompts
+from draftwood.train.settings import Budget, TrainingConfig
 
 _CURVE_FILE = "loss.png"
 _NOT_IN_CARD = ("model", "credit", "cache", "save_seconds")
@@ -32,8 +32,8 @@ def train_drafter(
     minutes: Annotated[float | None, Option(help="Time for answering and training together.")] = None,
     steps: Annotated[int | None, Option(min=1, help="Default: six passes over the answers.")] = None,
     limit: Annotated[int | None, Option(min=2, help="Use only this many of the prompts.")] = None,
-    max_tokens: Annotated[int, Option(min=2, help="Of each answer.")] = Settings.max_tokens,
-    temperature: Annotated[float, Option(help="Of the answers. 0 is greedy.")] = Settings.temperature,
+    max_tokens: Annotated[int, Option(min=2, help="Of each answer.")] = TrainingConfig.max_tokens,
+    temperature: Annotated[float, Option(help="Of the answers. 0 is greedy.")] = TrainingConfig.temperature,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="For the order of prompts and the weights.")] = 0,
     layers: Annotated[int | None, _size("For domino and dflash.", 64)] = None,
     mlp_size: Annotated[int | None, _size("Width of each layer's MLP.", 2**17)] = None,
@@ -41,9 +41,11 @@ def train_drafter(
     gru_size: Annotated[int | None, _size("For domino.", 2**13)] = None,
     correction_size: Annotated[int | None, _size("For domino.", 2**12)] = None,
     draft_vocab_size: Annotated[int | None, _size("For eagle3.", 2**24)] = None,
-    batch: Annotated[int, Option(min=1, max=2**16, help="Answers per step, over all processes.")] = Settings.batch,
-    anchors: Annotated[int, Option(min=1, max=1024, help="Places per answer to guess from.")] = Settings.anchors,
-    learning_rate: Annotated[float, Option(help="As a share of the weights' size.")] = Settings.learning_rate,
+    batch: Annotated[
+        int, Option(min=1, max=2**16, help="Answers per step, over all processes.")
+    ] = TrainingConfig.batch,
+    anchors: Annotated[int, Option(min=1, max=1024, help="Places per answer to guess from.")] = TrainingConfig.anchors,
+    learning_rate: Annotated[float, Option(help="As a share of the weights' size.")] = TrainingConfig.learning_rate,
     credit: Annotated[str | None, Option(help="Where the prompts come from, for the model card.")] = None,
     cache: Annotated[Path | None, Option(help="Where answers are kept. Default: Draftwood's cache.")] = None,
     save_seconds: Annotated[float, Option(help="Time between checkpoints.")] = 120.0,
@@ -56,17 +58,20 @@ def train_drafter(
     checked_number("--temperature", temperature, float, 0, 100)
     checked_number("--learning-rate", learning_rate, float, 1e-6, 1)
     checked_number("--save-seconds", save_seconds, float, 0, 10**6)
-    given = {each.name: context.params.get(each.name) for each in fields(Settings)} | {"kind": context.info_name}
-    settings = Settings(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+    given = {each.name: context.params.get(each.name) for each in fields(TrainingConfig)} | {"kind": context.info_name}
+    settings = TrainingConfig(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+    options.load_options(context).checked()
     prompts, out = read_prompts(data), expanded(out)
 
-    from draftwood.llm.source import Source
+    from draftwood.loading.source import ModelSource
+
+    source = ModelSource(model)  # a bad model is refused before PyTorch is imported
+
     from draftwood.train.held_out import METHODS
     from draftwood.train.mix import encoded, mixed
     from draftwood.train.run import Job, Run
     from draftwood.train.world import join_world
 
-    source = Source(model)
     job = Job(
         source,
         encoded(mixed(prompts, seed)[:limit], source, raw, options.template_options(thinking)),

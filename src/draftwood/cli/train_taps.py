@@ -4,20 +4,21 @@ from typing import Annotated
 
 from rich.console import Console
 from rich.progress import Progress
-from typer import Option
+from typer import Context, Option
 
 from draftwood.cli import options
 from draftwood.cli.terminal import say
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.files import require_writable
 from draftwood.core.params import checked_number
-from draftwood.llm.prompt_files import read_prompts
+from draftwood.text.prompt_files import read_prompts
 
 _PROMPTS = Path(__file__).parents[1] / "train" / "prompts.txt"
 _TRACING_SHARE = 0.85
 
 
 def taps(
+    context: Context,
     model: options.Model,
     drafter: options.Drafter = "auto",
     data: Annotated[Path | None, Option(help="Prompts, as for bench. Default: a small built-in set.")] = None,
@@ -42,26 +43,25 @@ def taps(
     checked_number("--label-temperature", label_temperature, float, 0, 100)
     if out and out == Path(drafter) and not out.is_dir():  # the new folder would hide the hub's drafter from then on
         raise DraftwoodError(f"{drafter} is not a folder here. Give --out another name, or leave it out.")
-    prompts = read_prompts(data or _PROMPTS)
+    prompts, loading = read_prompts(data or _PROMPTS), options.load_options(context).checked()
 
-    from draftwood.llm.loaded import Loaded
-    from draftwood.llm.scorer_store import default_scorer_file, require_replaceable, save_scorer, scorer_file
-    from draftwood.llm.source import Source
+    from draftwood.loading.loaded import LoadedModel
+    from draftwood.loading.source import ModelSource
     from draftwood.methods.taps import Taps
+    from draftwood.methods.taps.store import default_scorer_file, require_replaceable, save_scorer, scorer_file
     from draftwood.train.mix import encoded, mixed
-    from draftwood.train.taps import fit_scorer
     from draftwood.train.traces import collect_traces
 
     if out:
         require_replaceable(scorer_file(out))
-    source = Source(model)
+    source = ModelSource(model)
     items = encoded(mixed(prompts, seed), source, raw, options.template_options(thinking))
-    loaded = Loaded(source, [Taps()], drafter, device, dtype, quantize)
+    loaded = LoadedModel(source, [Taps()], loading)
     target, backend = loaded.target, loaded.target.backend
     path = scorer_file(out) if out else default_scorer_file(target, loaded.drafter)
     path.parent.mkdir(parents=True, exist_ok=True)
     require_writable(path)
-    nodes, started = nodes or (16 if backend.device.type == "cpu" else 512), time.monotonic()
+    nodes, started = nodes or (16 if backend.device_name == "cpu" else 512), time.monotonic()
     with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
         task = bar.add_task("Tracing", total=seconds)
 
@@ -71,6 +71,8 @@ def taps(
         texts, deadline = [item.tokens for item in items], started + _TRACING_SHARE * seconds
         traces = collect_traces(loaded, texts, nodes, max_tokens, label_temperature, deadline, tick)
         bar.update(task, description="Fitting")
+        from draftwood.train.taps import fit_scorer  # imports PyTorch
+
         fit = fit_scorer(
             traces, lambda ids: backend.to_host(backend.lookup(target.embedding, ids)), seed, started + seconds, tick
         )

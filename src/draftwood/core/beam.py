@@ -1,12 +1,9 @@
-"""Growing whole trees without the host: a beam search of fixed shapes, which a drafter on a device can run at once."""
+"""A beam search of fixed shapes, by which a drafter on a GPU grows whole trees without returning to the host."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeGuard
 
 from draftwood.core.arrays import Floats, Ints
-from draftwood.core.drafting import Children, DraftRequest, Query
+from draftwood.core.drafting import Children
 
 
 @dataclass(frozen=True)
@@ -34,15 +31,3 @@ class Beam:
 
 
 Grown = list[tuple[Children, Nodes]]  # for each level, what it was chosen from and what it holds
-
-
-class BeamDrafter(ABC):
-    on_device = False  # whether `grow` is on offer
-
-    @abstractmethod
-    def grow(self, requests: Sequence[DraftRequest], query: Query, beam: Beam) -> Grown | None:
-        """Stands for `begin` and every `expand`, with one read from the device. None if its cache lacks the room."""
-
-
-def on_device(drafter: object) -> TypeGuard[BeamDrafter]:
-    return isinstance(drafter, BeamDrafter) and drafter.on_device

@@ -9,35 +9,41 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from draftwood.core.arrays import Activations, Bools, Floats, Ints
-from draftwood.core.costs import Costs
-from draftwood.core.repeats import Repeats
-from draftwood.core.sampling import Recipe
+from draftwood.core.ngrams import NgramIndex
+from draftwood.core.sampling import ResolvedParams
 from draftwood.core.tree import Tree
 
+if TYPE_CHECKING:
+    from draftwood.core.beam import Beam, Grown
+    from draftwood.costs.table import Costs
+    from draftwood.models.language_model import LanguageModel
+
 DEFAULT_DEPTH = 8
-LOOKUP = "lookup"  # the name of the drafter that needs no weights
+Emitted = Sequence[Sequence[int]]  # by request: the tokens that a round yielded
 
 
 @dataclass(frozen=True)
 class DraftRequest:
-    """What drafters and methods may read of a request."""
+    """What drafters and methods may read of a request. A new one is made for every round."""
 
     tokens: Sequence[int]  # the prompt and the output so far; the last one is the root
     state: Any  # from the drafter's `open`
-    max_depth: int  # a deeper guess could never be emitted
+    max_depth: int  # a deeper draft token could never be emitted
     # The engine's own, for the built-in methods and drafters.
-    recipe: Recipe | None = None
-    repeats: Repeats = field(default_factory=Repeats)
+    sampling: ResolvedParams | None = None
+    ngrams: NgramIndex = field(default_factory=NgramIndex)
+    scratch: dict[object, Any] = field(default_factory=dict, compare=False)  # each drafter's state for this round
 
     @property
     def temperature(self) -> float:
-        return self.recipe.temperature if self.recipe else 0.0
+        return self.sampling.temperature if self.sampling else 0.0
 
 
 @dataclass(frozen=True)
@@ -45,11 +51,12 @@ class Query:
     """How a method wants children proposed. It stays the same through a round."""
 
     top_k: int
-    # The next two concern block drafters that correct their guesses by the path so far.
+    # The next two concern block drafters that correct their logits by the path so far.
     corrected: bool = True
     candidates: int = 64  # correct and normalise over this many of a depth's best tokens; 0 is all of them
     hidden: bool = False  # whether `Children.hidden` is wanted
-    read_ahead: float = np.inf  # a drafter may read nodes that are this likely before it is asked about them
+    # A drafter may run n-gram draft tokens that are at least this likely before it is asked to expand them.
+    lookahead_threshold: float = np.inf
 
 
 @dataclass(frozen=True)
@@ -79,10 +86,11 @@ class Children:
     # Optional, for learned scorers. A node axis of length 1 stands for every node.
     entropy: Floats | None = None  # [requests, nodes], of the whole distribution
     hidden: Floats | None = None  # [requests, nodes, the drafter's hidden_size]: the row that proposed the children
-    # [requests, nodes]: where the drafter did not look, for lack of room or time. Those count as no wrong guess.
+    # [requests, nodes]: nodes that the drafter did not expand, for lack of room or time.
+    # Calibration does not count them as misses.
     skipped: Bools | None = None
-    # From a drafter that reads ahead: each node's child that needs no further step, or -1; and this step's rows.
-    read: Ints | None = None
+    # With lookahead: each node's child that can be expanded without another pass, or -1; and the rows of this pass.
+    precomputed: Ints | None = None
     rows: int | None = None
 
     @classmethod
@@ -98,13 +106,18 @@ class Drafter(ABC):
     block_depth: int | None = None  # set if `begin` drafts a whole block of this depth, and nothing deeper
     hidden_size: int = 0  # set if it can give `Children.hidden`
     window: float = np.inf  # the most tokens that it attends to, and so is priced at
+    # The rest are for the built-in drafters.
+    checkpoint_folder: Path | None = None
+    drafts_from_ngrams = False  # if so, it suits every model, and `auto` adds no n-gram drafts of its own
+    target_top_k = 0  # set it to have `observe_target` called
+    grows_on_device = False  # whether it has `grow_on_device`
 
     def open(self) -> Any:
         """Make the state of a new request."""
         return None
 
     def observe(self, state: Any, tokens: Sequence[int], features: Activations | None) -> None:  # noqa: B027
-        """Take tokens that the target has committed, with their tapped features side by side."""
+        """Take tokens that the target has committed, with the outputs of `feature_layers` side by side."""
 
     @abstractmethod
     def begin(self, requests: Sequence[DraftRequest], query: Query) -> Children:
@@ -115,7 +128,7 @@ class Drafter(ABC):
         """The children of the live nodes of `level`, which lies one below the level asked about last."""
 
     def backlog(self, request: DraftRequest) -> int:
-        """Tokens that the next `begin` must read beyond the usual few, each for about a row of `expand`."""
+        """Tokens that the next `begin` must prefill beyond the usual few. Each is priced as a row of `expand`."""
         return 0
 
     def fork(self, state: Any, tokens: Sequence[int]) -> Any:
@@ -136,6 +149,20 @@ class Drafter(ABC):
         """Whatever decides this drafter's speed, as JSON values. Cost tables are stored under it."""
         return f"{type(self).__module__}.{type(self).__qualname__}"
 
+    def observe_target(self, text: Sequence[int], tree: Tree, top_tokens: Ints, top_logprobs: Floats) -> None:  # noqa: B027
+        """Take the target's best `target_top_k` tokens at every node of a verified tree, whose root ends `text`."""
+
+    def mark_evictable(self, state: Any) -> None:  # noqa: B027
+        """The request has ended, and its state is kept only for `fork`. Its memory may be taken back if needed."""
+
+    def for_new_engine(self) -> "Drafter":
+        """A drafter that learns from outputs returns a fresh one, so that a benchmark's engines share no answers."""
+        return self
+
+    def grow_on_device(self, requests: Sequence[DraftRequest], query: Query, beam: "Beam") -> "Grown | None":
+        """`begin` and every `expand` together, with one read from the device. None if it cannot this round."""
+        return None
+
 
 @dataclass
 class Round:
@@ -143,11 +170,13 @@ class Round:
 
     drafter: Drafter
     requests: Sequence[DraftRequest]
-    costs: Costs | None = None  # present if the method `needs_costs`
+    costs: "Costs | None" = None  # present if the method `needs_costs`
     other_rows: int = 0  # prefill rows that share the target pass
     draft_clock: float = 0.0  # seconds spent in the drafter
     draft_rows: list[int] = field(default_factory=list)  # rows of each drafter step so far
-    first_guesses: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # each root's best child, or -1
+    first_draft_tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # each root's best child, or -1
+    # A built-in method learns only in these callbacks, so building a tree that is never verified changes nothing.
+    reviewers: list[Callable[[Emitted], None]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.context = sum(len(request.tokens) - 1 for request in self.requests) / len(self.requests)
@@ -157,9 +186,9 @@ class Round:
         children = self.drafter.begin(self.requests, query)
         self.draft_clock += time.perf_counter() - started
         self.draft_rows.append(children.rows or self.batch)
-        self.first_guesses = children.tokens[:, 0, 0]
+        self.first_draft_tokens = children.tokens[:, 0, 0]
         if children.skipped is not None:
-            self.first_guesses = np.where(children.skipped[:, 0], -1, self.first_guesses)
+            self.first_draft_tokens = np.where(children.skipped[:, 0], -1, self.first_draft_tokens)
         return children
 
     def expand(self, level: Level, query: Query) -> Children:
@@ -170,6 +199,10 @@ class Round:
         if rows and (query.corrected or not self.drafter.block_depth):  # otherwise `begin` has done all the work
             self.draft_rows.append(rows)
         return children
+
+    def review(self, emitted: Emitted) -> None:
+        for reviewer in self.reviewers:
+            reviewer(emitted)
 
     @property
     def batch(self) -> int:
@@ -184,7 +217,7 @@ class Round:
         return [Tree.root_only(request.tokens[-1]) for request in self.requests]
 
     def verify_seconds(self, guesses: ArrayLike) -> Floats:
-        """The price of the target pass with this many guesses over the whole batch."""
+        """The price of the target pass with this many draft tokens over the whole batch."""
         return self._verify_prices(np.add(guesses, len(self.requests) + self.other_rows))
 
     def begin_seconds(self) -> float:
@@ -209,7 +242,7 @@ class Round:
         return self.table.expand.at(self.batch, min(self.context, self.drafter.window))
 
     @property
-    def table(self) -> Costs:
+    def table(self) -> "Costs":
         if self.costs is None:
             raise RuntimeError("a method that prices its trees must set needs_costs")
         return self.costs
@@ -225,5 +258,9 @@ class Method(ABC):
     def build(self, round: Round) -> list[Tree]:
         """One tree per request."""
 
-    def review(self, emitted: Sequence[Sequence[int]]) -> None:  # noqa: B027
+    def review(self, emitted: Emitted) -> None:  # noqa: B027
         """Take the tokens that each request of the last `build` went on to emit in that round."""
+
+    def for_models(self, target: "LanguageModel", drafter: Drafter) -> "Method":
+        """The method to run with this pair. One that needs weights of its own returns a copy with them loaded."""
+        return self

@@ -67,7 +67,7 @@ def token_logprobs(logits: Floats, token: int, alternatives: int) -> dict[int, f
 
 
 class Constraint(Protocol):
-    """A grammar's place in one request's text."""
+    """A grammar's state for one request."""
 
     def allowed(self) -> Bools | None:
         """Which tokens may come next, or None if all may."""
@@ -75,8 +75,8 @@ class Constraint(Protocol):
     def advance(self, token: int) -> None: ...
 
 
-class Recipe(NamedTuple):
-    """The settings by which others can foresee a `Sampler`'s choice. Neutral values stand for those that are unset."""
+class ResolvedParams(NamedTuple):
+    """Sampling parameters with neutral values for those unset. With these, other code can reproduce a draw."""
 
     key: int  # of the seed and the choice
     temperature: float
@@ -90,7 +90,7 @@ class Recipe(NamedTuple):
 
 
 class Sampler:
-    """Chooses one request's tokens, in order. It sees only what was emitted, never a guess."""
+    """Chooses one request's tokens, in order. It sees only what was emitted, never a draft token."""
 
     def __init__(
         self,
@@ -101,7 +101,8 @@ class Sampler:
         constraint: Constraint | None = None,
     ):
         self._params, self._constraint = params, constraint
-        self.recipe = Recipe(
+        self.num_logprobs = params.logprobs or 0  # alternatives to report
+        self.resolved = ResolvedParams(
             key=noise_key(secrets.randbits(64) if params.seed is None else params.seed, choice),
             temperature=params.temperature if params.temperature and params.temperature >= GREEDY_BELOW else 0.0,
             top_k=max(0, params.top_k or 0),
@@ -119,11 +120,11 @@ class Sampler:
         if not np.isfinite(logits.max()):
             raise not_finite()
         scores = self._adjusted(logits)
-        return self._draw(scores) if self.recipe.temperature else int(scores.argmax())
+        return self._draw(scores) if self.resolved.temperature else int(scores.argmax())
 
     @property
-    def follows_recipe(self) -> bool:
-        """Whether `recipe` is all that decides the next choices."""
+    def has_only_resolved_params(self) -> bool:
+        """Whether `resolved` alone decides the next token: no bias, grammar or count-based rule applies."""
         params = self._params
         adjusted = params.logit_bias or params.frequency_penalty or params.presence_penalty
         return not (adjusted or self._constraint or self._position < self._earliest_end)
@@ -156,16 +157,16 @@ class Sampler:
 
     def _draw(self, scores: Floats) -> int:
         """Filters apply in transformers' order: temperature, top-k, top-p, min-p."""
-        recipe = self.recipe
-        tokens = np.flatnonzero(scores >= (_kth_largest(scores, recipe.top_k) if recipe.top_k else -np.inf))
-        logweights = (scores[tokens].astype(np.float64) - scores.max()) / recipe.temperature
-        cut = np.log(recipe.min_p) if recipe.min_p else -np.inf
-        if recipe.top_p < 1:
-            cut = max(cut, _nucleus_cut(logweights, recipe.top_p))
+        sampling = self.resolved
+        tokens = np.flatnonzero(scores >= (_kth_largest(scores, sampling.top_k) if sampling.top_k else -np.inf))
+        logweights = (scores[tokens].astype(np.float64) - scores.max()) / sampling.temperature
+        cut = np.log(sampling.min_p) if sampling.min_p else -np.inf
+        if sampling.top_p < 1:
+            cut = max(cut, _nucleus_cut(logweights, sampling.top_p))
         if cut > -np.inf:
             kept = logweights >= cut
             tokens, logweights = tokens[kept], logweights[kept]
-        return int(tokens[(logweights + gumbel_noise(recipe.key_at(self._position), tokens)).argmax()])
+        return int(tokens[(logweights + gumbel_noise(sampling.key_at(self._position), tokens)).argmax()])
 
 
 def _nucleus_cut(logweights: Floats, top_p: float) -> float:

@@ -1,1 +1,1 @@
-"""Sources of guesses, one file each."""
+"""Sources of draft tokens, one file each, and what those that are networks share."""

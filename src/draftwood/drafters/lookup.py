@@ -1,4 +1,4 @@
-"""A drafter with no weights. It guesses that text repeats, and that the target would say again what it said before."""
+"""A drafter with no weights. It combines n-gram lookup in the text with the target's own earlier predictions."""
 
 import math
 from collections import OrderedDict
@@ -7,30 +7,37 @@ from collections.abc import Sequence
 import numpy as np
 
 from draftwood.core.arrays import Floats, Ints
-from draftwood.core.drafting import LOOKUP, Children, Drafter, DraftRequest, Level, Query
+from draftwood.core.drafting import Children, Drafter, DraftRequest, Level, Query
 from draftwood.core.tree import Tree
 
-RECYCLED = 6  # of the target's best tokens at each node
-_SHARES = {3: 0.25, 2: 0.25, 1: 0.15}  # by tokens of context: how far a recycled guess is believed
+LOOKUP = "lookup"
+_SHARES = {3: 0.25, 2: 0.25, 1: 0.15}  # by tokens of context: the weight of a recycled prediction
 _MOST_CONTEXTS = 2**16
 
 
 class LookupDrafter(Drafter):
     name = LOOKUP
+    drafts_from_ngrams = True
+    target_top_k = 6
 
     def __init__(self) -> None:
         # A few tokens -> what the target last expected after them, in any request. Oldest first.
         self._recycled: OrderedDict[tuple[int, ...], list[tuple[int, float]]] = OrderedDict()
 
-    def recycle(self, text: Sequence[int], tree: Tree, tokens: Ints, logprobs: Floats) -> None:
-        """Take the target's best tokens at each node of a tree whose root ends `text`, accepted or not."""
+    def for_new_engine(self) -> Drafter:
+        return type(self)()
+
+    def observe_target(self, text: Sequence[int], tree: Tree, top_tokens: Ints, top_logprobs: Floats) -> None:
+        """Token recycling: keep what the target predicted at every node, accepted or not."""
         contexts = [tuple(text[-len(_SHARES) :])]
         for token, parent in zip(tree.tokens[1:].tolist(), tree.parents[1:].tolist(), strict=True):
             contexts.append((*contexts[parent], token)[-len(_SHARES) :])
-        probabilities = np.fmax(np.exp(logprobs), 0)  # one request's NaN must not reach the others
+        probabilities = np.fmax(np.exp(top_logprobs), 0)  # one request's NaN must not reach the others
         # The likeliest nodes come last, and so win.
-        for context, *guesses in reversed(list(zip(contexts, tokens.tolist(), probabilities.tolist(), strict=True))):
-            expected = list(zip(*guesses, strict=True))
+        for context, *predictions in reversed(
+            list(zip(contexts, top_tokens.tolist(), probabilities.tolist(), strict=True))
+        ):
+            expected = list(zip(*predictions, strict=True))
             for length in _SHARES:
                 self._recycled[context[-length:]] = expected
                 self._recycled.move_to_end(context[-length:])
@@ -50,7 +57,7 @@ class LookupDrafter(Drafter):
         return children
 
     def _fill(self, children: Children, node: tuple[int, int], request: DraftRequest, path: list[int]) -> None:
-        chances = request.repeats.followers(request.tokens, path)
+        chances = request.ngrams.followers(request.tokens, path)
         context, left = (*request.tokens[-len(_SHARES) :], *path), 1 - sum(chances.values())
         for length, share in _SHARES.items():
             for token, probability in self._recycled.get(context[-length:], ()):

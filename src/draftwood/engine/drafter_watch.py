@@ -1,27 +1,29 @@
-"""A drafter made for another model loads without complaint and only wastes time, so its record is watched."""
+"""A drafter made for another model loads without complaint and only wastes time, so its hit rate is watched."""
 
 from collections.abc import Sequence
 
-from draftwood.core.drafting import LOOKUP, Round
+from draftwood.core.drafting import Drafter, Round
 from draftwood.core.errors import warn
 
-_LEAST_HITS = {20: 1, 200: 10}  # after this many guesses
+_LEAST_HITS = {20: 1, 200: 10}  # after this many draft tokens
 _HOTTEST = 1.0  # above this temperature even a good drafter rarely hits
 
 
 class DrafterWatch:
-    def __init__(self, drafter: str, target: str) -> None:
-        self._drafter, self._target = drafter, target
-        self._guesses = self._hits = 0
-        self._settled = drafter == LOOKUP  # which is made for no model
+    def __init__(self, drafter: Drafter, target: str) -> None:
+        self._drafter, self._target = drafter.name, target
+        self._drafted = self._hits = 0
+        self._settled = drafter.drafts_from_ngrams  # such a drafter suits every model
 
     def note(self, round: Round, emitted: Sequence[int]) -> None:
-        """Compare each root's first guess, verified or not, with the token that followed."""
-        for request, guess, token in zip(round.requests, round.first_guesses.tolist(), emitted, strict=True):
-            if request.temperature <= _HOTTEST and request.max_depth > 0 and guess >= 0:
-                self._guesses += 1
-                self._hits += guess == token
-                if self._hits < _LEAST_HITS.get(self._guesses, 0) and not self._settled:
+        """Compare each root's best draft token, verified or not, with the token that followed."""
+        if not round.draft_rows:
+            return
+        for request, drafted, token in zip(round.requests, round.first_draft_tokens.tolist(), emitted, strict=True):
+            if request.temperature <= _HOTTEST and request.max_depth > 0 and drafted >= 0:
+                self._drafted += 1
+                self._hits += drafted == token
+                if self._hits < _LEAST_HITS.get(self._drafted, 0) and not self._settled:
                     self._settled = True
                     warn(
                         f"The drafter {self._drafter} is almost never right. Check that it was made for "

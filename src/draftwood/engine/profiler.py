@@ -1,7 +1,7 @@
 """Measuring a cost table, on the code that serves.
 
 A shared machine drifts, so all points are timed in turn, sweep after sweep, and each keeps its best time.
-Live timings correct a table that is too hopeful sooner than one that is too gloomy.
+The best time errs on the low side, which live timings correct quickly: sizes that look cheap do get tried.
 """
 
 import time
@@ -12,13 +12,15 @@ from functools import partial
 
 import numpy as np
 
-from draftwood.backends.static.backend import StaticBackend
-from draftwood.core.beam import Beam, on_device
-from draftwood.core.buckets import ROW_BUCKETS, row_bucket
-from draftwood.core.costs import Costs, Curve
+from draftwood.backends.base import Backend
+from draftwood.core.batch import PAGE_SIZE, pages_for
+from draftwood.core.beam import Beam
 from draftwood.core.drafting import Drafter, DraftRequest, Level, Query
-from draftwood.core.pages import PAGE_SIZE, pages_for
-from draftwood.core.span import Segment, Span
+from draftwood.core.params import SamplingParams
+from draftwood.core.tree import Tree
+from draftwood.costs.table import Costs, Curve
+from draftwood.engine.model_runner import ModelRunner
+from draftwood.engine.request import Request
 from draftwood.models.language_model import LanguageModel
 
 _VERIFY_ROWS = (*range(1, 11), 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
@@ -28,7 +30,7 @@ _SHORT, _LONG = PAGE_SIZE, 24 * PAGE_SIZE  # contexts
 _BATCH = 8
 _NEW_TOKENS = 3  # what a drafter typically has to catch up on
 _QUERY = Query(top_k=8)
-_TIMED_LEVELS, _LEAST_SHARE = 5, 0.1  # of a beam on a device
+_TIMED_LEVELS, _LEAST_SHARE = 5, 0.1  # for a drafter that grows its trees on a device
 _MAX_SWEEPS = 9
 _SECONDS = 14.0
 
@@ -66,27 +68,36 @@ class _Timings:
 
 
 class _TargetBench:
-    def __init__(self, target: LanguageModel, taps: tuple[int, ...], long: int) -> None:
-        self._target, self._taps = target, taps
-        self._pages = range(pages_for(max(long + _VERIFY_ROWS[-1], _BATCH * 2 * PAGE_SIZE)))
-        self._cache = target.new_cache(len(self._pages))
+    def __init__(self, target: LanguageModel, drafter: Drafter, long: int) -> None:
+        cache = target.new_cache(pages_for(max(long + _VERIFY_ROWS[-1], _BATCH * 2 * PAGE_SIZE)))
+        self._runner, self._drafter = ModelRunner(target, cache), drafter
         # Unwritten memory would read far too fast, and a real prefill would take most of our time.
         self.time(_SHORT, 1, 0)
-        cells = range(_SHORT, max(long, _BATCH * 2 * PAGE_SIZE))
-        self._cache.copy([cell % _SHORT for cell in cells], cells)
+        slots = range(_SHORT, max(long, _BATCH * 2 * PAGE_SIZE))
+        cache.copy([slot % _SHORT for slot in slots], slots)
 
     def time(self, rows: int, batch: int, context: int) -> float:
-        count, vocabulary = rows // batch, self._target.config.vocab_size
-        tokens, parents = [7 * node % vocabulary for node in range(count)], [(node - 1) // 2 for node in range(count)]
+        """Of verifying binary trees, up to the sampler's output."""
+        runner, nodes = self._runner, np.arange(rows // batch)
+        tokens, depths, scores = (
+            7 * nodes % runner.model.config.vocab_size,
+            np.log2(nodes + 1).astype(np.int64),
+            0.0 * nodes,
+        )
+        tree = Tree(tokens, (nodes - 1) // 2, depths, scores, scores)
+        requests = [Request([0] * (context + 1), SamplingParams(), (), context + rows) for _ in range(batch)]
+        for request in requests:
+            request.attach(runner.cache.new_sequence(), None)
+            request.sequence.reserve(context + len(tree))
+            request.sequence.commit(range(context))
         started = time.perf_counter()
-        stride = pages_for(context + rows) if batch == 1 else 2
-        segments = [
-            Segment(self._pages[i * stride : (i + 1) * stride], context, tokens, count, parents) for i in range(batch)
-        ]
-        logits = self._target(Span(segments), self._cache, self._taps).logits
-        # Reading waits for the device. The static back end samples there, and sends the host only a few numbers.
-        self._target.backend.to_host(logits[:, :1] if isinstance(self._target.backend, StaticBackend) else logits)
-        return time.perf_counter() - started
+        runner.run(
+            [(request, tree) for request in requests], [], self._drafter.feature_layers, self._drafter.target_top_k
+        )
+        seconds = time.perf_counter() - started
+        for request in requests:
+            request.sequence.release()
+        return seconds
 
 
 class _DrafterBench:
@@ -121,14 +132,16 @@ class _DrafterBench:
 
     def _time_beam(self, requests: list[DraftRequest], width: int, levels: int) -> float | None:
         started, beam = time.perf_counter(), Beam((width,) * levels, width)
-        grown = on_device(self._drafter) and self._drafter.grow(requests, replace(_QUERY, top_k=max(8, width)), beam)
+        grown = self._drafter.grows_on_device and self._drafter.grow_on_device(
+            requests, replace(_QUERY, top_k=max(8, width)), beam
+        )
         return time.perf_counter() - started if grown else None
 
     def time_expand(self, rows: int, batch: int, context: int) -> float:
         requests, shape = self._batches[batch, context], (batch, rows // batch)
         if (levels := min(_TIMED_LEVELS, self._drafter.block_depth or _TIMED_LEVELS)) > 1:
             shallow, deep = (self._time_beam(requests, shape[1], count) for count in (1, levels))
-            if shallow and deep:  # the best of many differences would flatter, so it has a floor
+            if shallow and deep:  # the least of many noisy differences is too low, so it gets a floor
                 return max(deep - shallow, _LEAST_SHARE * deep) / (levels - 1)
         live = np.broadcast_to(self._drafter.begin(requests, _QUERY).logprobs[:, :, 0] > -np.inf, shape)
         level = Level(self._tokens(rows).reshape(*shape, 1), np.zeros(shape, np.int64), live)
@@ -138,8 +151,8 @@ class _DrafterBench:
 
 
 def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, progress: Progress) -> Costs:
-    static = isinstance(target.backend, StaticBackend)
-    started, timings = time.perf_counter(), _Timings(warm_ups=2 * static)  # a graph is captured on its second run
+    backend = target.backend
+    started, timings = time.perf_counter(), _Timings(backend.warm_up_passes)
     long = max(2 * _SHORT, min(_LONG, context_limit // 2))
 
     def add(
@@ -150,9 +163,9 @@ def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, p
         return seconds
 
     with ExitStack() as exits:
-        verifier, drafting = _TargetBench(target, drafter.feature_layers, long), _DrafterBench(drafter, target, exits)
+        verifier, drafting = _TargetBench(target, drafter, long), _DrafterBench(drafter, target, exits)
         verify_rows, fastest = [], np.inf
-        for rows in ROW_BUCKETS[1:] if static else _VERIFY_ROWS:
+        for rows in backend.row_buckets or _VERIFY_ROWS:
             verify_rows.append(rows)
             seconds = add("verify", verifier.time, rows)
             fastest = min(fastest, seconds)
@@ -180,11 +193,11 @@ def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, p
             progress(min(0.99, max(sweeps / _MAX_SWEEPS, (elapsed + sweep_seconds) / _SECONDS)))
     progress(1.0)
     verify, begin, expand = (timings.curve(name, rows, ends, long) for name, (_, rows, ends) in grids.items())
-    return Costs(_staircase(verify) if static else verify, begin, expand)
+    return Costs(_staircase(verify, backend) if backend.row_buckets else verify, begin, expand)
 
 
-def _staircase(curve: Curve) -> Curve:
+def _staircase(curve: Curve, backend: Backend) -> Curve:
     """Each row count costs what its bucket does. A last point keeps the slope, for the sizes beyond."""
     rows = sorted({*curve.rows, *(count + 1 for count in curve.rows[:-1]), 2 * curve.rows[-1]})
-    padded = [row_bucket(count) for count in rows]
+    padded = [backend.padded_rows(count) for count in rows]
     return replace(curve, rows=rows, seconds=[curve(padded, 1, context).tolist() for context in curve.contexts])

@@ -10,10 +10,9 @@ import numpy as np
 
 from draftwood.core.arrays import Floats
 from draftwood.core.params import SamplingParams
-from draftwood.engine.loop import Engine, Step
+from draftwood.core.sampler_output import SamplerOutput
+from draftwood.engine.model_runner import Decoding, ModelRunner, Prefilling, RunnerOutput
 from draftwood.engine.request import Request
-from draftwood.engine.verdicts import Verdicts
-from draftwood.models.language_model import PassOutput
 
 
 class ReplayedRequest(Request):
@@ -24,28 +23,32 @@ class ReplayedRequest(Request):
         super().__init__(known[:prompt_length], params, (), context)
         self._known, self.features = known, features
 
-    def emit(self, logits: Floats) -> int | None:
+    def emit(self, sampled: SamplerOutput, first_row: int, node: int = 0) -> int | None:
         self.tokens.append(self._known[len(self.tokens)])
         self.stats.tokens += 1
         self.finish_reason = "stop" if len(self.tokens) == len(self._known) else None
         return None if self.finish_reason else self.tokens[-1]
 
 
-class ReplayEngine(Engine):
-    def _verify(self, step: Step) -> tuple[PassOutput, Verdicts]:
-        # Only a node on the known path is ever kept, and its features are those of its position.
-        positions = [
-            (each, each.cached + tree.depths) for each, tree in zip(step.plan.decoding, step.trees, strict=True)
-        ]
-        positions += [(each, each.cached + np.arange(rows)) for each, rows in step.plan.prefilling]
-        unused_logits = np.zeros((sum(len(rows) for _, rows in positions), 0))
+class ReplayRunner(ModelRunner):
+    """For `ReplayedRequest`s. It runs no pass, and returns their stored features."""
+
+    def run(
+        self,
+        decoding: Decoding,
+        prefilling: Prefilling,
+        aux_layers: tuple[int, ...],
+        top_k: int = 0,
+        host_logits: bool = False,
+    ) -> RunnerOutput:
+        # Only a node on the known path is ever committed, and its features are those of its position.
+        positions = [(each, each.cached + tree.depths) for each, tree in decoding]
+        positions += [(each, each.cached + np.arange(rows)) for each, rows in prefilling]
+        no_logits = np.zeros((sum(len(rows) for _, rows in positions), 0))
         known = [
             each.features.take(rows, axis=0, mode="clip")
             for each, rows in positions
-            if isinstance(each, ReplayedRequest) and each.features is not None and self.drafter.feature_layers
+            if isinstance(each, ReplayedRequest) and each.features is not None and aux_layers
         ]
-        features = self.target.backend.from_host(np.concatenate(known)) if known else None
-        return PassOutput(None, features), Verdicts(unused_logits)
-
-    def _move_cells(self, request: Request, rows: Sequence[int]) -> None:
-        pass
+        features = self.model.backend.from_host(np.concatenate(known)) if known else None
+        return RunnerOutput(SamplerOutput(no_logits, compacted=True), features)

@@ -4,12 +4,13 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from draftwood.core.arrays import Floats
+from draftwood.cache.kv_cache import SequenceCache
 from draftwood.core.drafting import DraftRequest
 from draftwood.core.errors import DraftwoodError
+from draftwood.core.ngrams import NgramIndex
 from draftwood.core.params import SamplingParams
-from draftwood.core.repeats import Repeats
-from draftwood.core.sampling import Constraint, Sampler, token_logprobs
+from draftwood.core.sampler_output import SamplerOutput
+from draftwood.core.sampling import Constraint, Sampler
 
 
 @dataclass
@@ -17,11 +18,11 @@ class Stats:
     """Counts and times of one generation. Prefill yields the first token; rounds yield the rest."""
 
     prompt_tokens: int = 0
-    reused_tokens: int = 0  # of the prompt, found in the cache
+    reused_tokens: int = 0  # of the prompt, found in the prefix cache
     tokens: int = 0
     rounds: int = 0
-    drafted: int = 0  # guesses verified
-    accepted: int = 0  # guesses emitted
+    drafted: int = 0  # draft tokens verified
+    accepted: int = 0  # draft tokens accepted
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     tokens_per_round: float = 1.0
@@ -52,16 +53,33 @@ class Request:
         self.logprobs: list[dict[int, float]] = []
         self.finish_reason: str | None = None
         self.error: Exception | None = None  # if the reason is "error"
+        self.failed_in_engine = False  # a step raised that error, rather than this request's own sampling
         self.stats = Stats(prompt_tokens=len(prompt))
         self.max_length = min(context, len(prompt) + (params.max_tokens or context))
         self.sampler = Sampler(params, prompt, end_tokens, choice, constraint)
-        self.alternatives = params.logprobs or 0
         self._end_tokens, self._on_token = end_tokens, on_token
+        self._ngrams = NgramIndex()
         # Held while running.
-        self.pages: list[int] = []
-        self.cached = 0  # tokens whose keys and values are in the cache
+        self._sequence: SequenceCache | None = None
         self.draft_state: Any = None
-        self._repeats = Repeats()
+
+    def attach(self, sequence: SequenceCache, draft_state: Any) -> None:
+        self._sequence, self.draft_state = sequence, draft_state
+
+    def detach(self) -> tuple[SequenceCache, Any]:
+        held = self.sequence, self.draft_state
+        self._sequence = self.draft_state = None
+        return held
+
+    @property
+    def sequence(self) -> SequenceCache:
+        assert self._sequence is not None, "the request is not running"
+        return self._sequence
+
+    @property
+    def cached(self) -> int:
+        """Tokens whose keys and values are in the cache."""
+        return self._sequence.length if self._sequence else 0
 
     @property
     def output(self) -> list[int]:
@@ -73,28 +91,20 @@ class Request:
 
     @property
     def max_depth(self) -> int:
-        """The deepest guess that would save a pass."""
+        """The deepest draft token that would save a pass."""
         return self.max_length - len(self.tokens) - 1
 
     def for_drafting(self) -> DraftRequest:
-        return DraftRequest(self.tokens, self.draft_state, self.max_depth, self.sampler.recipe, self._repeats)
+        return DraftRequest(self.tokens, self.draft_state, self.max_depth, self.sampler.resolved, self._ngrams)
 
-    def emit(self, logits: Floats) -> int | None:
-        """Choose and append the next token. Returns it, or None if it was the last."""
+    def fail(self, error: Exception, in_engine: bool = False) -> None:
+        """This request alone ends, and the batch goes on."""
+        self.finish_reason, self.error, self.failed_in_engine = "error", error, in_engine
+
+    def emit(self, sampled: SamplerOutput, first_row: int, node: int = 0) -> int | None:
+        """Append the target's token at this node of the request's tree. Returns it, or None if it was the last."""
         try:
-            token = self.sampler.choose(logits)
-        except DraftwoodError as error:
-            self.fail(error)
-            return None
-        return self.take(token, token_logprobs(logits, token, self.alternatives))
-
-    def fail(self, error: Exception) -> None:
-        """It concerns this request alone, and the batch goes on."""
-        self.finish_reason, self.error = "error", error
-
-    def take(self, token: int, logprobs: dict[int, float]) -> int | None:
-        """`emit`, for a token that is already chosen."""
-        try:
+            token, logprobs = sampled.choose(first_row + node, self.sampler)
             self.sampler.advance(token)
         except DraftwoodError as error:
             self.fail(error)

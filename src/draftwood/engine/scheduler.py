@@ -1,21 +1,24 @@
-"""Who runs in the next pass. Requests are served in order of arrival; there are no tensors here."""
+"""Which requests run in the next pass. They are served in order of arrival; there are no tensors here."""
 
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
+from draftwood.cache.kv_cache import KVCache
+from draftwood.cache.prefixes import Prefix, PrefixCache
+from draftwood.core.batch import MAX_BATCH, PAGE_SIZE
 from draftwood.core.drafting import Drafter
-from draftwood.core.pages import MAX_BATCH, PAGE_SIZE, PagePool, pages_for
-from draftwood.engine.prefixes import Prefixes
 from draftwood.engine.request import Request
 
-_SHARED_PREFILL = 8  # while others decode, a prompt is read in chunks this many times smaller
+_SHARED_PREFILL = 8  # while others decode, prefill chunks are this many times smaller
 
 
 @dataclass(frozen=True)
-class Plan:
+class SchedulerOutput:
     decoding: list[Request]
-    prefilling: list[tuple[Request, int]]  # with the rows that each gets
+    prefilling: list[tuple[Request, int]]  # with the number of prompt tokens that each gets
 
     @property
     def requests(self) -> list[Request]:
@@ -23,79 +26,71 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, drafter: Drafter, prefill_rows: int, max_batch: int = MAX_BATCH) -> None:
+    def __init__(self, cache: KVCache, drafter: Drafter, prefill_rows: int, max_batch: int = MAX_BATCH) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first; each has pages for all of its tokens
-        self.prefixes: Prefixes | None = None
-        self.preemptions, self._max_batch = 0, max_batch
-        self._suspects: dict[Request, int] = {}  # each runs alone until it has this many tokens
-        self._refused: Request | None = None  # it cannot fit until another leaves, and trying means a fork
-        self._pool, self._drafter, self._prefill_rows = pool, drafter, prefill_rows
+        self.prefixes: PrefixCache | None = None
+        self.preemptions, self.prefill_rows, self._max_batch = 0, prefill_rows, max_batch
+        self._isolated: dict[Request, int] = {}  # each runs alone until it has this many tokens
+        self._refused: Request | None = None  # it cannot fit until another leaves, and every try costs a fork
+        self._cache, self._drafter = cache, drafter
 
-    def plan(self, prefill_first: bool = False) -> Plan:
-        """With `prefill_first`, nobody decodes until every prompt is read."""
+    def schedule(self, prefill_first: bool = False) -> SchedulerOutput:
+        """With `prefill_first`, nobody decodes until every prompt is prefilled."""
         self._make_room()
         self._admit()
-        self._suspects = {
-            each: end for each, end in self._suspects.items() if len(each.tokens) < end and not each.finish_reason
+        self._isolated = {
+            each: end for each, end in self._isolated.items() if len(each.tokens) < end and not each.finish_reason
         }
-        chosen = [request for request in self.running if request in self._suspects][:1] or self.running
-        reading = [request for request in chosen if not request.decoding]
-        decoding = [] if prefill_first and reading else [request for request in chosen if request.decoding]
-        prefilling, rows = [], self._prefill_rows // (_SHARED_PREFILL if decoding else 1)
-        # Short prompts go first, but the oldest always gets half, so that neither kind starves the other.
-        wanted = {request: len(request.tokens) - request.cached for request in reading}
-        given = {request: min(wanted[request], rows // 2) for request in reading[:1]}
-        rows -= sum(given.values())
-        for request in sorted(reading, key=wanted.__getitem__):
-            extra = min(rows, wanted[request] - given.get(request, 0))
-            rows -= extra
-            if count := given.get(request, 0) + extra:
-                prefilling.append((request, count))
-        return Plan(decoding, prefilling)
+        chosen = [request for request in self.running if request in self._isolated][:1] or self.running
+        prompts = [request for request in chosen if not request.decoding]
+        decoding = [] if prefill_first and prompts else [request for request in chosen if request.decoding]
+        prefilling, budget = [], self.prefill_rows // (_SHARED_PREFILL if decoding else 1)
+        # Short prompts go first, but the oldest always gets half of the token budget, so that neither kind starves.
+        left = {request: len(request.tokens) - request.cached for request in prompts}
+        given = {request: min(left[request], budget // 2) for request in prompts[:1]}
+        budget -= sum(given.values())
+        for request in sorted(prompts, key=left.__getitem__):
+            extra = min(budget, left[request] - given.get(request, 0))
+            budget -= extra
+            if rows := given.get(request, 0) + extra:
+                prefilling.append((request, rows))
+        return SchedulerOutput(decoding, prefilling)
 
-    def remove(self, request: Request, sound: bool = True) -> None:
-        """Its cache is kept for reuse if `sound`."""
+    def remove(self, request: Request, reusable: bool = True) -> None:
+        """If its KV cache is `reusable`, that goes to the prefix cache."""
         if request in self.running:
             self.running.remove(request)
             self._refused = None
-            if self.prefixes and sound and request.cached:
-                self.prefixes.keep(request)
+            if self.prefixes and reusable and request.cached:
+                self.prefixes.add(Prefix(np.array(request.tokens), *request.detach()))
             else:
                 self._release(request)
         elif request in self.waiting:
             self.waiting.remove(request)
 
     def isolate(self, requests: Iterable[Request]) -> None:
-        """Have each of these read its text and take one round alone, so that a failure points at one."""
-        self._suspects |= {request: len(request.tokens) + 2 for request in requests}
+        """Have each of these prefill and decode one round alone, so that a failure points at one of them."""
+        self._isolated |= {request: len(request.tokens) + 2 for request in requests}
 
-    def restart_all(self) -> None:
+    def preempt_all(self) -> None:
         while self.running:
             self._preempt_youngest()
 
     def _preempt_youngest(self) -> None:
-        """It waits for a new prefill, which gives the same bits."""
+        """It waits to be prefilled again, which gives the same bits."""
         youngest = self.running[-1]
-        self.remove(youngest, sound=False)
+        self.remove(youngest, reusable=False)
         if not youngest.finish_reason:
             self.waiting.appendleft(youngest)
             self.preemptions += 1
 
-    def _fits(self, request: Request, spare: int = 0) -> bool:
-        cells = len(request.tokens) + spare
-        if self.prefixes and spare:  # give up no prefix for a newcomer that would not fit even then
-            held = {page for each in (request, *self.running) for page in each.pages}
-            if len(held) + pages_for(cells) - len(request.pages) > self._pool.capacity:
-                return False
-        return self._pool.room(request.pages, cells) == cells
-
     def _make_room(self) -> None:
         for request in list(self.running):
-            while request in self.running and not self._fits(request):
+            while request in self.running and not request.sequence.reserve(len(request.tokens)):
                 self._preempt_youngest()
-            if request in self.running:
-                self._pool.resize(request.pages, len(request.tokens))
+        if self.prefixes:
+            self.prefixes.drop_evicted()
 
     def _admit(self) -> None:
         held_back = 0  # each has its place in the batch saved
@@ -103,23 +98,43 @@ class Scheduler:
             request = self.waiting[held_back]
             if request is self._refused and self.running:
                 return
-            if self.prefixes and self.prefixes.coming(request, self.running):
+            if self.prefixes and self._prefix_is_coming(request):
                 held_back += 1
                 continue
-            if not (self.prefixes and self.prefixes.resume(request, self.running)):
-                request.draft_state = self._drafter.open()
-            # Leave every running request a page to grow into, or the newcomer would soon be sent back.
-            if not self._fits(request, spare=PAGE_SIZE * len(self.running)):
+            self._attach(request)
+            # Leave every running request a page to grow into, or the newcomer would soon be preempted.
+            wanted = len(request.tokens) + PAGE_SIZE * len(self.running)
+            if request.sequence.room(wanted) < wanted:
                 self._release(request)
                 self._refused = request
                 return
             self.waiting.remove(request)
             self.running.append(request)
-            self._pool.resize(request.pages, len(request.tokens))
+            request.sequence.reserve(len(request.tokens))
             if not request.stats.tokens:
                 request.stats.reused_tokens = request.cached
 
+    def _prefix_is_coming(self, request: Request) -> bool:
+        """Whether to wait, because a prompt that is being prefilled will give this one a much longer prefix."""
+        tokens = np.array(request.tokens)
+        prefilling = (_prefix_of(each) for each in self.running if not each.decoding)
+        return any(each.common_length(tokens) - each.sequence.length >= PAGE_SIZE for each in prefilling)
+
+    def _attach(self, request: Request) -> None:
+        """Give it a KV cache and a drafter state: those of its longest cached prefix, or else empty ones."""
+        # A preempted request must prefill at least one token, or it would decode before its drafter had any features.
+        most = len(request.tokens) - 1 - bool(request.stats.tokens)
+        running = map(_prefix_of, self.running)
+        if self.prefixes and (found := self.prefixes.fork_longest(np.array(request.tokens), list(running), most)):
+            request.attach(found.sequence, found.draft_state)
+        else:
+            request.attach(self._cache.new_sequence(), self._drafter.open())
+
     def _release(self, request: Request) -> None:
-        self._pool.resize(request.pages, 0)
-        self._drafter.close(request.draft_state)
-        request.cached, request.draft_state = 0, None
+        sequence, draft_state = request.detach()
+        sequence.release()
+        self._drafter.close(draft_state)
+
+
+def _prefix_of(request: Request) -> Prefix:
+    return Prefix(np.array(request.tokens), request.sequence, request.draft_state)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from draftwood.core.costs import Costs
-from draftwood.engine.loop import Engine, Step
-from draftwood.llm.generation import Generation
+from draftwood.costs.table import Costs
+from draftwood.engine.engine import Engine, StepOutput
+from draftwood.text.output import Generation
 
 _LEAST_CURVE_ROWS = 24
 
@@ -65,7 +65,7 @@ def record_rounds(
             yield RoundRecord(0, generation.take_text())
 
 
-def _nodes(step: Step, spell: Callable[[int], str]) -> Node:
+def _nodes(step: StepOutput, spell: Callable[[int], str]) -> Node:
     tree, nodes = step.trees[0], list[Node]()
     scores, chances = np.exp(tree.scores).tolist(), np.exp(tree.path_logprobs).tolist()
     for index, (token, parent) in enumerate(zip(tree.tokens.tolist(), tree.parents.tolist(), strict=True)):

@@ -8,11 +8,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from draftwood.core.arrays import Floats, Ints
-from draftwood.core.beam import on_device
 from draftwood.core.buckets import power_of_two
-from draftwood.core.costs import Curve
 from draftwood.core.drafting import Method, Query, Round
 from draftwood.core.tree import Tree
+from draftwood.costs.table import Curve
 from draftwood.methods.growth import Growth
 from draftwood.methods.settings import MAX_DEPTH, MAX_NODES, setting
 
@@ -55,7 +54,7 @@ class CaDDTree(Method):
         rows = round.batch + round.other_rows + np.arange(round.batch * self.max_budget + 1)
         verify = self._fitted[1](rows, round.batch, round.context)
         width = self._width(round, verify)
-        if on_device(round.drafter):  # each width needs a graph
+        if round.drafter.grows_on_device:  # each width needs a graph
             width = power_of_two(width)
         growth = Growth(round, Query(top_k=width, corrected=False), self.depth)
         sizes = np.zeros(round.batch, np.int64)

@@ -50,19 +50,24 @@ class Cast(Method):
         # A device cannot stop half way, so it drafts one level more than the last few rounds went on to use.
         levels = min(self.depth + 1, max(self._depths, default=self.depth) + 1)
         growth.ahead([self.top_k**2] * levels, self.top_k)
-        utility_above = 0.0
+        utility_above, gains = 0.0, dict[int, float]()
         while growth.deepen(keep=self.top_k**2):
             depth, utility = len(growth.levels), _utility(growth.levels[-1].scores[:, : self.top_k])
             breadth = select(utility, level_costs[: len(utility)], self.breadth_threshold)
             if utility_above:
-                self._gains[depth - 1].append(utility[breadth - 1] / utility_above)
+                gains[depth - 1] = utility[breadth - 1] / utility_above
             utility_above = float(utility[breadth - 1])
             if fmean(self._gains[depth]) * utility_above < self.depth_threshold * level_costs[breadth - 1]:
                 break
             growth.narrow(breadth)
-        self._depths.append(len(growth.levels))
+        round.reviewers.append(lambda _: self._remember(gains, len(growth.levels)))
         if not growth.levels:
             return round.root_only()
         utility = _utility(np.sort(growth.scores, axis=1)[:, : -self.total_token : -1])
         costs = round.verify_seconds(round.batch * np.arange(1, len(utility) + 1)) / plain_pass
         return growth.trees(select(utility, costs, self.rerank_threshold))
+
+    def _remember(self, gains: dict[int, float], levels: int) -> None:
+        for depth, gain in gains.items():
+            self._gains[depth].append(gain)
+        self._depths.append(levels)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from draftwood.core.arrays import Bools, Floats, Ints
-from draftwood.core.beam import Beam, Nodes, on_device
+from draftwood.core.beam import Beam, Nodes
 from draftwood.core.drafting import Children, Level, Query, Round
 from draftwood.core.tree import Tree
 
@@ -59,18 +59,18 @@ class Growth:
         out, and `narrow` has nothing left to save.
         """
         round, drafter = self._round, self._round.drafter
-        if not (on_device(drafter) and self.max_depth > 0):
+        if not (drafter.grows_on_device and self.max_depth > 0):
             return False
         # The shapes ignore requests that are about to end, so that one graph serves every round.
         keeps = ((keep,) * self._depth if isinstance(keep, int) else tuple(keep))[: self._depth]
         beam, started = Beam(keeps, width or max(keeps)), time.perf_counter()
-        grown = drafter.grow(round.requests, self._query, beam)
+        grown = drafter.grow_on_device(round.requests, self._query, beam)
         round.draft_clock += time.perf_counter() - started
         if grown is None:
             return False
         stepped = self._query.corrected or not round.drafter.block_depth
         round.draft_rows += [round.batch * size for size in beam.frontiers(self._query.top_k)[: None if stepped else 1]]
-        round.first_guesses, self._ahead = grown[0][0].tokens[:, 0, 0], deque(grown[: self.max_depth])
+        round.first_draft_tokens, self._ahead = grown[0][0].tokens[:, 0, 0], deque(grown[: self.max_depth])
         return True
 
     def _add(self, children: Children, level: Nodes) -> None:

@@ -1,43 +1,50 @@
 """What the engine and the drafters ask of a language model, whoever runs it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from draftwood.backends.base import Backend, Cache, Matrix
+from draftwood.backends.base import Backend, Matrix, Ops, Value
+from draftwood.cache.kv_cache import KVCache
 from draftwood.core.arrays import Activations
-from draftwood.core.span import Span
+from draftwood.core.batch import ForwardBatch
 from draftwood.models.config import ModelConfig
+from draftwood.weights.formats import WeightFormat
 
 
 @dataclass(frozen=True)
-class PassOutput:
-    logits: Activations  # [wanted rows, vocabulary]
-    features: Activations | None  # [rows, taps * hidden]
-    hidden: Activations = None  # [wanted rows, the model's `hidden_size`]: what the head read
+class ModelOutput:
+    logits: Activations  # [rows that need logits, vocabulary]
+    features: Activations | None  # [rows, layers * hidden]: the auxiliary hidden states of `aux_layers`
+    hidden: Activations = None  # [the same rows, the model's `hidden_size`]: the LM head's input
 
 
 class LanguageModel(ABC):
-    """Holds weights only. Every request's state is in the cache and the span."""
+    """Holds weights only. Every request's state is in the cache and the batch."""
 
     name: str
     config: ModelConfig
     backend: Backend
     page_bytes: int
     embedding: Matrix
-    hidden_size = 0  # set if it gives `PassOutput.hidden`
-    # Set to the reason if it cannot check a tree. It then takes each text in order, and shares no pages.
+    hidden_size = 0  # set if it gives `ModelOutput.hidden`
+    # Set to the reason if it cannot verify a tree. It then takes each sequence's tokens in order, and shares no pages.
     plain_only: str | None = None
 
     @abstractmethod
-    def __call__(self, span: Span, cache: Cache, taps: tuple[int, ...] = ()) -> PassOutput: ...
+    def __call__(self, batch: ForwardBatch, cache: KVCache, aux_layers: tuple[int, ...] = ()) -> ModelOutput: ...
 
     @abstractmethod
-    def new_cache(self, pages: int) -> Cache: ...
+    def new_cache(self, pages: int) -> KVCache: ...
 
     @abstractmethod
-    def draft_head(self, quantize: bool) -> Matrix:
-        """The head, for a drafter that has none."""
+    def draft_head(self, quantized: WeightFormat | None) -> Matrix:
+        """The LM head, for a drafter that has none."""
 
     @abstractmethod
     def identity(self) -> object:
         """Whatever decides this model's speed on its back end."""
+
+    def network(self, ops: Ops, aux_layers: Sequence[int] = ()) -> list[Value]:
+        """The forward pass as a function over `Ops`. Every model on a back end that captures graphs has one."""
+        raise NotImplementedError

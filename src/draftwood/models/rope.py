@@ -2,40 +2,73 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
-import torch
+import numpy as np
 
-from draftwood.core.errors import Unsupported
-
-
-def rope_frequencies(settings: Mapping[str, Any], head_dim: int, context: int) -> tuple[tuple[float, ...], float]:
-    """Each channel pair's radians per position, and the factor on cosines and sines.
-
-    Computed in float32, as the models were trained: at long positions the rounding is visible.
-    """
-    kind, theta = settings.get("rope_type", "default"), settings["rope_theta"]
-    frequencies = 1.0 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
-    trained = settings.get("original_max_position_embeddings") or context
-    factor = settings.get("factor") or context / trained
-    scale = 1.0
-    # Each scaling is the share of a frequency that is kept; the rest is slowed down by `factor`.
-    if kind == "default":
-        return tuple(frequencies.tolist()), scale
-    if kind == "linear":
-        kept = torch.zeros_like(frequencies)
-    elif kind == "llama3":
-        low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-        kept = (trained * frequencies / (2 * math.pi) - low) / (high - low)
-    elif kind == "yarn":
-        kept, scale = _yarn_kept(settings, head_dim, trained), _yarn_scale(settings, factor)
-    else:
-        raise Unsupported(f"the RoPE type {kind!r} is none of default, linear, llama3 and yarn")
-    kept = kept.clamp(0, 1)
-    return tuple((frequencies / factor * (1 - kept) + frequencies * kept).tolist()), scale
+from draftwood.backends.base import RopeSpec
+from draftwood.core.arrays import Floats
+from draftwood.core.errors import DraftwoodError, Unsupported
+from draftwood.core.first_use import cached_call
+from draftwood.core.params import checked_number
+from draftwood.models.torch_rope import rope_frequencies
 
 
-def _yarn_kept(settings: Mapping[str, Any], head_dim: int, trained: int) -> torch.Tensor:
+class RopeConfig:
+    """Frequencies are computed in float32, as the models were trained: at long positions the rounding shows."""
+
+    def __init__(self, settings: Mapping[str, Any], head_dim: int, context: int) -> None:
+        """`settings` are transformers' `rope_parameters`. Bad ones are refused at once."""
+        if settings["partial_rotary_factor"] != 1:
+            raise Unsupported("partial RoPE is unsupported; use a model that rotates whole heads")
+        self._settings, self._head_dim, self._context = settings, head_dim, context
+        self._theta = checked_number("rope_theta", settings["rope_theta"], float, 0, math.inf)
+        with np.errstate(all="ignore"):
+            exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+            self._numpy_spec = self._scaled(1 / (self._theta ** exponents.astype(np.float64)).astype(np.float32))
+        if not np.isfinite([*self._numpy_spec.frequencies, self._numpy_spec.scale]).all():
+            raise DraftwoodError("its RoPE settings give frequencies that are not finite")
+
+    @cached_property
+    def spec(self) -> RopeSpec:
+        """PyTorch's `pow` and NumPy's differ in some frequencies' last bit, and transformers uses PyTorch's."""
+        arguments = [self._theta, self._head_dim]
+        frequencies = cached_call(rope_frequencies, arguments, key=arguments, libraries=["torch"])
+        return self._numpy_spec if frequencies is None else self._scaled(np.array(frequencies, np.float32))
+
+    def _scaled(self, frequencies: Floats) -> RopeSpec:
+        """Each kind of scaling keeps a share of each frequency, and divides the rest by `factor`."""
+        settings, kind, scale = self._settings, self._settings["rope_type"], 1.0
+        if kind == "default":
+            return RopeSpec(tuple(frequencies.tolist()))
+        trained = settings.get("original_max_position_embeddings") or self._context
+        factor = settings.get("factor") or self._context / trained
+        if kind == "linear":
+            kept = np.zeros_like(frequencies)
+        elif kind == "llama3":
+            low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+            kept = (trained * frequencies / (2 * math.pi) - low) / (high - low)
+        elif kind == "yarn":
+            kept, scale = _yarn_kept(settings, self._head_dim, trained), _yarn_scale(settings, factor)
+        else:
+            raise Unsupported(f"the RoPE type {kind!r} is none of default, linear, llama3 and yarn")
+        kept = kept.clip(0, 1)
+        return RopeSpec(tuple((frequencies / factor * (1 - kept) + frequencies * kept).tolist()), scale)
+
+
+def stretched_context(settings: Mapping[str, Any], context: int) -> int:
+    """Models that are switched to YaRN often keep their old max_position_embeddings."""
+    if (
+        settings.get("rope_type") == "yarn"
+        and settings.get("factor")
+        and settings.get("original_max_position_embeddings")
+    ):
+        return max(context, int(settings["factor"] * settings["original_max_position_embeddings"]))
+    return context
+
+
+def _yarn_kept(settings: Mapping[str, Any], head_dim: int, trained: int) -> Floats:
     def pair_that_turns(times: float) -> float:
         return head_dim / 2 * math.log(trained / (2 * math.pi * times), settings["rope_theta"])
 
@@ -43,7 +76,7 @@ def _yarn_kept(settings: Mapping[str, Any], head_dim: int, trained: int) -> torc
     if settings.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, head_dim - 1)
-    return 1 - (torch.arange(head_dim // 2, dtype=torch.float32) - first) / ((last - first) or 1e-3)
+    return 1 - (np.arange(head_dim // 2, dtype=np.float32) - first) / ((last - first) or 1e-3)
 
 
 def _yarn_scale(settings: Mapping[str, Any], factor: float) -> float:

@@ -12,10 +12,10 @@ from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from draftwood.server.answers import Json
 from draftwood.server.errors import ApiError, no_engine, unsupported
 from draftwood.server.guard import Guard
 from draftwood.server.replies import Reply, error_response
+from draftwood.server.responses import Json
 from draftwood.server.schema import ChatRequest, CompletionRequest
 from draftwood.server.service import Service
 

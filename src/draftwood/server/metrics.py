@@ -2,8 +2,8 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from draftwood.core.pages import PAGE_SIZE
-from draftwood.engine.loop import Engine, Step
+from draftwood.core.batch import PAGE_SIZE
+from draftwood.engine.engine import Engine, StepOutput
 from draftwood.engine.request import Request
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
@@ -17,7 +17,7 @@ class Metrics:
         scheduler, pool = engine.scheduler, engine.cache.pool
 
         def kept() -> int:
-            return scheduler.prefixes.pages if scheduler.prefixes else 0
+            return engine.cache.evictable_pages
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"draftwood_{name}", text, labels, registry=registry)
@@ -45,7 +45,7 @@ class Metrics:
         self._accepted = counter("depth_accepted", "Trees whose accepted path reached this depth.", "depth")
         self._scheduler, self._preemptions_counted = scheduler, 0
 
-    def stepped(self, step: Step) -> None:
+    def stepped(self, step: StepOutput) -> None:
         self._preemptions.inc(self._scheduler.preemptions - self._preemptions_counted)
         self._preemptions_counted = self._scheduler.preemptions
         for stage, seconds in step.seconds.items():

@@ -26,10 +26,10 @@ from prometheus_client import Metric
 from draftwood.backends.machine import usable_cores
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.core.files import cache_folder
-from draftwood.server.answers import Json
 from draftwood.server.errors import ApiError, no_engine, overloaded
+from draftwood.server.responses import Json
 from draftwood.server.schema import ChatRequest, CompletionRequest
-from draftwood.server.service import LocalService, Settings
+from draftwood.server.service import LocalService, ServerConfig
 
 _REPORT_SECONDS = 1.0
 _SILENT_SECONDS = 10.0  # a replica that has not reported for this long is taken to be gone
@@ -94,7 +94,7 @@ class Board:
 
 
 class Replica:
-    async def __init__(self, settings: Settings, sharers: int, local: bool, board: Any) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: ServerConfig, sharers: int, local: bool, board: Any) -> None:  # type: ignore[misc]
         if local:
             _confine_replica()
         self._board, self._records = board, SimpleQueue[logging.LogRecord]()
@@ -134,11 +134,12 @@ class Replica:
 
 
 class ReplicatedService:
-    def __init__(self, settings: Settings, replicas: int, address: str | None) -> None:
+    def __init__(self, settings: ServerConfig, replicas: int, address: str | None) -> None:
         self._home = tempfile.TemporaryDirectory(prefix="draftwood-")
         self._relay, self._closing = threading.Thread(target=self._keep_relaying, daemon=True), threading.Event()
         if address is None:
-            settings = replace(settings, model=expanduser(settings.model), drafter=expanduser(settings.drafter))  # noqa: PTH111
+            options = replace(settings.options, drafter=expanduser(str(settings.options.drafter)))  # noqa: PTH111
+            settings = replace(settings, model=expanduser(settings.model), options=options)  # noqa: PTH111
             _confine_local_ray(Path(self._home.name), max(1, usable_cores() // replicas))
         import ray  # reads the environment as it loads
         from ray import serve
@@ -165,10 +166,10 @@ class ReplicatedService:
             self.close()
             raise
 
-    def _deploy(self, settings: Settings, replicas: int, resources: dict[str, Any], local: bool) -> None:
+    def _deploy(self, settings: ServerConfig, replicas: int, resources: dict[str, Any], local: bool) -> None:
         ray, serve, sharers = self._ray, self._serve, replicas if local else 1
         available = ray.cluster_resources()
-        if settings.device != "cpu" and available.get("GPU"):
+        if settings.options.device != "cpu" and available.get("GPU"):
             resources, sharers = resources | {"num_gpus": 1}, 1
         for kind, each in (("CPU", resources["num_cpus"]), ("GPU", resources.get("num_gpus", 0))):
             if available.get(kind, 0) < replicas * each:

@@ -8,8 +8,8 @@ from contextlib import aclosing
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from draftwood.server.answers import Json
 from draftwood.server.errors import ApiError, as_api_error
+from draftwood.server.responses import Json
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream"),

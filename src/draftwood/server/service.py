@@ -5,18 +5,18 @@ import logging
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 from prometheus_client import Metric
 
-from draftwood.core.pages import PAGE_SIZE
-from draftwood.llm.loaded import Loaded
-from draftwood.llm.source import Source
+from draftwood.core.batch import PAGE_SIZE
+from draftwood.loading.loaded import LoadedModel
+from draftwood.loading.options import LoadOptions
+from draftwood.loading.source import ModelSource
 from draftwood.methods import parse_method
-from draftwood.server.answers import Answer, ChatAnswer, CompletionAnswer, Json
 from draftwood.server.errors import ApiError, as_api_error, no_engine
-from draftwood.server.orders import Defaults, Orders
+from draftwood.server.requests import Defaults, RequestPreparer
+from draftwood.server.responses import ChatResponseBuilder, CompletionResponseBuilder, Json, ResponseBuilder
 from draftwood.server.schema import ChatRequest, CompletionRequest
 from draftwood.server.worker import Piece, Worker
 
@@ -25,18 +25,13 @@ log = logging.getLogger("draftwood")
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerConfig:
     model: str
     name: str  # what clients call the model
-    drafter: str
     method: str
-    device: str
-    dtype: str
-    quantize: str | None
-    costs: Path | None
+    options: LoadOptions
     max_batch: int
     max_queue: int
-    kv_tokens: int | None
     prefixes: int
     defaults: Defaults
 
@@ -56,20 +51,10 @@ class Service(Protocol):
 
 
 class LocalService:
-    def __init__(self, settings: Settings, sharers: int = 1) -> None:
+    def __init__(self, settings: ServerConfig, sharers: int = 1) -> None:
         """`sharers` services share this machine's memory."""
-        method, source = parse_method(settings.method), Source(settings.model)
-        loaded = Loaded(
-            source,
-            [method],
-            settings.drafter,
-            settings.device,
-            settings.dtype,
-            settings.quantize,
-            settings.costs,
-            settings.kv_tokens,
-            sharers,
-        )
+        method, source = parse_method(settings.method), ModelSource(settings.model)
+        loaded = LoadedModel(source, [method], settings.options, sharers)
         engine = loaded.engine(method, settings.max_batch)
         if settings.prefixes:
             engine.reuse_prefixes(settings.prefixes)
@@ -78,7 +63,7 @@ class LocalService:
         log.info(
             "Key/value cache: %d tokens, up to %.2f GB. Context: %d", pages * PAGE_SIZE, size / 1e9, loaded.context
         )
-        self._name, self._orders = settings.name, Orders(loaded, settings.defaults)
+        self._name, self._preparer = settings.name, RequestPreparer(loaded, settings.defaults)
         self._worker = Worker(engine, settings.max_batch + settings.max_queue)
 
     async def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json], None]:
@@ -90,16 +75,16 @@ class LocalService:
 
         self._worker.require_room(body.n)
         try:
-            order = await asyncio.to_thread(self._orders.prepare, body)
+            prepared = await asyncio.to_thread(self._preparer.prepare, body)
         except Exception as error:
             raise as_api_error(error) from None
-        spelling = self._orders.vocabulary.token_bytes
-        answer: Answer = (
-            ChatAnswer(body, order, self._name, spelling)
+        spelling = self._preparer.vocabulary.token_bytes
+        answer: ResponseBuilder = (
+            ChatResponseBuilder(body, prepared, self._name, spelling)
             if isinstance(body, ChatRequest)
-            else CompletionAnswer(body, order, self._name, spelling)
+            else CompletionResponseBuilder(body, prepared, self._name, spelling)
         )
-        self._worker.submit(order.generations, deliver)
+        self._worker.submit(prepared.generations, deliver)
         try:
             deltas = answer.opening()
             if body.stream:
@@ -114,7 +99,7 @@ class LocalService:
             if not body.stream:
                 yield [answer.whole(deltas)]
         finally:
-            self._worker.cancel(order.generations)
+            self._worker.cancel(prepared.generations)
 
     async def _next(self, pieces: asyncio.Queue[Piece | ApiError]) -> Piece | ApiError:
         while self._worker.alive:

@@ -1,16 +1,16 @@
-"""The one thread that runs the engine. Others only post to it, so requests join and leave between rounds."""
+"""The engine's thread, and what the server adds to the driver: a bounded queue, metrics, and pieces of text."""
 
-import queue
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from draftwood.engine.loop import Engine, Step
-from draftwood.engine.request import Request, Stats
-from draftwood.llm.generation import Generation
+from draftwood.engine.driver import Driver
+from draftwood.engine.engine import Engine
+from draftwood.engine.request import Stats
 from draftwood.server.errors import ApiError, as_api_error, no_engine, overloaded
 from draftwood.server.metrics import Metrics
+from draftwood.text.output import Generation
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ Deliver = Callable[[Piece | ApiError], None]
 
 
 @dataclass
-class _Seat:
+class _Stream:
     generation: Generation
     choice: int
     deliver: Deliver
@@ -40,11 +40,10 @@ class _Seat:
 class Worker:
     def __init__(self, engine: Engine, capacity: int) -> None:
         """`capacity` counts the choices that run and those that wait."""
-        self._engine, self._capacity, self.metrics = engine, capacity, Metrics(engine)
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._seats: dict[Request, _Seat] = {}
+        self._capacity, self.metrics = capacity, Metrics(engine)
+        self._driver = Driver(engine, self.metrics.stepped)
         self._submitted = self._released = 0  # each is written by one thread only
-        self._thread = threading.Thread(target=self._run, name="draftwood engine", daemon=True)
+        self._thread = threading.Thread(target=self._driver.run_until_stopped, name="draftwood engine", daemon=True)
         self._thread.start()
 
     @property
@@ -63,68 +62,36 @@ class Worker:
         """`deliver` is called on the engine's thread."""
         self.require_room(len(generations))
         self._submitted += len(generations)
-        seats = [_Seat(generation, choice, deliver) for choice, generation in enumerate(generations)]
-        self._inbox.put(lambda: self._seat(seats))
+        streams = {each.request: _Stream(each, choice, deliver) for choice, each in enumerate(generations)}
+        self._driver.submit(list(streams), lambda request: self._report(streams[request]))
 
     def cancel(self, generations: list[Generation]) -> None:
-        self._inbox.put(lambda: self._leave([generation.request for generation in generations]))
+        self._driver.cancel([generation.request for generation in generations])
 
     def stop(self) -> None:
-        self._inbox.put(None)
+        self._driver.stop()
         self._thread.join()
 
-    def _run(self) -> None:
-        while True:
-            while not (self._engine.busy and self._inbox.empty()):
-                if (task := self._inbox.get()) is None:
-                    return
-                task()
-            try:
-                step = self._engine.step()
-            except Exception as error:
-                self._isolate(error)
-            else:
-                self._report(step)
+    def _report(self, stream: _Stream) -> None:
+        request = stream.generation.request
+        message = None if request.finish_reason == "abort" else self._next_piece(stream)
+        if request.finish_reason:
+            self._released += 1
+            self.metrics.finished(request, time.monotonic() - stream.arrived)
+        if message:
+            stream.deliver(message)
 
-    def _seat(self, seats: list[_Seat]) -> None:
-        for seat in seats:
-            self._seats[seat.generation.request] = seat
-            self._engine.add(seat.generation.request)
-
-    def _leave(self, requests: list[Request]) -> None:
-        for request in requests:
-            if seat := self._seats.pop(request, None):
-                self._engine.cancel(request)
-                self._released += 1
-                self.metrics.finished(request, time.monotonic() - seat.arrived)
-
-    def _report(self, step: Step) -> None:
-        self.metrics.stepped(step)
-        for request in step.plan.requests:
-            self._send(request)
-
-    def _send(self, request: Request) -> None:
-        seat, piece = self._seats[request], None
-        new = request.tokens[request.stats.prompt_tokens + seat.sent :]
+    def _next_piece(self, stream: _Stream) -> Piece | ApiError | None:
+        request, sent = stream.generation.request, stream.sent
+        new = request.tokens[request.stats.prompt_tokens + sent :]
+        if new and not sent:
+            self.metrics.first_token.observe(time.monotonic() - stream.arrived)
+        stream.sent += len(new)
+        if not (new or request.finish_reason):
+            return None
         try:
-            if new or request.finish_reason:
-                text = seat.generation.take_text()
-                piece = Piece(
-                    seat.choice, text, new, request.logprobs[seat.sent :], request.finish_reason, request.stats
-                )
+            text = stream.generation.take_text()
         except Exception as error:
             request.finish_reason = "error"
-            seat.deliver(as_api_error(error))
-        if new and not seat.sent:
-            self.metrics.first_token.observe(time.monotonic() - seat.arrived)
-        seat.sent += len(new)
-        if request.finish_reason:
-            self._leave([request])
-        if piece:
-            seat.deliver(piece)
-
-    def _isolate(self, error: Exception) -> None:
-        for request in self._engine.isolate(error):
-            if request.error:
-                request.error = as_api_error(error, status=500)
-            self._send(request)
+            return as_api_error(error, status=500 if request.failed_in_engine else 400)
+        return Piece(stream.choice, text, new, request.logprobs[sent:], request.finish_reason, request.stats)

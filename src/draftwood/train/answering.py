@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from draftwood.core.arrays import Activations
+from draftwood.core.batch import MAX_BATCH
 from draftwood.core.drafting import Children, Drafter, DraftRequest, Level, Query
-from draftwood.core.pages import MAX_BATCH
 from draftwood.core.params import SamplingParams
-from draftwood.engine.loop import Engine
+from draftwood.engine.engine import Engine
 from draftwood.engine.request import Request
-from draftwood.llm.loaded import Loaded
+from draftwood.loading.loaded import LoadedModel
 from draftwood.methods.plain import Plain
 from draftwood.train.answers import LIKELY_TOKENS, Answer, AnswerStore, digest
 
@@ -20,8 +20,8 @@ from draftwood.train.answers import LIKELY_TOKENS, Answer, AnswerStore, digest
 class _Recorder(Drafter):
     """Guesses nothing. Its state is the list of the features that it was shown."""
 
-    def __init__(self, taps: tuple[int, ...], stack: Callable[[Sequence[Activations]], Activations]) -> None:
-        self.feature_layers, self._stack = taps, stack
+    def __init__(self, aux_layers: tuple[int, ...], stack: Callable[[Sequence[Activations]], Activations]) -> None:
+        self.feature_layers, self._stack = aux_layers, stack
 
     def open(self) -> list[Activations]:
         return []
@@ -40,12 +40,12 @@ class _Recorder(Drafter):
 
 
 def answer_prompts(
-    loaded: Loaded, store: AnswerStore, prompts: Iterable[Sequence[int]], deadline: float
+    loaded: LoadedModel, store: AnswerStore, prompts: Iterable[Sequence[int]], deadline: float
 ) -> Iterator[Answer]:
     """Yields answers as they end. After `deadline`, only those that have begun are finished."""
     loaded.require_trees()
     backend, waiting = loaded.target.backend, iter(prompts)
-    engine = Engine(loaded.target, loaded.cache, _Recorder(store.taps, backend.stack), Plain())
+    engine = Engine(loaded.runner, _Recorder(store.aux_layers, backend.stack), Plain())
     engine.reuse_prefixes(1)  # the chat template's opening
     recorded: dict[Request, list[Activations]] = {}
     while True:
@@ -55,7 +55,7 @@ def answer_prompts(
             engine.add(request)
         if not recorded:
             return
-        for request in engine.step(prefill_first=True).checked().plan.requests:
+        for request in engine.step(prefill_first=True).checked().scheduled.requests:
             recorded[request] = request.draft_state or recorded[request]
             if request.finish_reason:
                 rows = recorded.pop(request)

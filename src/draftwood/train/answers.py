@@ -8,9 +8,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from draftwood.llm.source import Source
-from draftwood.llm.tensor_files import open_tensors
+from draftwood.backends.torch.backend import to_torch
+from draftwood.loading.source import ModelSource
 from draftwood.train.storage import save_tensors
+from draftwood.weights.tensor_files import open_tensors
 
 LIKELY_TOKENS = 16
 _REMEDY = "Delete it, and the prompt is answered again."
@@ -19,7 +20,7 @@ _REMEDY = "Delete it, and the prompt is answered again."
 @dataclass(frozen=True)
 class Answer:
     tokens: Tensor  # [length]: the prompt, then the answer
-    features: Tensor  # [length - 1, taps * hidden]
+    features: Tensor  # [length - 1, aux_layers * hidden]
     likely: Tensor  # [answer length, LIKELY_TOKENS]: the target's best tokens in each answer token's place
     logprobs: Tensor  # theirs
 
@@ -44,15 +45,17 @@ def digest(*values: object) -> str:
 class AnswerStore:
     """One file per prompt, named by its tokens, in a folder named by whatever else decides the answer."""
 
-    def __init__(self, root: Path, source: Source, taps: tuple[int, ...], max_tokens: int, temperature: float) -> None:
-        self.taps, self.max_tokens, self.temperature = taps, max_tokens, temperature
-        self.token_bytes = 2 * len(taps) * source.config.hidden_size + 12 * LIKELY_TOKENS + 8
+    def __init__(
+        self, root: Path, source: ModelSource, aux_layers: tuple[int, ...], max_tokens: int, temperature: float
+    ) -> None:
+        self.aux_layers, self.max_tokens, self.temperature = aux_layers, max_tokens, temperature
+        self.token_bytes = 2 * len(aux_layers) * source.config.hidden_size + 12 * LIKELY_TOKENS + 8
         # A folder's weights can be replaced under the same name; a hub snapshot's path holds its revision.
         weights = [
             (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns * source.files.local)
             for path in source.files.weight_files()
         ]
-        self.folder = root / digest(weights, taps, max_tokens, temperature)
+        self.folder = root / digest(weights, aux_layers, max_tokens, temperature)
 
     def _path(self, prompt: Sequence[int]) -> Path:
         return self.folder / f"{digest(*prompt)}.safetensors"
@@ -69,4 +72,4 @@ class AnswerStore:
 
     def load(self, prompt: Sequence[int]) -> Answer:
         with open_tensors(self._path(prompt), _REMEDY) as (file, _):
-            return Answer(**{name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118 - not a mapping
+            return Answer(**{name: to_torch(file.read(name)).clone() for name in file.shapes})

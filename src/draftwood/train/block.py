@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftwood.backends.pytorch import Linear
-from draftwood.llm.source import Source
-from draftwood.models.block import BlockNetwork, block_shapes
-from draftwood.models.corrections import GruCorrection, correction_shapes
-from draftwood.models.draft_config import parse_block
+from draftwood.backends.torch.ops import Linear
+from draftwood.loading.source import ModelSource
+from draftwood.models.draft.block import BlockNetwork, block_shapes
+from draftwood.models.draft.config import parse_block
+from draftwood.models.draft.corrections import GruCorrection, correction_shapes
 from draftwood.train.objective import Lesson
-from draftwood.train.settings import Settings
+from draftwood.train.settings import TrainingConfig
 from draftwood.train.start import CORRECTION_TABLE, TargetTables, rms
-from draftwood.train.student import Student, Tensors, choose_taps, falling, layer_config
+from draftwood.train.student import Student, Tensors, choose_aux_layers, falling, layer_config
 from draftwood.train.tensor_ops import SequenceOps, TensorLoader
 
 # Where the head is the embedding, a stream that the input dominates predicts that input, and with certainty.
@@ -23,7 +23,7 @@ _DECAY_PER_SLOT = 7 / 16  # the recipe's gamma of 7, for a block of 16
 
 
 class BlockStudent(Student):
-    def __init__(self, source: Source, settings: Settings, tables: TargetTables, mask_token: int) -> None:
+    def __init__(self, source: ModelSource, settings: TrainingConfig, tables: TargetTables, mask_token: int) -> None:
         self.raw_config, self.tables = _public_config(source, settings, mask_token), tables
         config = self._config = parse_block(self.raw_config, "the new drafter", source.config)
         self.shapes = block_shapes(config) | correction_shapes(config)
@@ -35,15 +35,15 @@ class BlockStudent(Student):
         config, anchors = self._config, lesson.anchors
         head = Linear(self.tables.head[lesson.shortlist].float())
         network = BlockNetwork(config, TensorLoader(tensors), Linear(self.tables.embedding), head)
-        ops = SequenceOps(config.backbone.cache, anchors.device)
+        ops = SequenceOps(config.backbone.layers[0].head_dim)
         context = torch.arange(int(anchors[-1]), device=anchors.device)
-        network.read_context(ops.at(context), lesson.features[: len(context)].float())
+        network.store_context(ops.at(context), lesson.features[: len(context)].float())
 
         slots = torch.arange(config.block_size, device=anchors.device)
         tokens = torch.where(slots == 0, lesson.tokens[anchors, None], config.mask_token)
         owners = anchors.repeat_interleave(config.block_size)[:, None]
         visible = torch.cat([context < owners, owners == owners.T], 1)
-        outputs = network.guess(ops.at((anchors[:, None] + slots).flatten(), tokens.flatten(), visible))
+        outputs = network.draft(ops.at((anchors[:, None] + slots).flatten(), tokens.flatten(), visible))
         base, hidden = (each.unflatten(0, tokens.shape)[:, -config.depth :] for each in outputs)
         return [base, self._corrected(ops, tensors, lesson, base, hidden)] if config.correction_size else [base]
 
@@ -61,10 +61,10 @@ class BlockStudent(Student):
         return corrected
 
 
-def _public_config(source: Source, settings: Settings, mask_token: int) -> dict[str, Any]:
+def _public_config(source: ModelSource, settings: TrainingConfig, mask_token: int) -> dict[str, Any]:
     own: dict[str, Any] = {
         "mask_token_id": mask_token,
-        "target_layer_ids": [tap - 1 for tap in choose_taps(source.config)],
+        "target_layer_ids": [layer - 1 for layer in choose_aux_layers(source.config)],
     }
     if settings.kind == "domino":
         own |= {"projector_type": "domino", "shift_label": True, "pure_draft_prefix_len": 1}
@@ -74,7 +74,7 @@ def _public_config(source: Source, settings: Settings, mask_token: int) -> dict[
         "model_type": "qwen3",
         "layer_types": ["full_attention"] * settings.layers,
         "sliding_window": None,
-        "num_target_layers": source.config.layers,
+        "num_target_layers": source.config.num_layers,
         "block_size": settings.block_size,
         "dflash_config": own,
     }

@@ -13,11 +13,12 @@ from filelock import FileLock, Timeout
 from safetensors.torch import save
 from torch import Tensor
 
+from draftwood.backends.torch.backend import to_torch
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.files import PARTIAL
-from draftwood.llm.tensor_files import open_tensors
-from draftwood.models.hub import read_json
 from draftwood.train.storage import save_tensors, write_file
+from draftwood.weights.hub import read_json
+from draftwood.weights.tensor_files import open_tensors
 
 STATE_FILE, RECORD_FILE, LOG_FILE, CARD_FILE = "state.safetensors", "training.json", "loss.csv", "README.md"
 FORMAT_VERSION = 1  # of the record file
@@ -86,7 +87,7 @@ class RunFolder:
     def restore(self, state: Mapping[str, Tensor]) -> None:
         with open_tensors(self.path / STATE_FILE, _REMEDY) as (file, _):
             for name, tensor in state.items():
-                if (stored := file.get_tensor(name)).shape != tensor.shape:
+                if (stored := to_torch(file.read(name))).shape != tensor.shape:
                     raise ValueError(f"{name} has the wrong shape")
                 tensor.copy_(stored)
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from draftwood.core.errors import DraftwoodError
-from draftwood.llm.loaded import Loaded
+from draftwood.loading.loaded import LoadedModel
 from draftwood.train.answering import answer_prompts
 from draftwood.train.answers import AnswerStore, Receipt
 from draftwood.train.mix import Item
@@ -23,7 +23,7 @@ def gather_answers(
     items: Sequence[Item],
     seconds: float,
     run: str,
-    load: Callable[[], Loaded],
+    load: Callable[[], LoadedModel],
     world: World,
     show: Show,
 ) -> list[Receipt | None]:

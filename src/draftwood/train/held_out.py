@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from draftwood.core.params import SamplingParams
-from draftwood.engine.replay import ReplayedRequest, ReplayEngine
-from draftwood.llm.loaded import Loaded
+from draftwood.engine.engine import Engine
+from draftwood.engine.replay import ReplayedRequest, ReplayRunner
+from draftwood.loading.loaded import LoadedModel
 from draftwood.methods import parse_method
 from draftwood.train.answers import AnswerStore
 from draftwood.train.mix import Item
@@ -16,7 +17,7 @@ from draftwood.train.mix import Item
 METHODS = ("chain", "dominotree:budget=16")
 
 
-def tokens_per_round(loaded: Loaded, store: AnswerStore, items: Sequence[Item]) -> list[dict[str, object]]:
+def tokens_per_round(loaded: LoadedModel, store: AnswerStore, items: Sequence[Item]) -> list[dict[str, object]]:
     """A row for all prompts, whose category is None, and then one for each category."""
     params, prompts = SamplingParams(temperature=0, max_tokens=store.max_tokens), Counter[str | None]()
     tokens, rounds = Counter[str | None](), {method: Counter[str | None]() for method in METHODS}
@@ -26,7 +27,7 @@ def tokens_per_round(loaded: Loaded, store: AnswerStore, items: Sequence[Item]) 
         prompts.update([None, item.category])
         tokens.update(dict.fromkeys([None, item.category], len(answer.likely) - 1))
         for method in METHODS:
-            engine = ReplayEngine(loaded.target, loaded.cache, loaded.drafter, parse_method(method))
+            engine = Engine(ReplayRunner(loaded.target, loaded.cache), loaded.drafter, parse_method(method))
             request = ReplayedRequest(known, answer.prompt_length, params, loaded.context, features)
             engine.add(request)
             while engine.busy:

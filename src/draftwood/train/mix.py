@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from draftwood.llm.prompt_files import Prompt
-from draftwood.llm.source import Source
+from draftwood.loading.source import ModelSource
+from draftwood.text.prompt_files import FilePrompt
 
 _TEMPLATE_DATE = datetime(2026, 1, 15)
 
@@ -21,9 +21,9 @@ class Item:
     category: str
 
 
-def mixed(prompts: Iterable[Prompt], seed: int) -> list[Prompt]:
+def mixed(prompts: Iterable[FilePrompt], seed: int) -> list[FilePrompt]:
     """Shuffled, without repeats. Until one runs out, categories take turns by the square roots of their sizes."""
-    groups: defaultdict[str, list[Prompt]] = defaultdict(list)
+    groups: defaultdict[str, list[FilePrompt]] = defaultdict(list)
     for prompt in {json.dumps(prompt.messages): prompt for prompt in prompts}.values():
         groups[prompt.category].append(prompt)
     shuffler, turns = random.Random(seed), []
@@ -33,8 +33,11 @@ def mixed(prompts: Iterable[Prompt], seed: int) -> list[Prompt]:
     return [prompt for _, prompt in sorted(turns, key=lambda turn: turn[0])]
 
 
-def encoded(prompts: Sequence[Prompt], source: Source, raw: bool, template_options: Mapping[str, Any]) -> list[Item]:
+def encoded(
+    prompts: Sequence[FilePrompt], source: ModelSource, raw: bool, template_options: Mapping[str, Any]
+) -> list[Item]:
     # Some templates write the date, which would make tomorrow's prompts different ones.
-    options = {**template_options, "strftime_now": _TEMPLATE_DATE.strftime}
-    items = (Item(tuple(each.encode(source, raw, options)), each.category) for each in prompts)
+    items = (
+        Item(tuple(source.file_prompt(each, raw, template_options, _TEMPLATE_DATE)), each.category) for each in prompts
+    )
     return list({item.tokens: item for item in items}.values())

@@ -22,7 +22,7 @@ class Lesson:
     """One answer, ready for a pass. A drafter's logits for it are [anchors, depths, shortlist]."""
 
     tokens: Tensor  # [length]
-    features: Tensor  # [length - 1, taps * hidden]
+    features: Tensor  # [length - 1, aux_layers * hidden]
     anchors: Tensor  # ascending positions, each the root of a round
     shortlist: Tensor  # ascending token ids
     offsets: Tensor  # [shortlist]: minus the log of each one's chance of being listed

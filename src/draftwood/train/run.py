@@ -15,8 +15,9 @@ import torch
 
 from draftwood.backends import machine
 from draftwood.core.errors import DraftwoodError
-from draftwood.llm.loaded import Loaded
-from draftwood.llm.source import Source
+from draftwood.loading.loaded import LoadedModel
+from draftwood.loading.options import LoadOptions
+from draftwood.loading.source import ModelSource
 from draftwood.train.answers import AnswerStore, Receipt, digest
 from draftwood.train.card import model_card
 from draftwood.train.corpus import Corpus
@@ -24,8 +25,8 @@ from draftwood.train.folder import Record, RunFolder
 from draftwood.train.gathering import Show, gather_answers
 from draftwood.train.held_out import tokens_per_round
 from draftwood.train.mix import Item
-from draftwood.train.settings import Budget, Settings
-from draftwood.train.student import choose_taps
+from draftwood.train.settings import Budget, TrainingConfig
+from draftwood.train.student import choose_aux_layers
 from draftwood.train.trainer import Trainer
 from draftwood.train.world import World
 
@@ -43,9 +44,9 @@ log = logging.getLogger("draftwood")
 
 @dataclass(frozen=True)
 class Job:
-    source: Source
+    source: ModelSource
     items: Sequence[Item]  # in the order of answering
-    settings: Settings
+    settings: TrainingConfig
     budget: Budget
     out: Path
     cache: Path
@@ -65,8 +66,8 @@ class Run:
             raise DraftwoodError(f"--draft-vocab-size can be at most the model's {source.config.vocab_size}.")
         if settings.batch < world.size:
             raise DraftwoodError(f"A batch of {settings.batch} cannot occupy {world.size} processes. Raise --batch.")
-        taps = choose_taps(source.config)
-        self._store = AnswerStore(job.cache, source, taps, settings.max_tokens, settings.temperature)
+        aux_layers = choose_aux_layers(source.config)
+        self._store = AnswerStore(job.cache, source, aux_layers, settings.max_tokens, settings.temperature)
         data = digest([(item.tokens, item.category) for item in job.items])
         self._identity = {"model": source.name, **asdict(settings), "data": data, "weights": source.files.fingerprint()}
 
@@ -88,7 +89,7 @@ class Run:
             trainer = Trainer(job.source, self._settings, Corpus(self._store, learned, self._settings.seed), world)
             if record.step and world.leads:
                 folder.restore(trainer.state)
-            world.follow(trainer.state.values())
+            world.broadcast(trainer.state.values())
             self._train(trainer, record, held_out, sum(receipts[item].tokens for item in learned))
             if not world.leads:
                 return None
@@ -101,8 +102,8 @@ class Run:
             folder.finish(report, model_card(report, on_hub=not job.source.files.local))
             return report
 
-    def _load(self, drafter: Path | str = "auto") -> Loaded:
-        return Loaded(self._job.source, [], drafter, str(self._world.device))
+    def _load(self, drafter: Path | str = "auto") -> LoadedModel:
+        return LoadedModel(self._job.source, [], LoadOptions(drafter, str(self._world.device)))
 
     def _require_same(self, stored: Mapping[str, Any], extra: Mapping[str, Any]) -> None:
         for name, value in (self._identity | dict(extra)).items():

@@ -27,7 +27,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainingConfig:
     """Named as the command's options are. A 0 stands for a size that is chosen here, or that the kind lacks."""
 
     kind: str
@@ -49,13 +49,13 @@ class Settings:
             if getattr(self, name) and self.kind not in kinds:
                 raise DraftwoodError(f"{self.kind} has no --{name.replace('_', '-')}. Leave it out.")
 
-    def sized_for(self, target: "ModelConfig") -> "Settings":
-        hidden = target.hidden_size
-        weights = target.layers * hidden * (3 * target.mlp_size + 3 * hidden)
+    def sized_for(self, target: "ModelConfig") -> "TrainingConfig":
+        hidden, mlp_size = target.hidden_size, target.layers[0].mlp_size
+        weights = target.num_layers * hidden * (3 * mlp_size + 3 * hidden)
         layers = min(_MOST_LAYERS, max(1, round(weights / _WEIGHTS_PER_LAYER)))
         defaults = {
             "layers": layers,
-            "mlp_size": target.mlp_size,
+            "mlp_size": mlp_size,
             "block_size": 7 if self.kind == "eagle3" else 8 if (self.layers or layers) < 3 else 16,
             "gru_size": min(1024, _whole_vectors(hidden / 4)),
             "correction_size": min(256, _whole_vectors(hidden / 8)),

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from draftwood.llm.source import Source
-from draftwood.models.weights import Shapes, Weights
-from draftwood.models.wrapped.base import Wrapped
+from draftwood.backends.torch.backend import to_torch
+from draftwood.loading.options import LoadOptions
+from draftwood.loading.source import ModelSource
+from draftwood.models.hf.base import HFModel
+from draftwood.weights.source import Shapes, WeightSource
 
 CORRECTION_TABLE = "embed_proj.2.weight"
 _TABLE_SIZE = 0.3
@@ -25,18 +28,21 @@ class TargetTables:
     norm: Tensor  # the weight that comes before the head
 
     @classmethod
-    def read(cls, source: Source, device: torch.device) -> "TargetTables":
+    def read(cls, source: ModelSource, device: torch.device) -> "TargetTables":
         if source.config.wrapped:  # only the loaded model knows its tensors' names
-            model = source.load(str(device), "auto", quantize=False)
-            assert isinstance(model, Wrapped)
+            model = cast(HFModel, source.load(LoadOptions(device=str(device))))
             text = [list(range(min(32, source.config.vocab_size)))]
             last = model.forward(text, 1, use_cache=False, output_hidden_states=True).hidden_states[-1]
             norm = torch.full((source.config.hidden_size,), float(rms(last)))
-            return cls(model.embedding.weight, model.draft_head(quantize=False).weight, norm)
-        weights = Weights(source.files)
-        embedding = weights.floats("model.embed_tokens.weight").to(device)
-        head = weights.floats("lm_head.weight").to(device) if "lm_head.weight" in weights.shapes else embedding
-        return cls(embedding, head, weights.floats("model.norm.weight").to(device))
+            return cls(model.embedding.weight, model.draft_head(None).weight, norm)
+        weights = WeightSource(source.files)
+        embedding = to_torch(weights.read_weight("model.embed_tokens.weight")).to(device)
+        head = (
+            to_torch(weights.read_weight("lm_head.weight")).to(device)
+            if "lm_head.weight" in weights.shapes
+            else embedding
+        )
+        return cls(embedding, head, to_torch(weights.read_weight("model.norm.weight")).to(device))
 
 
 def rms(tensor: Tensor) -> Tensor:

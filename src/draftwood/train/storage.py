@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import save
 from torch import Tensor
 
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.files import write_atomically
-from draftwood.llm.tensor_files import pack_tensors
+from draftwood.weights.tensor_files import file_metadata
 
 
 def write_file(path: Path, content: bytes) -> None:
@@ -21,4 +22,5 @@ def write_file(path: Path, content: bytes) -> None:
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> None:
-    write_file(path, pack_tensors(tensors, about))
+    flat = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    write_file(path, save(flat, file_metadata(about)))

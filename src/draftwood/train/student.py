@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftwood.llm.source import Source
+from draftwood.loading.source import ModelSource
 from draftwood.models.config import ModelConfig
-from draftwood.models.draft_config import spread_taps
-from draftwood.models.weights import Shapes
+from draftwood.models.draft.config import spread_layers
 from draftwood.train.objective import Lesson
-from draftwood.train.settings import Settings
+from draftwood.train.settings import TrainingConfig
 from draftwood.train.start import TargetTables
+from draftwood.weights.source import Shapes
 
 Tensors = Mapping[str, Tensor]
-_TAPS = 3
+_AUX_LAYERS = 3
 _POSITION_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
 
 
@@ -37,19 +37,19 @@ class Student(ABC):
         return {}
 
 
-def choose_taps(target: ModelConfig) -> tuple[int, ...]:
+def choose_aux_layers(target: ModelConfig) -> tuple[int, ...]:
     """Low, middle and high, the same for every kind, so that all share their answers.
 
     Never the last layer's output if there is another, since transformers returns that one normalised.
     """
-    if target.layers >= 2 * _TAPS:
-        return tuple(spread_taps(_TAPS, target.layers))
-    return tuple(max(1, round((target.layers - 1) * (index + 1) / _TAPS)) for index in range(_TAPS))
+    if target.num_layers >= 2 * _AUX_LAYERS:
+        return tuple(spread_layers(_AUX_LAYERS, target.num_layers))
+    return tuple(max(1, round((target.num_layers - 1) * (index + 1) / _AUX_LAYERS)) for index in range(_AUX_LAYERS))
 
 
-def layer_config(source: Source, settings: Settings) -> dict[str, Any]:
+def layer_config(source: ModelSource, settings: TrainingConfig) -> dict[str, Any]:
     """The keys that every kind's config.json has."""
-    target, raw = source.config, source.files.config
+    target, layer, raw = source.config, source.config.layers[0], source.files.config
     copied = ("bos_token_id", "eos_token_id", *(() if target.wrapped else _POSITION_KEYS))
     return (
         {"max_position_embeddings": target.context}
@@ -59,9 +59,9 @@ def layer_config(source: Source, settings: Settings) -> dict[str, Any]:
             "hidden_size": target.hidden_size,
             "intermediate_size": settings.mlp_size,
             "num_hidden_layers": settings.layers or 1,
-            "num_attention_heads": target.heads,
-            "num_key_value_heads": target.cache.heads,
-            "head_dim": target.cache.head_dim,
+            "num_attention_heads": layer.heads,
+            "num_key_value_heads": layer.kv_heads,
+            "head_dim": layer.head_dim,
             "hidden_act": "silu",
             "rms_norm_eps": target.eps,
             "attention_bias": False,

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftwood.backends.pytorch import Linear, RowOps
+from draftwood.backends.torch.ops import Linear, RowOps
 from draftwood.core.arrays import Floats, Ints
 from draftwood.core.errors import DraftwoodError
-from draftwood.methods.pool import Pool
-from draftwood.methods.scorer import DEPTHS, Head, drafter_logits, head_inputs, scorer_shapes
+from draftwood.methods.taps.candidates import CandidatePool
+from draftwood.methods.taps.scorer import DEPTHS, Head, drafter_logits, head_inputs, scorer_shapes
 from draftwood.train.traces import Trace, merge
 
 _EPOCHS = 30
@@ -58,7 +58,7 @@ class TrainedScorer:
     def tensors(self) -> dict[str, Tensor]:
         return {name: each * self._scales.get(name, 1) for name, each in self.parameters.items()}
 
-    def logits(self, pool: Pool) -> Tensor:
+    def logits(self, pool: CandidatePool) -> Tensor:
         """Each guess's logit, less its parent's "other" logit."""
         tensors = self.tensors()
         distinct, places = np.unique(pool.tokens, return_inverse=True)
@@ -77,19 +77,19 @@ class TrainedScorer:
         return (torch.tensor(drafter_logits(pool), dtype=learned.dtype) + learned).clamp(-30, 30)
 
 
-def _sibling_sums(pool: Pool, values: Tensor) -> Tensor:
+def _sibling_sums(pool: CandidatePool, values: Tensor) -> Tensor:
     """For each node, the sum over its children of one value per guess."""
     return values.new_zeros(len(pool.tokens)).index_add(0, torch.tensor(pool.parents[pool.roots :]), values)
 
 
-def _reach(pool: Pool, chances: Tensor) -> Tensor:
+def _reach(pool: CandidatePool, chances: Tensor) -> Tensor:
     reach = torch.cat([chances.new_ones(pool.roots), chances])
     for level in pool.levels[1:]:
         reach = torch.cat([reach[: level.start], reach[level] * reach[pool.parents[level]], reach[level.stop :]])
     return reach[pool.roots :]
 
 
-def predicted_chances(pool: Pool, logits: Tensor) -> Tensor:
+def predicted_chances(pool: CandidatePool, logits: Tensor) -> Tensor:
     weights = logits.exp()
     return weights / (1 + _sibling_sums(pool, weights)[pool.parents[pool.roots :]])
 

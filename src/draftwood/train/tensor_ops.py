@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from draftwood.backends.base import CacheShape
-from draftwood.backends.pytorch import Linear, RowOps, attention, rotate
+from draftwood.backends.base import RopeSpec
+from draftwood.backends.torch.ops import Linear, Rotations, RowOps, attention
 
 
 class TensorLoader:
@@ -30,8 +30,8 @@ class TensorLoader:
 class SequenceOps(RowOps):
     """Passes over one sequence. Each stores its keys after those of the passes before it."""
 
-    def __init__(self, shape: CacheShape, device: torch.device) -> None:
-        self._shape, self._frequencies = shape, torch.tensor(shape.frequencies, device=device)
+    def __init__(self, head_dim: int) -> None:
+        self._head_dim = head_dim
         self._stored: defaultdict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
     def at(
@@ -39,26 +39,32 @@ class SequenceOps(RowOps):
         positions: Tensor,
         tokens: Tensor | None = None,
         visible: Tensor | None = None,
-        wanted: Tensor | None = None,
+        logits_indices: Tensor | None = None,
     ) -> "SequenceOps":
         """Set the rows of the next pass. `visible` is [rows, every row so far and these]."""
-        self._positions, self._tokens, self._visible, self._wanted = positions, tokens, visible, wanted
+        self._rotations, self._tokens, self._visible, self._logits_indices = (
+            Rotations(positions),
+            tokens,
+            visible,
+            logits_indices,
+        )
         return self
 
-    def _rotated_heads(self, x: Tensor) -> Tensor:
-        return rotate(x, self._positions, self._frequencies, self._shape.rope_scale)
+    def rope(self, x: Tensor, spec: RopeSpec) -> Tensor:
+        return self._rotations(x, spec)
 
     def embed(self, table: Linear) -> Tensor:
         return table.weight[self._tokens].float()
 
     def select(self, x: Tensor) -> Tensor:
-        return x if self._wanted is None else x[self._wanted]
+        return x if self._logits_indices is None else x[self._logits_indices]
 
     def store(self, keys: Tensor, values: Tensor, layer: int) -> None:
-        keys = self._rotated_heads(keys)
-        self._stored[layer].append((keys, values.view(keys.shape)))
+        self._stored[layer].append((keys, values))
 
-    def attend(self, queries: Tensor, layer: int, window: int) -> Tensor:
+    def attend(self, queries: Tensor, layer: int, scale: float, window: int = 0) -> Tensor:
         assert self._visible is not None
-        keys, values = (torch.cat(parts) for parts in zip(*self._stored[layer], strict=True))
-        return attention(self._rotated_heads(queries), keys, values, self._visible)
+        keys, values = (
+            torch.cat(parts).unflatten(1, (-1, self._head_dim)) for parts in zip(*self._stored[layer], strict=True)
+        )
+        return attention(queries, keys, values, self._visible, scale)

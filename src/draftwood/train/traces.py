@@ -14,14 +14,14 @@ from draftwood.core.drafting import Method, Round
 from draftwood.core.params import SamplingParams
 from draftwood.core.sampling import GREEDY_BELOW
 from draftwood.core.tree import Tree
-from draftwood.llm.loaded import Loaded
-from draftwood.methods.pool import Pool
+from draftwood.loading.loaded import LoadedModel
 from draftwood.methods.taps import Taps
+from draftwood.methods.taps.candidates import CandidatePool
 
 
 @dataclass(frozen=True)
 class Trace:
-    pool: Pool
+    pool: CandidatePool
     chances: Floats  # the target's probability of each node, given its parent; 1 for a root
 
 
@@ -37,7 +37,7 @@ class _Tracer(Method):
 
 
 def collect_traces(
-    loaded: Loaded,
+    loaded: LoadedModel,
     prompts: Iterable[Sequence[int]],
     nodes: int,
     max_tokens: int,
@@ -64,7 +64,7 @@ def collect_traces(
     return traces
 
 
-def label(pool: Pool, tree: Tree, logits: Floats, temperature: float) -> Trace:
+def label(pool: CandidatePool, tree: Tree, logits: Floats, temperature: float) -> Trace:
     """The part of one request's pool whose parents are in `tree`."""
     edges = {
         edge: node for node, edge in enumerate(zip(pool.parents.tolist(), pool.tokens.tolist(), strict=True)) if node
@@ -81,7 +81,8 @@ def label(pool: Pool, tree: Tree, logits: Floats, temperature: float) -> Trace:
     used, proposers = np.unique(pool.proposers[kept], return_inverse=True)
     parents = (kept.cumsum() - 1)[pool.parents[kept]]
     return Trace(
-        Pool(pool.tokens[kept], parents, pool.depths[kept], pool.scalars[kept], pool.hidden[used], proposers), chances
+        CandidatePool(pool.tokens[kept], parents, pool.depths[kept], pool.scalars[kept], pool.hidden[used], proposers),
+        chances,
     )
 
 
@@ -97,7 +98,7 @@ def merge(traces: Sequence[Trace]) -> Trace:
     first_rows = np.cumsum([0, *(len(pool.hidden) for pool in pools[:-1])]).repeat(sizes)[order]
     parents = order.argsort()[joined("parents") + first_nodes]
     hidden = np.concatenate([pool.hidden for pool in pools])
-    pool = Pool(
+    pool = CandidatePool(
         joined("tokens"), parents, joined("depths"), joined("scalars"), hidden, joined("proposers") + first_rows
     )
     return Trace(pool, np.concatenate([trace.chances for trace in traces])[order])

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from draftwood.core.errors import DraftwoodError
-from draftwood.llm.source import Source
+from draftwood.loading.source import ModelSource
 from draftwood.train.answers import Answer
 from draftwood.train.block import BlockStudent
 from draftwood.train.corpus import Corpus
 from draftwood.train.eagle3 import Eagle3Student
 from draftwood.train.objective import Lesson, Lessons
 from draftwood.train.optimizer import Optimizer
-from draftwood.train.settings import Settings
+from draftwood.train.settings import TrainingConfig
 from draftwood.train.start import TargetTables, starting_tensors, usual_sizes
 from draftwood.train.student import Student
 from draftwood.train.world import World
@@ -25,7 +25,7 @@ _BASE_SHARE = 0.25  # but not all of it: the base picks the candidates, and some
 
 
 class Trainer:
-    def __init__(self, source: Source, settings: Settings, corpus: Corpus, world: World) -> None:
+    def __init__(self, source: ModelSource, settings: TrainingConfig, corpus: Corpus, world: World) -> None:
         self._settings, self._corpus, self._world = settings, corpus, world
         tables = TargetTables.read(source, world.device)
         counts, feature_sizes = corpus.survey(source.config.vocab_size)
@@ -62,7 +62,7 @@ class Trainer:
             totals[0] += losses[-1].detach()
             totals[1] += len(lesson.anchors)
         gradients = [tensor.grad for tensor in self.tensors.values() if tensor.grad is not None]
-        world.add_up([totals, *gradients])
+        world.all_reduce([totals, *gradients])
         if not torch.nn.utils.clip_grad_norm_(self.tensors.values(), 1.0).isfinite():
             raise DraftwoodError(f"Training diverged at step {done + 1}. Start again with a lower --learning-rate.")
         ramp = min(1, 0.1 + progress / _WARM_UP, (1 - progress) / _COOL_DOWN)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from draftwood.backends import usable_device
+from draftwood.backends.torch.backend import usable_device
 
 T = TypeVar("T")
 _PATIENCE = timedelta(hours=12)  # one process may finish its answers long before another
@@ -27,12 +27,12 @@ class World:
         """The first process alone writes the run's folder."""
         return self.rank == 0
 
-    def add_up(self, tensors: Iterable[Tensor]) -> None:
+    def all_reduce(self, tensors: Iterable[Tensor]) -> None:
         if self.size > 1:
             for work in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 work.wait()
 
-    def follow(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite them with the leader's."""
         for tensor in tensors if self.size > 1 else ():
             distributed.broadcast(tensor.detach(), 0)

@@ -10,7 +10,7 @@ import numpy as np
 
 from draftwood.core.arrays import Floats, Ints
 from draftwood.core.drafting import Children, DraftRequest
-from draftwood.core.sampling import Recipe, gumbel_noise
+from draftwood.core.sampling import ResolvedParams, gumbel_noise
 
 _ERROR = 0.85  # the scale of a typical drafter's error, in nats
 _HOTTEST = 10.0  # beyond it, the noise alone decides
@@ -24,25 +24,25 @@ def confidence(children: Children, requests: Sequence[DraftRequest], depths: Int
     mass = np.log(np.maximum(1 - probabilities.sum(axis=2, keepdims=True), 1e-9))
     scores = np.concatenate([children.logprobs, least + _ERROR * (mass - least)], axis=2)
     for row, request in enumerate(requests):
-        if (recipe := request.recipe) and recipe.temperature:
-            recipe = recipe._replace(temperature=min(recipe.temperature, _HOTTEST))
-            scores[row, :, -1:] = least[row] + max(_ERROR, recipe.temperature) * (mass[row] - least[row])
-            scores[row] += _luck(recipe, len(request.tokens) + depths, children.tokens[row], scores[row])
+        if (sampling := request.sampling) and sampling.temperature:
+            sampling = sampling._replace(temperature=min(sampling.temperature, _HOTTEST))
+            scores[row, :, -1:] = least[row] + max(_ERROR, sampling.temperature) * (mass[row] - least[row])
+            scores[row] += _gumbel_bonus(sampling, len(request.tokens) + depths, children.tokens[row], scores[row])
     weights = np.exp((scores - scores.max(axis=2, keepdims=True)) / _ERROR)
     result: Floats = weights[:, :, :-1] / weights.sum(axis=2, keepdims=True)
     return np.fmax(result, 0)  # a NaN would stay in all that is learned from it
 
 
-def _luck(recipe: Recipe, positions: Ints, tokens: Ints, scores: Floats) -> Floats:
+def _gumbel_bonus(sampling: ResolvedParams, positions: Ints, tokens: Ints, scores: Floats) -> Floats:
     """What the noise adds to `scores`, [nodes, children + 1]. The unlisted tokens get about its mean."""
     known, places = np.unique(positions, return_inverse=True)
-    keys = np.array([recipe.key_at(position) for position in known.tolist()], np.uint64)[places, None]
+    keys = np.array([sampling.key_at(position) for position in known.tolist()], np.uint64)[places, None]
     noise = np.concatenate([gumbel_noise(keys, tokens), np.ones((len(tokens), 1))], axis=1)
-    if recipe.top_k or recipe.min_p or recipe.top_p < 1:  # luck does not help a token that a filter drops
-        weights = np.exp((scores - scores.max(axis=1, keepdims=True)) / recipe.temperature)
-        dropped = (weights.cumsum(axis=1) - weights > recipe.top_p * weights.sum(axis=1, keepdims=True)) | (
-            weights < recipe.min_p
+    if sampling.top_k or sampling.min_p or sampling.top_p < 1:  # luck does not help a token that a filter drops
+        weights = np.exp((scores - scores.max(axis=1, keepdims=True)) / sampling.temperature)
+        dropped = (weights.cumsum(axis=1) - weights > sampling.top_p * weights.sum(axis=1, keepdims=True)) | (
+            weights < sampling.min_p
         )
-        dropped[:, recipe.top_k or weights.shape[1] :] = True
+        dropped[:, sampling.top_k or weights.shape[1] :] = True
         noise[dropped] = np.minimum(noise[dropped], 0) - 1
-    return recipe.temperature * noise
+    return sampling.temperature * noise

@@ -1,0 +1,204 @@
+// Weights in 8 bits, with a bfloat16 scale for every kGroup of them. Inputs are quantized in the same groups.
+// A chunk's products are summed exactly, as integers, and then scaled into a float32 sum.
+#pragma once
+
+#include "formats/encodings.h"
+#include "ops/matmul.h"
+
+namespace draftwood {
+namespace {
+
+// A chunk is kPanel scales, laid out like one input of `Bf16`, then [input / 4][kPanel][4] bytes, each a weight plus
+// 128.
+constexpr size_t kScaleBytes = 2 * kPanel, kInt8ChunkBytes = kScaleBytes + kGroup * kPanel;
+constexpr size_t kInt8PrefetchBytes = 8192;  // short, since a drafter's matrices are small
+constexpr int kInt8TileRows = 21;
+
+// One chunk of one input row. A scale never covers two rows, so a row's result does not depend on the others.
+struct QuantizedChunk {
+  int8_t values[kGroup];
+  float scale;
+  int32_t offset;  // -128 * sum(values): undoes the 128 that the weights carry
+};
+
+INLINE size_t weight_offset(int column, int input) {
+  return kScaleBytes + (input / 4 * kPanel + column) * 4 + input % 4;
+}
+
+INLINE void quantize_weights(const float (&weights)[kGroup], int column, char* chunk) {
+  uint32_t peak = 0;  // magnitudes order like their bits
+  for (float weight : weights) peak = greater(peak, to_bits(weight) & 0x7fffffff);
+  const uint16_t scale = (to_bits(from_bits(peak) / 127) + 0xffff) >> 16;  // rounded up, so that nothing clips
+  memcpy(chunk + 2 * Bf16::slot(column), &scale, 2);
+  const float inverse = from_bits(peak) > 1e-30f ? 1 / from_bits(uint32_t(scale) << 16) : 0;
+  uint8_t rounded[kGroup];
+  for (int input = 0; input < kGroup; input++) rounded[input] = to_bits(weights[input] * inverse + kRounder) + 128;
+  for (int input = 0; input < kGroup; input += 4) memcpy(chunk + weight_offset(column, input), rounded + input, 4);
+}
+
+template <Encoding Stored>
+void quantize_panel(const StoredRows& source, char* panel) {
+  for (int column = 0; column < source.rows; column++) {
+    for (int first = 0; first < source.inputs; first += kGroup) {
+      const size_t start = size_t(column) * source.inputs + first;
+      const int count = source.inputs - first;
+      float weights[kGroup];
+      if (count >= kGroup) {  // a loop of fixed length is vectorized
+        for (int i = 0; i < kGroup; i++) weights[i] = decode(source.data, Stored, start + i);
+      } else {
+        for (int i = 0; i < kGroup; i++) weights[i] = i < count ? decode(source.data, Stored, start + i) : 0;
+      }
+      quantize_weights(weights, column, panel + first / kGroup * kInt8ChunkBytes);
+    }
+  }
+}
+
+void pack_int8_panel(const StoredRows& source, char* panel) {
+  switch (source.encoding) {
+    case Encoding::bfloat16:
+      return quantize_panel<Encoding::bfloat16>(source, panel);
+    case Encoding::float16:
+      return quantize_panel<Encoding::float16>(source, panel);
+    case Encoding::float32:
+      return quantize_panel<Encoding::float32>(source, panel);
+  }
+}
+
+void read_int8_row(const char* panel, int column, int inputs, float* out) {
+  for (int input = 0; input < inputs; input++) {
+    const char* chunk = panel + input / kGroup * kInt8ChunkBytes;
+    const float scale = decode(chunk, Encoding::bfloat16, Bf16::slot(column));
+    out[input] = scale * (uint8_t(chunk[weight_offset(column, input % kGroup)]) - 128);
+  }
+}
+
+// A lane holds one column's weights for four inputs. `dot_eight` adds the products of two such vectors with eight
+// inputs to `sum`, and `extent` bounds what those inputs may be scaled to.
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+// Four products are added in 16 bits before they are widened, which saves a third of the multiplications. With weights
+// of up to 255, the positive inputs among those four may then add up to 128, and so may the negative ones.
+constexpr float kLargestExtent = 126;  // rounding adds up to 2
+
+INLINE Floats extent(Floats x) {
+  auto fours = [](Floats parts) {
+    const Floats pairs = parts + _mm256_permute_ps(parts, 0xb1);
+    return pairs + _mm256_permute2f128_ps(pairs, pairs, 1);
+  };
+  return greater(fours(greater(x, Floats{})), fours(greater(-x, Floats{})));
+}
+
+INLINE Ints dot_eight(Ints sum, Ints first, Ints second, const int8_t* inputs) {
+  const __m256i early = _mm256_maddubs_epi16((__m256i)first, _mm256_set1_epi32(load<int32_t>(inputs)));
+  const __m256i late = _mm256_maddubs_epi16((__m256i)second, _mm256_set1_epi32(load<int32_t>(inputs + 4)));
+  return sum + (Ints)_mm256_madd_epi16(_mm256_add_epi16(early, late), _mm256_set1_epi16(1));
+}
+#else
+constexpr float kLargestExtent = 127;
+
+INLINE Floats extent(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+INLINE Ints dot_four(Ints sum, Ints weights, const int8_t* inputs) {
+  const Ints quad = load<int32_t>(inputs) - Ints{};
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)quad);
+#else
+  // Each product fits in 16 bits.
+  typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+  typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * kLanes)));
+  auto halves = [](Shorts products) { return ((Ints)((Words)products << 16) >> 16) + ((Ints)products >> 16); };
+  const Shorts even = (Shorts)((UnsignedShorts)weights & 0xff) * ((Shorts)((UnsignedShorts)quad << 8) >> 8);
+  const Shorts odd = (Shorts)((UnsignedShorts)weights >> 8) * ((Shorts)quad >> 8);
+  return sum + halves(even) + halves(odd);
+#endif
+}
+
+INLINE Ints dot_eight(Ints sum, Ints first, Ints second, const int8_t* inputs) {
+  return dot_four(dot_four(sum, first, inputs), second, inputs + 4);
+}
+#endif
+
+void quantize_chunk(const float* x, QuantizedChunk& out) {
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  Floats peaks{};
+  UNROLL for (int i = 0; i < kGroup; i += kLanes) peaks = greater(peaks, extent(load(x + i)));
+  const float peak = max_lanes(peaks);
+  const float inverse = peak > 1e-30f ? kLargestExtent / peak : 0;
+  Floats total{};
+  UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+    const Floats shifted = multiply_add(load(x + i), splat(inverse), splat(kRounder));
+    total += shifted - kRounder;
+    const Bytes values = __builtin_convertvector((Ints)shifted, Bytes);
+    memcpy(out.values + i, &values, kLanes);
+  }
+  out.scale = peak / kLargestExtent;
+  out.offset = -128 * int(sum_lanes(total));
+}
+
+// Each input meets two vectors of weights, and each of those several rows, which keeps the multipliers fed.
+template <int Rows>
+INLINE void quantized_tile(const char* weights, const QuantizedChunk* x, float* sums) {
+  UNROLL for (int first = 0; first < 16; first += kLanes) {  // with the columns 16 further on
+    Ints dots[Rows][2];
+    UNROLL for (int row = 0; row < Rows; row++) dots[row][0] = dots[row][1] = x[row].offset - Ints{};
+    asm volatile("" ::: "memory");  // reading the inputs again beats spilling them
+    UNROLL for (int input = 0; input < kGroup; input += 8) {
+      Ints quads[2][2];
+      UNROLL for (int i = 0; i < 4; i++) {
+        quads[i / 2][i % 2] =
+            load<Ints>(weights + kScaleBytes + (input + i % 2 * 4) * kPanel + 4 * (first + i / 2 * 16));
+      }
+      UNROLL for (int i = 0; i < 2 * Rows; i++) {
+        Ints& dot = dots[i / 2][i % 2];
+        dot = dot_eight(dot, quads[i % 2][0], quads[i % 2][1], x[i / 2].values + input);
+#ifdef __AVX2__
+        asm("" : "+v"(dot));  // or the compiler gathers the additions at the end, and runs out of registers
+#endif
+      }
+    }
+    Floats scales[2];
+    Bf16::read(weights, first, scales[0], scales[1]);
+    UNROLL for (int i = 0; i < 2 * Rows; i++) {
+      float* sum = sums + i / 2 * kPanel + first + i % 2 * 16;
+      const Floats dot = __builtin_convertvector(dots[i / 2][i % 2], Floats);
+      store(sum, multiply_add(dot, scales[i % 2] * x[i / 2].scale, load(sum)));
+    }
+  }
+}
+
+template <int Rows = kAccumulators / 4>
+INLINE void quantized_chunk(const char* weights, const QuantizedChunk* x, int rows, float* sums) {
+  for (; rows >= Rows; rows -= Rows, x += Rows, sums += Rows * kPanel) quantized_tile<Rows>(weights, x, sums);
+  if constexpr (Rows > 1) quantized_chunk<Rows - 1>(weights, x, rows, sums);
+}
+
+void int8_panel(const Matmul& job, const char* weights, float* sums) {
+  const Tiling tiling(job.rows, kInt8TileRows);
+  const char* end = job.weights + size_t(job.panels) * job.chunks * kInt8ChunkBytes;
+  memset(sums, 0, job.rows * kPanel * sizeof(float));
+  for (int tile = 0; tile < tiling.count; tile++) {
+    const size_t first = tiling.first(tile), rows = tiling.size(tile);
+    const QuantizedChunk* x = static_cast<const QuantizedChunk*>(job.packed) + first * job.chunks;
+    for (int chunk = 0; chunk < job.chunks; chunk++) {
+      const char* block = weights + chunk * kInt8ChunkBytes;
+      if (tile == 0) {
+        const char* ahead = block + kInt8PrefetchBytes;
+        if (ahead >= end) ahead = job.next_weights + (ahead - end);
+        UNROLL for (size_t line = 0; line < kInt8ChunkBytes; line += 64) __builtin_prefetch(ahead + line);
+      }
+      quantized_chunk(block, x + chunk * rows, rows, sums + first * kPanel);
+    }
+  }
+}
+
+bool is_any_encoding(Encoding) { return true; }
+
+constexpr WeightFormat kInt8Format = {"int8",
+                                      kInt8ChunkBytes,
+                                      is_any_encoding,
+                                      pack_int8_panel,
+                                      read_int8_row,
+                                      pack_input<QuantizedChunk, kInt8TileRows, quantize_chunk>,
+                                      matmul<kInt8ChunkBytes, int8_panel>};
+
+}  // namespace
+}  // namespace draftwood

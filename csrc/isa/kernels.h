@@ -1,0 +1,119 @@
+// The table of kernels that is compiled once per instruction set, and the arguments that they take.
+//
+// Every output element is one chain of multiply-adds in ascending logical order. Tiling, threads and the other
+// rows of a pass only decide when each multiply-add runs, so they cannot change the result's bits.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace draftwood {
+
+// A matrix is stored as panels of kPanel output columns, and a panel as chunks of kGroup inputs.
+constexpr int kPanel = 32;
+constexpr int kGroup = 32;     // in a quantized format, these inputs share a scale
+constexpr int kPageSize = 32;  // tokens in a page of the KV cache
+
+constexpr int kMaxMatmulRows = 256;  // accumulators for this many rows stay on the stack
+constexpr int kMaxQueries = 48;      // queries that one attention task scores together
+
+// Static, like everything in the kernels' own headers: the linker must never share one instruction set's copy of a
+// function with another.
+static constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+// Activation rows are padded to whole panels, so kernels may read and write whole vectors.
+static constexpr int padded(int width) { return ceil_div(width, kPanel) * kPanel; }
+
+// How a checkpoint stores the numbers that a matrix is packed from.
+enum class Encoding { bfloat16, float16, float32 };
+
+// Up to kPanel rows of a checkpoint's row-major [outputs][inputs] tensor. `data` need not be aligned.
+struct StoredRows {
+  const char* data;
+  Encoding encoding;
+  int rows, inputs;
+};
+
+// Neighbouring panels times every packed input row.
+struct Matmul {
+  const char* weights;
+  int panels;
+  int chunks;          // in each panel
+  const void* packed;  // from pack_input
+  int rows;
+  const float* bias;  // [panels * kPanel], or null
+  float* out;         // [rows][out_stride]
+  size_t out_stride;
+  const char* next_weights;  // what this thread will probably read next, for prefetching
+};
+
+// All that depends on how a matrix is kept in memory.
+struct WeightFormat {
+  const char* name;  // as in `draftwood.weights.formats`
+  size_t chunk_bytes;
+  bool (*accepts)(Encoding);
+  void (*pack_panel)(const StoredRows&, char* panel);  // `panel` starts zeroed
+  void (*read_row)(const char* panel, int column, int inputs, float* out);
+  // Writes input row `row` of `rows` where matmul expects it. `packed` has room for rows * chunks * kGroup floats.
+  // Formats with the same function here can share the result.
+  void (*pack_input)(const float* x, int width, int row, int rows, void* packed);
+  void (*matmul)(const Matmul&);
+};
+
+constexpr int kMaxOperands = 8;
+
+// It may read and write the rows' padding.
+struct Elementwise {
+  const char* name;  // as in `Ops.elementwise`
+  int operands;
+  void (*run)(const float* const* operands, int width, float* out);
+};
+
+// One row of the attention mask, in logical order: KV indices [0, prefix_length), then a branch of the draft tree.
+struct MaskRow {
+  int prefix_length;
+  int branch_size;
+  const int32_t* branch;
+};
+
+// Queries of one sequence that share a KV head.
+struct Attention {
+  const float* head;  // this layer's and head's part of page 0: keys [dim][token], values [dim / 32][token][32]
+  size_t page_stride;
+  const int32_t* pages;
+  int head_dim;
+  int window;  // 0: unlimited
+  float scale;
+  int count;
+  const float* queries[kMaxQueries];
+  float* outputs[kMaxQueries];
+  MaskRow masks[kMaxQueries];
+  int visible_pages;  // pages [0, visible_pages) hold every token that a query attends to
+  float* scratch;     // count * (visible_pages * kPageSize + 2 * padded(head_dim)) floats
+};
+
+template <class Entry>
+struct Table {
+  const Entry* entries;
+  size_t size;
+};
+
+struct Kernels {
+  const char* name;
+  Table<WeightFormat> formats;
+  Table<Elementwise> elementwise;
+  void (*attend)(const Attention&);
+  void (*rms_norm)(const float* x, const float* weight, int width, float eps, float* out);
+  void (*center)(const float* x, int width, float* out);
+  // Rotates each head of a row. `rotation` holds head_dim / 2 cosines, then the sines.
+  void (*rope)(const float* x, const float* rotation, int width, int head_dim, float* out);
+  // log(sum(exp(x))). Also gives the largest x of every kPanel, and the entropy of softmax(x).
+  float (*log_sum_exp)(const float* x, int width, float* peaks, float* entropy);
+};
+
+extern const Kernels portable_kernels;
+#ifdef DRAFTWOOD_X86
+extern const Kernels avx2_kernels;
+extern const Kernels avx512_kernels;
+#endif
+
+}  // namespace draftwood

@@ -1,0 +1,136 @@
+// Tree attention over paged keys and values.
+//
+// A row's scores are moved to their logical positions before any sum is taken. A tree node therefore
+// adds the same numbers in the same order as the same token would in plain decoding or in a prefill.
+#pragma once
+
+#include "ops/tile.h"
+
+namespace draftwood {
+namespace {
+
+// Attention runs on the matrix kernel: a page of keys is a panel, and its scores are a chunk of inputs for the values.
+constexpr int kBlock = kPageSize;
+static_assert(kPanel == kBlock && kGroup == kBlock);
+
+class AttentionTask {
+ public:
+  explicit AttentionTask(const Attention& job)
+      : job_(job),
+        dim_chunks_(ceil_div(job.head_dim, kBlock)),
+        stride_(size_t(job.count) * kBlock),
+        tiling_(job.count, kTileRows),
+        queries_(job.scratch),
+        sums_(queries_ + dim_chunks_ * stride_),
+        scores_(sums_ + dim_chunks_ * stride_) {}
+
+  void run() {
+    int first_page = job_.visible_pages, common_pages = job_.visible_pages;
+    for (int query = 0; query < job_.count; query++) {
+      first_page = lesser(first_page, window_start(query) / kBlock);
+      common_pages = lesser(common_pages, job_.masks[query].prefix_length / kBlock);
+    }
+    pack_queries();
+    for (int page = first_page; page < job_.visible_pages; page++) {
+      const float* next = page + 1 < job_.visible_pages ? keys(page + 1) : values(first_page);
+      multiply(keys(page), dim_chunks_, queries_, scores_ + page * stride_, false, next);
+    }
+    float totals[kMaxQueries];
+    for (int query = 0; query < job_.count; query++) totals[query] = exponentiate(query, first_page);
+
+    // Pages that all queries see in full go through the tile kernel; each query then finishes alone.
+    memset(sums_, 0, dim_chunks_ * stride_ * sizeof(float));
+    for (int page = first_page; page < common_pages; page++) {
+      const float* next = values(lesser(page + 1, job_.visible_pages - 1));
+      for (int chunk = 0; chunk < dim_chunks_; chunk++) {
+        const int offset = chunk * kBlock * kBlock;
+        multiply(values(page) + offset, 1, scores_ + page * stride_, sums_ + chunk * stride_, true, next + offset);
+      }
+    }
+    for (int query = 0; query < job_.count; query++) {
+      finish(query, greater(common_pages * kBlock, window_start(query)), totals[query]);
+    }
+  }
+
+ private:
+  const float* keys(int page) const { return job_.head + job_.pages[page] * job_.page_stride; }
+  const float* values(int page) const { return keys(page) + dim_chunks_ * kBlock * kBlock; }
+  int length(int query) const { return job_.masks[query].prefix_length + job_.masks[query].branch_size; }
+  int window_start(int query) const { return job_.window ? greater(0, length(query) - job_.window) : 0; }
+  // All three buffers are [index / 32][query][index % 32].
+  float& at(float* buffer, int query, unsigned index) const {
+    return buffer[index / kBlock * stride_ + query * kBlock + index % kBlock];
+  }
+
+  void pack_queries() {
+    for (int query = 0; query < job_.count; query++) {
+      for (int start = 0; start < job_.head_dim; start += kBlock) {
+        const int size = lesser(kBlock, job_.head_dim - start);
+        float* chunk = &at(queries_, query, start);
+        for (int i = 0; i < size; i++) chunk[i] = job_.queries[query][start + i] * job_.scale;
+        for (int i = size; i < kBlock; i++) chunk[i] = 0;
+      }
+    }
+  }
+
+  void multiply(const float* panel, int chunks, const float* x, float* sums, bool resume, const float* next) const {
+    const size_t share = chunks * size_t(F32::kInputBytes) * kGroup / tiling_.count;
+    for (int tile = 0; tile < tiling_.count; tile++) {
+      const int offset = tiling_.first(tile) * kBlock;
+      multiply_rows<F32>(tiling_.size(tile),
+                         {reinterpret_cast<const char*>(panel), chunks, x + offset, stride_, sums + offset, resume,
+                          reinterpret_cast<const char*>(next) + tile * share, share});
+    }
+  }
+
+  // Turns one query's scores into unnormalised weights by logical position, and returns their sum.
+  float exponentiate(int query, int first_page) {
+    const MaskRow& mask = job_.masks[query];
+    const int begin = first_page * kBlock, end = padded(length(query));
+    for (int i = 0; i < mask.branch_size; i++) {
+      if (mask.prefix_length + i >= begin)
+        at(scores_, query, mask.prefix_length + i) = at(scores_, query, mask.branch[i]);
+    }
+    for (int position = begin; position < window_start(query); position++) at(scores_, query, position) = -kInfinity;
+    for (int position = length(query); position < end; position++) at(scores_, query, position) = -kInfinity;
+    Floats peaks = splat(-kInfinity), totals{};
+    for (int position = begin; position < end; position += kLanes)
+      peaks = greater(peaks, load(&at(scores_, query, position)));
+    const float peak = max_lanes(peaks);
+    for (int position = begin; position < end; position += kLanes) {
+      const Floats weights = exponential(load(&at(scores_, query, position)) - peak);
+      store(&at(scores_, query, position), weights);
+      totals += weights;
+    }
+    return sum_lanes(totals);
+  }
+
+  void finish(int query, int begin, float total) {
+    constexpr int kVectors = kBlock / kLanes;
+    const MaskRow& mask = job_.masks[query];
+    for (int start = 0; start < job_.head_dim; start += kBlock) {
+      float* chunk = &at(sums_, query, start);
+      Floats sums[kVectors];
+      UNROLL for (int v = 0; v < kVectors; v++) sums[v] = load(chunk + v * kLanes);
+      for (int position = begin, end = length(query); position < end; position++) {
+        const unsigned index = position < mask.prefix_length ? position : mask.branch[position - mask.prefix_length];
+        const float* value = values(index / kBlock) + (start + index % kBlock) * kBlock;
+        const Floats weight = splat(at(scores_, query, position));
+        UNROLL for (int v = 0; v < kVectors; v++) sums[v] = multiply_add(weight, load(value + v * kLanes), sums[v]);
+      }
+      UNROLL for (int v = 0; v < kVectors; v++) store(chunk + v * kLanes, sums[v] / total);
+      memcpy(job_.outputs[query] + start, chunk, lesser(kBlock, job_.head_dim - start) * sizeof(float));
+    }
+  }
+
+  const Attention& job_;
+  const int dim_chunks_;
+  const size_t stride_;
+  const Tiling tiling_;
+  float *const queries_, *const sums_, *const scores_;
+};
+
+void attend(const Attention& job) { AttentionTask(job).run(); }
+
+}  // namespace
+}  // namespace draftwood

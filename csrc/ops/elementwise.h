@@ -1,0 +1,45 @@
+// The element-wise operations. `draftwood.backends.torch.ops.ELEMENTWISE` has the same table for PyTorch.
+#pragma once
+
+#include "isa/simd.h"
+
+namespace draftwood {
+namespace {
+
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+
+// Each function takes one vector from each operand.
+INLINE Floats add(const Floats* x) { return x[0] + x[1]; }
+INLINE Floats silu(const Floats* x) { return x[0] / (1 + exponential(-x[0])); }
+INLINE Floats swiglu(const Floats* x) { return silu(x) * x[1]; }
+
+INLINE Floats gru(const Floats* x) {
+  const Floats reset = sigmoid(x[0] + x[3]), update = sigmoid(x[1] + x[4]);
+  const Floats candidate = 2 * sigmoid(2 * (x[2] + reset * x[5])) - 1;  // tanh
+  return candidate + update * (x[6] - candidate);
+}
+
+template <Floats (*Function)(const Floats*), int Operands>
+void map_row(const float* const* operands, int width, float* out) {
+  static_assert(Operands <= kMaxOperands);
+  for (int i = 0; i < width; i += kLanes) {
+    Floats x[Operands];
+    UNROLL for (int operand = 0; operand < Operands; operand++) x[operand] = load(operands[operand] + i);
+    store(out + i, Function(x));
+  }
+}
+
+template <Floats (*Function)(const Floats*), int Operands>
+constexpr Elementwise entry(const char* name) {
+  return {name, Operands, map_row<Function, Operands>};
+}
+
+constexpr Elementwise kElementwise[] = {
+    entry<add, 2>("add"),
+    entry<silu, 1>("silu"),
+    entry<swiglu, 2>("swiglu"),
+    entry<gru, 7>("gru"),
+};
+
+}  // namespace
+}  // namespace draftwood

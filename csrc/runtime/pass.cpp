@@ -1,0 +1,258 @@
+#include "runtime/pass.h"
+
+#include <cmath>
+
+namespace draftwood {
+namespace {
+
+constexpr int kTaskElements = 16384;  // less row-wise work than this is not worth another thread
+constexpr size_t kTaskBytes = 32768;  // weights per task: small enough for threads to end together
+
+// A linear node's matrices, cut into tasks of neighbouring panels.
+class Products {
+ public:
+  struct Piece {
+    int matrix, panel, panels;
+  };
+
+  explicit Products(const Node& node)
+      : node_(node), panels_per_task_(int(std::max<size_t>(1, kTaskBytes / node.matrices[0]->panel_bytes()))) {
+    for (size_t which = 0; which < node.matrices.size(); which++) tasks += tasks_of(which);
+  }
+
+  Piece locate(int task) const {
+    int which = 0;
+    while (task >= tasks_of(which)) task -= tasks_of(which++);
+    const int panel = task * panels_per_task_;
+    return {which, panel, std::min(panels_per_task_, node_.matrices[which]->panels() - panel)};
+  }
+
+  const char* weights(int task) const {
+    const Piece piece = locate(std::min(task, tasks - 1));
+    return node_.matrices[piece.matrix]->panel(piece.panel);
+  }
+
+  int tasks = 0;
+
+ private:
+  int tasks_of(size_t which) const { return (node_.matrices[which]->panels() - 1) / panels_per_task_ + 1; }
+
+  const Node& node_;
+  const int panels_per_task_;
+};
+
+}  // namespace
+
+Pass::Pass(const Program& program, int rows, const Batch* batch, const KVCache* cache, ThreadPool& pool,
+           Workspace& workspace)
+    : program_(program),
+      rows_(rows),
+      batch_(batch),
+      cache_(cache),
+      kernels_(program.kernels),
+      pool_(pool),
+      workspace_(workspace) {
+  require(program.finished, "the program is not finished");
+  require(rows > 0 && rows < (1 << 20), "row count out of range");
+  require(!batch == !cache, "a batch and a cache go together");
+  if (batch) {
+    require(batch->rows() == rows, "the batch and the inputs differ in rows");
+    batch->check(cache->pages);
+  }
+  for (const Node& node : program.nodes) check(node);
+
+  size_t floats = 0;
+  for (const Value& buffer : program.buffers) floats += size_t(this->rows(buffer)) * padded(buffer.width);
+  float* next = workspace.values.reserve(floats);
+  for (const Value& buffer : program.buffers) {
+    buffers_.push_back(next);
+    next += size_t(this->rows(buffer)) * padded(buffer.width);
+  }
+}
+
+void Pass::check(const Node& node) const {
+  const Operation operation = node.operation;
+  const bool caches = operation == Operation::store || operation == Operation::attend;
+  const bool reads_batch =
+      operation == Operation::embed || operation == Operation::select || operation == Operation::rope;
+  require(batch_ || !(caches || reads_batch), "the program needs a batch");
+  if (operation == Operation::embed) {
+    for (int token : batch_->tokens) require(token >= 0 && token < node.matrices[0]->outputs, "token id out of range");
+  }
+  if (!caches) return;
+  require(node.layer >= 0 && node.layer < cache_->layers, "layer out of range");
+  const int cached_width = cache_->heads * cache_->head_dim;
+  for (int input : node.inputs) {
+    require(operation == Operation::store ? width(input) == cached_width : width(input) % cached_width == 0,
+            "the heads do not fit the cache");
+  }
+}
+
+void Pass::run() {
+  prepare_rotations();
+  for (const Node& node : program_.nodes) {
+    if (node.operation == Operation::store) {
+      store(node);
+    } else if (node.operation == Operation::attend) {
+      attend(node);
+    } else if (node.operation == Operation::linear) {
+      const int count = rows(node.inputs[0]);
+      for (int first = 0; first < count; first += kMaxMatmulRows)
+        linear(node, first, std::min(kMaxMatmulRows, count - first));
+    } else {
+      for_rows(rows(node.outputs[0]), width(node.outputs[0]), [&](int index) { rowwise(node, index); });
+    }
+  }
+}
+
+template <class Action>
+void Pass::for_rows(int count, int width, const Action& action) {
+  const int per_task = (kTaskElements + width - 1) / width;
+  pool_.run((count + per_task - 1) / per_task, [&](int task, int) {
+    for (int index = task * per_task; index < std::min(count, (task + 1) * per_task); index++) action(index);
+  });
+}
+
+void Pass::rowwise(const Node& node, int index) const {
+  float* out = row(node.outputs[0], index);
+  const int size = width(node.outputs[0]);
+  auto in = [&](int which) { return row(node.inputs[which], index); };
+  switch (node.operation) {
+    case Operation::embed:
+      node.matrices[0]->read_row(batch_->tokens[index], out);
+      break;
+    case Operation::elementwise: {
+      const float* operands[kMaxOperands];
+      for (size_t i = 0; i < node.inputs.size(); i++) operands[i] = in(i);
+      node.function->run(operands, size, out);
+      break;
+    }
+    case Operation::center:
+      kernels_.center(in(0), size, out);
+      break;
+    case Operation::rope: {
+      const int head_dim = program_.ropes[node.rope].head_dim();
+      kernels_.rope(in(0), rotations_[node.rope] + size_t(index) * head_dim, size, head_dim, out);
+      break;
+    }
+    case Operation::select:
+      std::copy_n(row(node.inputs[0], batch_->logits_indices[index]), size, out);
+      break;
+    case Operation::concat:
+      for (int part : node.inputs) out = std::copy_n(row(part, index), width(part), out);
+      break;
+    case Operation::norm:
+      for (int start = 0; start < size; start += node.group) {
+        kernels_.rms_norm(in(0) + start, node.weight.data() + start % node.weight.size(), node.group, node.eps,
+                          out + start);
+      }
+      break;
+    default:
+      break;
+  }
+}
+
+void Pass::linear(const Node& node, int first_row, int count) {
+  const int x = node.inputs[0];
+  const Matrix& leading = *node.matrices[0];
+  float* packed = workspace_.packed.reserve(size_t(count) * leading.chunks() * kGroup);
+  for_rows(count, width(x),
+           [&](int index) { leading.format.pack_input(row(x, first_row + index), width(x), index, count, packed); });
+
+  const Products products(node);
+  const Node* later = &node + 1;
+  const Node* const end = program_.nodes.data() + program_.nodes.size();
+  while (later < end && later->operation != Operation::linear) later++;
+  const Products following(later < end ? *later : node);
+  pool_.run(products.tasks, [&](int task, int thread) {
+    const auto [which, panel, panels] = products.locate(task);
+    const Matrix& matrix = *node.matrices[which];
+    const bool ends_run = task + 1 == pool_.first_task(thread + 1, products.tasks) || task + 1 == products.tasks;
+    const char* next =
+        ends_run ? following.weights(pool_.first_task(thread, following.tasks)) : products.weights(task + 1);
+    matrix.format.matmul({matrix.panel(panel), panels, matrix.chunks(), packed, count, matrix.panel_bias(panel),
+                          row(node.outputs[which], first_row) + panel * kPanel, size_t(padded(matrix.outputs)), next});
+  });
+}
+
+void Pass::prepare_rotations() {
+  size_t floats = 0;
+  for (const Rope& rope : program_.ropes) floats += size_t(rows_) * rope.head_dim();
+  float* next = workspace_.rotations.reserve(floats);
+  for (const Rope& rope : program_.ropes) {
+    rotations_.push_back(next);
+    const int half = rope.head_dim() / 2;
+    for (int index = 0; index < rows_; index++, next += 2 * half) {
+      for (int pair = 0; pair < half; pair++) {
+        const float angle = float(batch_->positions[index]) * rope.frequencies[pair];
+        next[pair] = std::cos(angle) * rope.scale;
+        next[half + pair] = std::sin(angle) * rope.scale;
+      }
+    }
+  }
+}
+
+void Pass::store(const Node& node) {
+  pool_.run(cache_->heads, [&](int head, int) {
+    const int column = head * cache_->head_dim;
+    for (int sequence = 0; sequence < batch_->sequences(); sequence++) {
+      for (int index = batch_->row_offsets[sequence]; index < batch_->row_offsets[sequence + 1]; index++) {
+        cache_->write(cache_->head(node.layer, head), batch_->slot(sequence, index),
+                      row(node.inputs[0], index) + column, row(node.inputs[1], index) + column);
+      }
+    }
+  });
+}
+
+std::vector<Pass::QueryRun> Pass::split_queries(int group) const {
+  std::vector<QueryRun> runs;
+  // Longer runs read the cache fewer times; shorter ones keep every thread busy.
+  const int splits = (pool_.threads() + cache_->heads - 1) / cache_->heads;
+  const int most = std::min(kMaxQueries, (rows_ * group + splits - 1) / splits);
+  for (int sequence = 0; sequence < batch_->sequences(); sequence++) {
+    const int end = batch_->row_offsets[sequence + 1] * group;
+    for (int first = batch_->row_offsets[sequence] * group; first < end; first += most) {
+      const int count = std::min(most, end - first);
+      int length = 0;
+      for (int index = first / group; index <= (first + count - 1) / group; index++) {
+        const MaskRow mask = batch_->mask_row(index);
+        length = std::max(length, mask.branch_size ? mask.branch[mask.branch_size - 1] + 1 : mask.prefix_length);
+      }
+      runs.push_back({sequence, first, count, ceil_div(length, kPageSize)});
+    }
+  }
+  return runs;
+}
+
+void Pass::attend(const Node& node) {
+  const int head_dim = cache_->head_dim, group = width(node.inputs[0]) / (cache_->heads * head_dim);
+  const std::vector<QueryRun> runs = split_queries(group);
+  size_t thread_floats = 0;
+  for (const QueryRun& run : runs) {
+    thread_floats = std::max(thread_floats, size_t(run.count) * (run.visible_pages * kPageSize + 2 * padded(head_dim)));
+  }
+  float* scratch = workspace_.attention.reserve(pool_.threads() * thread_floats);
+  pool_.run(cache_->heads * int(runs.size()), [&](int task, int thread) {
+    const int head = task / int(runs.size());
+    const QueryRun& run = runs[task % runs.size()];
+    Attention job;
+    job.head = cache_->head(node.layer, head);
+    job.page_stride = cache_->page_stride();
+    job.pages = batch_->pages.data() + batch_->page_offsets[run.sequence];
+    job.head_dim = head_dim;
+    job.window = node.window;
+    job.scale = node.scale;
+    job.count = run.count;
+    job.visible_pages = run.visible_pages;
+    job.scratch = scratch + thread * thread_floats;
+    for (int i = 0; i < run.count; i++) {
+      const int index = (run.first + i) / group, column = (head * group + (run.first + i) % group) * head_dim;
+      job.outputs[i] = row(node.outputs[0], index) + column;
+      job.queries[i] = row(node.inputs[0], index) + column;
+      job.masks[i] = batch_->mask_row(index);
+    }
+    kernels_.attend(job);
+  });
+}
+
+}  // namespace draftwood

@@ -1,0 +1,56 @@
+// One forward pass: a program run over a batch.
+#pragma once
+
+#include "runtime/batch.h"
+#include "runtime/kv_cache.h"
+#include "runtime/program.h"
+
+namespace draftwood {
+
+// Reused from pass to pass, while the thread pool's lock is held.
+struct Workspace {
+  Scratch values, packed, rotations, attention;
+};
+
+class Pass {
+ public:
+  // Checks the batch and the cache against the program. Both are null for a program that needs neither.
+  Pass(const Program& program, int rows, const Batch* batch, const KVCache* cache, ThreadPool& pool,
+       Workspace& workspace);
+
+  void run();
+  int rows(int value) const { return rows(program_.values[value]); }
+  int width(int value) const { return program_.values[value].width; }
+  float* row(int value, int index) const {
+    return buffers_[program_.values[value].buffer] + size_t(index) * padded(width(value));
+  }
+
+ private:
+  // Neighbouring queries of one sequence; query q is head q % group of row q / group.
+  struct QueryRun {
+    int sequence, first, count, visible_pages;
+  };
+
+  int rows(const Value& value) const { return value.selected ? int(batch_->logits_indices.size()) : rows_; }
+  void check(const Node& node) const;
+  template <class Action>
+  void for_rows(int count, int width, const Action& action);
+  void rowwise(const Node& node, int index) const;
+  void linear(const Node& node, int first_row, int count);
+  void prepare_rotations();
+  void store(const Node& node);
+  std::vector<QueryRun> split_queries(int group) const;
+  void attend(const Node& node);
+
+  const Program& program_;
+  const int rows_;
+  const Batch* batch_;
+  const KVCache* cache_;
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  Workspace& workspace_;
+  std::vector<float*> buffers_;
+  std::vector<float*> rotations_;  // for each of the program's ropes: [row][cosines, then sines]
+};
+
+}  // namespace draftwood

@@ -1,0 +1,149 @@
+"""The one cache of graphs, for the target, the drafter and all that lies between them.
+
+A *region* is a function of tensors that never reads one on the host. It runs as it is when first seen, which warms
+it up, and is captured when seen again, so shapes that come only once cost nothing.
+"""
+
+import gc
+import math
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftwood.backends.torch.backend import made_current
+from draftwood.core.errors import brief, warn
+
+Region = Callable[..., Sequence[Tensor]]
+Recorder = Callable[[Callable[[], None]], Callable[[], None]]  # takes work, which it must not do, and gives its replay
+Padded = tuple[Tensor, int]  # an input, and the rows to which it is padded with zeros
+
+_MOST_GRAPHS = 512
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """It could destroy another model's graphs, which is not allowed during a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class CudaRecorder:
+    def __init__(self) -> None:
+        self._pool: Any = None
+        self._first: Any = None
+        self._stream: Any = None
+
+    def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        # Not `torch.cuda.graph`, which empties the allocator's cache each time and so takes far longer than a round.
+        stream = self._stream = self._stream or torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream), _no_collection():
+            # Graphs run one at a time and leave their results outside, so all can share their scratch memory.
+            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+        if self._first is None:  # a pool lives only as long as some graph of it does
+            self._first, self._pool = graph, graph.pool()
+        return graph.replay
+
+
+@dataclass
+class _Entry:
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    thread: int  # that warmed it up; each has cuBLAS handles of its own, which cannot be made during a capture
+    replay: Callable[[], None] | None = None
+    too_large: bool = False
+
+
+class GraphCache:
+    def __init__(self, device: torch.device) -> None:
+        self.record: Recorder | None = CudaRecorder() if device.type == "cuda" else None
+        self._device = device
+        self._entries: OrderedDict[tuple[Hashable, ...], _Entry] = OrderedDict()  # least recently used first
+        self._buffers: dict[tuple[str, int], Tensor] = {}
+        self._forgotten: set[Hashable] = set()
+
+    @property
+    def captured(self) -> int:
+        return sum(entry.replay is not None for entry in self._entries.values())
+
+    def forget(self, owner: Hashable) -> None:
+        """Drop the graphs whose key starts with `owner`. A finalizer may call this at any moment."""
+        self._forgotten.add(owner)
+
+    @torch.inference_mode()
+    def run(
+        self, key: tuple[Hashable, ...], region: Region, inputs: Sequence[Padded], capture: bool = True
+    ) -> list[Tensor]:
+        """`key` and the inputs' padded shapes must decide what `region` does. The next run overwrites its results."""
+        self._drop_forgotten()
+        shapes = [((rows, *tensor.shape[1:]), tensor.dtype) for tensor, rows in inputs]
+        key = (*key, *shapes)
+        with made_current(self._device):
+            entry = self._entries.pop(key, None)
+            buffers = entry.inputs if entry else [self._buffer("in", i, *shape) for i, shape in enumerate(shapes)]
+            for buffer, (tensor, rows) in zip(buffers, inputs, strict=True):
+                buffer[: len(tensor)].copy_(tensor, non_blocking=True)
+                if len(tensor) < rows:
+                    buffer[len(tensor) :].zero_()
+            if entry is None:
+                results = list(region(*buffers))
+                if not capture:
+                    return results
+                outputs = [self._buffer("out", i, each.shape, each.dtype).copy_(each) for i, each in enumerate(results)]
+                entry = _Entry(buffers, outputs, threading.get_ident())
+            else:
+                self._repeat(entry, region)
+        self._entries[key] = entry
+        if len(self._entries) > _MOST_GRAPHS:
+            self._entries.popitem(last=False)
+        return entry.outputs
+
+    def _repeat(self, entry: _Entry, region: Region) -> None:
+        def work() -> None:
+            for output, result in zip(entry.outputs, region(*entry.inputs), strict=True):
+                output.copy_(result)
+
+        if self.record and not (entry.replay or entry.too_large) and entry.thread == threading.get_ident():
+            try:
+                entry.replay = self.record(work)
+            except torch.OutOfMemoryError:  # smaller ones may still fit
+                entry.too_large = True
+                torch.cuda.empty_cache()
+                warn("A CUDA graph does not fit in memory, so passes of its size run eagerly, which is slower.")
+            except Exception as error:  # the driver's, PyTorch's or Triton's
+                self.record = None
+                warn(f"Capturing a CUDA graph failed ({brief(error)}), so passes run eagerly, which is slower.")
+        entry.thread = threading.get_ident()
+        (entry.replay or work)()
+
+    def _buffer(self, role: str, index: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Graphs share their buffers. One that is outgrown lives on for the graphs that point to it."""
+        size = math.prod(shape) * dtype.itemsize
+        held = self._buffers.get((role, index))
+        if held is None or len(held) < size:
+            room = max(size, 256 if held is None else 2 * len(held))
+            held = self._buffers[role, index] = torch.empty(room, dtype=torch.uint8, device=self._device)
+        return held[:size].view(dtype).view(tuple(shape))
+
+    def _drop_forgotten(self) -> None:
+        while self._forgotten:
+            owner = self._forgotten.pop()
+            for key in [key for key in self._entries if key[0] == owner]:
+                del self._entries[key]

@@ -1,0 +1,48 @@
+"""A network's operations on fixed shapes, in as few kernels as PyTorch allows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn import functional
+
+from draftwood.backends.cuda.attention import Attention
+from draftwood.backends.cuda.layout import Rows
+from draftwood.backends.torch.ops import Linear, RowOps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part(Linear):
+    """Some rows of a larger matrix, so that neighbours take one product."""
+
+    whole: Linear
+    first: int
+
+
+class FusedOps(RowOps):
+    def norm(self, x: Tensor, weight: Tensor, eps: float, group: int = 0) -> Tensor:
+        if group and group != len(weight):
+            return super().norm(x, weight, eps, group)
+        return functional.rms_norm(x.unflatten(-1, (-1, len(weight))), weight.shape, weight, eps).flatten(-2)
+
+    def linear(self, x: Tensor, matrices: Sequence[Linear]) -> list[Tensor]:
+        parts, sizes = [each for each in matrices if isinstance(each, Part)], [len(each.weight) for each in matrices]
+        if len(parts) < len(matrices) or not all(
+            each.whole is parts[0].whole and each.first == parts[0].first + sum(sizes[:index])
+            for index, each in enumerate(parts)
+        ):
+            return super().linear(x, matrices)
+        whole, rows = parts[0].whole, slice(parts[0].first, parts[0].first + sum(sizes))
+        product = functional.linear(x, whole.weight[rows], None if whole.bias is None else whole.bias[rows])
+        return list(product.split(sizes, -1))
+
+
+class CudaOps(FusedOps):
+    def __init__(self, rows: Rows, attention: Attention) -> None:
+        self._rows, self.rope, self.store, self.attend = rows, attention.rope, attention.store, attention.attend
+
+    def embed(self, table: Linear) -> Tensor:
+        return functional.embedding(self._rows.tokens, table.weight)
+
+    def select(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self._rows.logits_indices)

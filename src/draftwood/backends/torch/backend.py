@@ -1,0 +1,124 @@
+"""The back end itself, and the choice of its device and dtype."""
+
+import gc
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftwood.backends import machine
+from draftwood.backends.base import Backend, Matrix, Network, Program, TopLogprobs, Vector
+from draftwood.backends.torch.cache import TorchCache
+from draftwood.backends.torch.ops import BatchOps, Linear, RowOps, top_of
+from draftwood.cache.kv_cache import KVCache
+from draftwood.cache.specs import KVSpec
+from draftwood.core.arrays import Activations, Floats, Ints
+from draftwood.core.batch import PAGE_SIZE, ForwardBatch
+from draftwood.core.errors import DraftwoodError, brief
+from draftwood.weights.formats import StoredTensor, WeightFormat
+
+
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Graphs and Triton kernels go to the current GPU, wherever their tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def to_torch(tensor: StoredTensor) -> Tensor:
+    """It shares the tensor's memory, unless that is misaligned."""
+    dtype: torch.dtype = getattr(torch, tensor.encoding)
+    if not tensor.data.size:
+        return torch.zeros(tensor.shape, dtype=dtype)
+    data = tensor.data.copy() if tensor.data.ctypes.data % dtype.itemsize else tensor.data
+    return torch.from_numpy(data).view(dtype).view(tensor.shape)
+
+
+class TorchBackend(Backend):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.device_name, self.dtype = device, str(device), dtype
+        self.prefill_rows = 256 if device.type == "cpu" else 2048
+
+    def describe(self) -> str:
+        precision = str(self.dtype).removeprefix("torch.")
+        if self.device.type == "cpu":
+            return f"{machine.processor_name()}, PyTorch {precision}, {torch.get_num_threads()} threads"
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
+        return f"{name}, PyTorch {precision}"
+
+    def build_id(self) -> str:
+        return str(torch.__version__)
+
+    def free_bytes(self) -> int:
+        if self.device.type != "cuda":
+            return machine.free_memory()
+        # An earlier model's memory counts as used until it is collected and handed back to the driver.
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def weight_format(self, encoding: str, quantized: WeightFormat | None = None) -> WeightFormat:
+        return WeightFormat(str(self.dtype).removeprefix("torch."), self.dtype.itemsize)
+
+    def matrix(
+        self, weight: StoredTensor, bias: StoredTensor | None = None, quantized: WeightFormat | None = None
+    ) -> Matrix:
+        return Linear(self.vector(weight), None if bias is None else self.vector(bias))
+
+    def vector(self, weight: StoredTensor) -> Vector:
+        return to_torch(weight).to(self.device, self.dtype, copy=True)
+
+    def page_bytes(self, specs: Sequence[KVSpec]) -> int:
+        return sum(spec.numbers_per_token for spec in specs) * PAGE_SIZE * self.dtype.itemsize
+
+    def cache(self, specs: Sequence[KVSpec], pages: int) -> KVCache:
+        return TorchCache(specs, pages, self.device, self.dtype)
+
+    def compile(self, network: Network, input_widths: Sequence[int] = ()) -> Program:
+        @torch.inference_mode()
+        def run(*inputs: Activations, batch: ForwardBatch | None = None, cache: Any = None) -> list[Activations]:
+            return list(network(RowOps() if batch is None else BatchOps(batch, cache), *inputs))
+
+        return run
+
+    def lookup(self, table: Matrix, ids: Ints) -> Activations:
+        return table.weight[torch.tensor(ids, device=self.device)]
+
+    def stack(self, parts: Sequence[Activations]) -> Activations:
+        return torch.cat(list(parts))
+
+    def from_host(self, rows: Floats) -> Activations:
+        return torch.tensor(rows, dtype=self.dtype, device=self.device)
+
+    def to_host(self, rows: Activations) -> Floats:
+        return np.asarray(rows.float().cpu().numpy())
+
+    def top_logprobs(self, logits: Activations, count: int, width: int) -> TopLogprobs:
+        tokens, logprobs, entropy = top_of(logits, count, width)
+        return TopLogprobs(tokens.cpu().numpy(), self.to_host(logprobs), self.to_host(entropy))
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+
+def torch_backend(device: str, dtype: str, stored: str) -> TorchBackend:
+    """`stored` is the checkpoint's encoding, which decides what the dtype "auto" means."""
+    place = usable_device(device)
+    if place.type == "cpu":  # 16-bit arithmetic is slow there, and its rounding would flip near-ties
+        stored = "float32"
+    elif place.type == "cuda" and stored != "float16":
+        stored = "bfloat16" if torch.cuda.get_device_capability(place)[0] >= 8 else "float16"
+    return TorchBackend(place, getattr(torch, stored if dtype == "auto" else dtype))
+
+
+def usable_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        probe = torch.zeros(1, device=torch.device(name))
+        probe.item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise DraftwoodError(f"Cannot use the device {name!r}: {brief(error)}. Try 'auto' or 'cpu'.") from error
+    return probe.device  # with its index, since each thread has a current GPU of its own

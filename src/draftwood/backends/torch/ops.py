@@ -1,0 +1,155 @@
+"""`Ops` on PyTorch's tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from draftwood.backends.base import RopeSpec
+from draftwood.backends.torch.cache import TorchCache
+from draftwood.core.arrays import Ints
+from draftwood.core.batch import PAGE_SIZE, ForwardBatch, SliceMask
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+def _gru(*operands: Tensor) -> Tensor:
+    """The next state, from the input's reset, update and candidate products, the state's three, and the state."""
+    *gates, state = operands
+    reset, update = (gates[0] + gates[3]).sigmoid(), (gates[1] + gates[4]).sigmoid()
+    candidate = (gates[2] + reset * gates[5]).tanh()
+    return candidate + update * (state - candidate)
+
+
+# csrc/ops/elementwise.h has the same table for the native back end.
+ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
+    "add": torch.add,
+    "silu": functional.silu,
+    "swiglu": lambda gate, up: functional.silu(gate) * up,
+    "gru": _gru,
+}
+
+
+class RowOps:
+    """The operations that need no batch."""
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, group: int = 0) -> Tensor:
+        groups: Tensor = x.unflatten(-1, (-1, group or len(weight))).float()
+        normed: Tensor = (groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps)).to(x.dtype).flatten(-2)
+        return torch.flatten(weight * normed.unflatten(-1, (-1, len(weight))), -2)
+
+    def center(self, x: Tensor) -> Tensor:
+        return x - x.mean(-1, keepdim=True)
+
+    def linear(self, x: Tensor, matrices: Sequence[Linear]) -> list[Tensor]:
+        return [functional.linear(x, matrix.weight, matrix.bias) for matrix in matrices]
+
+    def elementwise(self, name: str, *operands: Tensor) -> Tensor:
+        return ELEMENTWISE[name](*operands)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), -1)
+
+
+@cache
+def _frequencies(spec: RopeSpec, device: torch.device) -> Tensor:
+    """Uploaded once and kept for good, since captured graphs point to it."""
+    with torch.inference_mode(False):  # training uses it too
+        return torch.tensor(spec.frequencies, dtype=torch.float32, device=device)
+
+
+class Rotations:
+    """RoPE at one pass's positions. All layers with the same spec share one table of cosines and sines."""
+
+    def __init__(self, positions: Tensor) -> None:
+        self._positions = positions
+        self._tables: dict[RopeSpec, Tensor] = {}
+
+    def table(self, spec: RopeSpec) -> Tensor:
+        """[rows, head_dim] in float32: the cosines, then the sines."""
+        if spec not in self._tables:
+            angles = self._positions[:, None].float() * _frequencies(spec, self._positions.device)
+            self._tables[spec] = torch.cat([angles.cos(), angles.sin()], 1) * spec.scale
+        return self._tables[spec]
+
+    def __call__(self, x: Tensor, spec: RopeSpec) -> Tensor:
+        cos, sin = self.table(spec)[:, None].to(x.dtype).chunk(2, -1)
+        first, second = x.unflatten(-1, (-1, 2 * len(spec.frequencies))).chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).flatten(-2)
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:
+    """Queries and result: [rows, width]. Keys and values: [length, heads, head_dim]. `visible`: [rows, length]."""
+    queries = queries.unflatten(-1, (-1, keys.shape[-1]))
+    queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in (queries, keys, values))
+    mixed = functional.scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
+    return mixed[0].transpose(0, 1).flatten(1)
+
+
+def top_of(logits: Tensor, count: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The fields of `TopLogprobs`, still on the device."""
+    logprobs = logits[..., :width].float().log_softmax(-1).nan_to_num(-torch.inf, neginf=-torch.inf)
+    best = logprobs.topk(min(count, width))
+    return best.indices, best.values, torch.special.entr(logprobs.exp()).sum(-1)
+
+
+@dataclass(frozen=True)
+class _DeviceMask:
+    """A `SliceMask`, on the device."""
+
+    rows: slice
+    slots: Tensor  # [length]
+    visible: Tensor  # [rows, length]
+    distances: Tensor  # [rows, length], in positions
+
+
+class BatchOps(RowOps):
+    def __init__(self, batch: ForwardBatch, cache: TorchCache) -> None:
+        self._cache, self._device = cache, cache.layers[0].device
+        cache.reach((max(max(seq.pages) for seq in batch.slices) + 1) * PAGE_SIZE - 1)
+        masks = list(map(SliceMask.of, batch.slices))
+        ends = list(accumulate(len(mask.tokens) for mask in masks))
+        self._tokens = np.concatenate([mask.tokens for mask in masks])
+        self._logits_indices = [
+            row for seq, end in zip(batch.slices, ends, strict=True) for row in range(end - seq.num_logits, end)
+        ]
+        self._positions = self._tensor(np.concatenate([mask.positions[mask.kv_indices] for mask in masks]))
+        self._masks = [self._upload(slice(*rows), mask) for rows, mask in zip(pairwise([0, *ends]), masks, strict=True)]
+        self._slots = self._tensor(np.concatenate([mask.slots[mask.kv_indices] for mask in masks]))
+        self.rope = Rotations(self._positions)
+
+    def _tensor(self, values: Sequence[int] | Ints) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.int64, device=self._device)
+
+    def _upload(self, rows: slice, mask: SliceMask) -> _DeviceMask:
+        distances = self._positions[rows, None] - self._tensor(mask.positions)
+        return _DeviceMask(
+            rows, self._tensor(mask.slots), torch.as_tensor(mask.visible, device=self._device), distances
+        )
+
+    def embed(self, table: Linear) -> Tensor:
+        return table.weight[self._tensor(self._tokens)]
+
+    def select(self, x: Tensor) -> Tensor:
+        return x[self._tensor(self._logits_indices)]
+
+    def store(self, keys: Tensor, values: Tensor, layer: int) -> None:
+        table = self._cache.layers[layer]
+        table[self._slots] = torch.stack([keys, values], 1).unflatten(2, table.shape[2:])
+
+    def attend(self, queries: Tensor, layer: int, scale: float, window: int = 0) -> Tensor:
+        outputs = []
+        for mask in self._masks:
+            keys, values = self._cache.layers[layer][mask.slots].unbind(1)
+            visible = mask.visible & (mask.distances < window) if window else mask.visible
+            outputs.append(attention(queries[mask.rows], keys, values, visible, scale))
+        return torch.cat(outputs)

@@ -1,0 +1,131 @@
+"""A model's KV cache, and one sequence's part of it. No other code allocates or frees pages."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from draftwood.cache.pages import PagePool
+from draftwood.core.batch import PAGE_SIZE, SequenceSlice, pages_for, slots_of
+
+
+class KVCache(ABC):
+    """When pages run short, it evicts the sequences that were marked evictable, least recently used first."""
+
+    def __init__(self, pages: int) -> None:
+        self.pool = PagePool(pages)
+        self._evictable: dict[SequenceCache, None] = {}  # an ordered set
+        self._evictable_references = Counter[int]()  # by page
+
+    @abstractmethod
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copy slots. No target may be the source of a later pair."""
+
+    def new_sequence(self) -> "SequenceCache":
+        return SequenceCache(self)
+
+    @property
+    def evictable_pages(self) -> int:
+        """Those of the evictable sequences. A running sequence may share some of them."""
+        return len(self._evictable_references)
+
+    def obtainable(self, pages: int) -> int:
+        """How many of `pages` new pages could be allocated, with evictions if need be. It evicts nothing."""
+        if pages <= self.pool.free:
+            return pages
+        references = self.pool.references
+        freed = sum(references[page] == count for page, count in self._evictable_references.items())
+        return min(pages, self.pool.free + freed)
+
+    def allocate(self) -> int:
+        while not self.pool.free and self._evictable:
+            oldest = next(iter(self._evictable))
+            oldest.release()
+            oldest.evicted = True
+        return self.pool.allocate()
+
+    def set_evictable(self, sequence: "SequenceCache", evictable: bool) -> bool:
+        """Returns whether it was evictable before. Its pages must not change while it is."""
+        if before := sequence in self._evictable:
+            del self._evictable[sequence]
+            for page in sequence.pages:
+                self._evictable_references[page] -= 1
+                if not self._evictable_references[page]:
+                    del self._evictable_references[page]
+        if evictable:
+            self._evictable[sequence] = None
+            self._evictable_references.update(sequence.pages)
+        return before
+
+
+class SequenceCache:
+    """`length` committed tokens, and room that is reserved after them for the next pass."""
+
+    def __init__(self, cache: KVCache) -> None:
+        self._cache: KVCache = weakref.proxy(cache)  # a reference cycle would keep gigabytes until the next collection
+        self.pages: list[int] = []
+        self.length = 0
+        self.evicted = False
+        self.state: Any = None  # whatever the model keeps per sequence rather than per token
+
+    def room(self, tokens: int) -> int:
+        """The most of `tokens` in all that `reserve` would succeed for."""
+        return min(tokens, (len(self.pages) + self._cache.obtainable(pages_for(tokens) - len(self.pages))) * PAGE_SIZE)
+
+    def reserve(self, tokens: int) -> bool:
+        """Hold pages for exactly `tokens` in all, and free any beyond. If they do not fit, nothing changes."""
+        if self.room(tokens) < tokens:
+            return False
+        needed = pages_for(max(tokens, self.length))
+        while len(self.pages) > needed:
+            self._cache.pool.release(self.pages.pop())
+        while len(self.pages) < needed:
+            self.pages.append(self._cache.allocate())
+        return True
+
+    def slice(
+        self, tokens: Sequence[int], num_logits: int = 0, parents: Sequence[int] = (), causal: bool = True
+    ) -> SequenceSlice:
+        """The next pass's input. If `parents` is longer than `tokens`, earlier passes wrote the tree's first nodes."""
+        start = self.length + max(0, len(parents) - len(tokens))
+        return SequenceSlice(self.pages, start, tokens, num_logits, parents, causal, self.state)
+
+    def commit(self, path: Sequence[int], compacted: bool = False) -> None:
+        """Keep these of the rows that were written after the committed tokens, and move them to their positions."""
+        moves = [(self.length + row, self.length + place) for place, row in enumerate(path) if row != place]
+        if moves and not compacted:
+            self._cache.copy(*(slots_of(self.pages, indices) for indices in zip(*moves, strict=True)))
+        self.length += len(path)
+
+    def truncate(self, length: int) -> None:
+        """Keep at most `length` committed tokens, and free the pages after them."""
+        self.length = min(self.length, length)
+        self.reserve(self.length)
+
+    def fork(self, length: int) -> "SequenceCache":
+        """A new sequence with the first `length` tokens of this one.
+
+        Full pages are shared. A last, partial page is copied, or left out if there is no room for it.
+        """
+        forked, length = self._cache.new_sequence(), min(length, self.length)
+        forked.pages = [self._cache.pool.share(page) for page in self.pages[: length // PAGE_SIZE]]
+        forked.length = len(forked.pages) * PAGE_SIZE
+        evictable = self._cache.set_evictable(self, False)  # it must outlast the copy
+        try:
+            if (rest := range(forked.length, length)) and forked.reserve(length):
+                self._cache.copy(slots_of(self.pages, rest), slots_of(forked.pages, rest))
+                forked.length = length
+        finally:
+            self._cache.set_evictable(self, evictable)
+        return forked
+
+    def mark_evictable(self) -> None:
+        """Its request has ended. It may still be forked, until the cache needs its pages and sets `evicted`."""
+        self.truncate(self.length)
+        self._cache.set_evictable(self, True)
+
+    def release(self) -> None:
+        self._cache.set_evictable(self, False)
+        self.truncate(0)
+        self.state = None

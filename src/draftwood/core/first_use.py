@@ -1,0 +1,67 @@
+"""Results that only PyTorch or transformers can give, without the seconds that it takes to import them.
+
+The function runs once, in a child process, and its result is kept in Draftwood's cache folder.
+"""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from draftwood.core.errors import brief, warn
+from draftwood.core.files import cache_folder, write_atomically
+
+FORMAT_VERSION = 1
+_CHILD = """
+import json, runpy, sys
+file, name, arguments, hidden = json.load(sys.stdin)
+sys.modules.update(dict.fromkeys(hidden))
+print("\\n" + json.dumps(runpy.run_path(file)[name](*arguments)))
+"""
+
+
+def cached_call(function: Callable[..., Any], arguments: Sequence[Any], key: object, libraries: Sequence[str]) -> Any:
+    """`function(*arguments)`, where both the arguments and the result are JSON values. A result of None is not kept.
+
+    `key` and the versions of `libraries` must decide the result. The function's file must not import Draftwood.
+    """
+    source = Path(function.__code__.co_filename).read_text("utf-8")
+    digest = hashlib.sha256(json.dumps([source, key, *map(_version, libraries)]).encode()).hexdigest()
+    path = cache_folder() / "resolved" / f"{function.__name__}-{digest[:24]}.json"
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if (stored := json.loads(path.read_bytes()))["version"] == FORMAT_VERSION:
+            return stored["result"]
+    result = function(*arguments) if sys.modules.get("torch") else _call_in_child(function, arguments, libraries)
+    try:
+        if result is not None:
+            write_atomically(path, json.dumps({"version": FORMAT_VERSION, "result": result}).encode())
+    except OSError as error:
+        warn(f"Cannot store {path} ({brief(error)}), so every start is slow. Set DRAFTWOOD_CACHE to a writable folder.")
+    return result
+
+
+def _version(library: str) -> str | None:
+    with suppress(PackageNotFoundError):
+        return version(library)
+    return None
+
+
+def _call_in_child(function: Callable[..., Any], arguments: Sequence[Any], libraries: Sequence[str]) -> Any:
+    hidden = [] if "torch" in libraries else ["torch"]  # transformers imports it if it can, which doubles the wait
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-c", _CHILD],
+            input=json.dumps([function.__code__.co_filename, function.__name__, arguments, hidden]).encode(),
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(os.fspath(path) for path in sys.path if path)},
+            capture_output=True,
+            check=True,
+        )
+        return json.loads(child.stdout.splitlines()[-1])
+    except (OSError, subprocess.CalledProcessError, ValueError, IndexError):
+        return function(*arguments)  # if the function itself failed, this raises its error

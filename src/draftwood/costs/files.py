@@ -1,0 +1,70 @@
+"""Reading cost tables: our own format, and that of tables published for a GPU."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from draftwood.core.errors import DraftwoodError, brief, unknown
+from draftwood.core.first_use import FORMAT_VERSION
+from draftwood.core.params import checked_number
+from draftwood.costs.table import Costs, Curve
+
+_LEVEL_SHARE = 1 / 5  # of a block drafter's pass: one layer against DFlash's five
+
+
+@dataclass(frozen=True)
+class PublishedCosts:
+    """Times at batch 1, for the target and for one block drafter. A batch is priced by its total rows."""
+
+    verify: Curve
+    draft_seconds: float
+    about: dict[str, Any]
+
+    def for_drafter(self, block_depth: int | None) -> Costs:
+        """A drafter's pass is taken to grow with its rows as the target's does. A correction is free."""
+        rows, seconds = np.array(self.verify.rows), self.draft_seconds * (1 if block_depth else _LEVEL_SHARE)
+        each = block_depth or 1
+        times = [self.verify(rows * each, 1, context) / self.verify(each, 1, 0) for context in self.verify.contexts]
+        step = replace(self.verify, seconds=(seconds * np.array(times)).tolist())
+        return Costs(self.verify, step, Curve.constant(0) if block_depth else step, self.about)
+
+
+def read_costs(location: str | os.PathLike[str], model: str = "") -> Costs | PublishedCosts:
+    """Of several models in a file, `FILE#NAME` picks one. The default is `model` if it is there, else the first."""
+    if not isinstance(location, str | os.PathLike):
+        raise DraftwoodError(f"costs must name a file, not be a {type(location).__name__}. Save the table as JSON.")
+    path, name = os.fspath(location), ""
+    if "#" in path and not Path(path).exists():
+        path, _, name = path.rpartition("#")
+    try:
+        stored = json.loads(Path(path).read_bytes())
+        if "models" in stored and "version" not in stored:
+            return _published(stored, name or next((key for key in stored["models"] if key in model), ""))
+        if stored["version"] != FORMAT_VERSION:
+            raise ValueError(f"its version is {stored['version']!r} and this Draftwood reads {FORMAT_VERSION}")
+        verify, begin, expand = (Curve(**stored[name]) for name in ("verify", "begin", "expand"))
+        return Costs(verify, begin, expand, stored.get("about", {}))
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else brief(error)
+        raise DraftwoodError(
+            f"Cannot use the cost table {path}: {cause}. Make one with `draftwood profile MODEL --json`."
+        ) from error
+
+
+def _published(stored: Mapping[str, Any], name: str) -> PublishedCosts:
+    name = name or next(iter(stored["models"]), "")
+    if name not in stored["models"]:
+        raise unknown("model", name, stored["models"])
+    if stored.get("unit", "seconds") != "seconds":
+        raise ValueError("its unit is not seconds")
+    entry = stored["models"][name]
+    contexts = sorted(entry["verify_seconds"], key=int)
+    verify = Curve(stored["rows"], list(map(int, contexts)), [entry["verify_seconds"][key] for key in contexts])
+    about = {"model": name, "machine": str(stored.get("device", "an unnamed device"))}
+    Costs(verify, verify, verify)  # refuses a pass that takes no time
+    return PublishedCosts(verify, checked_number("draft_seconds", entry["draft_seconds"], float, 0, 1e9), about)

@@ -1,0 +1,56 @@
+"""Cost tables on disk: measured on first use, and again when stale or damaged."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+
+from draftwood.core.drafting import Drafter
+from draftwood.core.errors import DraftwoodError, brief, warn
+from draftwood.core.files import cache_folder
+from draftwood.costs.files import read_costs
+from draftwood.costs.table import Costs
+from draftwood.models.language_model import LanguageModel
+
+MAX_AGE_SECONDS = 30 * 24 * 3600
+
+
+def cost_path(target: LanguageModel, drafter: Drafter) -> Path:
+    """Named after what decides speed, so that fine-tunes of one model share a table."""
+    key = json.dumps([target.backend.describe(), target.identity(), drafter.identity()])
+    return cache_folder() / "costs" / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.json"
+
+
+def machine_costs(
+    target: LanguageModel, drafter: Drafter, measure: Callable[[Callable[[float], None]], Costs], refresh: bool = False
+) -> Costs:
+    """`measure` is called only if no stored table will do. It reports its progress, from 0 to 1, to its argument."""
+    path, build = cost_path(target, drafter), target.backend.build_id()
+    if not refresh:
+        with suppress(DraftwoodError, KeyError, TypeError):
+            stored = read_costs(path)
+            age = time.time() - stored.about["measured_at"]
+            if isinstance(stored, Costs) and stored.about["build"] == build and 0 <= age < MAX_AGE_SECONDS:
+                return stored
+
+    columns = ("Measuring this machine, once", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    # Drawn only between passes: a refresh thread would disturb the timings.
+    with Progress(*columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=1)
+        measured = measure(lambda done: bar.update(task, completed=done, refresh=True))
+    about = {"model": target.name, "drafter": drafter.name, "machine": target.backend.describe(), "build": build}
+    costs = replace(measured, about=about | {"measured_at": int(time.time())})
+    try:
+        costs.save(path)
+    except OSError as error:
+        warn(
+            f"Cannot store the cost table ({brief(error)}), so the next run measures again. "
+            "Set DRAFTWOOD_CACHE to a writable folder."
+        )
+    return costs

@@ -1,0 +1,1 @@
+"""Growing whole draft trees on a GPU. These modules import PyTorch."""

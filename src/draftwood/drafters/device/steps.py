@@ -1,0 +1,154 @@
+"""Each kind of drafter's step in a `DeviceBeam`: its own networks, with tensors in the place of the host's lists."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftwood.backends.cuda.cache import CudaCache
+from draftwood.backends.cuda.layout import Rows
+from draftwood.backends.cuda.ops import FusedOps
+from draftwood.backends.torch.ops import top_of
+from draftwood.cache.kv_cache import KVCache, SequenceCache
+from draftwood.core.arrays import Ints
+from draftwood.core.beam import Beam, Grown
+from draftwood.core.buckets import power_of_two
+from draftwood.core.drafting import DraftRequest, Query
+from draftwood.drafters.device.beam import DeviceBeam, DeviceChildren
+from draftwood.models.draft.config import BlockConfig
+from draftwood.models.draft.corrections import Correction
+
+_MOST_LOGITS = 2**26  # in one level; beyond it, a search that expands only what it needs saves much memory
+
+
+def _parents_rows(rows: Tensor, parents: Tensor) -> Tensor:
+    """From [requests, nodes above, width] to [requests, nodes, width]."""
+    return rows.gather(1, parents[:, :, None].expand(-1, -1, rows.shape[2]))
+
+
+class _BlockSteps:
+    def __init__(
+        self, config: BlockConfig, correction: Correction | None, query: Query, logits: Tensor, hidden: Tensor
+    ) -> None:
+        self._config, self._query, self._correction = config, query, correction if query.corrected else None
+        self._logits, self._hidden = (each.unflatten(0, (-1, config.depth)) for each in (logits, hidden))
+        count = max(query.top_k, query.candidates * bool(self._correction))
+        self._base = top_of(self._logits, count, config.backbone.vocab_size)
+        self._states = hidden.new_zeros(len(self._hidden), 1, correction.input_widths[2] if correction else 0)
+
+    def __call__(self, depth: int, tokens: Tensor, parents: Tensor) -> DeviceChildren:
+        query, correction, vocabulary = self._query, self._correction, self._config.backbone.vocab_size
+        ids, logprobs, entropy = (each[:, depth, None] for each in self._base)
+        hidden = self._hidden[:, depth, None]
+        best = ids[:, :, : query.top_k], logprobs[:, :, : query.top_k]
+        if correction:
+            ops, embedded = FusedOps(), correction.embedding.weight[tokens]
+            rows, states = hidden.expand(-1, tokens.shape[1], -1), _parents_rows(self._states, parents)
+            code, self._states = correction.step(ops, embedded, rows, states)  # type: ignore[arg-type]
+            if depth < self._config.uncorrected_depths:
+                pass
+            elif depth and 0 < query.candidates < vocabulary:
+                listed = ids[:, :, : query.candidates]
+                shifts = code.float() @ correction.table.weight[listed[:, 0]].float().mT
+                corrected = (
+                    (logprobs[:, :, : query.candidates] + shifts)
+                    .log_softmax(2)
+                    .nan_to_num(-torch.inf, neginf=-torch.inf)
+                )
+                values, ranks = corrected.topk(min(query.top_k, query.candidates))
+                best = listed.expand(-1, tokens.shape[1], -1).gather(2, ranks), values
+            else:
+                [logits] = correction.apply(ops, self._logits[:, depth, None], code)  # type: ignore[arg-type]
+                best = top_of(logits, query.top_k, vocabulary)[:2]
+        return DeviceChildren(*best, entropy, hidden if query.hidden else hidden[:, :, :0])
+
+
+def grow_block(
+    search: DeviceBeam,
+    config: BlockConfig,
+    correction: Correction | None,
+    requests: Sequence[DraftRequest],
+    query: Query,
+    beam: Beam,
+    run_block: Callable[[], Sequence[Tensor] | None],
+) -> Grown | None:
+    """`run_block` gives the block's logits and hidden states, or None if a request is not ready."""
+    vocabulary = config.backbone.vocab_size
+    corrects_all = correction and query.corrected and not 0 < query.candidates < vocabulary
+    if (corrects_all and len(requests) * beam.width * vocabulary > _MOST_LOGITS) or (outputs := run_block()) is None:
+        return None
+    inputs = [(each, power_of_two(len(requests)) * config.depth) for each in outputs]
+    return search.grow((search, query), requests, beam, partial(_BlockSteps, config, correction, query), inputs)
+
+
+class PassGrower:
+    """For EAGLE-3 and small language models, which take a masked pass for each level."""
+
+    def __init__(
+        self,
+        search: DeviceBeam,
+        cache: KVCache,
+        network: Callable[[Any, Tensor], Sequence[Tensor]],
+        width: int,
+        target_ids: Ints | None,
+    ) -> None:
+        """`network` gives logits and hidden states from the parents' hidden states. Only `width` logits count."""
+        self.search, self.cache, self.network, self.width = search, cast(CudaCache, cache), network, width
+        self.target_ids = None if target_ids is None else torch.as_tensor(target_ids, device=search.backend.device)
+
+    def grow(
+        self, requests: Sequence[DraftRequest], query: Query, beam: Beam, logits: Tensor, hidden: Tensor
+    ) -> Grown | None:
+        """`logits` and `hidden` are those of the roots' pass."""
+        backend, batch = self.search.backend, power_of_two(len(requests))
+        sequences: list[SequenceCache] = [request.state.sequence for request in requests]
+        frontiers = beam.frontiers(min(query.top_k, self.width))
+        if batch * max(frontiers) * self.width > _MOST_LOGITS:
+            return None
+        if not all(each.reserve(each.length + sum(frontiers[1:])) for each in sequences):
+            return None
+        pages = power_of_two(max(len(each.pages) for each in sequences), backend.attention.least_pages)
+        table = np.zeros((len(requests), 2 + pages), np.int64)
+        for row, sequence in zip(table, sequences, strict=True):
+            row[: 2 + len(sequence.pages)] = 1, sequence.length, *sequence.pages
+        inputs = [(each, batch) for each in (backend.upload(table)[0], logits, hidden)]
+        tree = power_of_two(sum(frontiers[1:]))
+        return self.search.grow(
+            (self.cache.key, query), requests, beam, lambda *rest: _PassSteps(self, query, tree, *rest), inputs
+        )
+
+
+class _PassSteps:
+    def __init__(
+        self, grower: PassGrower, query: Query, tree: int, table: Tensor, logits: Tensor, hidden: Tensor
+    ) -> None:
+        self._grower, self._query = grower, query
+        self._real, self._cached, self._pages = (each.contiguous() for each in (table[:, 0], table[:, 1], table[:, 2:]))
+        self._logits, self._hidden = logits[:, None], hidden[:, None]
+        self._parents = table.new_full((len(table), tree), -1)
+        self._above = self._first = 0  # where the last level and the next one start among the tree's nodes
+
+    def __call__(self, depth: int, tokens: Tensor, parents: Tensor) -> DeviceChildren:
+        grower = self._grower
+        if depth:
+            self._pass(tokens, parents, depth)
+        ids, logprobs, entropy = top_of(self._logits, self._query.top_k, grower.width)
+        ids = ids if grower.target_ids is None else grower.target_ids[ids]
+        return DeviceChildren(ids, logprobs, entropy, self._hidden if self._query.hidden else self._hidden[:, :, :0])
+
+    def _pass(self, tokens: Tensor, parents: Tensor, depth: int) -> None:
+        grower, width, first = self._grower, tokens.shape[1], self._first
+        if depth > 1:
+            self._parents[:, first : first + width] = self._above + parents
+        offsets = torch.cat([self._real.new_zeros(1), self._real.cumsum(0) * width])
+        every = torch.arange(tokens.numel(), device=tokens.device)
+        rows = Rows(
+            tokens.flatten(), every, offsets, self._cached + first, self._cached, self._real, self._parents, self._pages
+        )
+        ops = grower.search.backend.ops(rows, width, grower.cache)
+        outputs = grower.network(ops, _parents_rows(self._hidden, parents).flatten(0, 1))
+        self._logits, self._hidden = (each.unflatten(0, tokens.shape) for each in outputs)
+        self._above, self._first = first, first + width

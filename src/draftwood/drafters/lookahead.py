@@ -1,0 +1,79 @@
+"""N-gram speculation inside the drafter, for a single request.
+
+A small model's pass costs about as much for a few rows as for one. So each pass also takes an n-gram draft of what
+follows its best node. Where the model then agrees with that draft, the next level needs no pass.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from draftwood.backends.base import TopLogprobs
+from draftwood.core.arrays import Activations, Bools
+from draftwood.core.batch import ForwardBatch
+from draftwood.core.drafting import Children, DraftRequest, Level, Query
+from draftwood.drafters.autoregressive import AutoregressiveDrafter
+from draftwood.drafters.children import all_skipped, scatter
+from draftwood.drafters.network import DraftRound
+
+_LONGEST = 8
+
+TreePath = tuple[int, ...]  # from the root down, the root left out
+
+
+class LookaheadRound(DraftRound):
+    def __init__(self, drafter: AutoregressiveDrafter, request: DraftRequest, query: Query) -> None:
+        self._drafter, self._request, self._query = drafter, request, query
+        self._parents: list[int] = []  # of the nodes in the drafter's KV cache, as in `SequenceSlice`
+        self._nodes: dict[TreePath, int] = {(): -1}  # indices into `_parents`
+        self._tops: dict[TreePath, TopLogprobs] = {}  # of the nodes that have been run
+        self._precomputed: dict[TreePath, int] = {}  # a child of each that has been run too, if any
+
+    def begin(self) -> Children:
+        paths = self._paths_to_run([()])
+        ready, outputs = self._drafter.catch_up([self._request], chain=[path[-1] for path in paths[1:]])
+        if not outputs:
+            return all_skipped(ready)
+        self._add_nodes(paths[1:])
+        self._store(paths, outputs[0])
+        return self._children([()], ready, rows=len(paths))
+
+    def expand(self, level: Level) -> Children:
+        paths, sequence = list(map(tuple, level.paths[level.live].tolist())), self._request.state.sequence
+        new = self._paths_to_run(paths)
+        if not paths or (new and not sequence.reserve(sequence.length + len(self._parents) + len(new))):
+            return all_skipped(level.live)
+        if new:
+            self._add_nodes(new)
+            batch = ForwardBatch([sequence.slice([path[-1] for path in new], len(new), self._parents)])
+            self._store(new, self._drafter.draft_level(batch, None)[0])
+        return self._children(paths, level.live, rows=len(new))
+
+    def _paths_to_run(self, paths: list[TreePath]) -> list[TreePath]:
+        """Those of `paths` that have not been run, then an n-gram draft below the first of them, which is the best."""
+        missing = [path for path in paths if path not in self._tops]
+        if missing:
+            request, path = self._request, missing[0]
+            most = min(_LONGEST, request.max_depth - len(path) - 1)
+            for token, _ in request.ngrams.continuation(request.tokens, path, self._query.lookahead_threshold, most):
+                if token >= self._drafter.draft_vocab_size:
+                    break
+                missing.append(path := (*path, token))
+        return missing
+
+    def _add_nodes(self, paths: list[TreePath]) -> None:
+        for path in paths:
+            self._nodes[path] = len(self._parents)
+            self._parents.append(self._nodes[path[:-1]])
+            self._precomputed[path[:-1]] = path[-1]
+
+    def _store(self, paths: list[TreePath], logits: Activations) -> None:
+        top = self._drafter.top(logits, self._query.top_k)
+        self._tops |= {path: TopLogprobs(*(each[row] for each in top)) for row, path in enumerate(paths)}
+
+    def _children(self, paths: list[TreePath], nodes: Bools, rows: int) -> Children:
+        """`paths` are those of the true entries of `nodes`."""
+        top = TopLogprobs(*map(np.array, zip(*(self._tops[path] for path in paths), strict=True)))
+        precomputed = np.full(nodes.shape, -1)
+        precomputed[nodes] = [self._precomputed.get(path, -1) for path in paths]
+        return replace(scatter(nodes, top), precomputed=precomputed, rows=rows)

@@ -1,0 +1,33 @@
+"""The kinds of drafter that come from a checkpoint."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from draftwood.core.drafting import Drafter
+from draftwood.drafters.block import BlockDrafter
+from draftwood.drafters.eagle3 import Eagle3Drafter
+from draftwood.drafters.small_lm import SmallLMDrafter
+from draftwood.models.config import ModelConfig
+from draftwood.models.language_model import LanguageModel
+from draftwood.weights.hub import Checkpoint
+
+# Each is made with (checkpoint, config, target, dtype). The last takes whatever the others do not recognise.
+_KINDS: tuple[Any, ...] = (BlockDrafter, Eagle3Drafter, SmallLMDrafter)
+
+
+@dataclass(frozen=True)
+class DrafterCheckpoint:
+    """A drafter whose config has been read and checked, and whose weights have not."""
+
+    checkpoint: Checkpoint
+    kind: Any
+    config: Any
+
+    @classmethod
+    def recognise(cls, checkpoint: Checkpoint, target: ModelConfig, target_name: str) -> "DrafterCheckpoint":
+        candidates = (cls(checkpoint, kind, kind.recognise(checkpoint, target, target_name)) for kind in _KINDS)
+        return next(each for each in candidates if each.config is not None)
+
+    def load(self, target: LanguageModel, dtype: str) -> Drafter:
+        drafter: Drafter = self.kind(self.checkpoint, self.config, target, dtype)
+        return drafter

@@ -1,0 +1,70 @@
+"""Running the target: from requests to a forward batch, and from its logits to the sampler's output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from draftwood.cache.kv_cache import KVCache
+from draftwood.core.arrays import Activations
+from draftwood.core.batch import ForwardBatch
+from draftwood.core.errors import DraftwoodError
+from draftwood.core.sampler_output import SamplerOutput, SamplingMetadata
+from draftwood.core.tree import Tree
+from draftwood.engine.request import Request
+from draftwood.models.language_model import LanguageModel
+
+Decoding = Sequence[tuple[Request, Tree]]
+Prefilling = Sequence[tuple[Request, int]]  # with the number of prompt tokens that each gets
+
+
+@dataclass(frozen=True)
+class RunnerOutput:
+    # A row for each node of each tree, then one for each prompt that the pass has finished.
+    sampled: SamplerOutput
+    features: Activations | None  # a row for every token of the pass, the trees' first
+
+
+class ModelRunner:
+    """The engine and the profiler both run the target through this. It reserves and commits nothing for a request."""
+
+    def __init__(self, model: LanguageModel, cache: KVCache) -> None:
+        self.model, self.cache = model, cache
+
+    def run(
+        self,
+        decoding: Decoding,
+        prefilling: Prefilling,
+        aux_layers: tuple[int, ...],
+        top_k: int = 0,
+        host_logits: bool = False,
+    ) -> RunnerOutput:
+        """One pass that verifies every tree and prefills every chunk. With `host_logits`, the rows are the logits."""
+        slices = [
+            request.sequence.slice(tree.tokens.tolist(), len(tree), tree.parents.tolist()) for request, tree in decoding
+        ]
+        sampled = list(decoding)
+        for request, rows in prefilling:
+            end = request.cached + rows
+            last = end == len(request.tokens)
+            slices.append(request.sequence.slice(request.tokens[request.cached : end], int(last)))
+            if last:
+                sampled.append((request, Tree.root_only(request.tokens[-1])))
+        output, backend = self.model(ForwardBatch(slices), self.cache, aux_layers), self.model.backend
+        if host_logits:
+            return RunnerOutput(backend.sample_on_host(output.logits, top_k), output.features)
+        metadata = [SamplingMetadata(tree, each.tokens, each.sequence.pages, each.sampler) for each, tree in sampled]
+        return RunnerOutput(backend.sample(output.logits, metadata, self.cache, top_k), output.features)
+
+    def features(self, tokens: Sequence[int], aux_layers: tuple[int, ...]) -> Activations | None:
+        """The auxiliary hidden states for a text outside any request."""
+        if not aux_layers:
+            return None
+        backend, sequence, parts = self.model.backend, self.cache.new_sequence(), []
+        try:
+            if not sequence.reserve(len(tokens)):
+                raise DraftwoodError("The KV cache is full. Finish or close the other requests first.")
+            while chunk := tokens[sequence.length : sequence.length + backend.prefill_rows]:
+                parts.append(self.model(ForwardBatch([sequence.slice(chunk)]), self.cache, aux_layers).features)
+                sequence.commit(range(len(chunk)))
+            return backend.stack(parts)
+        finally:
+            sequence.release()

@@ -1,1 +1,0 @@
-"""Loading, wiring and text: everything between users and the engine."""

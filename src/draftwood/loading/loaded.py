@@ -1,0 +1,112 @@
+"""A model with everything around it, loaded and wired together."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import numpy as np
+
+from draftwood.backends.base import cache_pages
+from draftwood.core.batch import MAX_BATCH, PAGE_SIZE, pages_for
+from draftwood.core.drafting import Method
+from draftwood.core.errors import DraftwoodError, PromptTooLong, warn
+from draftwood.core.params import SamplingParams, with_defaults
+from draftwood.core.sampling import Constraint
+from draftwood.costs.files import PublishedCosts, read_costs
+from draftwood.costs.store import machine_costs
+from draftwood.costs.table import Costs
+from draftwood.drafters.lookup import LOOKUP, LookupDrafter
+from draftwood.engine.engine import Engine
+from draftwood.engine.model_runner import ModelRunner
+from draftwood.engine.profiler import measure_costs
+from draftwood.engine.request import Request
+from draftwood.loading.drafter_choice import DrafterChoice
+from draftwood.loading.options import LoadOptions
+from draftwood.loading.source import ModelSource
+from draftwood.methods.plain import Plain
+from draftwood.text.detokenizer import Detokenizer
+from draftwood.text.output import Generation
+
+log = logging.getLogger("draftwood")
+
+
+class LoadedModel:
+    def __init__(self, source: ModelSource, methods: Iterable[Method], options: LoadOptions, sharers: int = 1) -> None:
+        """An automatic drafter is loaded only if one of `methods` needs it. `sharers` models divide the free memory."""
+        drafter, costs, kv_tokens = options.checked().drafter, options.costs, options.kv_tokens
+        self.source, self.tokenizer = source, source.tokenizer
+        self._live_costs = costs is None  # a table that the user gives is used as it is
+        given = None if costs is None else read_costs(costs, source.name)
+        wanted = drafter != "auto" or any(method.needs_drafter for method in methods)
+        choice = DrafterChoice(drafter if wanted else LOOKUP, source)
+        target = self.target = source.load(options)
+        backend = target.backend
+        if target.plain_only and wanted:
+            warn(f"{target.name} decodes plainly, with no speedup, because {target.plain_only}.")
+            choice, wanted = DrafterChoice(LOOKUP, source), False
+        self.drafter = choice.load(target, options.dtype)
+        self._costs = given.for_drafter(self.drafter.block_depth) if isinstance(given, PublishedCosts) else given
+        context = source.config.context
+        # A paused drafter holds the features of every token that it has not prefilled.
+        features = PAGE_SIZE * len(self.drafter.feature_layers) * source.config.hidden_size
+        page_bytes = target.page_bytes + features * backend.from_host(np.zeros((1, 1), np.float32)).itemsize
+        pages = pages_for(kv_tokens or 0) or cache_pages(backend, page_bytes, context, 0.6 / sharers)
+        if kv_tokens and (needed := pages * target.page_bytes) > (free := backend.free_bytes()):
+            raise DraftwoodError(
+                f"A cache of {kv_tokens} tokens needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB is free. Lower it."
+            )
+        self.cache = target.new_cache(pages)
+        self.runner = ModelRunner(target, self.cache)
+        self.context = min(context, self.cache.pool.capacity * PAGE_SIZE)
+        log.info("Model: %s (%s)", target.name, backend.describe() + ", through transformers" * source.config.wrapped)
+        if wanted:
+            log.info("Drafter: %s", self.drafter.name)
+
+    def require_trees(self) -> None:
+        if reason := self.target.plain_only:
+            raise DraftwoodError(f"{self.target.name} verifies no trees and takes no drafter, because {reason}.")
+
+    def costs(self, refresh: bool = False) -> Costs:
+        self.require_trees()
+        if self._costs is None or refresh:
+            self._costs = machine_costs(
+                self.target, self.drafter, partial(measure_costs, self.target, self.drafter, self.context), refresh
+            )
+        return self._costs
+
+    def engine(self, method: Method, max_batch: int = MAX_BATCH) -> Engine:
+        """Engines share the weights and the cache."""
+        method = Plain() if self.target.plain_only else method
+        drafter = self.drafter.for_new_engine() if method.needs_drafter else LookupDrafter()
+        method = method.for_models(self.target, drafter)
+        costs = self.costs() if method.needs_costs else None
+        return Engine(self.runner, drafter, method, costs, max_batch, self._live_costs)
+
+    def check_prompt(self, prompt: Sequence[int]) -> None:
+        self.source.check_prompt(prompt)
+        if len(prompt) >= self.context:
+            raise PromptTooLong(
+                f"The prompt has {len(prompt)} tokens, and the cache allows a context of only {self.context}. "
+                "Shorten it, or give the cache more memory."
+            )
+
+    def generation(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams | None,
+        choice: int = 0,
+        constraint: Constraint | None = None,
+    ) -> Generation:
+        if not isinstance(params, SamplingParams | None):
+            raise DraftwoodError(f"params must be a SamplingParams, not {type(params).__name__}.")
+        source = self.source
+        params = with_defaults(params or SamplingParams(), source.defaults)
+        self.check_prompt(prompt)
+        source.check_tokens("logit_bias", params.logit_bias or ())
+        source.check_tokens("stop_token_ids", params.stop_token_ids or ())
+        ends = {token for token in source.end_tokens if not params.ignore_eos and 0 <= token < source.config.vocab_size}
+        ends.update(params.stop_token_ids or ())
+        detokenizer = Detokenizer(self.tokenizer.decode, prompt, params.stop or (), params.min_tokens or 0)
+        return Generation(
+            Request(prompt, params, ends, self.context, detokenizer.push, choice, constraint), detokenizer
+        )

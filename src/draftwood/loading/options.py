@@ -1,0 +1,39 @@
+"""How to load a model: the options that `LLM` and every command share."""
+
+import os
+from dataclasses import dataclass
+
+from draftwood.backends import check_backend_options
+from draftwood.core.drafting import Drafter
+from draftwood.core.errors import unknown
+from draftwood.core.plugins import SEPARATOR
+from draftwood.costs.files import read_costs
+from draftwood.weights.formats import QUANTIZED_FORMATS, WeightFormat
+from draftwood.weights.hub import local_folder
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    drafter: Location | Drafter = "auto"
+    device: str = "auto"
+    dtype: str = "auto"
+    quantize: str | None = None
+    costs: Location | None = None
+    kv_tokens: int | None = None  # by default, the KV cache takes a share of the free memory
+
+    def checked(self) -> "LoadOptions":
+        """Refuses all that can be refused before the model is opened."""
+        if self.quantize is not None and self.quantize not in list(QUANTIZED_FORMATS):
+            raise unknown("quantize", self.quantize, QUANTIZED_FORMATS)
+        check_backend_options(self.device, self.dtype)
+        if self.costs is not None:
+            read_costs(self.costs)
+        if not isinstance(self.drafter, Drafter) and SEPARATOR not in str(self.drafter):
+            local_folder(self.drafter)
+        return self
+
+    @property
+    def quantized(self) -> WeightFormat | None:
+        return QUANTIZED_FORMATS[self.quantize] if self.quantize else None

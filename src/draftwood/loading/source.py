@@ -1,0 +1,131 @@
+"""All of a model but its weights: quick to get, and enough to refuse bad input."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, cast
+
+from draftwood.backends import choose_backend
+from draftwood.core.errors import DraftwoodError, PromptTooLong
+from draftwood.loading.generation_config import generation_defaults
+from draftwood.loading.options import LoadOptions, Location
+from draftwood.models.config import reading_config
+from draftwood.models.draft.config import is_draft_network
+from draftwood.models.language_model import LanguageModel
+from draftwood.models.registry import FAMILIES, load_model, parse_model
+from draftwood.text.chat_template import Conversation
+from draftwood.text.prompt_files import FilePrompt
+from draftwood.text.tokenizer import Tokenizer
+from draftwood.text.tokenizer_backends import TransformersTokenizer, read_tokenizer
+from draftwood.weights.hub import Checkpoint, read_json
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+
+class ModelSource:
+    def __init__(self, model: "Location | Module", tokenizer: Any = None) -> None:
+        """A model that is already loaded comes with its tokenizer."""
+        self.checkpoint: Checkpoint | None = None
+        self.live: Any = None
+        self.tokenizer: Tokenizer
+        if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+            self._take(model, tokenizer)
+        else:
+            self._open(Checkpoint(cast(Location, model)), tokenizer)
+
+    def _open(self, checkpoint: Checkpoint, tokenizer: Any) -> None:
+        self.checkpoint, self.name = checkpoint, checkpoint.name
+        if is_draft_network(checkpoint.config):
+            raise DraftwoodError(
+                f"{self.name} is a drafter. Give the model that it was made for, and this as the drafter."
+            )
+        self.config = parse_model(checkpoint.config, self.name)
+        self.tokenizer = (
+            read_tokenizer(checkpoint) if tokenizer is None else TransformersTokenizer(tokenizer, self.name)
+        )
+        path = checkpoint.folder / "generation_config.json"
+        path = path if path.is_file() else checkpoint.folder / "config.json"  # where older models keep them
+        ends = [checkpoint.config.get("eos_token_id"), self.tokenizer.end_token]
+        self.defaults, self.end_tokens = generation_defaults(read_json(path), ends, str(path))
+
+    def _take(self, model: Any, tokenizer: Any) -> None:
+        if not hasattr(model, "generation_config") or tokenizer is None:
+            raise DraftwoodError(
+                "A loaded model must be a causal language model of transformers, and needs its tokenizer: "
+                "LLM(model, tokenizer=tokenizer)."
+            )
+        from draftwood.models.hf.config import wrapped_config
+
+        self.live, self.name = model, model.config.name_or_path or type(model).__name__
+        with reading_config(self.name):
+            self.config = wrapped_config(model.config)
+        self.tokenizer = TransformersTokenizer(tokenizer, self.name)
+        ends = [getattr(model.config, "eos_token_id", None), self.tokenizer.end_token]
+        self.defaults, self.end_tokens = generation_defaults(
+            model.generation_config.to_diff_dict(), ends, f"the generation config of {self.name}"
+        )
+
+    @property
+    def files(self) -> Checkpoint:
+        """For commands, whose models always come from files."""
+        assert self.checkpoint is not None
+        return self.checkpoint
+
+    def load(self, options: LoadOptions) -> LanguageModel:
+        device, dtype, quantized = options.device, options.dtype, options.quantized
+        if quantized and (
+            self.config.wrapped or quantized not in choose_backend(device, dtype, self.config.stored).quantized_formats
+        ):
+            raise DraftwoodError(
+                f"quantize={quantized.name!r} needs the native CPU back end, and so the device 'cpu' and the files of "
+                f"a model of one of the types {', '.join(FAMILIES)}. Leave it out."
+            )
+        if self.checkpoint:
+            return load_model(self.checkpoint, self.config, device, dtype, quantized)
+        if (device, dtype) != ("auto", "auto"):
+            raise DraftwoodError(
+                "A loaded model runs where and as it is. Leave out device and dtype, and use its `to`."
+            )
+        from draftwood.models.hf.loading import wrap
+
+        return wrap(self.live, self.name, self.config)
+
+    def prompt(
+        self, messages: Conversation, raw: bool, template_options: Mapping[str, Any], now: datetime | None = None
+    ) -> list[int]:
+        """Checked ids, through the chat template or, if `raw`, of the messages' text alone."""
+        if raw and template_options.get("enable_thinking") is not None:
+            raise DraftwoodError("Thinking is switched in the chat template, which --raw leaves out. Give only one.")
+        if raw:
+            tokens = self.tokenizer.encode("\n".join(message["content"] for message in messages), self.config.context)
+        else:
+            tokens = self.tokenizer.encode_chat(messages, self.config.context, template_options, now=now)
+        self.check_prompt(tokens)
+        return tokens
+
+    def file_prompt(
+        self, prompt: FilePrompt, raw: bool, template_options: Mapping[str, Any], now: datetime | None = None
+    ) -> list[int]:
+        """`prompt`, with the place in the file added to any error."""
+        try:
+            return self.prompt(prompt.messages, raw, template_options, now)
+        except DraftwoodError as error:
+            raise DraftwoodError(f"{prompt.where}: {error}") from error
+
+    def check_prompt(self, prompt: Sequence[int]) -> None:
+        if not prompt:
+            raise DraftwoodError("The prompt is empty. Give some text.")
+        if len(prompt) >= self.config.context:
+            raise PromptTooLong(
+                f"The prompt has {len(prompt)} tokens, and the model's context of {self.config.context} "
+                "must hold the answer too. Shorten it."
+            )
+        self.check_tokens("The prompt", prompt)
+
+    def check_tokens(self, where: str, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if not 0 <= token < self.config.vocab_size:
+                raise DraftwoodError(
+                    f"{where} has the token id {token}. Use ids from 0 to {self.config.vocab_size - 1}."
+                )

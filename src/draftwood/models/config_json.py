@@ -1,0 +1,104 @@
+"""Reading a config.json as transformers does, older spellings included. Each family's file builds on this."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from draftwood.core.errors import DraftwoodError, Unsupported
+from draftwood.core.params import checked_number
+from draftwood.models.config import MAX_CONTEXT, MAX_LAYERS, MAX_SIZE, ModelConfig
+from draftwood.models.layers import LayerConfig
+from draftwood.models.rope import RopeConfig, stretched_context
+
+_LLAMA_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+}
+
+
+class ConfigJson:
+    """A key that is left out takes the family's default, or else Llama's."""
+
+    def __init__(self, raw: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        self._defaults = _LLAMA_DEFAULTS | dict(defaults)
+        self._values = self._defaults | dict(raw)
+        self.num_layers = self.size("num_hidden_layers", most=MAX_LAYERS)
+
+    def get(self, key: str) -> Any:
+        return self._values.get(key)
+
+    def size(self, key: str, if_null: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
+        value = self.get(key)
+        return int(checked_number(key, if_null if value is None else value, int, least, most))
+
+    def flag(self, key: str) -> bool:
+        if (value := self.get(key)) not in (True, False, None):
+            raise DraftwoodError(f"{key} must be true or false, not {value!r}")
+        return bool(value)
+
+    def per_layer(self, key: str, if_null: Sequence[Any]) -> Sequence[Any]:
+        values = if_null if self.get(key) is None else self.get(key)
+        if not isinstance(values, list) or len(values) < self.num_layers:
+            raise DraftwoodError(f"{key} must be a list with an entry for each of the {self.num_layers} layers")
+        return values[: self.num_layers]
+
+    def windows(self, sliding: Sequence[bool]) -> list[int]:
+        """Each layer's sliding window, or 0. `sliding` says which layers have one, unless `layer_types` does."""
+        if not self.get("sliding_window"):
+            return [0] * self.num_layers
+        kinds = self.per_layer("layer_types", ["sliding_attention" if each else "full_attention" for each in sliding])
+        if others := [kind for kind in kinds if kind not in ("sliding_attention", "full_attention")]:
+            raise Unsupported(f"the layer type {others[0]!r} is unsupported")
+        return [self.size("sliding_window", most=MAX_CONTEXT) * (kind == "sliding_attention") for kind in kinds]
+
+    def llama_layer(self) -> LayerConfig:
+        """With RoPE, full attention and no biases. A family changes what differs."""
+        hidden, heads = self.size("hidden_size"), self.size("num_attention_heads")
+        kv_heads, head_dim = self.size("num_key_value_heads", heads), self.size("head_dim", hidden // heads, most=2**14)
+        if heads % kv_heads or head_dim % 2:
+            raise DraftwoodError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
+        if self.get("hidden_act") not in ("silu", "swish"):
+            raise Unsupported(f"the activation {self.get('hidden_act')!r} is unsupported; use a model with 'silu'")
+        rope = RopeConfig(self._rope_parameters(), head_dim, self._context())
+        return LayerConfig(hidden, self.size("intermediate_size"), heads, kv_heads, head_dim, self._eps(), rope)
+
+    def model(self, layers: Sequence[LayerConfig]) -> ModelConfig:
+        stored = self.get("dtype") or self.get("torch_dtype")
+        return ModelConfig(
+            vocab_size=self.size("vocab_size"),
+            hidden_size=self.size("hidden_size"),
+            layers=tuple(layers),
+            context=stretched_context(self._rope_parameters(), self._context()),
+            eps=self._eps(),
+            tied_head=self.flag("tie_word_embeddings"),
+            stored=stored if stored in ("bfloat16", "float16") else "float32",
+        )
+
+    def _context(self) -> int:
+        return self.size("max_position_embeddings", most=MAX_CONTEXT)
+
+    def _eps(self) -> float:
+        return float(checked_number("rms_norm_eps", self.get("rms_norm_eps"), float, 0, 1))
+
+    def _rope_parameters(self) -> dict[str, Any]:
+        """Older configs keep `rope_theta` at the top level, and the rest under `rope_scaling`."""
+        given = self.get("rope_scaling") or self.get("rope_parameters") or {}
+        if not isinstance(given, dict):
+            raise DraftwoodError(f"its RoPE settings must be an object, not {given!r}")
+        if any(isinstance(value, dict) for value in given.values()):
+            raise Unsupported("RoPE settings by layer type are unsupported")
+        parameters = {
+            "rope_type": given.get("type", "default"),
+            "rope_theta": self.get("rope_theta") or self._defaults["rope_theta"],
+            "partial_rotary_factor": self.get("partial_rotary_factor") or 1,
+        } | given
+        if parameters["rope_type"] in ("llama3", "yarn"):
+            key = "original_max_position_embeddings"
+            parameters[key] = self.get(key) or parameters.get(key, self._context())
+        return parameters

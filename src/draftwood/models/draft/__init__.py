@@ -1,0 +1,1 @@
+"""The networks of DFlash, Domino, DSpark and EAGLE-3."""

@@ -1,0 +1,75 @@
+"""Small heads that correct a block's logits by the path so far: logits = base_logits + code @ table.T."""
+
+from abc import ABC, abstractmethod
+
+from draftwood.backends.base import Matrix, Ops, Value
+from draftwood.models.draft.config import BlockConfig
+from draftwood.models.loader import Loader
+
+
+def correction_shapes(config: BlockConfig) -> dict[str, tuple[int, ...]]:
+    hidden, gru, table = (
+        config.backbone.hidden_size,
+        config.gru_size,
+        (config.backbone.vocab_size, config.correction_size),
+    )
+    if config.kind == "domino":
+        return {
+            "prefix_gru.weight_ih_l0": (3 * gru, hidden),
+            "prefix_gru.weight_hh_l0": (3 * gru, gru),
+            "embed_proj.0.weight": (config.correction_size, hidden + gru),
+            "embed_proj.2.weight": table,
+        }
+    shapes: dict[str, tuple[int, ...]] = {}
+    if config.correction_size:
+        shapes |= {"markov_head.markov_w1.weight": table, "markov_head.markov_w2.weight": table}
+    if config.confidence_inputs:
+        shapes |= {"confidence_head.proj.weight": (1, config.confidence_inputs), "confidence_head.proj.bias": (1,)}
+    return shapes
+
+
+class Correction(ABC):
+    embedding: Matrix  # a node's token is looked up here
+    table: Matrix  # [vocabulary, code]
+    input_widths: tuple[int, int, int]  # of `step`
+
+    @abstractmethod
+    def step(self, ops: Ops, token: Value, hidden: Value, state: Value) -> list[Value]:
+        """A node's code and state, from its token, the hidden state at its children's depth, and its parent's state."""
+
+    def apply(self, ops: Ops, logits: Value, code: Value) -> list[Value]:
+        return [ops.elementwise("add", logits, *ops.linear(code, [self.table]))]
+
+
+class GruCorrection(Correction):
+    """Domino's. A round starts from a state of zeros."""
+
+    def __init__(self, config: BlockConfig, load: Loader, embedding: Matrix) -> None:
+        self.embedding = embedding
+        self.input_widths = config.backbone.hidden_size, config.backbone.hidden_size, config.gru_size
+        self._from_token = load.split("prefix_gru.weight_ih_l0", 3)
+        self._from_state = load.split("prefix_gru.weight_hh_l0", 3)
+        self._squeeze, self.table = load.matrix("embed_proj.0"), load.matrix("embed_proj.2")
+
+    def step(self, ops: Ops, token: Value, hidden: Value, state: Value) -> list[Value]:
+        state = ops.elementwise(
+            "gru", *ops.linear(token, self._from_token), *ops.linear(state, self._from_state), state
+        )
+        return [ops.elementwise("silu", *ops.linear(ops.concat([hidden, state]), [self._squeeze])), state]
+
+
+class MarkovCorrection(Correction):
+    """DSpark's. It sees only the last token."""
+
+    def __init__(self, config: BlockConfig, load: Loader) -> None:
+        self.embedding, self.table = load.matrix("markov_head.markov_w1"), load.matrix("markov_head.markov_w2")
+        self.input_widths = config.correction_size, config.backbone.hidden_size, 1
+
+    def step(self, ops: Ops, token: Value, hidden: Value, state: Value) -> list[Value]:
+        return [token, state]
+
+
+def load_correction(config: BlockConfig, load: Loader, embedding: Matrix) -> Correction | None:
+    if not config.correction_size:
+        return None
+    return GruCorrection(config, load, embedding) if config.kind == "domino" else MarkovCorrection(config, load)

@@ -1,0 +1,13 @@
+"""Llama, and the many models that share its architecture, such as SmolLM2."""
+
+from dataclasses import replace
+
+from draftwood.models.config_json import ConfigJson
+from draftwood.models.layers import ATTENTION_PROJECTIONS, MLP_PROJECTIONS, LayerConfig
+
+DEFAULTS: dict[str, object] = {}
+
+
+def layers(config: ConfigJson) -> list[LayerConfig]:
+    biased = ATTENTION_PROJECTIONS * config.flag("attention_bias") + MLP_PROJECTIONS * config.flag("mlp_bias")
+    return [replace(config.llama_layer(), biased=biased)] * config.num_layers

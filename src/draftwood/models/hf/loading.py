@@ -1,0 +1,80 @@
+"""From a checkpoint or a loaded model to the fastest wrapper that passes its check."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from draftwood.backends.torch.backend import torch_backend
+from draftwood.core.errors import DraftwoodError, brief
+from draftwood.models.config import ModelConfig
+from draftwood.models.hf.base import HFModel
+from draftwood.models.hf.config import attention_kinds
+from draftwood.models.hf.masked import MASKED_KINDS, MaskedModel
+from draftwood.models.hf.self_check import check_steps, check_tree
+from draftwood.models.hf.sequential import SequentialModel
+from draftwood.models.loader import require_memory
+from draftwood.weights.hub import Checkpoint
+from draftwood.weights.source import WeightSource
+
+_INVOKED = "its adapter looks for its invocation in each pass, which must therefore hold the whole text"
+_RECURRENT = ("rwkv", "xlstm", "recurrent_gemma")  # their configs list no kinds of layers
+
+
+def load_pretrained(checkpoint: Checkpoint, config: ModelConfig, device: str, dtype: str) -> Any:
+    backend = torch_backend(device, dtype, config.stored)
+    shapes, quantized = WeightSource(checkpoint).shapes, bool(checkpoint.config.get("quantization_config"))
+    if not quantized:
+        require_memory(checkpoint.name, shapes, backend.weight_format(config.stored), backend)
+    options: dict[str, Any] = {"device_map": {"": backend.device}} if quantized else {}  # those cannot be moved later
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True, **options
+        )
+    except Exception as error:  # each architecture and quantizer raises its own
+        raise DraftwoodError(f"transformers cannot load {checkpoint.name}: {brief(error)}.") from error
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
+        raise DraftwoodError(
+            f"The weights of {checkpoint.name} do not match its config.json: the tensor {missing[0]} is missing. "
+            "Check that both come from the same model."
+        )
+    return model if quantized else model.to(backend.device)
+
+
+def wrap(model: Any, name: str, config: ModelConfig) -> HFModel:
+    if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
+        return SequentialModel(model, name, config, _INVOKED, cached=False)
+    if not (reason := _known_obstacle(model)):
+        try:
+            masked = MaskedModel(model, name, config)
+            check_tree(masked)
+            return masked
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model that takes no tree mask can fail in any way
+            reason = f"it failed the self-check: {brief(error)}"
+    try:
+        stepping = SequentialModel(model, name, config, reason, cached=True)
+        check_steps(stepping)
+        return stepping
+    except Exception as error:
+        reason += f"; and it must prefill the whole text for each token, since its cache failed too: {brief(error)}"
+    rereading = SequentialModel(model, name, config, reason, cached=False)
+    try:
+        rereading.forward([[0, 0]], 1, use_cache=False).logits[0, -1]
+    except Exception as error:
+        raise DraftwoodError(f"{name} does not run as a causal language model: {brief(error)}.") from error
+    return rereading
+
+
+def _known_obstacle(model: Any) -> str | None:
+    if getattr(model, "_is_stateful", False) or model.config.model_type in _RECURRENT:
+        return "it has recurrent layers, whose state cannot branch"
+    if others := [kind for kind in attention_kinds(model.config) if kind not in MASKED_KINDS]:
+        return f"it has layers of the kind {others[0]!r}, which are recurrent or take no tree mask"
+    if getattr(model.config.get_text_config(decoder=True), "attn_temperature_tuning", False):
+        return "it scales attention by a token's place in the pass, and not by its position"
+    if "flash" in (implementation := str(model.config._attn_implementation)):
+        return f"{implementation} takes no tree mask; load the model with attn_implementation='sdpa'"
+    return None

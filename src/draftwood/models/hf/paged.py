@@ -1,0 +1,59 @@
+"""Our pages, behind the cache interface of transformers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from draftwood.backends.torch.cache import grown
+from draftwood.cache.kv_cache import KVCache
+from draftwood.core.arrays import Ints
+from draftwood.core.batch import PAGE_SIZE
+
+
+class PagedCache(KVCache):
+    """It takes each layer's shapes and device from the first states that the layer stores."""
+
+    def __init__(self, pages: int) -> None:
+        super().__init__(pages)
+        self.tables: dict[tuple[int, int], Tensor] = {}  # by layer, then keys or values: [slots, heads, width]
+
+    def reach(self, slot: int) -> None:
+        for key, table in self.tables.items():
+            self.tables[key] = grown(table, slot, self.pool.capacity * PAGE_SIZE)
+
+    @torch.inference_mode()
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self.reach(max(targets))
+        read, written = torch.tensor(sources), torch.tensor(targets)
+        for table in self.tables.values():
+            table[written] = table[read]
+
+
+class PassCache(DynamicCache):
+    """One pass's view of a `PagedCache`."""
+
+    def __init__(self, cache: PagedCache, real: Ints, written: Ints, read: Ints) -> None:
+        """`real` numbers the rows that are no padding, `written` has their slots, and `read` is [sequences, keys]."""
+        super().__init__()
+        self._cache, self._last_slot = cache, int(read.max())
+        self._indices = [torch.as_tensor(each) for each in (real, written, read)]
+        self.past = 0  # what the model takes to lie before its rows
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        return self._exchange((layer_idx, 0), key_states), self._exchange((layer_idx, 1), value_states)
+
+    def _exchange(self, key: tuple[int, int], states: Tensor) -> Tensor:
+        """Store [sequences, heads, rows, width], and return the same for all of each sequence's keys."""
+        real, written, read = self._indices = [each.to(states.device) for each in self._indices]
+        rows, tables = states.transpose(1, 2).flatten(0, 1), self._cache.tables
+        table = tables[key] = grown(tables.get(key, rows[:0]), self._last_slot, self._cache.pool.capacity * PAGE_SIZE)
+        table[written] = rows[real]
+        return table[read].transpose(1, 2)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.past

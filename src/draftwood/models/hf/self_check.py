@@ -1,0 +1,56 @@
+"""Whether a wrapped model, driven our way, gives the logits of its own plain passes."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftwood.core.batch import PAGE_SIZE, ForwardBatch, SequenceSlice, pages_for
+from draftwood.models.hf.base import HFModel
+from draftwood.models.hf.masked import MaskedModel
+from draftwood.models.hf.paged import PagedCache
+
+_PROMPT, _PATH, _DECOYS = 6, 7, 18
+_FARTHEST = 16384
+# Of the logits' spread, in the median row. Rounding stays well below; one wrong position or mask is well above.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.12}
+
+
+def _tokens(model: HFModel, count: int, seed: int) -> list[int]:
+    """Low ids are common words, on which rounding is at its mildest."""
+    most = min(model.config.vocab_size, 2000)
+    return list(map(int, np.random.default_rng(seed).integers(most // 8, most, count)))
+
+
+def check_tree(model: MaskedModel) -> None:
+    """Raises unless a path's logits are the same from inside a tree.
+
+    The path lies behind decoys and beside a far longer sequence. That exposes whatever goes by a key's place in the
+    cache and not by its position: ALiBi, or a window of the model's own making.
+    """
+    text, decoys = _tokens(model, _PROMPT + _PATH, 0), _tokens(model, _DECOYS, 1)
+    root, *path = text[_PROMPT:]
+    parents = [-1, *[0] * _DECOYS, 0, *range(_DECOYS + 1, _DECOYS + len(path))]
+    tree = SequenceSlice([0, 1], _PROMPT, [root, *decoys, *path], len(parents), parents)
+    far = max(0, min(model.config.context, _FARTHEST) - 2 * PAGE_SIZE) // PAGE_SIZE * PAGE_SIZE
+    neighbour = SequenceSlice([0] * pages_for(far) + [2], far, decoys, 1)
+    cache = PagedCache(3)
+    model(ForwardBatch([SequenceSlice([0], 0, text[:_PROMPT])]), cache)
+    logits = model.run_batch([tree, neighbour], cache, ())[0].logits
+    _compare(model, logits[_DECOYS + 1 :], text, "a tree pass")
+
+
+def check_steps(model: HFModel) -> None:
+    """Raises unless the model's own cache works when it is handed back token by token."""
+    text, cache = _tokens(model, _PROMPT + _PATH, 0), model.new_cache(1)
+    sequence, steps = cache.new_sequence(), []
+    for tokens in [text[:_PROMPT], *([token] for token in text[_PROMPT:])]:
+        steps.append(model(ForwardBatch([sequence.slice(tokens, 1)]), cache))
+        sequence.commit(range(len(tokens)))
+    _compare(model, torch.cat([step.logits for step in steps[1:]]), text, "a cached pass")
+
+
+def _compare(model: HFModel, ours: Tensor, text: list[int], what: str) -> None:
+    theirs = model.forward([text], len(ours), use_cache=False).logits[0, -len(ours) :].float().cpu()
+    error = float(((ours.float().cpu() - theirs).std(1) / theirs.std(1)).median())
+    if not error <= _TOLERANCES.get(model.backend.dtype, _TOLERANCES[torch.bfloat16]):
+        raise ValueError(f"the logits of {what} differ from a plain pass's by {error:.1%} of their spread")

@@ -1,0 +1,56 @@
+"""From a checkpoint to a model: through its family's file if it has one, else through transformers."""
+
+import pkgutil
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from draftwood.backends import choose_backend
+from draftwood.backends.base import Backend
+from draftwood.core.errors import Unsupported
+from draftwood.models import families
+from draftwood.models.config import ModelConfig, reading_config
+from draftwood.models.config_json import ConfigJson
+from draftwood.models.decoder import Decoder
+from draftwood.models.language_model import LanguageModel
+from draftwood.weights.formats import WeightFormat
+from draftwood.weights.hub import Checkpoint
+
+FAMILIES = tuple(sorted(module.name for module in pkgutil.iter_modules(families.__path__)))
+
+
+def family_config(raw: Mapping[str, Any], name: str) -> ModelConfig:
+    """Raises `Unsupported` if our own decoder cannot run the model."""
+    if (model_type := raw.get("model_type")) not in FAMILIES:
+        raise Unsupported(f"{name} has the architecture {model_type!r}, which is none of {', '.join(FAMILIES)}.")
+    if raw.get("quantization_config"):
+        raise Unsupported(f"{name} is stored quantized. Use its bfloat16, float16 or float32 original.")
+    family = import_module(f"{families.__name__}.{model_type}")
+    with reading_config(name):
+        config = ConfigJson(raw, family.DEFAULTS)
+        return config.model(family.layers(config))
+
+
+def parse_model(raw: Mapping[str, Any], name: str) -> ModelConfig:
+    with suppress(Unsupported):
+        return family_config(raw, name)
+    from draftwood.models.hf.config import parse_with_transformers
+
+    return parse_with_transformers(raw, name)
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    config: ModelConfig,
+    device: str,
+    dtype: str,
+    quantized: WeightFormat | None,
+    beside: Backend | None = None,
+) -> LanguageModel:
+    """A back end with no kernels for `quantized` ignores it. Our own decoder runs on `beside`, if that is given."""
+    if not config.wrapped:
+        return Decoder(checkpoint, config, beside or choose_backend(device, dtype, config.stored), quantized)
+    from draftwood.models.hf.loading import load_pretrained, wrap
+
+    return wrap(load_pretrained(checkpoint, config, device, dtype), checkpoint.name, config)

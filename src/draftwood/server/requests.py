@@ -1,0 +1,159 @@
+"""From a request's body to checked generations. This runs off the event loop, and touches no engine state."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+from draftwood.core.errors import DraftwoodError, PromptTooLong
+from draftwood.core.params import SamplingParams, with_defaults
+from draftwood.core.sampling import Constraint
+from draftwood.loading.loaded import LoadedModel
+from draftwood.server import limits
+from draftwood.server.errors import ApiError, unsupported
+from draftwood.server.schema import ChatRequest, CompletionRequest, GenerationRequest, JsonSchema, NamedTool
+from draftwood.server.tools import Dialect, template_message
+from draftwood.text.chat_template import RESERVED_OPTIONS
+from draftwood.text.grammar import Grammar, TriggeredGrammar, Vocabulary
+from draftwood.text.output import Generation
+from draftwood.text.tool_calls import OPEN, ToolCallParser
+
+_TRANSLATED = ("logit_bias", "logprobs", "max_tokens")
+_MakeConstraint = Callable[[], Constraint] | None
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    generations: list[Generation]  # `n` for each prompt
+    tool_call_parser: Callable[[], ToolCallParser] | None = None
+    echoes: Sequence[str] = ()  # per prompt
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The operator's, for what a request leaves out."""
+
+    params: SamplingParams
+    template_options: dict[str, Any]
+
+
+class RequestPreparer:
+    def __init__(self, loaded: LoadedModel, defaults: Defaults) -> None:
+        self._loaded, self._tokenizer, self._defaults = loaded, loaded.tokenizer, defaults
+        self.vocabulary = Vocabulary(loaded.tokenizer, loaded.source.config.vocab_size, loaded.source.end_tokens)
+
+    def prepare(self, body: ChatRequest | CompletionRequest) -> PreparedRequest:
+        return self._chat(body) if isinstance(body, ChatRequest) else self._completion(body)
+
+    def _completion(self, body: CompletionRequest) -> PreparedRequest:
+        if body.best_of not in (None, body.n):
+            raise unsupported("best_of", "Use n, and choose among the answers.")
+        if body.echo and body.logprobs is not None:
+            raise unsupported("echo", "A prompt's log-probabilities are not computed; leave out echo or logprobs.")
+        many = isinstance(body.prompt, list) and any(not isinstance(first, int) for first in body.prompt[:1])
+        given: Sequence[Any] = body.prompt if many else [body.prompt]
+        if len(given) * body.n > limits.CHOICES:
+            raise ApiError(
+                400, f"n times the number of prompts is over the limit of {limits.CHOICES}. Split them.", "n"
+            )
+        prompts = [
+            self._checked("prompt", partial(self._tokenizer.encode, each, self._loaded.context)) for each in given
+        ]
+        generations = self._generations(body, prompts, body.max_tokens, body.logprobs, self._format(body))
+        echoes = [each if isinstance(each, str) else self._tokenizer.decode(each) for each in given if body.echo]
+        return PreparedRequest(generations, echoes=echoes)
+
+    def _chat(self, body: ChatRequest) -> PreparedRequest:
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        # Such as `chat_template`, which would run a client's code.
+        if reserved := sorted(RESERVED_OPTIONS & body.chat_template_kwargs.keys()):
+            raise unsupported("chat_template_kwargs", f"Leave out {reserved[0]}; it is not a template's variable.")
+        forced = body.tool_choice not in ("auto", "none")
+        if forced and not body.tools:
+            raise ApiError(400, "This tool_choice needs tools.", "tool_choice")
+        tools = [] if body.tool_choice == "none" else body.tools
+        messages, opening = list(map(template_message, body.messages)), ""
+        options = self._defaults.template_options | body.chat_template_kwargs
+        constraint, reader = self._format(body), None
+        if tools or any(message.tool_calls or message.role == "tool" for message in body.messages):
+            dialect = Dialect.of(self._tokenizer.chat_template, "tools" if tools else "messages")
+            messages, tool_options = dialect.present(messages, tools, forced)
+            options |= tool_options
+            if tools:
+                if constraint and not forced:
+                    raise unsupported("response_format", "With tools, it needs a tool_choice other than auto.")
+                constraint, opening = self._call_constraint(body, dialect, forced), dialect.opening * forced
+                reader = partial(ToolCallParser, forced, body.parallel_tool_calls)
+        encode = partial(self._tokenizer.encode_chat, messages, self._loaded.context, options, opening)
+        most = body.max_completion_tokens or body.max_tokens
+        return PreparedRequest(
+            self._generations(body, [self._checked("messages", encode)], most, body.top_logprobs, constraint), reader
+        )
+
+    def _checked(self, param: str, encode: Callable[[], list[int]]) -> list[int]:
+        try:
+            tokens = encode()
+            self._loaded.check_prompt(tokens)
+        except DraftwoodError as error:
+            code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+            raise ApiError(400, str(error), param, code) from error
+        return tokens
+
+    def _format(self, body: GenerationRequest) -> _MakeConstraint:
+        wanted = body.response_format
+        if (wanted.type == "json_schema") != (wanted.json_schema is not None):
+            raise ApiError(
+                400, "Give response_format.json_schema if its type is json_schema, and only then.", "response_format"
+            )
+        if wanted.type == "text":
+            return None
+        given = wanted.json_schema or JsonSchema.model_validate({"schema": {"type": "object"}})
+        return self._compile(given.schema_, "response_format", given.strict).copy
+
+    def _compile(self, schema: Mapping[str, Any], param: str, strict: bool, leading_space: bool = False) -> Grammar:
+        if not self.vocabulary.allows_grammars:
+            raise unsupported(param, "This model's tokenizer allows no grammars.")
+        if len(json.dumps(schema)) > limits.SCHEMA_BYTES:
+            raise ApiError(400, f"The schema in {param} is over the limit of {limits.SCHEMA_BYTES} bytes.", param)
+        try:
+            return self.vocabulary.compile(schema, strict, leading_space)
+        except DraftwoodError as error:
+            raise ApiError(400, f"Cannot use {param}. {error}", param, "invalid_schema") from error
+
+    def _call_constraint(self, body: ChatRequest, dialect: Dialect, forced: bool) -> _MakeConstraint:
+        functions = [tool.function for tool in body.tools]
+        if isinstance(choice := body.tool_choice, NamedTool):
+            functions = [each for each in functions if each.name == choice.function.name]
+            if not functions:
+                raise ApiError(400, "tool_choice names a function that is not among the tools.", "tool_choice")
+        strict = any(each.strict for each in functions)
+        if not forced and not strict:
+            return None
+        parallel = body.parallel_tool_calls and not isinstance(choice, NamedTool)
+        grammar = self._compile(dialect.schema(functions, parallel, not forced), "tools", strict, not forced)
+        return grammar.copy if forced else partial(TriggeredGrammar, grammar, OPEN, self.vocabulary)
+
+    def _generations(
+        self,
+        body: GenerationRequest,
+        prompts: list[list[int]],
+        max_tokens: int | None,
+        logprobs: int | None,
+        constraint: _MakeConstraint,
+    ) -> list[Generation]:
+        if constraint and body.ignore_eos:
+            raise unsupported("ignore_eos", "A schema's text ends with the end token.")
+        params = SamplingParams(
+            max_tokens=max_tokens,
+            logprobs=logprobs,
+            logit_bias={int(token): bias for token, bias in (body.logit_bias or {}).items()},
+            **{each.name: getattr(body, each.name) for each in fields(SamplingParams) if each.name not in _TRANSLATED},
+        )
+        params = with_defaults(params, self._defaults.params)
+        return [
+            self._loaded.generation(prompt, params, choice, constraint() if constraint else None)
+            for prompt in prompts
+            for choice in range(body.n)
+        ]

@@ -1,0 +1,27 @@
+"""What transformers makes of a tokenizer's files. This file runs in a child process: see core/first_use.py."""
+
+from typing import Any
+
+_METHODS = ("encode", "_encode_plus", "decode", "_decode", "apply_chat_template")
+
+
+def load_tokenizer(folder: str) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def resolve_tokenizer(folder: str) -> dict[str, Any]:
+    """The arguments of `FastTokenizer`, or nothing if the tokenizer needs code that only transformers has."""
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = load_tokenizer(folder)
+    if any(getattr(type(tokenizer), name, None) is not getattr(PreTrainedTokenizerFast, name) for name in _METHODS):
+        return {}
+    return {
+        "serialized": tokenizer.backend_tokenizer.to_str(),
+        "split_special_tokens": bool(tokenizer.split_special_tokens),
+        "end_token": tokenizer.eos_token_id,
+        "templates": tokenizer.chat_template or "",
+        "special_tokens": tokenizer.special_tokens_map,
+    }

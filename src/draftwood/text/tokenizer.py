@@ -1,0 +1,107 @@
+"""From what users give to token ids."""
+
+import filecmp
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from draftwood.core.errors import DraftwoodError, PromptTooLong, brief
+from draftwood.text.chat_template import Conversation
+
+
+class Tokenizer(ABC):
+    def __init__(self, name: str, folder: Path | None, end_token: int | None, chat_template: str) -> None:
+        self.name, self.end_token, self._folder, self._chat_template = name, end_token, folder, chat_template
+
+    @property
+    def chat_template(self) -> str:
+        """Its source, or all of them if there are several; empty if there is none."""
+        return self._chat_template
+
+    @abstractmethod
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str: ...
+
+    @abstractmethod
+    def vocabulary(self) -> dict[str, int]: ...
+
+    @abstractmethod
+    def added_ids(self) -> set[int]: ...
+
+    @abstractmethod
+    def backend_tokenizer(self) -> Any:
+        """The `tokenizers.Tokenizer` behind it. Raises ValueError if there is none."""
+
+    @abstractmethod
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    @abstractmethod
+    def _render(self, messages: Conversation, options: Mapping[str, Any], now: datetime | None) -> str: ...
+
+    def encode(self, prompt: object, limit: int, add_special_tokens: bool = True) -> list[int]:
+        """Text, or ids as they are. Text that cannot fit in `limit` tokens is refused before the work is done."""
+        if not isinstance(prompt, str):
+            ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+            if not isinstance(ids, list | tuple) or not all(is_token_id(token) for token in ids):
+                raise DraftwoodError("A prompt is a string or a list of token ids. For messages, use `chat`.")
+            return [int(token) for token in ids]
+        if len(prompt) > 8 * limit and len(prompt) > limit * self._longest_token:
+            raise PromptTooLong(
+                f"The prompt has {len(prompt)} characters, far past the context of {limit} tokens. Shorten it."
+            )
+        try:
+            prompt.encode()
+        except UnicodeEncodeError as error:
+            raise DraftwoodError(
+                f"The prompt is not valid Unicode at character {error.start}. Give UTF-8 text."
+            ) from None
+        return self._encode(prompt, add_special_tokens) if prompt else []
+
+    def encode_chat(
+        self,
+        messages: Conversation,
+        limit: int,
+        template_options: Mapping[str, Any] | None = None,
+        opening: str = "",
+        now: datetime | None = None,
+    ) -> list[int]:
+        """The answer starts with `opening`. A template that writes the date takes `now`, by default the clock's."""
+        if not isinstance(messages, list | tuple) or not messages:
+            raise DraftwoodError("A conversation is a non-empty list of messages, each with a role and content.")
+        for index, message in enumerate(messages):
+            if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+                raise DraftwoodError(f"Message {index} needs a role, as in {{'role': 'user', 'content': 'Hello'}}.")
+            if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
+                raise DraftwoodError(f"Message {index} needs text as its content.")
+        if not any(message.get("content") or message.get("tool_calls") for message in messages):
+            raise DraftwoodError("The prompt is empty. Give some text.")
+        if not self.chat_template:
+            raise DraftwoodError(
+                f"{self.name} has no chat template. Use `generate --raw`, `LLM.generate` or /v1/completions."
+            )
+        try:
+            text = self._render(messages, {"add_generation_prompt": True, **(template_options or {})}, now)
+        except Exception as error:  # a template can raise anything
+            raise DraftwoodError(f"The model's chat template refused the conversation: {brief(error)}.") from error
+        return self.encode(text + opening, limit, add_special_tokens=False)
+
+    def has_same_file(self, folder: Path) -> bool:
+        """Whether the folder's tokenizer.json is this one's, which spares loading it."""
+        files = [each / "tokenizer.json" for each in (self._folder, folder) if each]
+        return len(files) == 2 and all(map(Path.is_file, files)) and filecmp.cmp(files[0], files[1], shallow=False)
+
+    def has_same_vocabulary(self, other: "Tokenizer") -> bool:
+        """Added tokens may differ, as they do within a family: at worst they are drafted badly."""
+        added = self.added_ids() | other.added_ids()
+        return all(token in added for _, token in self.vocabulary().items() ^ other.vocabulary().items())
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.vocabulary()))
+
+
+def is_token_id(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)

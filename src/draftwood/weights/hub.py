@@ -1,0 +1,145 @@
+"""Finding a checkpoint's files, in a folder or on the Hugging Face Hub. Cached files need no network."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub  # it imports its parts on first use
+
+from draftwood.core.errors import DraftwoodError, brief
+from draftwood.core.files import expanded
+
+SCORER_FILE = "taps.safetensors"
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", SCORER_FILE]
+# In order of preference. Some repositories hold the same weights again under other names.
+_WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise DraftwoodError(f"Cannot read {path}: {brief(error)}. Repair it, or download it again.") from error
+    if not isinstance(content, dict):
+        raise DraftwoodError(f"{path} should hold a JSON object. Repair it, or download it again.")
+    return content
+
+
+def local_folder(name: str | os.PathLike[str]) -> Path | None:
+    """None if the name may be a hub id. A path that leads to no folder is refused."""
+    if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+        raise DraftwoodError(f"A model is named by a hub id or a folder, not by {name!r}.")
+    name = os.fspath(name)
+    if os.path.isdir(path := expanded(name)):  # noqa: PTH112 - Path's version raises for a name that is too long
+        return path
+    if os.path.exists(path) or name.startswith((".", "/", "~")):  # noqa: PTH110
+        raise DraftwoodError(f"{name!r} is not a folder. Give a model's folder or a hub id like 'org/name'.")
+    return None
+
+
+class Checkpoint:
+    """A model's files. The weights are fetched only when asked for, so a config can be refused cheaply."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        folder = local_folder(name)
+        self.name, self.local = os.fspath(name), folder is not None
+        self.folder = folder or self._fetch_small_files()
+        if not (self.folder / "config.json").is_file():
+            raise DraftwoodError(f"{self.name} has no config.json. Give a model in the Hugging Face format.")
+        self.config = read_json(self.folder / "config.json")
+
+    def has_any(self, names: Sequence[str]) -> bool:
+        """Another program may have cached the model without these, so the hub is asked before the answer is no."""
+        if not self.local and not any((self.folder / name).is_file() for name in names):
+            self._download(_SMALL_FILES, revision=self.folder.name)
+        return any((self.folder / name).is_file() for name in names)
+
+    def weight_files(self) -> list[Path]:
+        found = self._local_weights()
+        for patterns in _WEIGHT_FILES:
+            if not self.local and not (found and all(path.is_file() for path in found)):
+                self.folder = self._download(_SMALL_FILES + patterns)
+                found = self._local_weights()
+        if not found:
+            raise DraftwoodError(f"{self.name} has no model.safetensors. Give a model with Hugging Face weights.")
+        for path in found:
+            if not path.is_file():
+                raise DraftwoodError(f"The weights file {path} is missing. Download the model again.")
+        return found
+
+    def fingerprint(self) -> str:
+        """Of samples from all over the weights. It changes with training, and not with copying."""
+        samples = hashlib.sha256()
+        for path in self.weight_files():
+            with path.open("rb") as file:
+                for place in range(_SAMPLES):
+                    file.seek(path.stat().st_size * place // _SAMPLES)
+                    samples.update(file.read(_SAMPLE_BYTES))
+        return samples.hexdigest()[:24]
+
+    def _local_weights(self) -> list[Path]:
+        """The files of the best format present, some of which may still be missing."""
+        listed: list[Path] = []
+        for single in ("model.safetensors", "pytorch_model.bin"):
+            if (self.folder / single).is_file():
+                return [self.folder / single]
+            if (index := self.folder / f"{single}.index.json").is_file():
+                shards = read_json(index).get("weight_map")
+                if not isinstance(shards, dict):
+                    raise DraftwoodError(f"{index} has no weight_map. Download the model again.")
+                paths = sorted({self.folder / Path(str(shard)).name for shard in shards.values()})
+                if all(path.is_file() for path in paths):
+                    return paths
+                listed = listed or paths
+        return listed
+
+    def _fetch_small_files(self) -> Path:
+        try:
+            self.folder = Path(
+                huggingface_hub.snapshot_download(
+                    self.name, allow_patterns=_SMALL_FILES, ignore_patterns="*/*", local_files_only=True
+                )
+            )
+        except (OSError, ValueError):
+            return self._download(_SMALL_FILES)
+        if not (self.folder / "config.json").is_file():
+            return self._download(_SMALL_FILES)
+        if not self._local_weights():  # then the generation config may be missing too
+            with suppress(DraftwoodError):
+                return self._download(_SMALL_FILES)
+        return self.folder
+
+    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                )
+            )
+        except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
+            raise DraftwoodError(f"Cannot fetch {self.name!r}: {_explain(error)}") from error
+
+
+def _explain(error: Exception) -> str:
+    from huggingface_hub import errors as hub_errors
+
+    cause = error.__cause__ or error
+    if isinstance(error, hub_errors.HFValidationError):
+        return "it is neither a folder nor a hub id like 'org/name'. Check the name."
+    if isinstance(error, hub_errors.GatedRepoError):
+        return "it is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+    if isinstance(cause, hub_errors.OfflineModeIsEnabled):
+        return "it is not cached and HF_HUB_OFFLINE is set. Unset that, or give a local folder."
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if isinstance(error, hub_errors.RepositoryNotFoundError) or status in (401, 403, 404):
+        return "no such folder, and the hub has no such model for you. Check the name; if private, run `hf auth login`."
+    if isinstance(error, OSError) and error.errno:
+        return f"{brief(error)}. Check the free space and permissions of the hub's cache (HF_HOME)."
+    return (
+        f"it is not cached and the hub cannot be reached ({brief(cause)}). Check the network, or give a local folder."
+    )

@@ -1,0 +1,95 @@
+"""A checkpoint's tensors by name, whatever files they are in."""
+
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from safetensors import SafetensorError
+
+from draftwood.core.errors import DraftwoodError, brief
+from draftwood.weights.formats import FLOAT_FORMATS, StoredTensor
+from draftwood.weights.hub import Checkpoint
+from draftwood.weights.safetensors import SafetensorsFile
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class TensorFile(Protocol):
+    @property
+    def shapes(self) -> Shapes: ...
+
+    def read(self, name: str) -> StoredTensor: ...
+
+
+def _open(path: Path) -> TensorFile:
+    if path.suffix == ".safetensors":
+        return SafetensorsFile(path)
+    from draftwood.weights.pickles import PickleFile  # imports PyTorch
+
+    return PickleFile(path)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (
+        SafetensorError,
+        OSError,
+        ValueError,
+        RuntimeError,
+        EOFError,
+        pickle.UnpicklingError,
+        AttributeError,
+    ) as error:
+        raise DraftwoodError(
+            f"The weights file {path} is truncated or damaged ({brief(error)}). Delete it and download it again."
+        ) from error
+
+
+class WeightSource:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.name = checkpoint.name
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._places: dict[str, tuple[Path, TensorFile, str]] = {}  # with the tensor's name in that file
+        for path in checkpoint.weight_files():
+            with _reading(path):
+                file = _open(path)
+            self.shapes |= file.shapes
+            self._places |= {name: (path, file, name) for name in file.shapes}
+
+    def drop_prefix(self, prefix: str) -> None:
+        for name in [name for name in self.shapes if name.startswith(prefix)]:
+            short = name.removeprefix(prefix)
+            self.shapes[short], self._places[short] = self.shapes.pop(name), self._places.pop(name)
+
+    def check(self, expected: Shapes, ignored: tuple[str, ...] = ()) -> None:
+        """Refuse any missing, extra or misshapen tensor. Extra ones may end in one of `ignored`."""
+        problems = [f"{name} is missing" for name in expected if name not in self.shapes]
+        for name, shape in self.shapes.items():
+            if name not in expected and not name.endswith(ignored):
+                problems.append(f"{name} is unexpected")
+            elif shape != expected.get(name, shape):
+                problems.append(f"{name} has shape {list(shape)}, not {list(expected[name])}")
+        if problems:
+            more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+            raise DraftwoodError(
+                f"The weights of {self.name} do not match its config.json: the tensor {problems[0]}{more}. "
+                "Check that both come from the same model."
+            )
+
+    def read(self, name: str) -> StoredTensor:
+        path, file, stored_name = self._places[name]
+        with _reading(path):
+            return file.read(stored_name)
+
+    def read_weight(self, name: str) -> StoredTensor:
+        """`read`, for a tensor that must be in an encoding that the back ends take."""
+        tensor = self.read(name)
+        if tensor.encoding not in FLOAT_FORMATS:
+            raise DraftwoodError(
+                f"The tensor {name} of {self.name} is {tensor.encoding}. Use a bfloat16, float16 or float32 checkpoint."
+            )
+        return tensor

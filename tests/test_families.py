@@ -1,0 +1,83 @@
+"""Each family's reading of a config.json, against transformers' reading of the same file."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from draftwood import DraftwoodError
+from draftwood.models.decoder import decoder_shapes
+from draftwood.models.registry import FAMILIES, family_config, parse_model
+
+YARN = {"factor": 4.0, "original_max_position_embeddings": 4096}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+CONFIGS = {
+    "every default": {},
+    "nulls": {"rope_scaling": None, "sliding_window": None, "tie_word_embeddings": False},
+    "biases": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "a window that is off": {"sliding_window": 100},
+    "a window": {"sliding_window": 100, "use_sliding_window": True, "max_window_layers": 3},
+    "old RoPE keys": {"rope_theta": 1e6, "rope_scaling": YARN | {"type": "yarn"}, "torch_dtype": "float16"},
+    "new RoPE keys": {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}, "dtype": "bfloat16"},
+    "YaRN from the whole context": {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}},
+    "NoPE by interval": {"no_rope_layer_interval": 3},
+    "NoPE by list": {"num_hidden_layers": 3, "no_rope_layers": [0, 1, 0]},
+}
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_config_means_what_it_does_in_transformers(family, name):
+    ours = family_config({"model_type": family} | CONFIGS[name], "test")
+    theirs = AutoConfig.for_model(
+        family, **{key: dict(each) if isinstance(each, dict) else each for key, each in CONFIGS[name].items()}
+    )
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(theirs)
+    assert decoder_shapes(ours) == {name: tuple(each.shape) for name, each in model.named_parameters()}
+    assert (ours.eps, ours.stored) == (theirs.rms_norm_eps, str(theirs.dtype or torch.float32).removeprefix("torch."))
+    assert ours.context == theirs.max_position_embeddings or "yarn" in str(CONFIGS[name])
+    rope = type(model.model.rotary_emb)(theirs)
+    for layer, their_layer in zip(ours.layers, model.model.layers, strict=True):
+        attention = their_layer.self_attn
+        window = theirs.sliding_window if family == "mistral" else getattr(attention, "sliding_window", None)
+        assert (layer.window, layer.rope is not None) == (window or 0, bool(getattr(attention, "use_rope", True)))
+        assert layer.attention_scale == pytest.approx(attention.scaling)
+    spec = next(layer.rope.spec for layer in ours.layers if layer.rope)
+    assert (*spec.frequencies, spec.scale) == pytest.approx((*rope.inv_freq.tolist(), rope.attention_scaling), rel=1e-6)
+
+
+@pytest.mark.parametrize(("theta", "head_dim"), [(1e6, 128), (5e6, 128), (1e4, 96)])
+def test_rope_frequencies_have_pytorchs_last_bit(theta, head_dim):
+    """NumPy rounds one frequency of each of these the other way."""
+    [layer] = family_config(
+        {"model_type": "llama", "num_hidden_layers": 1, "rope_theta": theta, "head_dim": head_dim}, ""
+    ).layers
+    assert (
+        list(layer.rope.spec.frequencies) == (1 / theta ** (torch.arange(0, head_dim, 2).float() / head_dim)).tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"hidden_act": "gelu"}, {"partial_rotary_factor": 0.5}, {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}],
+    ids=str,
+)
+def test_a_variant_that_our_layer_lacks_goes_to_transformers(change):
+    assert [parse_model({"model_type": "smollm3"} | each, "").wrapped for each in ({}, change)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"no_rope_layers": [1, 0]}, "no_rope_layers must be a list with an entry for each of the 36"),
+        ({"attention_bias": "false"}, "attention_bias must be true or false"),
+        ({"rope_theta": "large"}, "rope_theta must be a number"),
+        ({"rope_scaling": "yarn"}, "must be an object"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
+        ({"rope_parameters": {"rope_theta": 0}}, "not finite"),
+    ],
+    ids=str,
+)
+def test_a_bad_value_is_named(change, message):
+    with pytest.raises(DraftwoodError, match=f"config.json of test: .*{message}"):
+        parse_model({"model_type": "smollm3"} | change, "test")
