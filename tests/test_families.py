@@ -19,6 +19,7 @@ CONFIGS = {
     "old RoPE keys": {"rope_theta": 1e6, "rope_scaling": YARN | {"type": "yarn"}, "torch_dtype": "float16"},
     "new RoPE keys": {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}, "dtype": "bfloat16"},
     "YaRN from the whole context": {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}},
+    "the trained context at the top level": {"rope_scaling": LLAMA3, "original_max_position_embeddings": 1024},
     "NoPE by interval": {"no_rope_layer_interval": 3},
     "NoPE by list": {"num_hidden_layers": 3, "no_rope_layers": [0, 1, 0]},
 }

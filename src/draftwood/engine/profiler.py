@@ -26,6 +26,7 @@ from draftwood.models.language_model import LanguageModel
 _VERIFY_ROWS = (*range(1, 11), 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _EXPAND_ROWS = (1, 2, 4, 8, 16, 64)
 _COSTLIEST = 5  # passes that take this many 1-row passes end the table; larger ones are extrapolated
+_ALWAYS_REPEATED = 2  # passes that take up to this many 1-row passes are timed at least twice
 _SHORT, _LONG = PAGE_SIZE, 24 * PAGE_SIZE  # contexts
 _BATCH = 8
 _NEW_TOKENS = 3  # what a drafter typically has to catch up on
@@ -49,9 +50,14 @@ class _Timings:
         self._points[key], self._samples[key] = measure, [measure()]
         return self._samples[key][0]
 
-    def sweep(self) -> None:
+    def sweep(self, longest: float = np.inf) -> None:
+        """Time every point again, except those that have taken over `longest` seconds."""
         for key, measure in self._points.items():
-            self._samples[key].append(measure())
+            if self[key] <= longest:
+                self._samples[key].append(measure())
+
+    def sweep_seconds(self) -> float:
+        return sum(samples[-1] for samples in self._samples.values())
 
     def __getitem__(self, key: Hashable) -> float:
         return min(self._samples[key])
@@ -183,14 +189,13 @@ def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, p
                 add(name, timer, rows, context=long)
             add(name, timer, _BATCH, _BATCH)
 
-        sweep_seconds = 0.0
         for sweeps in range(1, _MAX_SWEEPS):
-            elapsed = time.perf_counter() - started
-            if sweeps > 1 and elapsed + sweep_seconds > _SECONDS:
+            if time.perf_counter() - started + timings.sweep_seconds() > _SECONDS:
+                if sweeps == 1:  # a slow model; the small passes, which set a tree's size, still need a second sample
+                    timings.sweep(_ALWAYS_REPEATED * fastest)
                 break
             timings.sweep()
-            sweep_seconds = time.perf_counter() - started - elapsed
-            progress(min(0.99, max(sweeps / _MAX_SWEEPS, (elapsed + sweep_seconds) / _SECONDS)))
+            progress(min(0.99, max(sweeps / _MAX_SWEEPS, (time.perf_counter() - started) / _SECONDS)))
     progress(1.0)
     verify, begin, expand = (timings.curve(name, rows, ends, long) for name, (_, rows, ends) in grids.items())
     return Costs(_staircase(verify, backend) if backend.row_buckets else verify, begin, expand)
