@@ -1,4 +1,4 @@
-"""`auto`, less one of its parts each.
+"""Ablations of `auto`: each class switches one part off.
 
 draftwood bench MODEL --method auto --method benchmarks/ablations.py::NoNgramDrafts
 """
@@ -40,7 +40,7 @@ class NoCalibration(Auto):
 
 
 class _Trusting(Calibration):
-    def chances(self, proposal):
+    def acceptance_probs(self, proposal):
         return proposal.confidence.copy()
 
 

@@ -13,7 +13,7 @@ from draftwood import Children, Drafter, Growth, Method, Query
 
 
 class Pairs(Drafter):
-    """Guesses that a token is followed by what has followed it before."""
+    """Predicts that a token is followed by what has followed it before."""
 
     def begin(self, requests, query):
         roots = np.array([[request.tokens[-1]] for request in requests])

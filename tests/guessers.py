@@ -1,4 +1,4 @@
-"""Drafters and methods whose guesses a test controls."""
+"""Drafters and methods whose draft tokens a test controls."""
 
 import numpy as np
 
@@ -26,13 +26,13 @@ class Oracle(Drafter):
             text = [*requests[row].tokens, *level.paths[row, column]]
             known = [each[len(text)] for each in self.texts if each[: len(text)] == text and len(each) > len(text)]
             first_wrong = (known[0] if known else 0) + 1
-            guesses = [(first_wrong + offset) % self.vocab_size for offset in range(query.top_k)]
+            drafts = [(first_wrong + offset) % self.vocab_size for offset in range(query.top_k)]
             if self.decoy is not None and [self.decoy] != known[:1]:
-                guesses[0] = self.decoy
+                drafts[0] = self.decoy
             rank = self.rank(requests[row], len(text))
             if known and rank is not None and rank < query.top_k:
-                guesses[rank] = known[0]
-            children.tokens[row, column] = guesses
+                drafts[rank] = known[0]
+            children.tokens[row, column] = drafts
             children.logprobs[row, column] = np.log(self.confidence * (1 - self.confidence) ** np.arange(query.top_k))
         return children
 

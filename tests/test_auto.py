@@ -73,7 +73,7 @@ def test_a_drafter_that_turns_useful_is_switched_back_on():
     assert (sizes[-10:] > 3).all()
 
 
-def test_off_is_free_under_load():
+def test_a_compute_bound_batch_never_runs_the_drafter():
     known = texts(24, 60)
     drafter = Oracle(known, sometimes(0.8))
     speedup, _ = play("auto", drafter, CPU, known)
@@ -89,7 +89,7 @@ def test_a_cliff_gets_no_draft_or_a_big_one(share):
 
 
 @pytest.mark.parametrize(("left", "drafts"), [(8, False), (200, True)])
-def test_a_drafter_reads_a_long_prompt_only_if_the_answer_can_repay_it(left, drafts):
+def test_a_drafter_prefills_a_long_prompt_only_if_the_answer_can_repay_it(left, drafts):
     [text] = texts(1)
     drafter, costs = Oracle([text], sometimes(0.8)), replace(CPU, expand=Curve([1, 2], [0], [[0.07, 0.09]]))
     drafter.backlog = lambda request: 2000
@@ -97,9 +97,9 @@ def test_a_drafter_reads_a_long_prompt_only_if_the_answer_can_repay_it(left, dra
     assert (drafter.steps > 0) == drafts
 
 
-def test_checking_on_a_useless_drafter_does_not_read_every_long_prompt():
+def test_probing_a_useless_drafter_does_not_prefill_every_long_prompt():
     method, costs = parse_method("auto"), replace(CPU, expand=Curve([1, 2], [0], [[0.07, 0.08]]))
-    known, reads = texts(12, 128), 0
+    known, prefills = texts(12, 128), 0
     drafter = Oracle(known, never)
     for text in known:
         before = drafter.steps
@@ -107,19 +107,19 @@ def test_checking_on_a_useless_drafter_does_not_read_every_long_prompt():
         for length in range(1, len(text)):
             method.build(round := Round(drafter, [DraftRequest(text[:length], None, 999)], costs))
             round.review([[text[length]]])
-        reads += drafter.steps > before
-    assert 1 < reads <= 4  # each takes 10 passes' time, and the answers take 1,536 in all
+        prefills += drafter.steps > before
+    assert 1 < prefills <= 4  # each takes 10 passes' time, and the answers take 1,536 in all
 
 
-def test_a_paused_batch_checks_on_its_drafter_though_it_falls_ever_further_behind():
-    known, read = texts(2, 400), {}
+def test_a_paused_batch_probes_its_drafter_though_the_backlog_keeps_growing():
+    known, prefilled = texts(2, 400), {}
 
     def rank(request, position):
-        read[request.tokens[0]] = len(request.tokens)
+        prefilled[request.tokens[0]] = len(request.tokens)
         return 0 if position > 100 else None
 
     drafter, costs = Oracle(known, rank), replace(CPU, expand=Curve([1, 2], [0], [[0.07, 0.085]]))
-    drafter.backlog = lambda request: max(0, len(request.tokens) - read.get(request.tokens[0], 0) - 4)
+    drafter.backlog = lambda request: max(0, len(request.tokens) - prefilled.get(request.tokens[0], 0) - 4)
     assert (play("auto", drafter, costs, known)[1][-10:].sum(axis=1) > 3).all()
 
 
@@ -129,12 +129,12 @@ def test_rows_go_to_the_confident_request():
     assert sizes[15:, 1].mean() > 3 * sizes[15:, 0].mean()
 
 
-def test_repeated_text_is_guessed_though_the_drafter_is_useless():
+def test_repeated_text_gets_ngram_drafts_though_the_drafter_is_useless():
     known = [texts(1, 20)[0] * 15]
     assert play("auto", Oracle(known, never), CPU, known)[0] > 3
 
 
-def test_a_copy_goes_on_past_the_drafters_block():
+def test_an_ngram_draft_goes_on_past_the_drafters_block():
     known = [texts(1, 20)[0] * 15]
     drafter = Oracle(known)
     drafter.block_depth = 2
@@ -162,18 +162,20 @@ class Unigrams(Oracle):
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0.5}, {"top_k": 2}, {"top_p": 0.6}, {"min_p": 0.6}], ids=str)
-def test_guesses_are_ranked_with_the_samplers_noise(settings):
+def test_draft_tokens_are_ranked_with_the_samplers_noise(settings):
     sampler, text = Sampler(SamplingParams(**{"temperature": 1, "seed": 3} | settings), [9], ()), [9]
     for _ in range(300):
         text.append(sampler.choose(Unigrams.logprobs))
         sampler.advance(text[-1])
-    told, untold = (play("auto", Unigrams([]), CPU, [text], sampling)[0] for sampling in (sampler.resolved, None))
-    assert told > 1.2 * untold
+    with_noise, without_noise = (
+        play("auto", Unigrams([]), CPU, [text], sampling)[0] for sampling in (sampler.resolved, None)
+    )
+    assert with_noise > 1.2 * without_noise
 
 
-@pytest.mark.parametrize(("batch", "guesses"), [(2, True), (8, False)])
-def test_a_batch_leaves_thin_gains_alone(batch, guesses):
+@pytest.mark.parametrize(("batch", "drafts"), [(2, True), (8, False)])
+def test_a_batch_leaves_thin_gains_alone(batch, drafts):
     known = [text * 5 for text in texts(batch, 20)]
     costs = replace(CPU, verify=Curve([1, 5, 105], [0], [[1.0, 1.0, 19.0]]))
     _, sizes = play("auto", Oracle(known, never), costs, known)
-    assert (sizes > 1).any() == guesses
+    assert (sizes > 1).any() == drafts

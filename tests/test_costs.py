@@ -29,7 +29,7 @@ def test_live_timings_reshape_the_curve():
     assert live.current.verify(4) < 90
 
 
-def test_slow_arithmetic_does_not_make_further_rows_look_free():
+def test_a_slow_compute_bound_pass_does_not_make_further_rows_look_free():
     measured = Curve([1, 5, 8, 12, 32], [0], [[50, 50, 80, 120, 320]])
     live = LiveCosts(Costs(measured, Curve.constant(1), Curve.constant(1)))
     for _ in range(40):

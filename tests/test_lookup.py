@@ -1,4 +1,4 @@
-"""Guesses that need no weights: n-grams, recycled guesses, and the small model's use of the first."""
+"""Drafts that need no weights (n-grams and token recycling), and a small model's n-gram lookahead."""
 
 from dataclasses import replace
 
@@ -16,20 +16,20 @@ from draftwood.methods import parse_method
 GREEDY = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
 
 
-def guessed(tokens, path=(), least_chance=0.0, most=9):
-    return [token for token, _ in NgramIndex().continuation(tokens, path, least_chance, most)]
+def ngram_draft(tokens, path=(), min_prob=0.0, max_tokens=9):
+    return [token for token, _ in NgramIndex().continuation(tokens, path, min_prob, max_tokens)]
 
 
-def test_a_copy_follows_the_longest_match():
+def test_an_ngram_draft_follows_the_longest_match():
     text = [1, 2, 3, 4, 5, 6, 9, 3, 7, 8, 1, 2, 3]
-    assert guessed(text, most=3) == [4, 5, 6]
-    assert guessed(text[:-2], path=[2, 3], most=3) == [4, 5, 6]
-    assert guessed(text, least_chance=0.9) == guessed([1, 2, 3]) == []
+    assert ngram_draft(text, max_tokens=3) == [4, 5, 6]
+    assert ngram_draft(text[:-2], path=[2, 3], max_tokens=3) == [4, 5, 6]
+    assert ngram_draft(text, min_prob=0.9) == ngram_draft([1, 2, 3]) == []
     assert [NgramIndex().ends_in_match(text, length) for length in (2, 4)] == [True, False]
 
 
-def test_a_copy_can_loop():
-    assert guessed([7, 1, 2, 1, 2], most=7) == [1, 2, 1, 2, 1, 2, 1]
+def test_an_ngram_draft_can_loop():
+    assert ngram_draft([7, 1, 2, 1, 2], max_tokens=7) == [1, 2, 1, 2, 1, 2, 1]
 
 
 def test_matches_are_those_of_a_plain_search():
@@ -94,7 +94,7 @@ def test_engines_do_not_share_what_they_recycle(make):
     assert loaded.engine(parse_method("chain")).drafter is not loaded.engine(parse_method("auto")).drafter
 
 
-def test_the_recycled_guesses_are_bounded(monkeypatch):
+def test_the_recycled_tokens_are_bounded(monkeypatch):
     monkeypatch.setattr(lookup, "_MOST_CONTEXTS", 30)
     drafter = lookup.LookupDrafter()
     for token in range(100):
@@ -110,19 +110,19 @@ def test_lookahead_saves_steps_and_changes_no_tree(width, make, plain, target):
     trees, steps = {}, {}
 
     class Foresight(NgramIndex):
-        def continuation(self, tokens, path, least_chance, most):
+        def continuation(self, tokens, path, min_prob, max_tokens):
             return [(token, 0.5) for token in text[len(tokens) + len(path) :][:2]]
 
-    for chance in (np.inf, 0.05):
-        state, trees[chance], steps[chance] = drafter.open(), [], 0
+    for threshold in (np.inf, 0.05):
+        state, trees[threshold], steps[threshold] = drafter.open(), [], 0
         for length in range(60, len(text), 5):
             round = Round(drafter, [DraftRequest(text[:length], state, 8, ngrams=Foresight())])
-            growth = Growth(round, Query(top_k=3, lookahead_threshold=chance), 4)
+            growth = Growth(round, Query(top_k=3, lookahead_threshold=threshold), 4)
             while growth.deepen(width):
                 pass
             [tree] = growth.trees(9)
-            trees[chance].append((tree.paths(), tree.logprobs))
-            steps[chance] += len(round.draft_rows)
+            trees[threshold].append((tree.paths(), tree.logprobs))
+            steps[threshold] += len(round.draft_rows)
         drafter.close(state)
     assert trees[0.05] == trees[np.inf]
     assert steps[0.05] <= steps[np.inf] * (0.6 if width == 1 else 1)
@@ -134,7 +134,7 @@ def test_a_small_model_leaves_out_the_middle_of_a_long_text(make, target, monkey
     drafter = internals.loaded(make(target)).drafter
     text = np.random.default_rng(0).integers(tiny.VOCAB_SIZE, size=400).tolist()
 
-    def guesses(tokens, state=None):
+    def draft_logprobs(tokens, state=None):
         fresh = drafter.open()
         found = drafter.begin([DraftRequest(tokens, state or fresh, 1)], Query(top_k=4)).logprobs.tolist()
         drafter.close(fresh)
@@ -142,12 +142,12 @@ def test_a_small_model_leaves_out_the_middle_of_a_long_text(make, target, monkey
 
     state = drafter.open()
     assert drafter.backlog(DraftRequest(text[:300], state, 1)) < 80
-    assert guesses(text[:300], state) == guesses(text[:64] + text[284:300])
-    assert guesses(text[:330], state) == guesses(text[:64] + text[284:330])
+    assert draft_logprobs(text[:300], state) == draft_logprobs(text[:64] + text[284:300])
+    assert draft_logprobs(text[:330], state) == draft_logprobs(text[:64] + text[284:330])
     forks = [drafter.fork(state, text[:length]) for length in (310, 100)]
-    assert guesses(text[:390], state) == guesses(text[:64] + text[374:390])
-    assert guesses([*text[:310], 1], forks[0]) == guesses([*text[:64], *text[284:310], 1])
-    assert guesses([*text[:100], 1], forks[1]) == guesses([*text[:100], 1])
+    assert draft_logprobs(text[:390], state) == draft_logprobs(text[:64] + text[374:390])
+    assert draft_logprobs([*text[:310], 1], forks[0]) == draft_logprobs([*text[:64], *text[284:310], 1])
+    assert draft_logprobs([*text[:100], 1], forks[1]) == draft_logprobs([*text[:100], 1])
     for each in (state, *forks):
         drafter.close(each)
     assert drafter.cache.pool.used == 0

@@ -95,13 +95,13 @@ def test_ddtree_is_the_brute_force_optimum(seed):
     every = [
         path for depth in range(drafter.block_depth) for path in product(range(drafter.vocabulary), repeat=depth + 1)
     ]
-    chance = {
+    probability = {
         path: np.exp(sum(drafter.logprobs(seed, path[:i], False)[path[i]] for i in range(len(path)))) for path in every
     }
     for budget in (1, 3, 5):
         closed = (nodes for nodes in combinations(every, budget) if all(len(n) == 1 or n[:-1] in nodes for n in nodes))
         assert set(paths(f"ddtree:budget={budget}", seed, drafter)) == set(
-            max(closed, key=lambda nodes: sum(map(chance.get, nodes)))
+            max(closed, key=lambda nodes: sum(map(probability.get, nodes)))
         )
 
 
@@ -164,8 +164,8 @@ def test_caddtrees_stop_is_the_best_of_a_full_scan(seed, batch):
 
     roots = range(seed, seed + batch)
     ranked = trees("ddtree:budget=120", roots)
-    chances = np.sort(np.exp([tree.logprobs for tree in ranked]), axis=None)[::-1]
-    throughput = np.cumsum([batch, *chances]) / (2 + verify(np.arange(len(chances) + 1) + batch - 1))
+    probs = np.sort(np.exp([tree.logprobs for tree in ranked]), axis=None)[::-1]
+    throughput = np.cumsum([batch, *probs]) / (2 + verify(np.arange(len(probs) + 1) + batch - 1))
     chosen = trees("caddtree:max_budget=120", roots, costs=priced(verify))
     assert sum(len(tree) - 1 for tree in chosen) == throughput.argmax() > 0
     assert all(ours.paths() == whole.paths()[: len(ours) - 1] for ours, whole in zip(chosen, ranked, strict=True))
@@ -198,10 +198,10 @@ def test_the_convex_fit():
 @SEEDS
 def test_casts_select(seed):
     random = np.random.default_rng(seed)
-    chances, cost = np.sort(random.random(12))[::-1], (random.random(12) + 0.01).cumsum()
-    utility = chances.cumsum()
+    probs, cost = np.sort(random.random(12))[::-1], (random.random(12) + 0.01).cumsum()
+    utility = probs.cumsum()
     for top_k in range(1, 13):  # Theorem 4.1
-        assert select(utility, 0.3 * np.arange(1, 13) + 2, chances[top_k - 1] / 0.3 - 1e-9) == top_k
+        assert select(utility, 0.3 * np.arange(1, 13) + 2, probs[top_k - 1] / 0.3 - 1e-9) == top_k
     counts = [select(utility, cost, threshold) for threshold in np.linspace(0, 4, 20)]
     for count, threshold in zip(counts, np.linspace(0, 4, 20), strict=True):
         valid = [

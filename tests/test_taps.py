@@ -17,7 +17,7 @@ from draftwood.methods.taps import Taps
 from draftwood.methods.taps.scorer import Scorer, scorer_shapes
 from draftwood.methods.taps.store import require_replaceable
 from draftwood.train.storage import save_tensors
-from draftwood.train.taps import TrainedScorer, fit_scorer, predicted_chances
+from draftwood.train.taps import TrainableScorer, fit_scorer, predicted_probs
 from draftwood.train.traces import collect_traces, merge
 
 TEXT = list(range(40, 70))
@@ -60,19 +60,21 @@ def test_training_and_drafting_score_alike(make, backend, every_drafter, drafter
     target = loaded.target
     traces = collect_traces(loaded, [TEXT * 2, [*range(256), 7]], 6, 12, 1.0, np.inf, lambda: None)
     pool = merge(traces).pool
-    trained = TrainedScorer(traces, lambda ids: target.backend.to_host(target.backend.lookup(target.embedding, ids)), 0)
+    trained = TrainableScorer(
+        traces, lambda ids: target.backend.to_host(target.backend.lookup(target.embedding, ids)), 0
+    )
     with torch.no_grad():
         drafters_own = np.exp(pool.scalars[pool.roots :, 0])
-        assert predicted_chances(pool, trained.logits(pool)).numpy() == pytest.approx(drafters_own, abs=1e-4)
+        assert predicted_probs(pool, trained.logits(pool)).numpy() == pytest.approx(drafters_own, abs=1e-4)
         for parameter in trained.parameters.values():
             parameter += 0.2 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
-        chances = predicted_chances(pool, trained.logits(pool)).numpy()
+        probs = predicted_probs(pool, trained.logits(pool)).numpy()
         reach = Scorer(
             {name: each.numpy() for name, each in trained.tensors().items()}, target.backend, target.embedding
         ).log_reach(pool)
     above = pool.parents[pool.roots :]
-    assert np.exp(reach[pool.roots :] - reach[above]) == pytest.approx(chances, abs=1e-4)
-    assert np.bincount(above, chances).max() < 1  # the rest is the other's
+    assert np.exp(reach[pool.roots :] - reach[above]) == pytest.approx(probs, abs=1e-4)
+    assert np.bincount(above, probs).max() < 1  # the "other" logit has the rest
 
 
 def test_labels_are_the_targets_probabilities(plain, make, similar):
@@ -85,7 +87,7 @@ def test_labels_are_the_targets_probabilities(plain, make, similar):
             above = pool.parents[above]
             path.insert(0, int(pool.tokens[above]))
         [output] = plain.generate(TEXT + path, SamplingParams(max_tokens=1, logprobs=259))
-        assert np.log(trace.chances[node]) == pytest.approx(output.logprobs[0][pool.tokens[node]], abs=1e-4)
+        assert np.log(trace.probs[node]) == pytest.approx(output.logprobs[0][pool.tokens[node]], abs=1e-4)
 
 
 def test_the_error_gives_a_command_that_cures_it(make, plain, similar, capsys, tmp_path, monkeypatch):
@@ -109,7 +111,7 @@ def test_a_scorer_learns_what_the_drafter_does_not_know(make, networks):
     loaded = internals.loaded(make(networks["dflash"]))
     traces = collect_traces(loaded, [TEXT[:count] for count in range(5, 13)], 4, 12, 1.0, np.inf, lambda: None)
     # A target that follows the drafter at the first depth and never below it.
-    traces = [replace(each, chances=np.exp(each.pool.scalars[:, 0]) * (each.pool.depths < 2)) for each in traces]
+    traces = [replace(each, probs=np.exp(each.pool.scalars[:, 0]) * (each.pool.depths < 2)) for each in traces]
     fit = fit_scorer(
         traces, lambda ids: loaded.target.backend.lookup(loaded.target.embedding, ids), 0, np.inf, lambda: None
     )

@@ -1,4 +1,4 @@
-"""The one rule by which guesses are accepted."""
+"""The one rule by which draft tokens are accepted."""
 
 from collections.abc import Callable
 

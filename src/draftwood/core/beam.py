@@ -12,7 +12,7 @@ class Nodes:
 
     tokens: Ints
     parents: Ints  # columns of the level above
-    ranks: Ints  # each one's place among its parent's children
+    ranks: Ints  # each one's rank among its parent's children
     scores: Floats
     logprobs: Floats
 
@@ -23,11 +23,11 @@ class Beam:
     width: int  # how many of them are expanded, at most
 
     def frontiers(self, top_k: int) -> list[int]:
-        """How many nodes each level is grown from, the root's 1 first."""
+        """How many nodes are expanded to make each level, starting with 1 for the root."""
         sizes = [1]
         for keep in self.keeps[:-1]:
             sizes.append(min(keep, self.width, sizes[-1] * top_k))
         return sizes
 
 
-Grown = list[tuple[Children, Nodes]]  # for each level, what it was chosen from and what it holds
+Grown = list[tuple[Children, Nodes]]  # per level: the children proposed, and the nodes kept

@@ -1,4 +1,4 @@
-"""The sizes to which work on a GPU is padded, so that few graphs serve all of it."""
+"""The sizes to which work on a GPU is padded, so that a few CUDA graphs serve all of it."""
 
 from bisect import bisect_left
 

@@ -78,20 +78,20 @@ class Level:
 
 @dataclass(frozen=True)
 class Children:
-    """Each node's best children, best first. A log-probability of -inf marks an empty place."""
+    """Each node's best children, best first. A log-probability of -inf marks padding."""
 
     tokens: Ints  # [requests, nodes, at most top_k]
     logprobs: Floats
     _: KW_ONLY
     # Optional, for learned scorers. A node axis of length 1 stands for every node.
     entropy: Floats | None = None  # [requests, nodes], of the whole distribution
-    hidden: Floats | None = None  # [requests, nodes, the drafter's hidden_size]: the row that proposed the children
+    hidden: Floats | None = None  # [requests, nodes, the drafter's hidden_size]: each parent's hidden state
     # [requests, nodes]: nodes that the drafter did not expand, for lack of room or time.
     # Calibration does not count them as misses.
     skipped: Bools | None = None
-    # With lookahead: each node's child that can be expanded without another pass, or -1; and the rows of this pass.
-    precomputed: Ints | None = None
-    rows: int | None = None
+    # The next two are set with lookahead.
+    precomputed: Ints | None = None  # each node's child that can be expanded without another pass, or -1
+    rows: int | None = None  # how many rows this pass ran
 
     @classmethod
     def empty(cls, requests: int, nodes: int, count: int) -> "Children":
@@ -105,7 +105,7 @@ class Drafter(ABC):
     feature_layers: tuple[int, ...] = ()  # for `observe`: j is the target's residual stream after j layers
     block_depth: int | None = None  # set if `begin` drafts a whole block of this depth, and nothing deeper
     hidden_size: int = 0  # set if it can give `Children.hidden`
-    window: float = np.inf  # the most tokens that it attends to, and so is priced at
+    window: float = np.inf  # the most tokens that it attends to, which caps its context in the cost table
     # The rest are for the built-in drafters.
     checkpoint_folder: Path | None = None
     drafts_from_ngrams = False  # if so, it suits every model, and `auto` adds no n-gram drafts of its own

@@ -10,7 +10,7 @@ class DraftwoodError(ValueError):
 
 
 class PromptTooLong(DraftwoodError):
-    """Clients of the server tell this one apart, to shorten a conversation."""
+    """The server reports this with its own error code, so that a client knows to shorten the conversation."""
 
 
 class Unsupported(DraftwoodError):

@@ -1,4 +1,4 @@
-"""Where a text has repeated itself, and what came next."""
+"""N-gram matching (prompt lookup): find earlier occurrences of a text's suffix, and what followed them."""
 
 import math
 from collections import defaultdict
@@ -10,7 +10,7 @@ from draftwood.core.arrays import Ints
 
 MAX_MATCH = 16  # longer matches are no more reliable
 MAX_MATCHES = 48  # per suffix; bounds the time on long, repetitive text
-_DOUBT = 3.2  # votes for all other tokens
+_SMOOTHING = 3.2  # scales the votes given to tokens that followed no match
 
 Matches = dict[int, int]  # index of the token that follows a match -> the match's length
 
@@ -23,33 +23,33 @@ class NgramIndex:
         self._length = 0
 
     def followers(self, tokens: Sequence[int], path: Sequence[int]) -> dict[int, float]:
-        """What might come after `tokens` and then `path`, each with its chance."""
-        return _chances(tokens, self._matches(tokens, path))
+        """What might come after `tokens` and then `path`, each with its probability."""
+        return _follower_probs(tokens, self._matches(tokens, path))
 
     def ends_in_match(self, tokens: Sequence[int], length: int) -> bool:
-        return len(self._places(tokens, tokens[-length:])) == length
+        return len(self._occurrences(tokens, tokens[-length:])) == length
 
     def continuation(
-        self, tokens: Sequence[int], path: Sequence[int], least_chance: float, most: int
+        self, tokens: Sequence[int], path: Sequence[int], min_prob: float, max_tokens: int
     ) -> list[tuple[int, float]]:
-        """The likeliest way to go on copying, for as long as the whole of it has `least_chance`.
+        """The likeliest continuation, cut at `max_tokens` or where its joint probability falls below `min_prob`.
 
-        Each token comes with its chance if those before it are right.
+        Each token comes with its probability given those before it.
         """
-        guesses, whole = list[tuple[int, float]](), 1.0
+        draft, joint = list[tuple[int, float]](), 1.0
         matches = self._matches(tokens, path)
         text = [*tokens, *path] if matches else []
-        while matches and len(guesses) < most:
-            chances = _chances(text, matches)
-            token = max(chances, key=chances.__getitem__)
-            if (whole := whole * chances[token]) < least_chance:
+        while matches and len(draft) < max_tokens:
+            probs = _follower_probs(text, matches)
+            token = max(probs, key=probs.__getitem__)
+            if (joint := joint * probs[token]) < min_prob:
                 break
-            guesses.append((token, chances[token]))
-            text.append(token)  # a copy may run into its own output, as a loop does
+            draft.append((token, probs[token]))
+            text.append(token)  # a match may run on into the draft itself, as in a loop
             matches = {at + 1: min(length + 1, MAX_MATCH) for at, length in matches.items() if text[at] == token}
-        return guesses
+        return draft
 
-    def _places(self, tokens: Sequence[int], suffix: Sequence[int]) -> list[Ints]:
+    def _occurrences(self, tokens: Sequence[int], suffix: Sequence[int]) -> list[Ints]:
         """For the last 1, 2, ... tokens of `suffix`, as far as they occur: the indices of the tokens that follow."""
         end = MAX_MATCH + len(tokens)
         if end > len(self._padded):
@@ -65,7 +65,7 @@ class NgramIndex:
 
     def _matches(self, tokens: Sequence[int], path: Sequence[int]) -> Matches:
         """Earlier places where the text ended as it does after `path`: the longest and latest ones."""
-        places, found = self._places(tokens, [*tokens[-MAX_MATCH:], *path][-MAX_MATCH:]), Matches()
+        places, found = self._occurrences(tokens, [*tokens[-MAX_MATCH:], *path][-MAX_MATCH:]), Matches()
         for length in range(len(places), 0, -1):
             for follower in places[length - 1][: -MAX_MATCHES - 1 : -1].tolist():
                 found.setdefault(follower, length)
@@ -74,10 +74,10 @@ class NgramIndex:
         return found
 
 
-def _chances(tokens: Sequence[int], matches: Matches) -> dict[int, float]:
+def _follower_probs(tokens: Sequence[int], matches: Matches) -> dict[int, float]:
     """Longer matches get more votes. The rule was fitted to SmolLM2-1.7B's answers to training prompts."""
     votes: dict[int, float] = defaultdict(float)
     for follower, length in matches.items():
         votes[tokens[follower]] += length**2
-    total = sum(votes.values()) + _DOUBT * math.sqrt(max(matches.values(), default=0) * len(matches))
+    total = sum(votes.values()) + _SMOOTHING * math.sqrt(max(matches.values(), default=0) * len(matches))
     return {token: vote / total for token, vote in votes.items()}

@@ -17,23 +17,23 @@ from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import SamplingParams
 
 GREEDY_BELOW = 1e-5
-_WORD = 2**64 - 1
-GOLDEN = 0x9E3779B97F4A7C15
+_UINT64_MASK = 2**64 - 1
+GOLDEN = 0x9E3779B97F4A7C15  # the increment of SplitMix64
 SCRAMBLING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))  # the shifts and multipliers of SplitMix64
 
 
 def noise_key(*parts: int) -> int:
     key = 0
     for part in parts:
-        key = (key + part + GOLDEN) & _WORD
+        key = (key + part + GOLDEN) & _UINT64_MASK
         for shift, multiplier in SCRAMBLING:
-            key = (key ^ key >> shift) * multiplier & _WORD
+            key = (key ^ key >> shift) * multiplier & _UINT64_MASK
         key ^= key >> 31
     return key
 
 
 def gumbel_noise(keys: ArrayLike, tokens: Ints) -> Floats:
-    """`keys`, each of a seed, a choice and a position, broadcast against `tokens`."""
+    """The noise for `tokens`. Each of `keys` hashes a seed, a choice and a position, and they broadcast."""
     words = tokens.astype(np.uint64) * np.uint64(GOLDEN) + np.asarray(keys, np.uint64)
     for shift, multiplier in SCRAMBLING:
         words ^= words >> np.uint64(shift)
@@ -78,7 +78,7 @@ class Constraint(Protocol):
 class ResolvedParams(NamedTuple):
     """Sampling parameters with neutral values for those unset. With these, other code can reproduce a draw."""
 
-    key: int  # of the seed and the choice
+    key: int  # a hash of the seed and the choice index
     temperature: float
     top_k: int
     top_p: float

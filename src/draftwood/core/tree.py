@@ -1,4 +1,4 @@
-"""A round's guesses."""
+"""A round's draft tree."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from draftwood.core.arrays import Bools, Floats, Ints
 
 @dataclass(frozen=True, eq=False)
 class Tree:
-    """Guessed continuations, as flat arrays with one entry per node.
+    """Draft continuations, as flat arrays with one entry per node.
 
     Node 0 is the root: the last emitted token. Scores never rise along a path and nodes are sorted by
     score, so parents come before their children and every prefix of the arrays is a tree.
@@ -30,7 +30,7 @@ class Tree:
         return len(self.tokens)
 
     def paths(self) -> list[list[int]]:
-        """Each guess's tokens from the root down to it, the root left out."""
+        """Each draft node's tokens from the root down to it, the root left out."""
         paths: list[list[int]] = [[]]
         for token, parent in zip(self.tokens[1:].tolist(), self.parents[1:].tolist(), strict=True):
             paths.append([*paths[parent], token])
@@ -58,22 +58,22 @@ class Tree:
         return None
 
     def nodes_by_edge(self) -> dict[tuple[int, int | None], int]:
-        """(parent, token) -> node. Of twins, the last."""
+        """(parent, token) -> node. Of siblings with the same token, the last."""
         return {edge: node for node, edge in enumerate(zip(self.parents.tolist(), self.tokens.tolist(), strict=True))}
 
     def with_path(self, tokens: Sequence[int], scores: Floats) -> "Tree":
-        """The tree with whatever it lacks of one more path. A new node's score also gives its log-probability."""
+        """The tree with one more path merged in. The new nodes' log-probabilities are derived from `scores`."""
         nodes = self.nodes_by_edge()
-        last = held = 0
-        while held < len(tokens) and (last, tokens[held]) in nodes:
-            last, held = nodes[last, tokens[held]], held + 1
-        if held == len(tokens):
+        last = shared = 0
+        while shared < len(tokens) and (last, tokens[shared]) in nodes:
+            last, shared = nodes[last, tokens[shared]], shared + 1
+        if shared == len(tokens):
             return self
-        new_scores, places = np.minimum(scores[held:], self.scores[last]), np.arange(len(tokens) - held)
+        new_scores, places = np.minimum(scores[shared:], self.scores[last]), np.arange(len(tokens) - shared)
         fields = [
-            np.concatenate([self.tokens, tokens[held:]]),
+            np.concatenate([self.tokens, tokens[shared:]]),
             np.concatenate([self.parents, [last], len(self) + places[:-1]]),
-            np.concatenate([self.depths, held + 1 + places]),
+            np.concatenate([self.depths, shared + 1 + places]),
             np.concatenate([self.scores, new_scores]),
             np.concatenate([self.path_logprobs, self.path_logprobs[last] + new_scores - self.scores[last]]),
         ]

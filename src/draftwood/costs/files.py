@@ -14,7 +14,7 @@ from draftwood.core.first_use import FORMAT_VERSION
 from draftwood.core.params import checked_number
 from draftwood.costs.table import Costs, Curve
 
-_LEVEL_SHARE = 1 / 5  # of a block drafter's pass: one layer against DFlash's five
+_LEVEL_SHARE = 1 / 5  # an autoregressive step (one layer) as a share of a block drafter's pass (DFlash's five)
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class PublishedCosts:
     about: dict[str, Any]
 
     def for_drafter(self, block_depth: int | None) -> Costs:
-        """A drafter's pass is taken to grow with its rows as the target's does. A correction is free."""
+        """A drafter's pass is assumed to scale with its rows as the target's does. Path corrections count as free."""
         rows, seconds = np.array(self.verify.rows), self.draft_seconds * (1 if block_depth else _LEVEL_SHARE)
         each = block_depth or 1
         times = [self.verify(rows * each, 1, context) / self.verify(each, 1, 0) for context in self.verify.contexts]

@@ -1,8 +1,8 @@
-"""A measured cost table, kept true by the clock.
+"""A measured cost table, corrected by the timings of real passes.
 
-A neighbour that takes memory bandwidth slows small passes and leaves large ones alone, so the curve changes its
-shape and not only its height. Each timing therefore corrects mostly the row counts near its own. Passes that
-arithmetic limits slow down together, though: if only the usual one were corrected, the rows beyond it would look free.
+Another process that takes memory bandwidth slows small, memory-bound passes and leaves large ones alone, so the curve
+changes its shape and not only its height. Each timing therefore corrects mostly the row counts near its own.
+Compute-bound passes slow down together, though: if only the usual size were corrected, further rows would look free.
 """
 
 from dataclasses import replace
@@ -12,16 +12,16 @@ import numpy as np
 from draftwood.core.arrays import Floats
 from draftwood.costs.table import Costs, Curve
 
-_REACH = 0.3  # of a timing, in doublings of the row count
+_KERNEL_WIDTH = 0.3  # how far a timing's correction spreads, in doublings of the row count
 _LEARNING_RATE = 0.3
-_SHARED = 0.5  # how far a timing counts for distant sizes, if arithmetic limits both
-_FREE = 1.05  # times the price of one row
-_CLEARLY_DEARER = 0.25  # than the last size that is free
-# Sizes that look too dear are never tried, and so never corrected. Slowly assume the best of them.
+_COMPUTE_BOUND_WEIGHT = 0.5  # a timing's weight at distant sizes, if both are compute-bound
+_MEMORY_BOUND_RATIO = 1.05  # a pass that takes at most this many times as long as one row is memory-bound
+_COMPUTE_BOUND_RISE = 0.25  # a pass this much slower than the last memory-bound size is fully compute-bound
+# Sizes that look too slow are never tried, and so never corrected. Their corrections therefore decay.
 _OPTIMISTIC_DECAY = 0.02
-_LARGEST_SURPRISE = np.log(1.5)  # beyond this, the process was probably suspended
+_MAX_RESIDUAL = np.log(1.5)  # beyond this, the process was probably suspended
 _TIMINGS_PER_UPDATE = 4
-_DRAFTING_RATE = 0.1
+_DRAFTING_LEARNING_RATE = 0.1
 _DRAFTING_OPTIMISTIC_DECAY = 0.005
 
 
@@ -29,19 +29,19 @@ class LiveCosts:
     def __init__(self, measured: Costs) -> None:
         self.current = self._measured = measured
         self._seconds, self._log_rows = np.array(measured.verify.seconds), np.log2(measured.verify.rows)
-        self._last_free = np.flatnonzero(self._seconds[0] <= _FREE * self._seconds[0, 0])[-1]
-        self._errors = np.zeros(len(self._log_rows))  # log of the clock's time over the table's
-        self._drafting_error = 0.0  # the same for the drafter, whose steps share one
+        self._last_memory_bound = np.flatnonzero(self._seconds[0] <= _MEMORY_BOUND_RATIO * self._seconds[0, 0])[-1]
+        self._errors = np.zeros(len(self._log_rows))  # log(observed seconds / the table's)
+        self._drafting_error = 0.0  # the same for the drafter, with one value for all its steps
         self._timings = 0
 
     def observe(self, rows: int, batch: int, context: float, seconds: float) -> None:
-        """Take the time of a target pass."""
+        """Record how long a target pass took."""
         error = np.log(seconds / self._measured.verify(rows, batch, context))
-        nearness = np.exp(-0.5 * ((self._log_rows - min(np.log2(rows), self._log_rows[-1])) / _REACH) ** 2)
-        busy = self._arithmetic_shares()
-        nearness = np.maximum(nearness, _SHARED * busy * np.interp(np.log2(rows), self._log_rows, busy))
-        surprise = np.clip(error - self._errors, -_LARGEST_SURPRISE, _LARGEST_SURPRISE)
-        self._errors += _LEARNING_RATE * nearness * surprise
+        weights = np.exp(-0.5 * ((self._log_rows - min(np.log2(rows), self._log_rows[-1])) / _KERNEL_WIDTH) ** 2)
+        shares = self._compute_bound_shares()
+        weights = np.maximum(weights, _COMPUTE_BOUND_WEIGHT * shares * np.interp(np.log2(rows), self._log_rows, shares))
+        residual = np.clip(error - self._errors, -_MAX_RESIDUAL, _MAX_RESIDUAL)
+        self._errors += _LEARNING_RATE * weights * residual
         self._errors -= _OPTIMISTIC_DECAY * np.maximum(0, self._errors - min(0.0, error))
         self._drafting_error -= _DRAFTING_OPTIMISTIC_DECAY * max(0.0, self._drafting_error)
         self._timings += 1
@@ -50,15 +50,15 @@ class LiveCosts:
             self.current = Costs(self._corrected(), measured.begin * factor, measured.expand * factor, measured.about)
 
     def observe_drafting(self, priced: float, seconds: float) -> None:
-        """Take the time of a round's drafting, and its price in the current table."""
+        """Record how long a round's drafting took, against the seconds `priced` by the current table."""
         if priced > 0 and seconds > 0:
-            surprise = min(max(np.log(seconds / priced), -_LARGEST_SURPRISE), _LARGEST_SURPRISE)
-            self._drafting_error += _DRAFTING_RATE * surprise
+            residual = min(max(np.log(seconds / priced), -_MAX_RESIDUAL), _MAX_RESIDUAL)
+            self._drafting_error += _DRAFTING_LEARNING_RATE * residual
 
-    def _arithmetic_shares(self) -> Floats:
-        """By row count, from 0 where rows are free at present to 1 where they clearly are not."""
+    def _compute_bound_shares(self) -> Floats:
+        """For each row count: from 0 if its pass is now memory-bound, to 1 if it is compute-bound."""
         seconds = np.array(self.current.verify.seconds[0])
-        shares: Floats = np.clip((seconds / seconds[self._last_free] - 1) / _CLEARLY_DEARER, 0, 1)
+        shares: Floats = np.clip((seconds / seconds[self._last_memory_bound] - 1) / _COMPUTE_BOUND_RISE, 0, 1)
         return shares
 
     def _corrected(self) -> Curve:

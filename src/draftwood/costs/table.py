@@ -15,7 +15,7 @@ from draftwood.core.arrays import Floats
 from draftwood.core.files import write_atomically
 
 FORMAT_VERSION = 1
-_FAR = 2**20  # rows
+_FAR = 2**20  # rows past the last point, to which a curve is extrapolated
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,11 @@ class Curve:
         return Curve(self.rows, self.contexts, seconds, factor * self.per_request, factor * self.per_request_token)
 
     def at(self, batch: int, context: float) -> Callable[[ArrayLike], Floats]:
-        """Seconds by rows. Both axes are linear between points, level before them, and keep their last slope."""
+        """Seconds as a function of rows.
+
+        Along both axes, the curve is constant before the first point, linear between points, and extrapolated with
+        its last slope.
+        """
         upper = min(bisect_left(self.contexts, context), len(self.contexts) - 1)
         times = self.seconds[upper]
         if upper > 0:

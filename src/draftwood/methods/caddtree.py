@@ -15,7 +15,7 @@ from draftwood.costs.table import Curve
 from draftwood.methods.growth import Growth
 from draftwood.methods.settings import MAX_DEPTH, MAX_NODES, setting
 
-_WIDEST_AHEAD = 64  # nodes in each pass of a drafter that takes one per level
+_DEVICE_WIDTH = 64  # nodes expanded per pass, for an autoregressive drafter on a GPU
 
 
 def convex_fit(curve: Curve) -> Curve:
@@ -29,12 +29,12 @@ def convex_fit(curve: Curve) -> Curve:
     return replace(curve, seconds=[fit.tolist() for fit in fits])
 
 
-def greedy_stop(chances: Floats, seconds: Floats, batch: int) -> int:
-    """How many of the descending `chances` to take, where a round with n of them costs `seconds[n]`."""
-    gains = np.concatenate([[batch], chances]).cumsum()[:-1]
-    before, after = seconds[: len(chances)], seconds[1 : len(chances) + 1]
-    improves = chances * before > gains * (after - before)
-    return len(chances) if improves.all() else int(improves.argmin())
+def greedy_stop(probs: Floats, seconds: Floats, batch: int) -> int:
+    """How many of the descending `probs` to take, where a round with n of them costs `seconds[n]`."""
+    gains = np.concatenate([[batch], probs]).cumsum()[:-1]
+    before, after = seconds[: len(probs)], seconds[1 : len(probs) + 1]
+    improves = probs * before > gains * (after - before)
+    return len(probs) if improves.all() else int(improves.argmin())
 
 
 @dataclass
@@ -54,12 +54,12 @@ class CaDDTree(Method):
         rows = round.batch + round.other_rows + np.arange(round.batch * self.max_budget + 1)
         verify = self._fitted[1](rows, round.batch, round.context)
         width = self._width(round, verify)
-        if round.drafter.grows_on_device:  # each width needs a graph
+        if round.drafter.grows_on_device:  # one CUDA graph per width
             width = power_of_two(width)
         growth = Growth(round, Query(top_k=width, corrected=False), self.depth)
         sizes = np.zeros(round.batch, np.int64)
-        grown = growth.ahead(width, None if round.drafter.block_depth else _WIDEST_AHEAD)
-        # Deeper nodes only raise the throughput, so a node that misses today's stop has no child that makes it.
+        grown = growth.ahead(width, None if round.drafter.block_depth else _DEVICE_WIDTH)
+        # Deeper nodes only raise the throughput, so no child of a node below the current cut can be chosen.
         while growth.deepen(keep=width):
             if not grown or len(growth.levels) == growth.max_depth:
                 sizes, worst = self._stop(growth.scores, verify + round.drafted_seconds())
@@ -67,7 +67,7 @@ class CaDDTree(Method):
         return growth.trees(sizes)
 
     def _width(self, round: Round, verify: Floats) -> int:
-        """A level's n-th best node has a chance of at most 1 / n, which must beat the stop at plain speed."""
+        """The widest useful level: its n-th best node has a probability of at most 1 / n, which must cover its cost."""
         drafting = round.begin_seconds() + round.depth(self.depth) * float(round.expand_seconds(round.batch))
         prices = round.batch * np.diff(verify[: self.max_budget + 1]) / (verify[0] + drafting)
         return max(1, int(np.count_nonzero(prices * np.arange(1, self.max_budget + 1) < 1)))

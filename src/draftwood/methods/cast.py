@@ -37,7 +37,7 @@ class Cast(Method):
     depth: int = setting(7, 0, MAX_DEPTH)
     top_k: int = setting(10, 1, MAX_WIDTH)
     _gains: dict[int, deque[float]] = field(init=False, repr=False)
-    _depths: deque[int] = field(init=False, repr=False)  # that recent rounds went to
+    _depths: deque[int] = field(init=False, repr=False)  # of recent rounds' trees
 
     def __post_init__(self) -> None:
         self._depths = deque(maxlen=self.history)
@@ -47,7 +47,7 @@ class Cast(Method):
         growth = Growth(round, Query(self.top_k), self.depth + 1)
         plain_pass = round.verify_seconds(0)
         level_costs = round.expand_seconds(round.batch * np.arange(1, self.top_k + 1)) / plain_pass
-        # A device cannot stop half way, so it drafts one level more than the last few rounds went on to use.
+        # A CUDA graph cannot stop half way, so it drafts one level more than the last few rounds used.
         levels = min(self.depth + 1, max(self._depths, default=self.depth) + 1)
         growth.ahead([self.top_k**2] * levels, self.top_k)
         utility_above, gains = 0.0, dict[int, float]()

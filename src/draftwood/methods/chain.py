@@ -1,4 +1,4 @@
-"""Classic speculative decoding: the drafter's best guess at each depth."""
+"""Classic speculative decoding: the drafter's best token at each depth."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""EAGLE-2's dynamic tree: a beam of `top_k`, then the best of all that it saw."""
+"""EAGLE-2's dynamic tree: a beam search of width `top_k`, then a reranking of every node that it drafted."""
 
 from dataclasses import dataclass
 

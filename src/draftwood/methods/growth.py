@@ -12,7 +12,7 @@ from draftwood.core.beam import Beam, Nodes
 from draftwood.core.drafting import Children, Level, Query, Round
 from draftwood.core.tree import Tree
 
-_SORTED_WHOLE = 256
+_FULL_SORT_LIMIT = 256  # columns; beyond this, partitioning first is faster
 
 
 def best_columns(scores: Floats, count: int) -> Ints:
@@ -22,7 +22,7 @@ def best_columns(scores: Floats, count: int) -> Ints:
 
 def _best_of_many(scores: Floats, count: int) -> Ints:
     """`best_columns` with ties in any order, which is quicker where few of many are kept."""
-    if scores.shape[1] <= max(count, _SORTED_WHOLE):
+    if scores.shape[1] <= max(count, _FULL_SORT_LIMIT):
         return best_columns(scores, count)
     rows = np.arange(len(scores))[:, None]
     kept = scores.argpartition(-count, axis=1)[:, -count:]
@@ -30,7 +30,7 @@ def _best_of_many(scores: Floats, count: int) -> Ints:
 
 
 class Growth:
-    """Call `deepen` and `narrow` in turn, then `trees`. Calling `ahead` first lets a device do the growing."""
+    """Call `deepen` and `narrow` in turn, then `trees`. Calling `ahead` first lets a GPU grow all levels at once."""
 
     def __init__(self, round: Round, query: Query, depth: int | None = None) -> None:
         self._round, self._query = round, query
@@ -45,23 +45,23 @@ class Growth:
         # The frontier: the nodes that the next `deepen` expands. It starts as the roots.
         self._paths = np.zeros((len(round.requests), 1, 0), np.int64)
         self._scores: Floats = np.where(self._depth_limits > 0, 0.0, -np.inf)
-        self.scores = self._scores[:, :0]  # of every guess so far, level after level: [requests, guesses]
+        self.scores = self._scores[:, :0]  # of every draft token so far, level after level: [requests, nodes]
 
     @property
     def depths(self) -> Ints:
-        """Of each column of `scores`."""
+        """The depth of each column of `scores`."""
         return np.arange(1, len(self.levels) + 1).repeat([level.tokens.shape[1] for level in self.levels])
 
     def ahead(self, keep: int | Sequence[int], width: int | None = None) -> bool:
-        """Say what `deepen` will keep, at every depth or at each, and the most that `narrow` will leave.
+        """Grow all levels in advance if the drafter can do so on its device, and return whether it did.
 
-        A drafter on a device then grows all of that at once, and this returns true. `deepen` only hands the levels
-        out, and `narrow` has nothing left to save.
+        `keep` is what `deepen` will be given: one number, or one per depth. `width` is the most that `narrow` will
+        leave. If this returns true, `deepen` only hands out the finished levels, and `narrow` does nothing.
         """
         round, drafter = self._round, self._round.drafter
         if not (drafter.grows_on_device and self.max_depth > 0):
             return False
-        # The shapes ignore requests that are about to end, so that one graph serves every round.
+        # The shapes ignore requests that are about to end, so that one CUDA graph serves every round.
         keeps = ((keep,) * self._depth if isinstance(keep, int) else tuple(keep))[: self._depth]
         beam, started = Beam(keeps, width or max(keeps)), time.perf_counter()
         grown = drafter.grow_on_device(round.requests, self._query, beam)
@@ -98,7 +98,7 @@ class Growth:
         else:
             children = self._round.expand(Level(self._paths, above.parents[:, : live.shape[1]], live), self._query)
         steps = children.logprobs if rescore is None else rescore(children, live)
-        # A rise could sort a child before its parent.
+        # Steps are capped at 0, or a child could sort before its parent.
         scores = (self._scores[:, :, None] + np.minimum(steps, 0)).reshape(len(live), -1)
         chosen = _best_of_many(scores, keep)
         parents, ranks = np.divmod(chosen, steps.shape[2])
@@ -133,7 +133,7 @@ class Growth:
         return self.trees(budget)
 
     def trees(self, sizes: ArrayLike, scores: Floats | None = None) -> list[Tree]:
-        """Each request's best `sizes` guesses: by their own scores, or by `scores`, which never rise along a path."""
+        """Each request's best `sizes` nodes: by their own scores, or by `scores`, which never rise along a path."""
         if not self.levels:
             return self._round.root_only()
         # Column 0 is the root, and the levels follow in order, so that a parent wins a tie with its child.

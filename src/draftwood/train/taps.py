@@ -23,8 +23,8 @@ _LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 1e-4
 _LARGEST_BATCH = 64  # rounds
 _HELD_OUT = 0.1
 _REACH_WEIGHT = 0.5
-_LEAST_CHANCE = 1e-6
-_LEAST_ROUNDS, _AMPLE_ROUNDS = 10, 30_000
+_MIN_PROB = 1e-6
+_MIN_ROUNDS, _AMPLE_ROUNDS = 10, 30_000
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,15 @@ class Fit:
     drafter_loss: float  # the same, had the drafter's own probabilities been the scores
 
 
-class TrainedScorer:
+class TrainableScorer:
     """The network of `Scorer`, with gradients."""
 
     def __init__(self, traces: Sequence[Trace], embed: Callable[[Ints], Floats], seed: int) -> None:
         self._vocabulary = np.unique(np.concatenate([trace.pool.tokens for trace in traces]))
         self._embeddings = torch.tensor(embed(self._vocabulary))
         hidden = torch.tensor(np.concatenate([trace.pool.hidden for trace in traces[:100]]))
-        # Models differ a hundredfold in the size of these rows. Training sees them at about unit length, or less
-        # if there are few rounds, which their projections would otherwise learn by heart.
+        # The norms of embeddings and hidden states differ a hundredfold between models. Training scales them to about
+        # 1, or to less if there are few rounds, which the projections would otherwise overfit.
         length = min(1, len(traces) / _AMPLE_ROUNDS)
         self._scales = {
             f"{name}.weight": length / max(float(rows.norm(dim=1).mean()), 1e-6)
@@ -59,7 +59,7 @@ class TrainedScorer:
         return {name: each * self._scales.get(name, 1) for name, each in self.parameters.items()}
 
     def logits(self, pool: CandidatePool) -> Tensor:
-        """Each guess's logit, less its parent's "other" logit."""
+        """Each draft token's logit minus its parent's "other" logit."""
         tensors = self.tensors()
         distinct, places = np.unique(pool.tokens, return_inverse=True)
         tokens = functional.linear(self._embeddings[self._vocabulary.searchsorted(distinct)], tensors["token.weight"])
@@ -78,32 +78,32 @@ class TrainedScorer:
 
 
 def _sibling_sums(pool: CandidatePool, values: Tensor) -> Tensor:
-    """For each node, the sum over its children of one value per guess."""
+    """For each node, the sum over its children of one value per draft token."""
     return values.new_zeros(len(pool.tokens)).index_add(0, torch.tensor(pool.parents[pool.roots :]), values)
 
 
-def _reach(pool: CandidatePool, chances: Tensor) -> Tensor:
-    reach = torch.cat([chances.new_ones(pool.roots), chances])
+def _reach(pool: CandidatePool, probs: Tensor) -> Tensor:
+    reach = torch.cat([probs.new_ones(pool.roots), probs])
     for level in pool.levels[1:]:
         reach = torch.cat([reach[: level.start], reach[level] * reach[pool.parents[level]], reach[level.stop :]])
     return reach[pool.roots :]
 
 
-def predicted_chances(pool: CandidatePool, logits: Tensor) -> Tensor:
+def predicted_probs(pool: CandidatePool, logits: Tensor) -> Tensor:
     weights = logits.exp()
     return weights / (1 + _sibling_sums(pool, weights)[pool.parents[pool.roots :]])
 
 
-def loss_of(trace: Trace, chances: Tensor) -> Tensor:
-    """The mean over parents of KL(target, `chances`), plus half the cross-entropy of the reach."""
-    pool, labels = trace.pool, torch.tensor(trace.chances[trace.pool.roots :], dtype=chances.dtype)
+def loss_of(trace: Trace, probs: Tensor) -> Tensor:
+    """The mean over parents of KL(target, `probs`), plus half the cross-entropy of the path probabilities."""
+    pool, labels = trace.pool, torch.tensor(trace.probs[trace.pool.roots :], dtype=probs.dtype)
     parents = np.unique(pool.parents[pool.roots :])
-    ours, theirs = (
-        torch.cat([each, 1 - _sibling_sums(pool, each)[parents]]).clamp(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
-        for each in (chances, labels)
+    predicted, target = (
+        torch.cat([each, 1 - _sibling_sums(pool, each)[parents]]).clamp(_MIN_PROB, 1 - _MIN_PROB)
+        for each in (probs, labels)
     )
-    divergence = (theirs * (theirs / ours).log()).sum() / len(parents)
-    reach = _reach(pool, chances).clamp(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
+    divergence = (target * (target / predicted).log()).sum() / len(parents)
+    reach = _reach(pool, probs).clamp(_MIN_PROB, 1 - _MIN_PROB)
     return divergence + _REACH_WEIGHT * functional.binary_cross_entropy(reach, _reach(pool, labels).clamp(0, 1))
 
 
@@ -111,20 +111,20 @@ def fit_scorer(
     traces: Sequence[Trace], embed: Callable[[Ints], Floats], seed: int, deadline: float, tick: Callable[[], None]
 ) -> Fit:
     """Keeps the epoch with the best held-out loss. `embed` gives rows of the target's embedding table."""
-    if len(traces) < _LEAST_ROUNDS:
+    if len(traces) < _MIN_ROUNDS:
         raise DraftwoodError(
-            f"Only {len(traces)} rounds were traced, and a scorer needs {_LEAST_ROUNDS}. Give more minutes or prompts."
+            f"Only {len(traces)} rounds were traced, and a scorer needs {_MIN_ROUNDS}. Give more minutes or prompts."
         )
     # Neighbouring rounds share a prompt, so the held-out ones are taken together, from the end.
     count = len(traces) - math.ceil(_HELD_OUT * len(traces))
-    held_out, scorer, random = merge(traces[count:]), TrainedScorer(traces, embed, seed), np.random.default_rng(seed)
+    held_out, scorer, random = merge(traces[count:]), TrainableScorer(traces, embed, seed), np.random.default_rng(seed)
     steps = math.ceil(count / int(np.clip(count // 64, 4, _LARGEST_BATCH)))  # few rounds still need many steps
     optimizer = torch.optim.AdamW(scorer.parameters.values(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _EPOCHS * steps)
     drafter_loss = float(loss_of(held_out, torch.tensor(held_out.pool.scalars[held_out.pool.roots :, 0]).exp()))
 
     def loss(trace: Trace) -> Tensor:
-        return loss_of(trace, predicted_chances(trace.pool, scorer.logits(trace.pool)))
+        return loss_of(trace, predicted_probs(trace.pool, scorer.logits(trace.pool)))
 
     fits = []
     for _ in range(_EPOCHS):

@@ -1,4 +1,4 @@
-"""What TAPS's scorer learns from: pools, with the target's verdict on their edges.
+"""The training data of TAPS's scorer: candidate pools, labelled with the target's probability of each edge.
 
 A verified node labels all of its pooled children, verified or not, so a small tree labels much of a pool.
 """
@@ -22,11 +22,11 @@ from draftwood.methods.taps.candidates import CandidatePool
 @dataclass(frozen=True)
 class Trace:
     pool: CandidatePool
-    chances: Floats  # the target's probability of each node, given its parent; 1 for a root
+    probs: Floats  # the target's probability of each node, given its parent; 1 for a root
 
 
 class _Tracer(Method):
-    """Drafts TAPS's pool, and verifies the drafter's own favourites in it."""
+    """Drafts TAPS's pool, and verifies its `nodes` best by the drafter's own scores."""
 
     def __init__(self, nodes: int) -> None:
         self._nodes, self._taps = nodes, Taps()
@@ -76,13 +76,13 @@ def label(pool: CandidatePool, tree: Tree, logits: Floats, temperature: float) -
     rows[in_pool] = np.arange(len(tree))
     kept = rows[pool.parents] >= 0
     weights = np.exp((logits - logits.max(axis=1, keepdims=True)) / max(temperature, GREEDY_BELOW))
-    chances = (weights / weights.sum(axis=1, keepdims=True))[rows[pool.parents[kept]], pool.tokens[kept]]
-    chances[0] = 1
+    probs = (weights / weights.sum(axis=1, keepdims=True))[rows[pool.parents[kept]], pool.tokens[kept]]
+    probs[0] = 1
     used, proposers = np.unique(pool.proposers[kept], return_inverse=True)
     parents = (kept.cumsum() - 1)[pool.parents[kept]]
     return Trace(
         CandidatePool(pool.tokens[kept], parents, pool.depths[kept], pool.scalars[kept], pool.hidden[used], proposers),
-        chances,
+        probs,
     )
 
 
@@ -101,4 +101,4 @@ def merge(traces: Sequence[Trace]) -> Trace:
     pool = CandidatePool(
         joined("tokens"), parents, joined("depths"), joined("scalars"), hidden, joined("proposers") + first_rows
     )
-    return Trace(pool, np.concatenate([trace.chances for trace in traces])[order])
+    return Trace(pool, np.concatenate([trace.probs for trace in traces])[order])

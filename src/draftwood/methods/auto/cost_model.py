@@ -1,8 +1,13 @@
-"""What guesses and drafter steps are worth.
+"""The cost model by which `auto` decides how much to draft and to verify. It maximises
 
-Time is valued at the long-run rate in tokens per second, so a plan is worth its expected tokens minus rate times
-seconds. Maximising that, unlike each round's own ratio, maximises overall speed. One row budget serves the whole
-batch, and every size is tried against the cost table, which may be any staircase.
+    gain = expected_accepted_tokens - rate * (draft_seconds + verify_seconds(n) - verify_seconds(0))
+
+where `n` is the number of draft tokens verified over the whole batch, and `rate` is the long-run average of tokens per
+second. A draft token is accepted only if its ancestors are, so `expected_accepted_tokens` is the sum of the `n` highest
+path probabilities. `rate * seconds` is the tokens that the time would yield on average, and is called its *price*.
+
+Maximising each round's own tokens per second would not maximise the overall speed, but maximising the gain does.
+Every `n` is tried, because the cost table may have steps and dips.
 """
 
 import numpy as np
@@ -10,7 +15,7 @@ import numpy as np
 from draftwood.core.arrays import Floats
 from draftwood.core.drafting import Round
 
-MAX_GUESSES = 1024
+MAX_DRAFT_TOKENS = 1024
 
 
 class CostModel:
@@ -18,29 +23,30 @@ class CostModel:
 
     def __init__(self, round: Round, rate: float) -> None:
         self.round, self.rate = round, rate
-        self.row_prices = rate * round.verify_seconds(np.arange(MAX_GUESSES + 1))
+        self.row_prices = rate * round.verify_seconds(np.arange(MAX_DRAFT_TOKENS + 1))
         self.row_prices -= self.row_prices[0]
 
-    def best_size(self, chances: Floats) -> tuple[int, float]:
-        """How many of these guesses to verify, and what that is worth."""
-        if not len(chances):
+    def best_size(self, path_probs: Floats) -> tuple[int, float]:
+        """How many of these draft tokens to verify, and the gain from verifying them."""
+        if not len(path_probs):
             return 0, 0.0
-        ranked = np.sort(chances)[: -MAX_GUESSES - 1 : -1]
-        worth = ranked.cumsum() - self.row_prices[1 : len(ranked) + 1]
-        last = int(worth.argmax())
-        return (last + 1, float(worth[last])) if worth[last] > 0 else (0, 0.0)
+        ranked = np.sort(path_probs)[: -MAX_DRAFT_TOKENS - 1 : -1]
+        gains = ranked.cumsum() - self.row_prices[1 : len(ranked) + 1]
+        last = int(gains.argmax())
+        return (last + 1, float(gains[last])) if gains[last] > 0 else (0, 0.0)
 
     def pays_to_expand(self, known: Floats, parents: Floats, rates: Floats, step_prices: Floats) -> bool:
-        """Whether typical descendants of `parents` would earn their steps, one level down or several.
+        """Whether drafting one or more levels below `parents` is expected to raise the gain.
 
-        `step_prices` has one entry per level left. Looking further than one level lets a big tree cross a
-        cliff in the cost that a small one could not.
+        `known` and `parents` are path probabilities: of all nodes drafted so far, and of those to expand. `rates` are
+        the acceptance rates of a first and a second child, and `step_prices` has one entry per level left. Several
+        depths are tried, because a big tree may repay a jump in the verification cost that a small one cannot.
         """
-        to_beat = self.best_size(known)[1]
+        current_gain = self.best_size(known)[1]
         descendants = np.outer(rates[0] ** np.arange(len(step_prices)), np.outer(rates, parents))  # [levels, nodes]
         return any(
             self.best_size(np.concatenate([known, descendants[:levels].ravel()]))[1] - step_prices[:levels].sum()
-            > to_beat
+            > current_gain
             for levels in (1, 4, len(step_prices))
             if 0 < levels <= len(step_prices)
         )

@@ -1,4 +1,8 @@
-"""Spend drafter steps and target rows only where they pay. This file keeps what is learned from round to round."""
+"""Whether to draft in each round, and what `auto` learns from round to round.
+
+Drafting pauses when the cost model expects no gain from it. An occasional *probe* round then drafts anyway, to see
+whether the drafter has become useful again.
+"""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,17 +13,17 @@ from draftwood.core.arrays import Floats
 from draftwood.core.drafting import Emitted, Method, Round
 from draftwood.core.tree import Tree
 from draftwood.methods.auto.calibration import Calibration
-from draftwood.methods.auto.cost_model import MAX_GUESSES, CostModel
+from draftwood.methods.auto.cost_model import MAX_DRAFT_TOKENS, CostModel
 from draftwood.methods.auto.ngram_draft import NgramCalibrator, NgramDraft
-from draftwood.methods.auto.search import HOPEFUL_RATES, Search
+from draftwood.methods.auto.search import OPTIMISTIC_RATES, Search
 
 _HORIZON = 256  # tokens that an answer is assumed to have left, unless its limit is nearer
 _RATE_DECAY = 0.97  # per round
 _PRIOR_ROUNDS = 2.0  # the weight of the first estimate of the rate
-_PROBE_SHARE = 0.01  # of time, spent on checking whether a paused drafter has become useful again
-_CATCH_UP_SHARE = 0.02  # of time, spent on the prefill that those checks need
+_PROBE_SHARE = 0.01  # of time, spent on probes
+_CATCH_UP_SHARE = 0.02  # of time, spent on the prefill that probes need
 _SHORTEST_MATCH_ON_DEVICE = 4  # there, shorter n-gram matches are not worth the host's time
-_CHEAPEST_ROW = 0.1  # of a drafter's step, since each row also has its logits ranked
+_MIN_ROW_SHARE = 0.1  # the least share of a drafter step that a row costs, since its logits must be ranked
 _BACKOFF_ROUNDS = 8
 # In a batch, a plan must beat plain decoding by this much. A thinner gain is often none, since hurrying the easy
 # requests leaves the others in a smaller and less efficient batch.
@@ -28,11 +32,11 @@ _BATCH_MARGIN = 1.2
 
 @dataclass(frozen=True)
 class _Backoff:
-    """A decision not to draft stands for some rounds, since making it takes a good part of a GPU's pass."""
+    """A decision not to draft is reused for some rounds, since deciding takes a good part of a GPU pass's time."""
 
-    rounds: int = 0
-    batch: int = 0
-    seconds: float = 0.0  # of each
+    rounds: int = 0  # left
+    batch: int = 0  # the batch size that it holds for
+    seconds: float = 0.0  # per round
     ngrams_pay: bool = False
 
 
@@ -40,9 +44,8 @@ class _Backoff:
 class _Pacing:
     """When to draft. Each round works on a copy, which replaces the original once that round has been verified."""
 
-    progress: dict[int, Floats] = field(
-        default_factory=dict
-    )  # batch size -> decaying sums of tokens and priced seconds
+    # Batch size -> decaying sums of tokens emitted and of seconds by the cost table.
+    progress: dict[int, Floats] = field(default_factory=dict)
     speedup: float = 1.0  # the latest, which a new batch size starts from
     paused_seconds: float = 0.0  # since the drafter last ran
     prefill_debt: float = 0.0  # seconds that probes spent on the drafter's backlog
@@ -69,7 +72,8 @@ class Auto(Method):
 
         cost_model = CostModel(round, self._rate(round, pacing))
         ngrams_pay = (
-            not round.drafter.drafts_from_ngrams and cost_model.best_size(np.full(MAX_GUESSES, HOPEFUL_RATES[0]))[0] > 0
+            not round.drafter.drafts_from_ngrams
+            and cost_model.best_size(np.full(MAX_DRAFT_TOKENS, OPTIMISTIC_RATES[0]))[0] > 0
         )
         ngrams = (ngrams or self._ngram_drafts(round)) if ngrams_pay else {}
         search = Search(cost_model, self._calibration, ngrams, self._lookahead_threshold(round))
@@ -110,12 +114,11 @@ class Auto(Method):
 
     def _lookahead_threshold(self, round: Round) -> float:
         """A lookahead row pays if its chance of saving a drafter step exceeds its price as a share of a step."""
-        if (
-            round.batch > 1 or round.drafter.grows_on_device
-        ):  # a step is saved only if every request has its nodes ready
+        # In a batch, a step is saved only if every request has its nodes ready.
+        if round.batch > 1 or round.drafter.grows_on_device:
             return np.inf
         one, five = round.expand_seconds([1, 5])
-        return max(_CHEAPEST_ROW, (five - one) / 4 / one) if one else np.inf
+        return max(_MIN_ROW_SHARE, (five - one) / 4 / one) if one else np.inf
 
     def _should_draft(self, cost_model: CostModel, levels: int, pacing: _Pacing) -> bool:
         round = cost_model.round
@@ -126,7 +129,7 @@ class Auto(Method):
             pacing.paused_seconds += float(round.verify_seconds(0))
             if not (
                 _probe_is_due(round, step, pacing)
-                and cost_model.pays_to_expand(roots[:0], roots, HOPEFUL_RATES, prices)
+                and cost_model.pays_to_expand(roots[:0], roots, OPTIMISTIC_RATES, prices)
             ):
                 return False
             pacing.probing = True
@@ -137,7 +140,10 @@ class Auto(Method):
 
 
 def _probe_is_due(round: Round, step: float, pacing: _Pacing) -> bool:
-    """A probe's prefill is paid off afterwards, since in a batch the backlog grows too fast to save up for."""
+    """Whether the pause has lasted long enough to keep probes within their shares of the time.
+
+    A probe's prefill is charged to the pause after it, since a batch's backlog can grow faster than the allowance.
+    """
     paid_off = pacing.paused_seconds * _CATCH_UP_SHARE >= pacing.prefill_debt
     return pacing.paused_seconds * _PROBE_SHARE >= step and (paid_off or not _backlog(round))
 
@@ -148,7 +154,8 @@ def _amortised_prefill(cost_model: CostModel) -> float:
     rows = sum(round.drafter.backlog(each) / min(each.max_depth + 1, _HORIZON) for each in round.requests)
     if not rows:
         return 0.0
-    # A round repays a share for each of its tokens, about two. A rate above plain decoding's counts that already.
+    # `rows` is the share per emitted token, and a round emits about two. The caller multiplies by the rate, which
+    # already includes the speedup, so that is divided out.
     speedup = cost_model.rate * float(round.verify_seconds(0)) / round.batch
     return max(1, 2 / speedup) * _prefill_seconds(round, rows)
 
@@ -158,4 +165,4 @@ def _backlog(round: Round) -> int:
 
 
 def _prefill_seconds(round: Round, tokens: float) -> float:
-    return tokens * float(round.expand_seconds(MAX_GUESSES)) / MAX_GUESSES
+    return tokens * float(round.expand_seconds(MAX_DRAFT_TOKENS)) / MAX_DRAFT_TOKENS

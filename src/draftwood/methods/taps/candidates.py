@@ -10,7 +10,7 @@ from draftwood.core.drafting import Children
 from draftwood.methods.growth import Growth
 
 SCALARS = 7
-_FLOOR = -30  # the log-probability of an empty place
+_FLOOR = -30  # the log-probability of padding
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class CandidatePool:
     parents: Ints  # a root is its own parent
     depths: Ints
     # [nodes, 7], all 0 for a root: the edge's log-probability; the entropy, top-2 gap and top-k mass of the
-    # distribution that it came from; depth over the deepest; the path's log-probability, and that over the depth.
+    # distribution that it came from; depth / maximum depth; the path's log-probability; and that / depth.
     scalars: Floats
     hidden: Floats  # [rows, the drafter's hidden size], which may be 0 wide
     proposers: Ints  # the row of `hidden` that proposed each node
@@ -37,7 +37,7 @@ class CandidatePool:
         return list(map(slice, starts, starts[1:]))
 
 
-def like_scores(growth: Growth, values: Floats) -> Floats:
+def to_score_layout(growth: Growth, values: Floats) -> Floats:
     """One value per node of the pool that was gathered from `growth`, laid out like its scores."""
     padded = growth.scores.T.copy()
     padded[padded > -np.inf] = values[len(growth.scores) :]
@@ -91,7 +91,10 @@ def _shared(children: Children) -> bool:
 def _distributions(
     proposals: Sequence[Children], counts: list[int], used: Ints, hidden_size: int
 ) -> tuple[Floats, Floats]:
-    """Entropy, gap and mass, and the hidden row, of those that are `used` among [requests, sum(counts)]."""
+    """The entropy, gap, mass and hidden state of each distribution in `used`.
+
+    `used` holds flat indices into [requests, sum(counts)].
+    """
     shape, width = (len(proposals[0].tokens), sum(counts)), max(2, *(each.tokens.shape[2] for each in proposals))
     listed, entropy = np.full((*shape, width), _FLOOR, np.float32), np.full(shape, np.nan, np.float32)
     hidden, start = np.empty((*shape, hidden_size), np.float32), 0
@@ -103,6 +106,6 @@ def _distributions(
             entropy[:, here] = children.entropy[:, :count]
     rows = np.divmod(used, shape[1])
     logprobs = np.maximum(listed[rows], _FLOOR)
-    chances, given = np.exp(logprobs), entropy[rows]
-    given = np.where(np.isnan(given), -(chances * logprobs).sum(axis=1), given)  # or else the listed children's
-    return np.column_stack([given, logprobs[:, 0] - logprobs[:, 1], chances.sum(axis=1)]), hidden[rows]
+    probs, given = np.exp(logprobs), entropy[rows]
+    given = np.where(np.isnan(given), -(probs * logprobs).sum(axis=1), given)  # or else the listed children's
+    return np.column_stack([given, logprobs[:, 0] - logprobs[:, 1], probs.sum(axis=1)]), hidden[rows]

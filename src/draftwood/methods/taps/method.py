@@ -9,7 +9,7 @@ from draftwood.core.drafting import Drafter, Method, Query, Round
 from draftwood.core.tree import Tree
 from draftwood.methods.growth import Growth
 from draftwood.methods.settings import MAX_DEPTH, MAX_NODES, MAX_WIDTH, setting
-from draftwood.methods.taps.candidates import CandidatePool, gather_pool, like_scores
+from draftwood.methods.taps.candidates import CandidatePool, gather_pool, to_score_layout
 from draftwood.methods.taps.scorer import Scorer
 from draftwood.methods.taps.store import load_scorer
 from draftwood.models.language_model import LanguageModel
@@ -26,7 +26,7 @@ class Taps(Method):
     loaded_scorer: Scorer = field(init=False, repr=False)  # set by `for_models`
 
     def for_models(self, target: LanguageModel, drafter: Drafter) -> "Taps":
-        method = copy(self)  # the user's may serve other models too
+        method = copy(self)  # the user's instance may serve other models too
         method.loaded_scorer = load_scorer(self.scorer, target, drafter)
         return method
 
@@ -34,7 +34,7 @@ class Taps(Method):
         growth, pool = self.draft_pool(round)
         if not growth.levels:
             return round.root_only()
-        return growth.trees(self.budget, like_scores(growth, self.loaded_scorer.log_reach(pool)))
+        return growth.trees(self.budget, to_score_layout(growth, self.loaded_scorer.log_reach(pool)))
 
     def draft_pool(self, round: Round) -> tuple[Growth, CandidatePool]:
         """A beam search on the drafter's own scores."""

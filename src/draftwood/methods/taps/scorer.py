@@ -13,11 +13,11 @@ from draftwood.weights.formats import StoredTensor
 
 PROJECTION, DEPTHS, DEPTH_WIDTH, _INNER = 32, 32, 8, 64
 _EPS = 1e-5
-_SMALL = DEPTH_WIDTH + SCALARS
+_UNPROJECTED_WIDTH = DEPTH_WIDTH + SCALARS
 
 
 def scorer_shapes(embedding_size: int, hidden_size: int) -> dict[str, tuple[int, ...]]:
-    """A drafter without hidden rows has a `hidden_size` of 0. The layer norms' biases are folded into the next."""
+    """A drafter without hidden states has `hidden_size` 0. Layer norm biases are folded into the next layer."""
     shapes: dict[str, tuple[int, ...]] = {
         "token.weight": (PROJECTION, embedding_size),
         "depth.weight": (DEPTHS, DEPTH_WIDTH),
@@ -25,7 +25,7 @@ def scorer_shapes(embedding_size: int, hidden_size: int) -> dict[str, tuple[int,
     if hidden_size:
         shapes["hidden.weight"] = (PROJECTION, hidden_size)
     for name, tokens in (("edge", 2), ("other", 1)):
-        inputs = (tokens + bool(hidden_size)) * PROJECTION + _SMALL
+        inputs = (tokens + bool(hidden_size)) * PROJECTION + _UNPROJECTED_WIDTH
         shapes |= {f"{name}.norm.weight": (inputs,), f"{name}.inner.weight": (_INNER, inputs)}
         shapes |= {f"{name}.inner.bias": (_INNER,), f"{name}.out.weight": (1, _INNER), f"{name}.out.bias": (1,)}
     return shapes
@@ -60,27 +60,28 @@ class Head:
 def head_inputs(
     pool: CandidatePool, tokens: Any, depths: Any, scalars: Any, hidden: Any
 ) -> tuple[list[Any], list[Any], Ints]:
-    """The parts of each guess's edge input, those of each parent's "other" input, and those parents.
+    """The input parts of the "edge" head (per draft token) and of the "other" head (per parent), and the parents.
 
-    `tokens`, `depths` and `scalars` have a row per node and `hidden` one per row of the pool's, all projected.
+    `tokens`, `depths` and `scalars` have a row per node and `hidden` one per row of `pool.hidden`, all projected.
     They are NumPy's arrays when drafting and PyTorch's when training.
     """
-    guesses = slice(pool.roots, None)
-    parents, first_children = np.unique(pool.parents[guesses], return_index=True)
+    drafts = slice(pool.roots, None)
+    parents, first_children = np.unique(pool.parents[drafts], return_index=True)
     own_scalars = scalars[parents]
     own_scalars[:, 0] = 0
-    edges = [tokens[guesses], tokens[pool.parents[guesses]], depths[guesses], scalars[guesses]]
+    edges = [tokens[drafts], tokens[pool.parents[drafts]], depths[drafts], scalars[drafts]]
     others = [tokens[parents], depths[parents], own_scalars]
     if hidden is not None:
-        edges.append(hidden[pool.proposers[guesses]])
-        others.append(hidden[pool.proposers[guesses][first_children]])
+        edges.append(hidden[pool.proposers[drafts]])
+        others.append(hidden[pool.proposers[drafts][first_children]])
     return edges, others, parents
 
 
 def drafter_logits(pool: CandidatePool) -> Floats:
-    """What each guess's logit, less its parent's "other", would be if the drafter were right.
+    """Each draft token's logit minus its parent's "other" logit, by the drafter's own probabilities.
 
-    The networks add to this. They then start as good as the drafter, which a few minutes of traces could not teach.
+    The heads learn a residual on this, so they start as good as the drafter. A few minutes of traces are too few to
+    reach that from scratch.
     """
     logprobs, above = pool.scalars[pool.roots :, 0], pool.parents[pool.roots :]
     logits: Floats = logprobs - np.log(np.maximum(1 - np.bincount(above, np.exp(logprobs)), _EPS))[above]
@@ -104,7 +105,7 @@ class Scorer:
         )
 
     def log_reach(self, pool: CandidatePool) -> Floats:
-        """The log of the chance that the target's walk reaches each node."""
+        """The log-probability that each node is accepted, along with all its ancestors."""
         reach = np.zeros(len(pool.tokens))
         if len(reach) == pool.roots:
             return reach
