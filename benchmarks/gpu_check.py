@@ -124,7 +124,7 @@ class Check:
         engine.add(request)
         while engine.busy:
             steps.append(engine.step().checked())
-        return request.output, steps[1 : self.repeats + 1]  # the last rounds cannot go deep
+        return request.output, steps[1 : self.repeats + 1]  # max_tokens limits the last rounds' depth
 
     def rounds(self, drafter: str) -> list[list[str]]:
         loaded, table = self.load(drafter), []
@@ -136,7 +136,7 @@ class Check:
         for method in METHODS[drafter]:
             self.answer(loaded, method)
             tokens, steps = self.answer(loaded, method)
-            if method in eager:  # the others size their trees by the clock, and a pass's size decides its rounding
+            if method in eager:  # the others size their trees by timings, and a pass's size decides its rounding
                 self.require(f"graphs give the eager tokens: {method} with {drafter}", tokens == eager[method])
             stages = {name: statistics.median(step.seconds[name] for step in steps) for name in steps[0].seconds}
             rows, total = round(statistics.median(len(step.trees[0]) for step in steps)), sum(stages.values())

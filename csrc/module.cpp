@@ -21,7 +21,7 @@ template <class Element>
 using Result = nb::ndarray<nb::numpy, Element, nb::ndim<2>>;
 using Indices = std::vector<int32_t>;
 
-// Best first.
+// The instruction sets that this processor supports, best first.
 std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable;
 #ifdef DRAFTWOOD_X86

@@ -1,4 +1,4 @@
-"""Triton decides between compiling and interpreting when it is imported, so each runs in a process of its own."""
+"""Triton decides between compiling and interpreting when it is imported, so each check runs in a process of its own."""
 
 import sys
 from types import SimpleNamespace
@@ -21,7 +21,7 @@ _SHARED_MEMORY = 99 * 1024  # the least that any card from sm_80 on allows a pro
 
 
 def rowwise(ops, device, dtype):
-    """On slices of wider rows, as a fused product gives them."""
+    """On slices of wider rows, as a fused matmul gives them."""
     numbers = torch.randn(3, 2500, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     x, y = numbers[:, 7:1107], numbers[:, 1200:2300]
     return ops.norm(x, y[0], 1e-6), ops.norm(x, y[0, :100], 0.1), ops.elementwise("swiglu", x, y)
@@ -30,18 +30,18 @@ def rowwise(ops, device, dtype):
 def compare(device):
     """Odd sizes, a window, a group too large for one program, several blocks of keys, no RoPE."""
     cases = [(KVSpec(2, 10), 6, 6, 0, True), (KVSpec(1, 16), 1, 70, 7, True), (KVSpec(1, 8), 10, 3, 0, False)]
-    for cache, heads, context, window, rope in cases:
+    for spec, heads, context, window, rope in cases:
         error = kernel_error(
-            TritonAttention, TorchBackend(torch.device(device), torch.float32), cache, heads, context, window, rope
+            TritonAttention, TorchBackend(torch.device(device), torch.float32), spec, heads, context, window, rope
         )
-        assert error < 1e-4, (cache, error)
+        assert error < 1e-4, (spec, error)
     for ours, theirs in zip(*(rowwise(ops, device, torch.float32) for ops in (TRITON, RowOps())), strict=True):
         torch.testing.assert_close(ours, theirs)
     print("matched", len(cases))
 
 
-class Launch:
-    """Compiles a kernel for the very arguments that it would be launched with."""
+class CompileOnly:
+    """Compiles a kernel for the exact arguments that it would be launched with."""
 
     def __init__(self, kernel, capability, done):
         self.kernel, self.capability, self.done = kernel, capability, done
@@ -70,7 +70,7 @@ def build():
     originals, done = {name: getattr(kernels, name) for name in ("store", "attend", "merge", "norm", "swiglu")}, set()
     for capability in (80, 90):
         for name, kernel in originals.items():
-            setattr(kernels, name, Launch(kernel, capability, done))
+            setattr(kernels, name, CompileOnly(kernel, capability, done))
         for rope in (True, False):
             kernel_error(
                 TritonAttention, TorchBackend(torch.device("cpu"), torch.bfloat16), KVSpec(8, 128), 32, 20, rope=rope

@@ -1,4 +1,4 @@
-"""A stand-in for CUDA graphs on a CPU."""
+"""A stand-in for CUDA graphs on a CPU: PyTorch's operations are recorded on a tape and replayed."""
 
 import torch
 from torch._subclasses import FakeTensorMode

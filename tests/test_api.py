@@ -157,7 +157,7 @@ def test_pickled_weights_load_and_pickled_code_does_not(plain, target_copy):
         LLM(target_copy, method="plain")
 
 
-def test_weights_that_give_no_numbers_are_reported(make, target_copy):
+def test_weights_that_give_nan_are_reported(make, target_copy):
     tensors = load_file(target_copy / "model.safetensors")
     save_file(tensors | {"model.norm.weight": tensors["model.norm.weight"] * torch.nan}, target_copy / "nan")
     (target_copy / "nan").replace(target_copy / "model.safetensors")
@@ -252,7 +252,7 @@ def test_a_short_call_does_not_wait_for_another_threads_long_one(make):
 
 
 @pytest.mark.parametrize("backend", ["auto", "pytorch", "static"])
-def test_a_guess_that_gives_no_numbers_spoils_nothing(make, tmp_path, backend, monkeypatch):
+def test_a_draft_token_that_gives_nan_spoils_nothing(make, tmp_path, backend, monkeypatch):
     monkeypatch.setenv("DRAFTWOOD_BACKEND", backend)
     model = tiny.write_model(tmp_path, tie_word_embeddings=False)
     tensors = load_file(model / "model.safetensors")

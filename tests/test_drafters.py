@@ -34,7 +34,7 @@ def test_layouts_match_a_plain_reference(make, backend, target, networks, layout
 
 
 @pytest.mark.parametrize("layout", KINDS)
-def test_eight_bits_guess_much_the_same(make, networks, layout):
+def test_an_int8_drafter_drafts_much_the_same(make, networks, layout):
     exact, rough = (make(networks[layout], "ddtree:budget=8,depth=1", dtype=dtype) for dtype in ("float32", "auto"))
     pairs = [[scored_paths(llm.draft(TOKENS[:length])) for llm in (exact, rough)] for length in range(5, 25)]
     assert np.mean([len(ours.keys() & theirs.keys()) for ours, theirs in pairs]) > 6.5
@@ -64,7 +64,7 @@ class SideBranches(Method):
 
 
 @pytest.mark.parametrize("drafter", [*KINDS, "similar", "lookup"])
-def test_after_side_branches_the_state_is_a_fresh_starts(plain, make, backend, every_drafter, drafter, monkeypatch):
+def test_after_side_branches_the_state_equals_a_fresh_one(plain, make, backend, every_drafter, drafter, monkeypatch):
     prompts, params = (
         [TOKENS[:1], TOKENS[5:36], TOKENS[9:17], TOKENS[20:]],
         SamplingParams(max_tokens=30, ignore_eos=True),
@@ -83,15 +83,14 @@ def test_after_side_branches_the_state_is_a_fresh_starts(plain, make, backend, e
     ]
     assert len(compared) > 10
     for tokens, tree in compared:
-        if (
-            len(tokens) - len(next(each for each in prompts if tokens[: len(each)] == each)) < 20
-        ):  # or the end cuts it short
+        prompt = next(each for each in prompts if tokens[: len(each)] == each)
+        if len(tokens) - len(prompt) < 20:  # later, max_tokens cuts the tree short
             assert scored_paths(tree) == pytest.approx(scored_paths(fresh.draft(tokens)), abs=2e-3)
 
 
 @pytest.mark.parametrize("layout", KINDS)
 @pytest.mark.parametrize("method", ["random", "dominotree"])
-def test_a_full_drafter_cache_only_stops_the_guessing(plain, make, networks, layout, method, monkeypatch):
+def test_a_full_drafter_cache_only_stops_the_drafting(plain, make, networks, layout, method, monkeypatch):
     internals.limit_caches(monkeypatch, drafter=3)
     prompts, params = [TOKENS[:20], TOKENS[:200], TOKENS[3:30]], SamplingParams(max_tokens=50, ignore_eos=True)
     llm = make(networks[layout], RandomTrees(0) if method == "random" else method)
@@ -199,6 +198,6 @@ def test_a_speculator_names_the_size_that_it_was_made_for(make, target, tmp_path
         make(folder, model=shutil.copytree(target, tmp_path / "Qwen3-32B"))
 
 
-def test_a_drafter_is_no_target(networks):
+def test_a_draft_network_is_refused_as_a_target(networks):
     with pytest.raises(DraftwoodError, match="is a drafter"):
         LLM(networks["domino"])

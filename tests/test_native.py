@@ -1,4 +1,4 @@
-"""The native back end: the same bits however the work is cut, and no unchecked input."""
+"""The native back end: the same bits however the work is split, and no unchecked input."""
 
 import os
 import subprocess
@@ -156,7 +156,7 @@ def test_a_lookup_checks_its_ids(native, token):
     ],
     ids=str,
 )
-def test_a_bad_span_is_refused(plain, damage):
+def test_a_bad_batch_is_refused(plain, damage):
     loaded, batch = internals.loaded(plain), ForwardBatch([SequenceSlice([0], 0, [1, 2], 1, [-1])])
     assert loaded.target(batch, loaded.cache).logits.shape == (1, tiny.VOCAB_SIZE)
     with pytest.raises(ValueError, match=r"range|differ|order|ascend"):

@@ -52,7 +52,7 @@ def test_reuse_changes_neither_the_text_nor_the_drafts(make, every_drafter, draf
     assert methods[0].trees == methods[1].trees
 
 
-def test_the_drafter_too_reads_only_what_is_new(make, similar, monkeypatch):
+def test_the_drafter_too_prefills_only_what_is_new(make, similar, monkeypatch):
     llm = reusing(make(similar, "chain:depth=1"))
     llm.generate(TEXT[:300], PARAMS)
     rows, model = [], internals.loaded(llm).drafter.model
@@ -77,15 +77,15 @@ def test_a_prefix_that_the_drafters_cache_evicted_gives_the_same_drafts(make, ev
 
 
 def test_a_drafter_that_cannot_fork_gets_whole_prompts(plain, make):
-    class Tapping(LookupDrafter):
+    class NeedsFeatures(LookupDrafter):
         feature_layers = (1,)
 
-    outputs = reusing(make(Tapping())).generate([TEXT[:50]] * 2, PARAMS)
+    outputs = reusing(make(NeedsFeatures())).generate([TEXT[:50]] * 2, PARAMS)
     assert outputs == plain.generate([TEXT[:50]] * 2, PARAMS)
     assert [each.stats.reused_tokens for each in outputs] == [0, 0]
 
 
-def test_choices_of_one_prompt_read_it_once(make):
+def test_choices_of_one_prompt_prefill_it_once(make):
     outputs = reusing(make("lookup")).generate([TEXT] * 4, PARAMS)
     assert all(each.stats.reused_tokens > len(TEXT) - 33 for each in outputs[1:])
 
@@ -108,7 +108,7 @@ def test_tight_caches_wait_preempt_and_leak_nothing(plain, make, every_drafter, 
 
 
 @pytest.mark.parametrize("drafter", ["domino", "eagle3"])
-def test_a_preempted_request_resumes_from_its_twin(plain, make, every_drafter, drafter, monkeypatch):
+def test_a_preempted_request_resumes_from_an_identical_request(plain, make, every_drafter, drafter, monkeypatch):
     internals.limit_caches(monkeypatch, target=5)
     llm, params = reusing(make(every_drafter[drafter])), SamplingParams(max_tokens=130, ignore_eos=True)
     assert llm.generate([[1, 2]] * 2, params) == plain.generate([[1, 2]] * 2, params)
@@ -116,11 +116,10 @@ def test_a_preempted_request_resumes_from_its_twin(plain, make, every_drafter, d
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_drafter_that_is_catching_up_is_not_judged(make, target, monkeypatch):
+def test_a_drafter_that_is_catching_up_draws_no_warning(make, target, monkeypatch):
     llm = make(target, "auto", dtype="float32")
-    monkeypatch.setattr(
-        internals.loaded(llm).target.backend, "prefill_rows", 16
-    )  # so that catching up takes many rounds
+    backend = internals.loaded(llm).target.backend
+    monkeypatch.setattr(backend, "prefill_rows", 16)  # so that catching up takes many rounds
     outputs = llm.generate([TEXT[:220], TEXT[-220:]], SamplingParams(max_tokens=200, ignore_eos=True))
     assert all(output.stats.accepted > 130 for output in outputs)
 

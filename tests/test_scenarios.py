@@ -155,7 +155,7 @@ def test_a_ragged_batch(plain, make):
     assert [output.stats.tokens_per_round for output in outputs] == [1, 3, 6]
 
 
-def test_closing_a_stream_frees_its_place(make, similar):
+def test_closing_a_stream_frees_its_pages(make, similar):
     llm = make(similar)
     stream = llm.stream(PROMPT, replace(LONG, max_tokens=400))
     for _ in range(3):
@@ -194,7 +194,7 @@ def test_a_drafter_catches_up_after_a_pause(make, target, monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["chain", "auto"])
-def test_a_hopeless_drafter_is_reported(make, tmp_path, method):
+def test_a_mismatched_drafter_is_reported(make, tmp_path, method):
     with pytest.warns(DraftwoodWarning, match="almost never right"):
         make(tiny.write_model(tmp_path, seed=1), method).generate(PROMPT, replace(LONG, max_tokens=120))
 

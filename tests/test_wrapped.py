@@ -39,16 +39,16 @@ TREES = {
     "deepseek_v3": EXPERTS
     | {"num_key_value_heads": 6, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
     | {"kv_lora_rank": 12, "q_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 6, "v_head_dim": 8},
-    "llama": {"hidden_act": "gelu"},  # a family of ours, but not as our decoder knows it
+    "llama": {"hidden_act": "gelu"},  # a supported family, with an activation that our decoder lacks
 }
 PLAIN = {
     "mamba": ({"state_size": 4}, "recurrent"),
     "lfm2": ({"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}, "recurrent"),
     "mamba2": ({"num_heads": 12, "head_dim": 10, "state_size": 4, "n_groups": 1, "chunk_size": 8}, "recurrent"),
-    "llama4_text": (LLAMA4, "place in the pass"),
+    "llama4_text": (LLAMA4, "index in the pass"),
     "bloom": ({}, "self-check"),
     "mpt": ({"max_seq_len": 512}, "self-check"),
-    # Its window is its own affair, and is longer than the self-check's text.
+    # It applies its window itself, and the window is longer than the self-check's text.
     "gpt_neo": ({"attention_types": [[["local", "global"], 1]], "window_size": 40}, "self-check"),
 }
 
@@ -84,7 +84,7 @@ def test_trees_give_the_greedy_text_of_transformers(family, tmp_path):
 
 
 @pytest.mark.parametrize("family", PLAIN)
-def test_a_model_that_cannot_check_trees_says_why_and_decodes_plainly(family, tmp_path):
+def test_a_model_that_cannot_verify_trees_says_why_and_decodes_plainly(family, tmp_path):
     settings, reason = PLAIN[family]
     model = write(tmp_path, family, settings)
     with pytest.warns(DraftwoodWarning, match=f"decodes plainly.*{reason}") as caught:

@@ -8,8 +8,8 @@
 namespace draftwood {
 namespace {
 
-// A chunk is kPanel scales, laid out like one input of `Bf16`, then [input / 4][kPanel][4] bytes, each a weight plus
-// 128.
+// A chunk is kPanel scales, laid out like one input of `Bf16`, then [input / 4][kPanel][4] bytes.
+// Each byte is a weight plus 128.
 constexpr size_t kScaleBytes = 2 * kPanel, kInt8ChunkBytes = kScaleBytes + kGroup * kPanel;
 constexpr size_t kInt8PrefetchBytes = 8192;  // short, since a drafter's matrices are small
 constexpr int kInt8TileRows = 21;
@@ -134,7 +134,7 @@ void quantize_chunk(const float* x, QuantizedChunk& out) {
   out.offset = -128 * int(sum_lanes(total));
 }
 
-// Each input meets two vectors of weights, and each of those several rows, which keeps the multipliers fed.
+// Each input is reused for two vectors of weights, and each of those for several rows, so loads do not limit speed.
 template <int Rows>
 INLINE void quantized_tile(const char* weights, const QuantizedChunk* x, float* sums) {
   UNROLL for (int first = 0; first < 16; first += kLanes) {  // with the columns 16 further on

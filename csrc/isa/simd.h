@@ -82,7 +82,7 @@ INLINE Floats load_f16(const void* from) {
 #endif
 }
 
-// Halving nodes: a chain through every lane would cost four times the latency.
+// A tree reduction: combining the lanes one after another would have four times the latency.
 template <class Combine>
 INLINE float fold(Floats vector, Combine combine) {
   float lanes[kLanes];

@@ -116,7 +116,7 @@ INLINE void multiply_rows(int rows, const Tile& tile) {
   }
 }
 
-// Rows dealt into as few tiles as possible, evenly: a leftover tile of one row would run at half speed.
+// Rows split evenly into as few tiles as possible: a leftover tile of one row would run at half speed.
 struct Tiling {
   int count, small, larger;  // the first `larger` tiles hold one row more than `small`
   Tiling(int rows, int most) : count((rows + most - 1) / most), small(rows / count), larger(rows % count) {}

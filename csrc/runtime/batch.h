@@ -21,7 +21,7 @@ struct Batch {
     return pages[page_offsets[sequence] + kv_indices[row] / kPageSize] * kPageSize + kv_indices[row] % kPageSize;
   }
 
-  // After this, no index in the batch can prefix_length outside a buffer.
+  // After this, no index in the batch can reach outside a buffer.
   void check(int cache_pages) const {
     const size_t count = tokens.size();
     require(positions.size() == count && kv_indices.size() == count && prefix_lengths.size() == count,

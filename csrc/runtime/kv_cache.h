@@ -15,8 +15,7 @@ class KVCache {
         head_dim(head_dim),
         pages(pages),
         half_(size_t(padded(head_dim)) * kPageSize),
-        // One spare head: with a power-of-two stride, all of a head's pages would share a few sets of the processor's
-        // cache.
+        // One spare head: with a power-of-two stride, all of a head's pages would share a few CPU cache sets.
         page_stride_((size_t(layers) * heads + 1) * 2 * half_) {
     require(layers > 0 && heads > 0 && head_dim > 0 && head_dim % 2 == 0 && pages > 0, "bad cache shape");
     require(pages < (1 << 26) && page_stride_ < (size_t(1) << 32), "the cache is too large");

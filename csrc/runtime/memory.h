@@ -18,7 +18,7 @@ inline std::shared_ptr<char> map_memory(size_t bytes) {
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
-  madvise(start, bytes, MADV_HUGEPAGE);  // streaming through small pages is bound by address translation
+  madvise(start, bytes, MADV_HUGEPAGE);  // streaming through small pages is bound by TLB misses
 #endif
   return {static_cast<char*>(start), [bytes](char* mapped) { munmap(mapped, bytes); }};
 }

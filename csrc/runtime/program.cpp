@@ -43,7 +43,7 @@ std::vector<int> Program::linear(int x, std::vector<std::shared_ptr<Matrix>> mat
     require(matrix && matrix->inputs == in.width, "the matrix does not fit its input");
   std::vector<int> results;
   for (size_t i = 0; i < matrices.size(); i++) {
-    // Neighbours that take their input in the same form share a node, and so pack it once.
+    // Adjacent matrices that pack their input in the same way share a node, so that it is packed once.
     if (i == 0 || matrices[i]->format.pack_input != matrices[i - 1]->format.pack_input) {
       nodes.push_back({Operation::linear, {x}, {}});
     }

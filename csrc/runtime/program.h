@@ -27,7 +27,7 @@ enum class Operation { embed, norm, linear, center, elementwise, rope, concat, s
 struct Node {
   Operation operation;
   std::vector<int> inputs, outputs;
-  // Each of the rest serves the operations that are named beside it.
+  // Each remaining field is used only by the operations named beside it.
   std::vector<std::shared_ptr<Matrix>> matrices = {};  // embed, linear
   std::vector<float> weight = {};                      // norm
   float eps = 0;                                       // norm
@@ -62,7 +62,7 @@ class Program {
   int select(int x);
   void store(int keys, int values, int layer);
   int attend(int queries, int layer, float scale, int window);
-  // Ends the recording, and gives values whose lives do not overlap the same buffer.
+  // Ends the recording, and gives values whose lifetimes do not overlap the same buffer.
   void finish(std::vector<int> results);
 
   const Kernels& kernels;

@@ -8,7 +8,7 @@
 namespace draftwood {
 namespace {
 
-// Long enough to bridge the Python between two passes of a round.
+// Long enough to cover the Python code between two passes of a round.
 constexpr std::chrono::microseconds kSpinTime{1000};
 
 // Returns whether `ready` came true within a few microseconds.

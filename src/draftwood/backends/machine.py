@@ -22,7 +22,7 @@ def _words(path: Path) -> list[str]:
 
 
 def _control_groups(controller: str) -> list[Path]:
-    """This process's groups and their ancestors, in both of Linux's layouts. Any of them may set a limit."""
+    """This process's groups and their ancestors, in cgroups v1 and v2. Any of them may set a limit."""
     folders = []
     for line in _words(_MEMBERSHIP):
         controllers, _, group = line.partition(":")[2].partition(":")
@@ -59,7 +59,9 @@ def free_memory() -> int:
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdecimal():
             words = _words(group / "memory.stat")
-            usage = dict(zip(words[::2], words[1::2], strict=False))  # cached files give way, so they do not count
+            usage = dict(
+                zip(words[::2], words[1::2], strict=False)
+            )  # the page cache can be reclaimed, so it is ignored
             free = min(free, int(limit[0]) - int(usage.get("anon") or usage.get("total_rss") or 0))
     return free
 

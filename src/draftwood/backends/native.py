@@ -22,7 +22,7 @@ _native: Any = importlib.import_module("draftwood.backends._native")
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor can run, best first."""
+    """The instruction sets that this processor can run, best first."""
     return list(_native.instruction_sets())
 
 
@@ -89,8 +89,8 @@ class NativeBackend(Backend):
         runtime = self._runtime
 
         def run(*inputs: Activations, batch: ForwardBatch | None = None, cache: Any = None) -> list[Activations]:
-            place = () if batch is None else (_native.Batch(**vars(batch.flat())), cache.storage)
-            return list(runtime.run(recording, inputs, *place))
+            batch_and_cache = () if batch is None else (_native.Batch(**vars(batch.flat())), cache.storage)
+            return list(runtime.run(recording, inputs, *batch_and_cache))
 
         return run
 

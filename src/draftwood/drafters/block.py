@@ -95,7 +95,7 @@ class _BlockRound(DraftRound):
         self._drafter, self._backend, self._requests, self._query = drafter, drafter.backend, requests, query
         self._correction = drafter.correction if query.corrected else None
         self._vocab_size = drafter.config.backbone.vocab_size
-        self._base: Children | None = None  # uncorrected, with depths in the place of nodes
+        self._base: Children | None = None  # uncorrected; its node axis is the depth
         # The correction's states at the level asked about last, and each node's row among them.
         self._states: Activations = None
         self._state_rows = np.zeros(0, np.int64)
@@ -119,14 +119,14 @@ class _BlockRound(DraftRound):
         return self._children(self._base, level.depth, level.tokens, level.parents, level.live)
 
     def _children(self, base: Children, depth: int, tokens: Ints, parents: Ints, live: Bools) -> Children:
-        """Of the nodes at `depth`, whose tokens and parents are [requests, nodes]."""
+        """The children of the nodes at `depth`, whose tokens and parents are [requests, nodes]."""
         query, here = self._query, slice(depth, depth + 1)
         hidden = None if base.hidden is None else base.hidden[:, here]
         if self._correction:
-            owners = np.nonzero(live)[0]
-            rows = self._first_rows[owners] + depth
+            request_indices = np.nonzero(live)[0]
+            rows = self._first_rows[request_indices] + depth
             if depth:
-                states = self._states[self._state_rows[owners, parents[live]]]
+                states = self._states[self._state_rows[request_indices, parents[live]]]
             else:
                 states = self._backend.from_host(np.zeros((len(rows), self._correction.input_widths[2]), np.float32))
             embedded = self._backend.lookup(self._correction.embedding, tokens[live])

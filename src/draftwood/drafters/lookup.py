@@ -11,7 +11,7 @@ from draftwood.core.drafting import Children, Drafter, DraftRequest, Level, Quer
 from draftwood.core.tree import Tree
 
 LOOKUP = "lookup"
-_SHARES = {3: 0.25, 2: 0.25, 1: 0.15}  # by tokens of context: the weight of a recycled prediction
+_WEIGHTS = {3: 0.25, 2: 0.25, 1: 0.15}  # a recycled prediction's weight, by its context's length
 _MOST_CONTEXTS = 2**16
 
 
@@ -21,7 +21,7 @@ class LookupDrafter(Drafter):
     target_top_k = 6
 
     def __init__(self) -> None:
-        # A few tokens -> what the target last expected after them, in any request. Oldest first.
+        # An n-gram -> the target's latest predictions after it, from any request. Oldest first.
         self._recycled: OrderedDict[tuple[int, ...], list[tuple[int, float]]] = OrderedDict()
 
     def for_new_engine(self) -> Drafter:
@@ -29,16 +29,16 @@ class LookupDrafter(Drafter):
 
     def observe_target(self, text: Sequence[int], tree: Tree, top_tokens: Ints, top_logprobs: Floats) -> None:
         """Token recycling: keep what the target predicted at every node, accepted or not."""
-        contexts = [tuple(text[-len(_SHARES) :])]
+        contexts = [tuple(text[-len(_WEIGHTS) :])]
         for token, parent in zip(tree.tokens[1:].tolist(), tree.parents[1:].tolist(), strict=True):
-            contexts.append((*contexts[parent], token)[-len(_SHARES) :])
+            contexts.append((*contexts[parent], token)[-len(_WEIGHTS) :])
         probabilities = np.fmax(np.exp(top_logprobs), 0)  # one request's NaN must not reach the others
-        # The likeliest nodes come last, and so win.
+        # In reverse, so that the likeliest nodes are written last and overwrite the others.
         for context, *predictions in reversed(
             list(zip(contexts, top_tokens.tolist(), probabilities.tolist(), strict=True))
         ):
             expected = list(zip(*predictions, strict=True))
-            for length in _SHARES:
+            for length in _WEIGHTS:
                 self._recycled[context[-length:]] = expected
                 self._recycled.move_to_end(context[-length:])
         while len(self._recycled) > _MOST_CONTEXTS:
@@ -57,12 +57,12 @@ class LookupDrafter(Drafter):
         return children
 
     def _fill(self, children: Children, node: tuple[int, int], request: DraftRequest, path: list[int]) -> None:
-        chances = request.ngrams.followers(request.tokens, path)
-        context, left = (*request.tokens[-len(_SHARES) :], *path), 1 - sum(chances.values())
-        for length, share in _SHARES.items():
+        probs = request.ngrams.followers(request.tokens, path)
+        context, remaining = (*request.tokens[-len(_WEIGHTS) :], *path), 1 - sum(probs.values())
+        for length, weight in _WEIGHTS.items():
             for token, probability in self._recycled.get(context[-length:], ()):
-                chances[token] = chances.get(token, 0.0) + left * share * probability
-            left *= 1 - share * (context[-length:] in self._recycled)
-        best = sorted(filter(chances.get, chances), key=chances.__getitem__, reverse=True)[: children.tokens.shape[2]]
+                probs[token] = probs.get(token, 0.0) + remaining * weight * probability
+            remaining *= 1 - weight * (context[-length:] in self._recycled)
+        best = sorted(filter(probs.get, probs), key=probs.__getitem__, reverse=True)[: children.tokens.shape[2]]
         children.tokens[node][: len(best)] = best
-        children.logprobs[node][: len(best)] = [math.log(chances[token]) for token in best]
+        children.logprobs[node][: len(best)] = [math.log(probs[token]) for token in best]

@@ -1,7 +1,7 @@
-"""Measuring a cost table, on the code that serves.
+"""Measuring a cost table by timing the same code that serves requests.
 
-A shared machine drifts, so all points are timed in turn, sweep after sweep, and each keeps its best time.
-The best time errs on the low side, which live timings correct quickly: sizes that look cheap do get tried.
+A shared machine's speed drifts, so all points are timed in turn, in several sweeps, and each keeps its best time.
+That underestimates costs, which is the safe error: sizes that look cheap get used, so live timings soon correct them.
 """
 
 import time
@@ -31,11 +31,11 @@ _SHORT, _LONG = PAGE_SIZE, 24 * PAGE_SIZE  # contexts
 _BATCH = 8
 _NEW_TOKENS = 3  # what a drafter typically has to catch up on
 _QUERY = Query(top_k=8)
-_TIMED_LEVELS, _LEAST_SHARE = 5, 0.1  # for a drafter that grows its trees on a device
+_TIMED_LEVELS, _MIN_SHARE = 5, 0.1  # for a drafter that grows its trees on a device
 _MAX_SWEEPS = 9
 _SECONDS = 14.0
 
-Progress = Callable[[float], None]  # takes the share done
+Progress = Callable[[float], None]  # takes the fraction done
 
 
 class _Timings:
@@ -83,7 +83,7 @@ class _TargetBench:
         cache.copy([slot % _SHORT for slot in slots], slots)
 
     def time(self, rows: int, batch: int, context: int) -> float:
-        """Of verifying binary trees, up to the sampler's output."""
+        """Seconds to verify a batch of binary trees, sampling included."""
         runner, nodes = self._runner, np.arange(rows // batch)
         tokens, depths, scores = (
             7 * nodes % runner.model.config.vocab_size,
@@ -147,8 +147,8 @@ class _DrafterBench:
         requests, shape = self._batches[batch, context], (batch, rows // batch)
         if (levels := min(_TIMED_LEVELS, self._drafter.block_depth or _TIMED_LEVELS)) > 1:
             shallow, deep = (self._time_beam(requests, shape[1], count) for count in (1, levels))
-            if shallow and deep:  # the least of many noisy differences is too low, so it gets a floor
-                return max(deep - shallow, _LEAST_SHARE * deep) / (levels - 1)
+            if shallow and deep:  # the minimum of many noisy differences is too low, so it gets a floor
+                return max(deep - shallow, _MIN_SHARE * deep) / (levels - 1)
         live = np.broadcast_to(self._drafter.begin(requests, _QUERY).logprobs[:, :, 0] > -np.inf, shape)
         level = Level(self._tokens(rows).reshape(*shape, 1), np.zeros(shape, np.int64), live)
         started = time.perf_counter()
@@ -202,7 +202,7 @@ def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, p
 
 
 def _staircase(curve: Curve, backend: Backend) -> Curve:
-    """Each row count costs what its bucket does. A last point keeps the slope, for the sizes beyond."""
+    """Each row count costs as much as its padded bucket. One extra point keeps the slope for extrapolation."""
     rows = sorted({*curve.rows, *(count + 1 for count in curve.rows[:-1]), 2 * curve.rows[-1]})
     padded = [backend.padded_rows(count) for count in rows]
     return replace(curve, rows=rows, seconds=[curve(padded, 1, context).tolist() for context in curve.contexts])

@@ -1,7 +1,7 @@
 """Running a method against text that is already known, with no target passes.
 
-A tree is accepted exactly as far as it follows plain decoding's tokens, so big trees need not be verified to
-be counted. The drafter really runs, on the target's real features.
+A tree is accepted exactly as far as it follows plain decoding's tokens, so acceptance can be counted without
+verifying it. The drafter really runs, on the target's real features.
 """
 
 from collections.abc import Sequence

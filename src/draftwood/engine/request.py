@@ -53,7 +53,7 @@ class Request:
         self.logprobs: list[dict[int, float]] = []
         self.finish_reason: str | None = None
         self.error: Exception | None = None  # if the reason is "error"
-        self.failed_in_engine = False  # a step raised that error, rather than this request's own sampling
+        self.failed_in_engine = False  # the error came from an engine step, not this request's sampling
         self.stats = Stats(prompt_tokens=len(prompt))
         self.max_length = min(context, len(prompt) + (params.max_tokens or context))
         self.sampler = Sampler(params, prompt, end_tokens, choice, constraint)
@@ -98,7 +98,7 @@ class Request:
         return DraftRequest(self.tokens, self.draft_state, self.max_depth, self.sampler.resolved, self._ngrams)
 
     def fail(self, error: Exception, in_engine: bool = False) -> None:
-        """This request alone ends, and the batch goes on."""
+        """End this request with an error. The rest of the batch continues."""
         self.finish_reason, self.error, self.failed_in_engine = "error", error, in_engine
 
     def emit(self, sampled: SamplerOutput, first_row: int, node: int = 0) -> int | None:

@@ -75,7 +75,7 @@ class Decoder(LanguageModel):
         return self.backend.cache(self.config.cache_specs, pages)
 
     def draft_head(self, quantized: WeightFormat | None) -> Matrix:
-        """The head is most of such a drafter's work, so it is worth a quantized copy."""
+        """The LM head is most of a draft network's work, so a quantized copy is worth its memory."""
         if quantized not in self.backend.quantized_formats or self.format in self.backend.quantized_formats:
             return self.head
         return BackendLoader(self.weights, self.backend, quantized).matrix(self._head_name)

@@ -1,4 +1,4 @@
-"""What the engine and the drafters ask of a language model, whoever runs it."""
+"""The interface of a language model, whether our own decoder or transformers runs it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

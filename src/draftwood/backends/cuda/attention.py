@@ -9,17 +9,17 @@ from torch.nn import functional
 
 from draftwood.backends.base import RopeSpec
 from draftwood.backends.cuda.cache import CudaCache
-from draftwood.backends.cuda.layout import Layout
+from draftwood.backends.cuda.layout import AttentionMetadata
 from draftwood.backends.torch.ops import Rotations
 from draftwood.core.batch import PAGE_SIZE
 
 
 class Attention(Protocol):
-    """Made once for each pass. Its three operations are those of `Ops`."""
+    """An attention implementation, created for each forward pass. Its methods are those of `Ops`."""
 
-    least_pages: int  # to pad a page table to; more of them mean fewer graphs
+    min_pages: int  # page tables are padded to at least this length; a larger one means fewer graphs
 
-    def __init__(self, layout: Layout, cache: CudaCache) -> None: ...
+    def __init__(self, metadata: AttentionMetadata, cache: CudaCache) -> None: ...
 
     def rope(self, x: Tensor, spec: RopeSpec) -> Any: ...
 
@@ -29,18 +29,18 @@ class Attention(Protocol):
 
 
 class SdpaAttention:
-    """Every sequence is padded to the longest in rows and to the page table in length."""
+    """Each sequence's queries are padded to the longest sequence's, and its keys to the page table's length."""
 
-    least_pages = 8
+    min_pages = 8
 
-    def __init__(self, layout: Layout, cache: CudaCache) -> None:
-        self._layout, self._cache, self._rotations = layout, cache, Rotations(layout.positions)
-        rows, device = layout.rows, layout.slots.device
-        count, tree = layout.ranks.shape
-        self._grid = (rows.offsets[:-1, None] + torch.arange(layout.longest, device=device)).clamp(max=count - 1)
-        self._places = (torch.arange(count, device=device) - rows.offsets[layout.sequences]).clamp(
-            0, layout.longest - 1
-        )
+    def __init__(self, metadata: AttentionMetadata, cache: CudaCache) -> None:
+        self._metadata, self._cache, self._rotations = metadata, cache, Rotations(metadata.positions)
+        rows, device = metadata.rows, metadata.slots.device
+        count, tree = metadata.ranks.shape
+        query_rows = rows.offsets[:-1, None] + torch.arange(metadata.longest, device=device)
+        self._query_rows = query_rows.clamp(max=count - 1)
+        row_in_sequence = torch.arange(count, device=device) - rows.offsets[metadata.sequences]
+        self._row_in_sequence = row_in_sequence.clamp(0, metadata.longest - 1)
         kv_indices = torch.arange(rows.pages.shape[1] * PAGE_SIZE, device=device)
         written = kv_indices < (rows.starts + rows.offsets.diff())[:, None]
         # Unwritten memory can hold a NaN, which a mask would not hide.
@@ -49,31 +49,30 @@ class SdpaAttention:
         )
 
         nodes = (kv_indices - rows.committed[:, None])[:, None]  # [sequences, 1, kv_indices]
-        places = nodes.clamp(0, tree - 1).expand(-1, layout.longest, -1)
-        self._ranks = layout.ranks[self._grid].gather(2, places) * ((nodes >= 0) & (nodes < tree))
-        self._kv_indices, self._visible = (
-            kv_indices.int(),
-            (kv_indices < layout.prefix_lengths[self._grid, None]) | (self._ranks > 0),
-        )
+        node_indices = nodes.clamp(0, tree - 1).expand(-1, metadata.longest, -1)
+        self._ranks = metadata.ranks[self._query_rows].gather(2, node_indices) * ((nodes >= 0) & (nodes < tree))
+        self._kv_indices = kv_indices.int()
+        self._visible = (kv_indices < metadata.prefix_lengths[self._query_rows, None]) | (self._ranks > 0)
 
     @cached_property
     def _distances(self) -> Tensor:
-        layout, ranks = self._layout, self._ranks
-        positions = torch.where(ranks > 0, layout.rows.committed.int()[:, None, None] + ranks - 1, self._kv_indices)
-        return layout.positions.int()[self._grid, None] - positions
+        metadata, ranks = self._metadata, self._ranks
+        positions = torch.where(ranks > 0, metadata.rows.committed.int()[:, None, None] + ranks - 1, self._kv_indices)
+        return metadata.positions.int()[self._query_rows, None] - positions
 
     def rope(self, x: Tensor, spec: RopeSpec) -> Tensor:
         return self._rotations(x, spec)
 
     def store(self, keys: Tensor, values: Tensor, layer: int) -> None:
         table = self._cache.layers[layer]
-        table.index_copy_(0, self._layout.slots, torch.stack([keys, values], 1).unflatten(2, table.shape[2:]))
+        table.index_copy_(0, self._metadata.slots, torch.stack([keys, values], 1).unflatten(2, table.shape[2:]))
 
     def attend(self, queries: Tensor, layer: int, scale: float, window: int = 0) -> Tensor:
         keys, values = self._cache.layers[layer][self._slots].permute(2, 0, 3, 1, 4)
-        # The heads that share a key go in as more rows, since SDPA's fast kernels take a mask or groups but not both.
-        grouped = queries[self._grid].unflatten(2, (keys.shape[1], -1, keys.shape[3])).permute(0, 2, 3, 1, 4)
+        # Query heads that share a KV head become extra rows: SDPA's fast kernels take a mask or GQA, but not both.
+        grouped = queries[self._query_rows].unflatten(2, (keys.shape[1], -1, keys.shape[3])).permute(0, 2, 3, 1, 4)
         visible = self._visible & (self._distances < window) if window else self._visible
         mask = visible.repeat(1, grouped.shape[2], 1)[:, None]
-        mixed = functional.scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, mask, scale=scale)
-        return torch.unflatten(mixed, 2, grouped.shape[2:4])[self._layout.sequences, :, :, self._places].flatten(1)
+        output = functional.scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, mask, scale=scale)
+        output = torch.unflatten(output, 2, grouped.shape[2:4])
+        return output[self._metadata.sequences, :, :, self._row_in_sequence].flatten(1)

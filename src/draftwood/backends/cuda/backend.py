@@ -1,4 +1,4 @@
-"""The back end itself. On a CPU it runs the same code without graphs, which is how it is tested."""
+"""The CUDA-graph back end. On a CPU it runs the same code without graphs, which is how it is tested."""
 
 import weakref
 from collections.abc import Iterable, Sequence
@@ -15,8 +15,8 @@ from draftwood.backends.cuda.attention import Attention, SdpaAttention
 from draftwood.backends.cuda.cache import CudaCache
 from draftwood.backends.cuda.graphs import GraphCache, Padded
 from draftwood.backends.cuda.kernel_check import kernel_error
-from draftwood.backends.cuda.layout import Layout, Rows, Sizes
-from draftwood.backends.cuda.ops import CudaOps, FusedOps, Part
+from draftwood.backends.cuda.layout import AttentionMetadata, BatchTensors, PaddedSizes
+from draftwood.backends.cuda.ops import CudaOps, FusedOps, LinearSlice
 from draftwood.backends.cuda.verify import verify
 from draftwood.backends.torch.backend import TorchBackend, to_torch
 from draftwood.backends.torch.ops import Linear
@@ -29,7 +29,7 @@ from draftwood.core.errors import brief, warn
 from draftwood.core.sampler_output import SamplerOutput, SamplingMetadata
 from draftwood.weights.formats import StoredTensor, WeightFormat
 
-_LARGEST_GRID = 1024  # sequences times the longest one's rows, below which SDPA's padding does no harm
+_MAX_PADDED_QUERIES = 1024  # up to this many padded queries (sequences * longest), SDPA's padding is harmless
 _REVISION = 3  # raise it when a change makes stored cost tables wrong
 
 
@@ -55,9 +55,9 @@ class CudaGraphBackend(TorchBackend):
             if not difference < 0.05:
                 raise ValueError(f"it differs from SDPA by {difference:.3f}")
         except Exception as error:  # it needs Triton, a C compiler and a recent GPU
-            self._give_up_triton(error)
+            self._fall_back_to_sdpa(error)
 
-    def _give_up_triton(self, error: Exception) -> None:
+    def _fall_back_to_sdpa(self, error: Exception) -> None:
         self.attention, self._ops = SdpaAttention, CudaOps
         warn(
             f"The Triton kernel cannot run ({brief(error)}), so attention uses SDPA, which is slower. "
@@ -73,26 +73,28 @@ class CudaGraphBackend(TorchBackend):
 
     def matrices(self, parts: Iterable[WeightAndBias], quantized: WeightFormat | None) -> list[Matrix]:
         weights, biases = zip(*parts, strict=True)
-        whole = Linear(self._joined(weights), None if biases[0] is None else self._joined(biases))
+        fused = Linear(self._concatenate(weights), None if biases[0] is None else self._concatenate(biases))
         edges = list(accumulate((weight.shape[0] for weight in weights), initial=0))
         return [
-            Part(whole.weight[rows], None if whole.bias is None else whole.bias[rows], whole=whole, first=rows.start)
+            LinearSlice(
+                fused.weight[rows], None if fused.bias is None else fused.bias[rows], fused=fused, offset=rows.start
+            )
             for rows in map(slice, edges, edges[1:])
         ]
 
-    def _joined(self, tensors: Iterable[StoredTensor]) -> Tensor:
+    def _concatenate(self, tensors: Iterable[StoredTensor]) -> Tensor:
         return torch.cat([to_torch(each) for each in tensors]).to(self.device, self.dtype)
 
     def padded_rows(self, rows: int) -> int:
         return row_bucket(rows)
 
     def for_host_work(self) -> Backend:
-        return host_backend("float32")  # each trip to the device would cost a wait
+        return host_backend("float32")  # using the device would force a synchronisation for each call
 
     def sample(
         self, logits: Activations, requests: Sequence[SamplingMetadata], cache: Any, top_k: int
     ) -> SamplerOutput:
-        """On the device, unless a request has a setting that only the host's sampler applies."""
+        """Sample on the device, unless a request has a setting that only the host's sampler applies."""
         if requests and all(each.sampler.has_only_resolved_params for each in requests):
             return verify(self, cache, logits, requests, top_k)
         return self.sample_on_host(logits, top_k)
@@ -102,16 +104,16 @@ class CudaGraphBackend(TorchBackend):
         weakref.finalize(cache, self.graphs.forget, cache.key)
         return cache
 
-    def ops(self, rows: Rows, longest: int, cache: CudaCache) -> CudaOps:
-        return self._ops(rows, self.attention(Layout.of(rows, longest, cache.spare_slot), cache))
+    def ops(self, rows: BatchTensors, longest: int, cache: CudaCache) -> CudaOps:
+        return self._ops(rows, self.attention(AttentionMetadata.of(rows, longest, cache.spare_slot), cache))
 
     def upload(self, numbers: Ints) -> Padded:
-        """From pinned memory, the copy does not wait for the work that is queued before it."""
+        """Prepare an input for `GraphCache.run`. Pinned memory lets it be copied to the device asynchronously."""
         tensor = torch.from_numpy(numbers)
         return tensor.pin_memory() if self.device.type == "cuda" else tensor, len(numbers)
 
     def read(self, tensor: Tensor) -> np.ndarray:
-        """Waits for the device."""
+        """Copy to the host, which synchronises with the device."""
         return np.asarray(tensor.to("cpu", copy=True).numpy())
 
     def compile(self, network: Network, input_widths: Sequence[int] = ()) -> Program:
@@ -128,8 +130,9 @@ class CudaGraphBackend(TorchBackend):
     def _run_batch(
         self, network: Network, slices: Sequence[SequenceSlice], cache: CudaCache, inputs: Sequence[Tensor]
     ) -> list[Tensor]:
-        sizes = Sizes.of(slices, self.attention.least_pages)
-        if self.attention is SdpaAttention and sizes.sequences * sizes.longest > max(4 * sizes.rows, _LARGEST_GRID):
+        sizes = PaddedSizes.of(slices, self.attention.min_pages)
+        too_ragged = sizes.sequences * sizes.longest > max(4 * sizes.rows, _MAX_PADDED_QUERIES)
+        if self.attention is SdpaAttention and too_ragged:
             return self._run_halves(network, slices, cache, inputs)
 
         def region(packed: Tensor, *rest: Tensor) -> Sequence[Tensor]:
@@ -138,10 +141,10 @@ class CudaGraphBackend(TorchBackend):
         padded = [self.upload(sizes.pack(slices)), *((each, sizes.rows) for each in inputs)]
         try:
             outputs = self.graphs.run((cache.key, network, sizes), region, padded, sizes.rows <= ROW_BUCKETS[-1])
-        except Exception as error:  # each model's sizes are compiled anew, and may be too much for this GPU
+        except Exception as error:  # kernels are compiled for each model's sizes, which may exceed this GPU's limits
             if self.attention is SdpaAttention or not type(error).__module__.startswith("triton"):
                 raise
-            self._give_up_triton(error)
+            self._fall_back_to_sdpa(error)
             return self._run_batch(network, slices, cache, inputs)
         counts = {
             sizes.num_logits: sum(each.num_logits for each in slices),

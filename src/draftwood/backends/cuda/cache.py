@@ -12,7 +12,7 @@ from draftwood.core.batch import PAGE_SIZE
 class CudaCache(KVCache):
     def __init__(self, specs: Sequence[KVSpec], pages: int, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(pages)
-        self.spec, self.key = common_spec(specs), object()  # the key names the graphs that point into this cache
+        self.spec, self.key = common_spec(specs), object()  # the key identifies the graphs that use this cache
         # Padding rows write to the spare slot, and read the blank one, which holds zeros.
         self.spare_slot, self.blank_slot = pages * PAGE_SIZE, pages * PAGE_SIZE + 1
         # [layers, slots, keys or values, heads, head_dim]

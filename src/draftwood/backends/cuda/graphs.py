@@ -1,7 +1,7 @@
-"""The one cache of graphs, for the target, the drafter and all that lies between them.
+"""The cache of CUDA graphs, shared by the target, the drafter, tree building and sampling.
 
-A *region* is a function of tensors that never reads one on the host. It runs as it is when first seen, which warms
-it up, and is captured when seen again, so shapes that come only once cost nothing.
+A *region* is a function that can be captured: it takes tensors and never reads one on the host. Its first call runs
+eagerly, as a warm-up, and its second is captured. Shapes that occur only once therefore cost no capture.
 """
 
 import gc
@@ -20,15 +20,15 @@ from draftwood.backends.torch.backend import made_current
 from draftwood.core.errors import brief, warn
 
 Region = Callable[..., Sequence[Tensor]]
-Recorder = Callable[[Callable[[], None]], Callable[[], None]]  # takes work, which it must not do, and gives its replay
+Recorder = Callable[[Callable[[], None]], Callable[[], None]]  # captures work without running it; returns the replay
 Padded = tuple[Tensor, int]  # an input, and the rows to which it is padded with zeros
 
-_MOST_GRAPHS = 512
+_MAX_GRAPHS = 512
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """It could destroy another model's graphs, which is not allowed during a capture."""
+def _gc_disabled() -> Iterator[None]:
+    """Garbage collection could destroy another model's graphs, which is not allowed during a capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -49,15 +49,15 @@ class CudaRecorder:
         # Not `torch.cuda.graph`, which empties the allocator's cache each time and so takes far longer than a round.
         stream = self._stream = self._stream or torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream), _no_collection():
-            # Graphs run one at a time and leave their results outside, so all can share their scratch memory.
+        with torch.cuda.stream(stream), _gc_disabled():
+            # Graphs run one at a time and copy their results to other buffers, so they can share one memory pool.
             graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             try:
                 work()
             finally:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
-        if self._first is None:  # a pool lives only as long as some graph of it does
+        if self._first is None:  # a pool lives only as long as one of its graphs does
             self._first, self._pool = graph, graph.pool()
         return graph.replay
 
@@ -66,7 +66,7 @@ class CudaRecorder:
 class _Entry:
     inputs: list[Tensor]
     outputs: list[Tensor]
-    thread: int  # that warmed it up; each has cuBLAS handles of its own, which cannot be made during a capture
+    thread: int  # the one that warmed it up: cuBLAS handles are per thread, and a capture cannot create them
     replay: Callable[[], None] | None = None
     too_large: bool = False
 
@@ -109,13 +109,13 @@ class GraphCache:
                 outputs = [self._buffer("out", i, each.shape, each.dtype).copy_(each) for i, each in enumerate(results)]
                 entry = _Entry(buffers, outputs, threading.get_ident())
             else:
-                self._repeat(entry, region)
+                self._capture_and_replay(entry, region)
         self._entries[key] = entry
-        if len(self._entries) > _MOST_GRAPHS:
+        if len(self._entries) > _MAX_GRAPHS:
             self._entries.popitem(last=False)
         return entry.outputs
 
-    def _repeat(self, entry: _Entry, region: Region) -> None:
+    def _capture_and_replay(self, entry: _Entry, region: Region) -> None:
         def work() -> None:
             for output, result in zip(entry.outputs, region(*entry.inputs), strict=True):
                 output.copy_(result)
@@ -134,7 +134,7 @@ class GraphCache:
         (entry.replay or work)()
 
     def _buffer(self, role: str, index: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Graphs share their buffers. One that is outgrown lives on for the graphs that point to it."""
+        """Graphs share input and output buffers. When a larger one replaces it, older graphs keep the old one."""
         size = math.prod(shape) * dtype.itemsize
         held = self._buffers.get((role, index))
         if held is None or len(held) < size:

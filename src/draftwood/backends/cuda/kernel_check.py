@@ -5,7 +5,7 @@ import torch
 from draftwood.backends.base import RopeSpec
 from draftwood.backends.cuda.attention import Attention, SdpaAttention
 from draftwood.backends.cuda.cache import CudaCache
-from draftwood.backends.cuda.layout import Layout, Sizes
+from draftwood.backends.cuda.layout import AttentionMetadata, PaddedSizes
 from draftwood.backends.torch.backend import TorchBackend, made_current
 from draftwood.cache.specs import KVSpec
 from draftwood.core.batch import SequenceSlice, pages_for
@@ -21,7 +21,7 @@ def kernel_error(
     window: int = 0,
     rope: bool = True,
 ) -> float:
-    """The largest difference between `kernel` and SDPA, on a prompt beside a tree, a block and a row."""
+    """The largest difference between `kernel` and SDPA, on a batch of a prefill, a tree, a block and a decode."""
     pages = pages_for(context) + 1
     parents = [-1, *(node // 3 for node in range(18))]
     tables = [list(range(index, 4 * pages, 4))[::-1] for index in range(4)]
@@ -39,9 +39,9 @@ def kernel_error(
         cache.layers[:, : cache.spare_slot] = torch.nan
         outputs = []
         for slices in (prompts, first_level, mixed):
-            sizes = Sizes.of(slices, kind.least_pages)
+            sizes = PaddedSizes.of(slices, kind.min_pages)
             rows = sizes.unpack(torch.from_numpy(sizes.pack(slices)).to(backend.device))
-            attention = kind(Layout.of(rows, sizes.longest, cache.spare_slot), cache)
+            attention = kind(AttentionMetadata.of(rows, sizes.longest, cache.spare_slot), cache)
             widths = [count * spec.head_dim for count in (heads, spec.heads, spec.heads)]
             numbers = torch.randn(sizes.rows, sum(widths), generator=random).to(backend.device, backend.dtype)
             queries, keys, values = numbers.split(widths, 1)

@@ -13,8 +13,8 @@ from draftwood.core.batch import PAGE_SIZE, SequenceSlice
 from draftwood.core.buckets import power_of_two, row_bucket
 
 
-class Rows(NamedTuple):
-    """Padding sequences have no rows, and padding rows lie past the last offset."""
+class BatchTensors(NamedTuple):
+    """A `ForwardBatch` on the device. Padding sequences have no rows, and padding rows lie past the last offset."""
 
     tokens: Tensor  # [rows]
     logits_indices: Tensor  # [rows that need logits]
@@ -26,18 +26,18 @@ class Rows(NamedTuple):
     pages: Tensor  # [sequences, pages]
 
 
-class Sizes(NamedTuple):
-    """Those of `Rows`, padded."""
+class PaddedSizes(NamedTuple):
+    """The dimensions of `BatchTensors`, rounded up to buckets."""
 
     rows: int
     num_logits: int
     sequences: int
-    longest: int  # rows of one sequence
+    longest: int  # the most rows in one sequence
     tree: int
     pages: int
 
     @classmethod
-    def of(cls, slices: Sequence[SequenceSlice], least_pages: int) -> "Sizes":
+    def of(cls, slices: Sequence[SequenceSlice], min_pages: int) -> "PaddedSizes":
         lengths, num_logits = [len(each.tokens) for each in slices], sum(each.num_logits for each in slices)
         rows, padded = row_bucket(sum(lengths)), row_bucket(num_logits)
         # An output's length tells whether it has all rows or those with logits, so the two sizes must differ
@@ -45,7 +45,7 @@ class Sizes(NamedTuple):
         padded += 8 * (padded == rows and num_logits != sum(lengths))
         longest = min(rows, power_of_two(max(lengths)))
         tree = max(len(each.parents) for each in slices)
-        pages = power_of_two(max(len(each.pages) for each in slices), least_pages)
+        pages = power_of_two(max(len(each.pages) for each in slices), min_pages)
         return cls(rows, padded, power_of_two(len(slices)), longest, power_of_two(tree), pages)
 
     @property
@@ -54,7 +54,7 @@ class Sizes(NamedTuple):
         return [self.rows, self.num_logits, count + 1, count, count, count, count * self.tree, count * self.pages]
 
     def pack(self, slices: Sequence[SequenceSlice]) -> Ints:
-        """All of `Rows` end to end, for one copy to the device."""
+        """The fields of `BatchTensors` in one array, so that one copy takes them to the device."""
         packed = np.zeros(sum(self.lengths), np.int64)
         tokens, logits_indices, offsets, starts, committed, causal, parents, pages = np.split(
             packed, np.cumsum(self.lengths[:-1])
@@ -72,8 +72,8 @@ class Sizes(NamedTuple):
             pages[index * self.pages :][: len(seq.pages)] = seq.pages
         return packed
 
-    def unpack(self, packed: Tensor) -> Rows:
-        rows = Rows(*packed.split(self.lengths))
+    def unpack(self, packed: Tensor) -> BatchTensors:
+        rows = BatchTensors(*packed.split(self.lengths))
         return rows._replace(parents=rows.parents.view(self.sequences, -1), pages=rows.pages.view(self.sequences, -1))
 
 
@@ -93,20 +93,20 @@ def ancestry(parents: Tensor, sequences: Tensor, nodes: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Layout:
+class AttentionMetadata:
     """A row attends to its sequence's first `prefix_length` entries, and to the tree nodes that `ranks` marks."""
 
-    rows: Rows
+    rows: BatchTensors
     longest: int
     sequences: Tensor  # [rows], like the next four
     positions: Tensor
     slots: Tensor
     prefix_lengths: Tensor
-    reaches: Tensor  # one past the last KV index that it attends to
+    kv_ends: Tensor  # one past the last KV index that it attends to
     ranks: Tensor  # [rows, tree nodes], from `ancestry`
 
     @classmethod
-    def of(cls, rows: Rows, longest: int, spare_slot: int) -> "Layout":
+    def of(cls, rows: BatchTensors, longest: int, spare_slot: int) -> "AttentionMetadata":
         numbers, none = torch.arange(len(rows.tokens), device=rows.tokens.device), rows.parents.shape[1]
         real = numbers < rows.offsets[-1]
         sequences = (numbers[:, None] >= rows.offsets[1:-1]).sum(1)

@@ -7,16 +7,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from draftwood.backends.cuda.attention import Attention
-from draftwood.backends.cuda.layout import Rows
+from draftwood.backends.cuda.layout import BatchTensors
 from draftwood.backends.torch.ops import Linear, RowOps
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part(Linear):
-    """Some rows of a larger matrix, so that neighbours take one product."""
+class LinearSlice(Linear):
+    """Some rows of a fused weight, such as Q of QKV. Adjacent slices are multiplied in one matmul."""
 
-    whole: Linear
-    first: int
+    fused: Linear
+    offset: int  # of its first row in `fused`
 
 
 class FusedOps(RowOps):
@@ -26,19 +26,20 @@ class FusedOps(RowOps):
         return functional.rms_norm(x.unflatten(-1, (-1, len(weight))), weight.shape, weight, eps).flatten(-2)
 
     def linear(self, x: Tensor, matrices: Sequence[Linear]) -> list[Tensor]:
-        parts, sizes = [each for each in matrices if isinstance(each, Part)], [len(each.weight) for each in matrices]
+        parts = [each for each in matrices if isinstance(each, LinearSlice)]
+        sizes = [len(each.weight) for each in matrices]
         if len(parts) < len(matrices) or not all(
-            each.whole is parts[0].whole and each.first == parts[0].first + sum(sizes[:index])
+            each.fused is parts[0].fused and each.offset == parts[0].offset + sum(sizes[:index])
             for index, each in enumerate(parts)
         ):
             return super().linear(x, matrices)
-        whole, rows = parts[0].whole, slice(parts[0].first, parts[0].first + sum(sizes))
-        product = functional.linear(x, whole.weight[rows], None if whole.bias is None else whole.bias[rows])
+        fused, rows = parts[0].fused, slice(parts[0].offset, parts[0].offset + sum(sizes))
+        product = functional.linear(x, fused.weight[rows], None if fused.bias is None else fused.bias[rows])
         return list(product.split(sizes, -1))
 
 
 class CudaOps(FusedOps):
-    def __init__(self, rows: Rows, attention: Attention) -> None:
+    def __init__(self, rows: BatchTensors, attention: Attention) -> None:
         self._rows, self.rope, self.store, self.attend = rows, attention.rope, attention.store, attention.attend
 
     def embed(self, table: Linear) -> Tensor:

@@ -1,4 +1,4 @@
-"""`Sampler`, for every row of a pass at once. It draws the same noise, and so the same tokens."""
+"""`Sampler` on the device, for all rows at once. It params the same Gumbel noise, and so the same tokens."""
 
 from typing import NamedTuple
 
@@ -8,50 +8,50 @@ from torch import Tensor
 from draftwood.core.sampling import GOLDEN, SCRAMBLING
 
 
-class Draws(NamedTuple):
-    """Each is [rows, 1]."""
+class SamplingTensors(NamedTuple):
+    """Each row's sampling parameters, as [rows, 1] tensors."""
 
-    keys: Tensor  # the seed and choice, scrambled, plus the position
-    top_k: Tensor  # the vocabulary's size where there is none
+    keys: Tensor  # of the noise: a hash of the seed and choice, plus the position
+    top_k: Tensor  # the vocabulary's size if unset
     temperature: Tensor  # 0 is greedy
     top_p: Tensor
     min_p: Tensor
 
 
 def signed(word: int) -> int:
-    """PyTorch has arithmetic only for signed words, which wrap in the same way."""
+    """A uint64 as an int64. PyTorch has arithmetic only for the latter, which wraps in the same way."""
     return word - 2**64 if word >= 2**63 else word
 
 
-def _shifted(words: Tensor, bits: int) -> Tensor:
+def _logical_shift(words: Tensor, bits: int) -> Tensor:
     return (words >> bits) & ((1 << 64 - bits) - 1)
 
 
-def _mixed(words: Tensor) -> Tensor:
+def _scramble(words: Tensor) -> Tensor:
     for bits, multiplier in SCRAMBLING:
-        words = (words ^ _shifted(words, bits)) * signed(multiplier)
+        words = (words ^ _logical_shift(words, bits)) * signed(multiplier)
     return words
 
 
-def _noise(keys: Tensor, tokens: Tensor) -> Tensor:
-    keys = _mixed(keys + signed(GOLDEN))
-    words = _mixed(tokens * signed(GOLDEN) + (keys ^ _shifted(keys, 31)))
-    return -(-((_shifted(words, 12).double() + 0.5) * 2.0**-52).log()).log()
+def _gumbel_noise(keys: Tensor, tokens: Tensor) -> Tensor:
+    keys = _scramble(keys + signed(GOLDEN))
+    words = _scramble(tokens * signed(GOLDEN) + (keys ^ _logical_shift(keys, 31)))
+    return -(-((_logical_shift(words, 12).double() + 0.5) * 2.0**-52).log()).log()
 
 
-def draw(scores: Tensor, draws: Draws, ranked: int) -> Tensor:
-    """One token per row, among its `ranked` best. With 0, no row has a filter and nothing is sorted."""
-    if ranked:
-        values, tokens = scores.topk(ranked)
+def draw(scores: Tensor, params: SamplingTensors, num_sorted: int) -> Tensor:
+    """Sample one token per row from its `num_sorted` best. With 0, no row has a filter and nothing is sorted."""
+    if num_sorted:
+        values, tokens = scores.topk(num_sorted)
     else:
         values, tokens = scores, torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
-    logweights = (values.double() - values.amax(1, keepdim=True)) / draws.temperature.clamp(min=1e-9)
-    if ranked:
-        floor = values.gather(1, (draws.top_k - 1).clamp(0, ranked - 1))
+    logweights = (values.double() - values.amax(1, keepdim=True)) / params.temperature.clamp(min=1e-9)
+    if num_sorted:
+        floor = values.gather(1, (params.top_k - 1).clamp(0, num_sorted - 1))
         logweights = logweights.masked_fill(values < floor, -torch.inf)
         sums = logweights.exp().cumsum(1)
-        last = (sums < draws.top_p * sums[:, -1:]).sum(1, keepdim=True).clamp(max=ranked - 1)
-        cut = logweights.gather(1, last).where(draws.top_p < 1, -torch.inf).maximum(draws.min_p.log())
+        last = (sums < params.top_p * sums[:, -1:]).sum(1, keepdim=True).clamp(max=num_sorted - 1)
+        cut = logweights.gather(1, last).where(params.top_p < 1, -torch.inf).maximum(params.min_p.log())
         logweights = logweights.masked_fill(logweights < cut, -torch.inf)
-    drawn = tokens.gather(1, (logweights + _noise(draws.keys, tokens)).argmax(1, keepdim=True))
-    return drawn.where(draws.temperature > 0, scores.argmax(1, keepdim=True))[:, 0]
+    drawn = tokens.gather(1, (logweights + _gumbel_noise(params.keys, tokens)).argmax(1, keepdim=True))
+    return drawn.where(params.temperature > 0, scores.argmax(1, keepdim=True))[:, 0]

@@ -8,16 +8,16 @@ from torch import Tensor
 from draftwood.backends.base import RopeSpec
 from draftwood.backends.cuda import kernels
 from draftwood.backends.cuda.cache import CudaCache
-from draftwood.backends.cuda.layout import Layout
+from draftwood.backends.cuda.layout import AttentionMetadata
 from draftwood.backends.cuda.ops import CudaOps
 from draftwood.backends.torch.ops import Rotations
 from draftwood.core.batch import PAGE_SIZE
 from draftwood.core.buckets import power_of_two
 
-_LEAST_LANES, _MOST_LANES = 16, 32  # rows times heads in a program; a tensor core takes no fewer than the first
-_MOST_TOGETHER = 8
+_MIN_LANES, _MAX_LANES = 16, 32  # rows * heads in one program; tensor cores need at least 16
+_MAX_Q_HEADS = 8  # query heads in one program
 _PROGRAMS = 256  # enough to fill a large GPU
-_MOST_SPLITS = 16
+_MAX_SPLITS = 16
 _TILE_BYTES = 16384  # of keys read at a time, which must fit in shared memory several times over
 _NO_WINDOW = 2**30
 _COLUMNS = 1024  # of a row, per program
@@ -31,12 +31,12 @@ class _Rotated(NamedTuple):
 
 
 def _with_rotations(heads: Tensor | _Rotated) -> tuple[Tensor, Tensor, bool]:
-    """The heads, their rotations, and whether to apply those. Without RoPE, the kernel never reads the second."""
+    """The heads, their rotations, and whether to apply those. Without RoPE, the rotations are a placeholder."""
     return (*heads, True) if isinstance(heads, _Rotated) else (heads, heads, False)
 
 
 class TritonOps(CudaOps):
-    """PyTorch's own versions of these are slow on a slice of a fused product's columns."""
+    """PyTorch's norm and SwiGLU are slow on the non-contiguous slices that a fused matmul returns."""
 
     def norm(self, x: Tensor, weight: Tensor, eps: float, group: int = 0) -> Tensor:
         if group and group != len(weight):
@@ -58,10 +58,10 @@ class TritonOps(CudaOps):
 
 
 class TritonAttention:
-    least_pages = 256  # the kernel reads only as far as each sequence goes
+    min_pages = 256  # the kernel reads only as far as each sequence goes
 
-    def __init__(self, layout: Layout, cache: CudaCache) -> None:
-        self._layout, self._cache, self._rotations = layout, cache, Rotations(layout.positions)
+    def __init__(self, metadata: AttentionMetadata, cache: CudaCache) -> None:
+        self._metadata, self._cache, self._rotations = metadata, cache, Rotations(metadata.positions)
         self._dims = {"DIM": cache.spec.head_dim, "BLOCK_DIM": power_of_two(cache.spec.head_dim, 16)}
 
     def rope(self, x: Tensor, spec: RopeSpec) -> _Rotated:
@@ -69,30 +69,30 @@ class TritonAttention:
 
     def store(self, keys: Tensor | _Rotated, values: Tensor, layer: int) -> None:
         heads, (keys, rotations, rope) = self._cache.spec.heads, _with_rotations(keys)
-        tensors = keys, values, rotations, self._layout.slots, self._cache.layers[layer]
+        tensors = keys, values, rotations, self._metadata.slots, self._cache.layers[layer]
         sizes = {"KV_HEADS": heads, "BLOCK_HEADS": power_of_two(heads), **self._dims}
         kernels.store[(len(keys),)](*tensors, keys.stride(0), values.stride(0), ROPE=rope, **sizes)
 
     def attend(self, queries: Tensor | _Rotated, layer: int, scale: float, window: int = 0) -> Tensor:
-        layout, rows, shape = self._layout, self._layout.rows, self._cache.spec
+        metadata, rows, spec = self._metadata, self._metadata.rows, self._cache.spec
         queries, rotations, rope = _with_rotations(queries)
-        heads = queries.shape[1] // shape.head_dim
-        group = heads // shape.heads
-        together = min(power_of_two(group), _MOST_TOGETHER)
-        tile = min(_MOST_LANES, power_of_two(layout.longest * together, _LEAST_LANES)) // together
-        tiles, head_parts = -(-layout.longest // tile), shape.heads * -(-group // together)
-        busy = head_parts * max(len(rows.starts), len(queries) // tile)
-        splits = _MOST_SPLITS if busy * _MOST_SPLITS <= 2 * _PROGRAMS else 4 if busy < _PROGRAMS else 1
-        mixed = queries.new_empty((len(queries), heads, splits, shape.head_dim), dtype=torch.float32)
-        weights, output = mixed.new_empty(mixed.shape[:3]), queries.new_empty(queries.shape)
+        heads = queries.shape[1] // spec.head_dim
+        group = heads // spec.heads
+        q_heads = min(power_of_two(group), _MAX_Q_HEADS)
+        tile = min(_MAX_LANES, power_of_two(metadata.longest * q_heads, _MIN_LANES)) // q_heads
+        tiles, head_parts = -(-metadata.longest // tile), spec.heads * -(-group // q_heads)
+        programs = head_parts * max(len(rows.starts), len(queries) // tile)
+        splits = _MAX_SPLITS if programs * _MAX_SPLITS <= 2 * _PROGRAMS else 4 if programs < _PROGRAMS else 1
+        partials = queries.new_empty((len(queries), heads, splits, spec.head_dim), dtype=torch.float32)
+        lse, output = partials.new_empty(partials.shape[:3]), queries.new_empty(queries.shape)
         kernels.attend[(len(rows.starts) * tiles, head_parts, splits)](
             *(queries, rotations, self._cache.layers[layer], rows.pages, rows.offsets, rows.committed),
-            *(layout.positions, layout.prefix_lengths, layout.reaches, layout.ranks, mixed, weights),
-            *(queries.stride(0), rows.pages.shape[1], layout.ranks.shape[1], tiles),
+            *(metadata.positions, metadata.prefix_lengths, metadata.kv_ends, metadata.ranks, partials, lse),
+            *(queries.stride(0), rows.pages.shape[1], metadata.ranks.shape[1], tiles),
             *(window or _NO_WINDOW, scale),
-            KV_HEADS=shape.heads,
+            KV_HEADS=spec.heads,
             GROUP=group,
-            TOGETHER=together,
+            Q_HEADS=q_heads,
             TILE=tile,
             BLOCK_KEYS=max(16, min(64, _TILE_BYTES // (self._dims["BLOCK_DIM"] * queries.dtype.itemsize))),
             SPLITS=splits,
@@ -102,6 +102,6 @@ class TritonAttention:
             **self._dims,
         )
         kernels.merge[(len(queries) * heads,)](
-            mixed, weights, rows.offsets[-1:], output, HEADS=heads, SPLITS=splits, num_warps=1, **self._dims
+            partials, lse, rows.offsets[-1:], output, HEADS=heads, SPLITS=splits, num_warps=1, **self._dims
         )
         return output

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from draftwood.backends.cuda.cache import CudaCache
 from draftwood.backends.cuda.layout import ancestry
-from draftwood.backends.cuda.sampling import Draws, draw, signed
+from draftwood.backends.cuda.sampling import SamplingTensors, draw, signed
 from draftwood.core.arrays import Ints
 from draftwood.core.batch import slots_of
 from draftwood.core.buckets import ROW_BUCKETS, power_of_two, row_bucket
@@ -21,16 +21,16 @@ from draftwood.core.sampling import Sampler, not_finite
 if TYPE_CHECKING:
     from draftwood.backends.cuda.backend import CudaGraphBackend
 
-_WHOLE_NUMBERS, _FRACTIONS = 7, 4  # columns that the host sends for each row
-_DRAWN_TOGETHER = 128  # rows; bounds the memory of a draw over the whole vocabulary
+_INT_COLUMNS, _FLOAT_COLUMNS = 7, 4  # columns of the table that the host sends
+_SAMPLE_CHUNK = 128  # rows sampled at a time, which bounds the memory for a large vocabulary
 
 
 class DeviceSamplerOutput(SamplerOutput):
-    """Each row holds the highest logit, the chosen token, its log-probability, the top ids, and theirs."""
+    """Each row holds the highest logit, the chosen token, its log-probability, the top ids, and their logprobs."""
 
     def choose(self, row: int, sampler: Sampler) -> tuple[int, dict[int, float]]:
-        peak, token, logprob, *top = self.rows[row].tolist()
-        if not math.isfinite(peak):
+        max_logit, token, logprob, *top = self.rows[row].tolist()
+        if not math.isfinite(max_logit):
             raise not_finite()
         ids, logprobs = top[: len(top) // 2][: sampler.num_logprobs], top[len(top) // 2 :]
         return int(token), {int(token): logprob} | dict(zip(map(int, ids), logprobs, strict=False))
@@ -40,8 +40,8 @@ class _Variant(NamedTuple):
     """What the graph has to compute. Each variant is captured separately."""
 
     sampled: bool
-    ranked: int  # as in `draw`
-    alternatives: int
+    num_sorted: int  # as in `draw`
+    alternatives: int  # top logprobs per row
 
 
 def verify(
@@ -52,9 +52,9 @@ def verify(
     sampled = [request.sampler.resolved for request in requests if request.sampler.resolved.temperature]
     filtered = any(each.top_k or each.top_p < 1 or each.min_p for each in sampled)
     # Twice top_k leaves room for the tokens that tie with the last.
-    ranked = max(power_of_two(2 * each.top_k or vocabulary, 64) for each in sampled) if filtered else 0
+    num_sorted = max(power_of_two(2 * each.top_k or vocabulary, 64) for each in sampled) if filtered else 0
     alternatives = max(top_k, *(request.sampler.num_logprobs for request in requests))
-    variant = _Variant(bool(sampled), min(ranked, vocabulary), min(alternatives, vocabulary))
+    variant = _Variant(bool(sampled), min(num_sorted, vocabulary), min(alternatives, vocabulary))
     inputs = [(logits, rows), backend.upload(_table(requests, rows, vocabulary, cache.spare_slot))]
     if any(request.sampler.resolved.repetition_penalty != 1 for request in requests):
         length = power_of_two(max(len(request.tokens) for request in requests), 1024)
@@ -70,10 +70,10 @@ def verify(
 
 
 def _table(requests: Sequence[SamplingMetadata], rows: int, vocabulary: int, spare_slot: int) -> Ints:
-    """Its columns are those that `_region` names. A padding row is a root in the spare slot."""
-    table, first = np.zeros((rows, _WHOLE_NUMBERS + _FRACTIONS), np.int64), 0
-    fractions = table.view(np.float64)[:, _WHOLE_NUMBERS:]
-    table[:, 1], table[:, 2], table[:, 3], fractions[:, 3] = -1, spare_slot, np.arange(rows), 1
+    """A row for each node, with the columns that `_region` unpacks. A padding row is a root in the spare slot."""
+    table, first = np.zeros((rows, _INT_COLUMNS + _FLOAT_COLUMNS), np.int64), 0
+    floats = table.view(np.float64)[:, _INT_COLUMNS:]
+    table[:, 1], table[:, 2], table[:, 3], floats[:, 3] = -1, spare_slot, np.arange(rows), 1
     for index, request in enumerate(requests):
         tree, sampling, here = request.tree, request.sampler.resolved, slice(first, first + len(request.tree))
         root_index = len(request.tokens) - 1
@@ -83,8 +83,8 @@ def _table(requests: Sequence[SamplingMetadata], rows: int, vocabulary: int, spa
             table[[first + node for node in range(len(tree)) if node not in walked], 0] = -1
         table[here, 2] = slots_of(request.pages, range(root_index, root_index + len(tree)))
         top_k = min(sampling.top_k or vocabulary, vocabulary)
-        table[here, 3:_WHOLE_NUMBERS] = first, index, signed((sampling.key + len(request.tokens)) % 2**64), top_k
-        fractions[here] = sampling.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty
+        table[here, 3:_INT_COLUMNS] = first, index, signed((sampling.key + len(request.tokens)) % 2**64), top_k
+        floats[here] = sampling.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty
         first = here.stop
     return table
 
@@ -92,29 +92,29 @@ def _table(requests: Sequence[SamplingMetadata], rows: int, vocabulary: int, spa
 def _region(
     variant: _Variant, cache: CudaCache, logits: Tensor, table: Tensor, texts: Tensor | None = None
 ) -> list[Tensor]:
-    tokens, parents, slots, roots, owners, keys, top_k = table[:, :_WHOLE_NUMBERS].unbind(1)
-    temperature, top_p, min_p, penalty = table.view(torch.float64)[:, _WHOLE_NUMBERS:].unbind(1)
+    tokens, parents, slots, roots, request_indices, keys, top_k = table[:, :_INT_COLUMNS].unbind(1)
+    temperature, top_p, min_p, penalty = table.view(torch.float64)[:, _INT_COLUMNS:].unbind(1)
     on_path = ancestry(parents[None], torch.zeros_like(roots), torch.arange(len(roots), device=roots.device)) > 0
     depths = on_path.sum(1) - 1
 
     scores = logits = logits.float()
-    if texts is not None:  # a node has seen its request's text and its own path
+    if texts is not None:  # the repetition penalty covers the request's text and the node's own path
         seen = torch.zeros(len(texts), logits.shape[1], dtype=torch.bool, device=logits.device).scatter_(1, texts, True)
-        seen = seen[owners].scatter_(1, tokens.where(on_path, tokens[:, None]).clamp(min=0), True)
+        seen = seen[request_indices].scatter_(1, tokens.where(on_path, tokens[:, None]).clamp(min=0), True)
         factor = penalty.float()[:, None]
         scores = torch.where(seen, torch.where(logits > 0, logits / factor, logits * factor), logits)
     if variant.sampled:
-        columns = [each[:, None].split(_DRAWN_TOGETHER) for each in (keys + depths, top_k, temperature, top_p, min_p)]
-        pieces = zip(scores.split(_DRAWN_TOGETHER), *columns, strict=True)
-        chosen = torch.cat([draw(piece, Draws(*rest), variant.ranked) for piece, *rest in pieces])
+        columns = [each[:, None].split(_SAMPLE_CHUNK) for each in (keys + depths, top_k, temperature, top_p, min_p)]
+        pieces = zip(scores.split(_SAMPLE_CHUNK), *columns, strict=True)
+        chosen = torch.cat([draw(piece, SamplingTensors(*rest), variant.num_sorted) for piece, *rest in pieces])
     else:
         chosen = scores.argmax(1)
 
-    wrong = (parents >= 0) & (chosen[parents.clamp(min=0)] != tokens)
-    moved = ~(on_path & wrong).any(1) & (depths > 0)
-    cache.move(slots.where(moved, cache.blank_slot), slots[roots + depths].where(moved, cache.spare_slot))
+    rejected = (parents >= 0) & (chosen[parents.clamp(min=0)] != tokens)
+    accepted = ~(on_path & rejected).any(1) & (depths > 0)
+    cache.move(slots.where(accepted, cache.blank_slot), slots[roots + depths].where(accepted, cache.spare_slot))
 
     logprobs = logits.log_softmax(1)
     best = logprobs.topk(variant.alternatives)[::-1] if variant.alternatives else ()
     columns = [logits.amax(1, keepdim=True), chosen[:, None], logprobs.gather(1, chosen[:, None]), *best]
-    return [torch.cat([each.float() for each in columns], 1)]  # ids stay exact, being below 2 ** 24
+    return [torch.cat([each.float() for each in columns], 1)]  # float32 holds ids below 2 ** 24 exactly

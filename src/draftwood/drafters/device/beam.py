@@ -1,4 +1,4 @@
-"""A beam search as one region of the graph cache. It ranks as `Growth.deepen` does; a drafter supplies the steps."""
+"""A beam search captured as one CUDA graph. It ranks nodes as `Growth.deepen` does; the drafter expands them."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -25,9 +25,9 @@ class DeviceChildren(NamedTuple):
     hidden: Tensor  # 0 wide unless it was asked for
 
 
-# From a depth, and its nodes' tokens and parents, [requests, nodes]. It is called for each depth in turn, from 0.
+# Takes a depth, and its nodes' tokens and parents as [requests, nodes]. It is called for each depth in turn, from 0.
 Expand = Callable[[int, Tensor, Tensor], DeviceChildren]
-_WHOLE_NUMBERS = (0, 4, 5, 6)  # among a level's fields: those of `DeviceChildren`, then those of `Nodes`
+_INT_FIELDS = (0, 4, 5, 6)  # among a level's fields: those of `DeviceChildren`, then those of `Nodes`
 _FIELDS = 9
 
 
@@ -35,7 +35,7 @@ class DeviceBeam:
     def __init__(self, backend: Backend) -> None:
         """`backend` must capture graphs."""
         self.backend = cast(CudaGraphBackend, backend)
-        self._shapes: dict[Hashable, list[tuple[int, ...]]] = {}  # of a region's fields, which come end to end
+        self._shapes: dict[Hashable, list[tuple[int, ...]]] = {}  # by graph key: of the fields packed in its output
 
     def grow(
         self,
@@ -45,7 +45,7 @@ class DeviceBeam:
         start: Callable[..., Expand],
         inputs: Sequence[Padded],
     ) -> Grown:
-        """`start` takes the `inputs`, which are padded for the next power of two of requests."""
+        """`start` makes an `Expand` from the `inputs`, which are padded to a batch size that is a power of two."""
         batch = power_of_two(len(requests))
         key = (*key, beam, batch)
         roots, _ = self.backend.upload(np.array([[each.tokens[-1], each.max_depth] for each in requests]))
@@ -53,22 +53,22 @@ class DeviceBeam:
         def region(roots: Tensor, *rest: Tensor) -> list[Tensor]:
             fields = _search(start(*rest), roots[:, :1], roots[:, 1:], beam)
             self._shapes[key] = [each.shape[1:] for each in fields]
-            return [torch.cat([each.flatten(1).float() for each in fields], 1)]  # ids stay exact, being below 2 ** 24
+            return [torch.cat([each.flatten(1).float() for each in fields], 1)]  # float32 is exact for ids < 2 ** 24
 
         [packed] = self.backend.graphs.run(key, region, [(roots, batch), *inputs])
         return _unpacked(self.backend.read(packed[: len(requests)]), self._shapes[key], beam)
 
 
-def _search(expand: Expand, tokens: Tensor, limits: Tensor, beam: Beam) -> list[Tensor]:
+def _search(expand: Expand, tokens: Tensor, max_depths: Tensor, beam: Beam) -> list[Tensor]:
     parents, fields = torch.zeros_like(tokens), list[Tensor]()
     scores = paths = torch.zeros(tokens.shape, device=tokens.device)
     for depth, keep in enumerate(beam.keeps):
         step = expand(depth, tokens[:, : beam.width], parents[:, : beam.width])
-        offered = scores[:, : beam.width, None].where(limits[:, :, None] > depth, -torch.inf) + step.logprobs.clamp(
-            max=0
-        )
-        scores, chosen = offered.flatten(1).topk(min(keep, offered[0].numel()))
-        parents, ranks = chosen // offered.shape[2], chosen % offered.shape[2]
+        candidates = scores[:, : beam.width, None].where(
+            max_depths[:, :, None] > depth, -torch.inf
+        ) + step.logprobs.clamp(max=0)
+        scores, chosen = candidates.flatten(1).topk(min(keep, candidates[0].numel()))
+        parents, ranks = chosen // candidates.shape[2], chosen % candidates.shape[2]
         own = ranks if step.tokens.shape[1] == 1 else chosen
         tokens = step.tokens.flatten(1).gather(1, own)
         paths = paths.gather(1, parents) + step.logprobs.flatten(1).gather(1, own)
@@ -80,7 +80,7 @@ def _unpacked(packed: np.ndarray, shapes: Sequence[tuple[int, ...]], beam: Beam)
     fields, end = list[Any](), 0
     for index, shape in enumerate(shapes):
         field = packed[:, end : (end := end + math.prod(shape))].reshape(len(packed), *shape)
-        fields.append(field.astype(np.int64) if index % _FIELDS in _WHOLE_NUMBERS else field)
+        fields.append(field.astype(np.int64) if index % _FIELDS in _INT_FIELDS else field)
     grown, width = [], 1
     for first in range(0, len(fields), _FIELDS):
         tokens, logprobs, entropy, hidden, *nodes = fields[first : first + _FIELDS]

@@ -1,4 +1,4 @@
-"""Each kind of drafter's step in a `DeviceBeam`: its own networks, with tensors in the place of the host's lists."""
+"""How each kind of drafter expands one level of a `DeviceBeam`, using only tensors that stay on the device."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from draftwood.backends.cuda.cache import CudaCache
-from draftwood.backends.cuda.layout import Rows
+from draftwood.backends.cuda.layout import BatchTensors
 from draftwood.backends.cuda.ops import FusedOps
 from draftwood.backends.torch.ops import top_of
 from draftwood.cache.kv_cache import KVCache, SequenceCache
@@ -21,11 +21,11 @@ from draftwood.drafters.device.beam import DeviceBeam, DeviceChildren
 from draftwood.models.draft.config import BlockConfig
 from draftwood.models.draft.corrections import Correction
 
-_MOST_LOGITS = 2**26  # in one level; beyond it, a search that expands only what it needs saves much memory
+_MAX_LOGITS = 2**26  # in one level; above this, trees grow on the host, which needs far less memory
 
 
-def _parents_rows(rows: Tensor, parents: Tensor) -> Tensor:
-    """From [requests, nodes above, width] to [requests, nodes, width]."""
+def _gather_parents(rows: Tensor, parents: Tensor) -> Tensor:
+    """Each node's parent's row: from [requests, parent nodes, width] to [requests, nodes, width]."""
     return rows.gather(1, parents[:, :, None].expand(-1, -1, rows.shape[2]))
 
 
@@ -46,7 +46,7 @@ class _BlockSteps:
         best = ids[:, :, : query.top_k], logprobs[:, :, : query.top_k]
         if correction:
             ops, embedded = FusedOps(), correction.embedding.weight[tokens]
-            rows, states = hidden.expand(-1, tokens.shape[1], -1), _parents_rows(self._states, parents)
+            rows, states = hidden.expand(-1, tokens.shape[1], -1), _gather_parents(self._states, parents)
             code, self._states = correction.step(ops, embedded, rows, states)  # type: ignore[arg-type]
             if depth < self._config.uncorrected_depths:
                 pass
@@ -78,14 +78,14 @@ def grow_block(
     """`run_block` gives the block's logits and hidden states, or None if a request is not ready."""
     vocabulary = config.backbone.vocab_size
     corrects_all = correction and query.corrected and not 0 < query.candidates < vocabulary
-    if (corrects_all and len(requests) * beam.width * vocabulary > _MOST_LOGITS) or (outputs := run_block()) is None:
+    if (corrects_all and len(requests) * beam.width * vocabulary > _MAX_LOGITS) or (outputs := run_block()) is None:
         return None
     inputs = [(each, power_of_two(len(requests)) * config.depth) for each in outputs]
     return search.grow((search, query), requests, beam, partial(_BlockSteps, config, correction, query), inputs)
 
 
 class PassGrower:
-    """For EAGLE-3 and small language models, which take a masked pass for each level."""
+    """For EAGLE-3 and small language models, which run one forward pass for each level."""
 
     def __init__(
         self,
@@ -106,11 +106,11 @@ class PassGrower:
         backend, batch = self.search.backend, power_of_two(len(requests))
         sequences: list[SequenceCache] = [request.state.sequence for request in requests]
         frontiers = beam.frontiers(min(query.top_k, self.width))
-        if batch * max(frontiers) * self.width > _MOST_LOGITS:
+        if batch * max(frontiers) * self.width > _MAX_LOGITS:
             return None
         if not all(each.reserve(each.length + sum(frontiers[1:])) for each in sequences):
             return None
-        pages = power_of_two(max(len(each.pages) for each in sequences), backend.attention.least_pages)
+        pages = power_of_two(max(len(each.pages) for each in sequences), backend.attention.min_pages)
         table = np.zeros((len(requests), 2 + pages), np.int64)
         for row, sequence in zip(table, sequences, strict=True):
             row[: 2 + len(sequence.pages)] = 1, sequence.length, *sequence.pages
@@ -145,10 +145,10 @@ class _PassSteps:
             self._parents[:, first : first + width] = self._above + parents
         offsets = torch.cat([self._real.new_zeros(1), self._real.cumsum(0) * width])
         every = torch.arange(tokens.numel(), device=tokens.device)
-        rows = Rows(
+        rows = BatchTensors(
             tokens.flatten(), every, offsets, self._cached + first, self._cached, self._real, self._parents, self._pages
         )
         ops = grower.search.backend.ops(rows, width, grower.cache)
-        outputs = grower.network(ops, _parents_rows(self._hidden, parents).flatten(0, 1))
+        outputs = grower.network(ops, _gather_parents(self._hidden, parents).flatten(0, 1))
         self._logits, self._hidden = (each.unflatten(0, tokens.shape) for each in outputs)
         self._above, self._first = first, first + width

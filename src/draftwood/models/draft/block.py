@@ -32,7 +32,7 @@ class BlockNetwork:
         return []
 
     def draft(self, ops: Ops) -> list[Value]:
-        """Logits and hidden states, for blocks of a root and mask tokens under a non-causal mask."""
+        """Logits and hidden states, for blocks of a root followed by mask tokens, with non-causal attention."""
         x = ops.embed(self.embedding)
         for layer in self._layers:
             x = layer(ops, x)

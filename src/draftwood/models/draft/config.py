@@ -29,7 +29,7 @@ class BlockConfig:
     uncorrected_depths: int = 0
     gru_size: int = 0
     correction_size: int = 0  # 0 if there is no correction
-    confidence_inputs: int = 0  # of a head that drafting does not use
+    confidence_inputs: int = 0  # input width of DSpark's confidence head, which drafting does not use
 
     @property
     def depth(self) -> int:
@@ -100,14 +100,14 @@ def _has_eagle3_tensors(checkpoint: Checkpoint) -> bool:
 
 
 class _DrafterJson:
-    """Exporters differ on which keys are nested, so a nested section lies over the top level."""
+    """Exporters differ on which keys are nested, so a nested section's keys override the top-level ones."""
 
     def __init__(self, name: str, raw: Mapping[str, Any], nested: object = None) -> None:
         self.name = name
         sections = [raw, nested] if isinstance(nested, dict) else [raw]
         self.values = {key: value for section in sections for key, value in section.items() if value is not None}
 
-    def whole(self, key: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
+    def integer(self, key: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
         with reading_config(self.name):
             return int(checked_number(key, self.values.get(key, default), int, least, most))
 
@@ -155,7 +155,7 @@ def parse_block(raw: Mapping[str, Any], name: str, target: ModelConfig) -> Block
     settings, backbone = _DrafterJson(name, raw, raw.get("dflash_config")), family_config(raw, name)
     settings.require_same("a hidden size", backbone.hidden_size, target.hidden_size)
     settings.require_same("a vocabulary", backbone.vocab_size, target.vocab_size)
-    settings.require_same("a depth", settings.whole("num_target_layers", target.num_layers), target.num_layers)
+    settings.require_same("a depth", settings.integer("num_target_layers", target.num_layers), target.num_layers)
     if any(layer.window for layer in backbone.layers) or "sliding_attention" in settings.values.get("layer_types", ()):
         raise DraftwoodError(
             f"The drafter {settings.name} has sliding windows, on whose meaning its trainers disagree. "
@@ -168,20 +168,20 @@ def parse_block(raw: Mapping[str, Any], name: str, target: ModelConfig) -> Block
         aux_layers=settings.layer_ids(
             "target_layer_ids", 1, spread_layers(backbone.num_layers, target.num_layers), target
         ),
-        block_size=settings.whole("block_size", least=2, most=MAX_BLOCK),
-        mask_token=settings.whole("mask_token_id", least=0, most=target.vocab_size - 1),
+        block_size=settings.integer("block_size", least=2, most=MAX_BLOCK),
+        mask_token=settings.integer("mask_token_id", least=0, most=target.vocab_size - 1),
         shifted=False,
     )
     if config.kind == "domino":
         return replace(
             config,
             shifted=settings.flag("shift_label"),
-            uncorrected_depths=settings.whole("pure_draft_prefix_len", 0, least=0),
-            gru_size=settings.whole("gru_hidden_dim"),
-            correction_size=settings.whole("emb_dim"),
+            uncorrected_depths=settings.integer("pure_draft_prefix_len", 0, least=0),
+            gru_size=settings.integer("gru_hidden_dim"),
+            correction_size=settings.integer("emb_dim"),
         )
     if config.kind == "dspark":
-        rank = settings.whole("markov_rank", 0, least=0)
+        rank = settings.integer("markov_rank", 0, least=0)
         if rank:
             settings.choice("markov_head_type", {None: "", "vanilla": ""})
         inputs = backbone.hidden_size + rank * settings.flag("confidence_head_with_markov", True)
@@ -191,7 +191,7 @@ def parse_block(raw: Mapping[str, Any], name: str, target: ModelConfig) -> Block
 
 
 def _eagle3(settings: _DrafterJson, layer: ModelConfig, target: ModelConfig, flat: bool) -> Eagle3Config:
-    feature_size = settings.whole("target_hidden_size", layer.hidden_size)
+    feature_size = settings.integer("target_hidden_size", layer.hidden_size)
     settings.require_same("a hidden size", feature_size, target.hidden_size)
     settings.require_same("a vocabulary", layer.vocab_size, target.vocab_size)
     if layer.num_layers != 1:
@@ -202,7 +202,7 @@ def _eagle3(settings: _DrafterJson, layer: ModelConfig, target: ModelConfig, fla
         prefix="midlayer" if flat else "layers.0",
         aux_layers=settings.layer_ids("eagle_aux_hidden_state_layer_ids", int(flat), default_layers, target),
         feature_size=feature_size,
-        draft_vocab_size=settings.whole("draft_vocab_size", layer.vocab_size, most=layer.vocab_size),
+        draft_vocab_size=settings.integer("draft_vocab_size", layer.vocab_size, most=layer.vocab_size),
         norm_each_feature=settings.flag("fc_norm"),
         norm_all_features=settings.flag("norm_before_fc"),
         norm_before_residual=settings.flag("norm_before_residual"),

@@ -42,24 +42,24 @@ class Correction(ABC):
 
 
 class GruCorrection(Correction):
-    """Domino's. A round starts from a state of zeros."""
+    """Domino's correction. A round starts from a state of zeros."""
 
     def __init__(self, config: BlockConfig, load: Loader, embedding: Matrix) -> None:
         self.embedding = embedding
         self.input_widths = config.backbone.hidden_size, config.backbone.hidden_size, config.gru_size
         self._from_token = load.split("prefix_gru.weight_ih_l0", 3)
         self._from_state = load.split("prefix_gru.weight_hh_l0", 3)
-        self._squeeze, self.table = load.matrix("embed_proj.0"), load.matrix("embed_proj.2")
+        self._down, self.table = load.matrix("embed_proj.0"), load.matrix("embed_proj.2")
 
     def step(self, ops: Ops, token: Value, hidden: Value, state: Value) -> list[Value]:
         state = ops.elementwise(
             "gru", *ops.linear(token, self._from_token), *ops.linear(state, self._from_state), state
         )
-        return [ops.elementwise("silu", *ops.linear(ops.concat([hidden, state]), [self._squeeze])), state]
+        return [ops.elementwise("silu", *ops.linear(ops.concat([hidden, state]), [self._down])), state]
 
 
 class MarkovCorrection(Correction):
-    """DSpark's. It sees only the last token."""
+    """DSpark's correction. It sees only the last token."""
 
     def __init__(self, config: BlockConfig, load: Loader) -> None:
         self.embedding, self.table = load.matrix("markov_head.markov_w1"), load.matrix("markov_head.markov_w2")

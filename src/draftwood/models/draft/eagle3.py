@@ -52,7 +52,7 @@ class Eagle3Network:
         self._norm, self._head = load.vector("norm"), load.matrix("lm_head")
 
     def fuse(self, ops: Ops, features: Value) -> list[Value]:
-        """The target's features, as `draft` takes them."""
+        """Project the target's auxiliary hidden states to the one feature per token that `draft` takes."""
         if self._input_norm is not None:
             features = ops.norm(features, self._input_norm, self._eps)
         if self._feature_norms is not None:

@@ -1,4 +1,4 @@
-"""What both ways of running a transformers model share."""
+"""The base class of `MaskedModel` and `SequentialModel`, the two wrappers of a transformers model."""
 
 import inspect
 from typing import Any
@@ -24,7 +24,7 @@ class HFModel(LanguageModel):
         # Weights that `device_map` has offloaded are on no device. Its hooks move the inputs wherever they are needed.
         device = next((each.device for each in model.parameters() if not each.is_meta), torch.device("cpu"))
         self.backend = TorchBackend(device, model.dtype)
-        inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # under an adapter
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # unwrap a PEFT adapter
         accepted = inspect.signature(inner.forward).parameters
         self._trims_logits = "logits_to_keep" in accepted
         self._cache_name = next((name for name in CACHE_NAMES if name in accepted), "past_key_values")
@@ -41,7 +41,7 @@ class HFModel(LanguageModel):
         if not isinstance(weight, torch.Tensor) or weight.is_meta or weight.shape != shape:
             raise DraftwoodError(
                 f"The embedding or head of {self.name} is offloaded, quantized or of an unusual shape, and draft "
-                "networks and taps borrow them. Use a small language model or 'lookup' as the drafter."
+                "networks and the method 'taps' need them. Use a small language model or 'lookup' as the drafter."
             )
         return Linear(weight.detach().to(self.backend.device, self.backend.dtype))
 

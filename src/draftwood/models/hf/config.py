@@ -1,4 +1,4 @@
-"""The little that we need to know of a wrapped model's config."""
+"""Translating a transformers config into the few sizes that the engine needs."""
 
 import json
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def parse_with_transformers(raw: Mapping[str, Any], name: str) -> ModelConfig:
             "model. Upgrade transformers, or load the model yourself and give it to LLM with its tokenizer."
         )
     with reading_config(name):
-        for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers"):  # some configs make a list this long
+        for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers"):  # some configs build a list this long
             checked_number(key, raw.get(key, 1), int, 1, MAX_LAYERS)
         # The trip through JSON copies it, and reads the tag under which transformers stores an infinity.
         settings = json.loads(

@@ -1,4 +1,4 @@
-"""From a checkpoint or a loaded model to the fastest wrapper that passes its check."""
+"""Loading a transformers model, and choosing the fastest wrapper that passes its self-check."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from draftwood.models.loader import require_memory
 from draftwood.weights.hub import Checkpoint
 from draftwood.weights.source import WeightSource
 
-_INVOKED = "its adapter looks for its invocation in each pass, which must therefore hold the whole text"
+_ALORA_REASON = "its aLoRA adapter looks for its invocation tokens in each pass, so each must hold the whole text"
 _RECURRENT = ("rwkv", "xlstm", "recurrent_gemma")  # their configs list no kinds of layers
 
 
@@ -26,7 +26,7 @@ def load_pretrained(checkpoint: Checkpoint, config: ModelConfig, device: str, dt
     shapes, quantized = WeightSource(checkpoint).shapes, bool(checkpoint.config.get("quantization_config"))
     if not quantized:
         require_memory(checkpoint.name, shapes, backend.weight_format(config.stored), backend)
-    options: dict[str, Any] = {"device_map": {"": backend.device}} if quantized else {}  # those cannot be moved later
+    options: dict[str, Any] = {"device_map": {"": backend.device}} if quantized else {}  # quantized weights cannot move
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True, **options
@@ -44,7 +44,7 @@ def load_pretrained(checkpoint: Checkpoint, config: ModelConfig, device: str, dt
 
 def wrap(model: Any, name: str, config: ModelConfig) -> HFModel:
     if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
-        return SequentialModel(model, name, config, _INVOKED, cached=False)
+        return SequentialModel(model, name, config, _ALORA_REASON, cached=False)
     if not (reason := _known_obstacle(model)):
         try:
             masked = MaskedModel(model, name, config)
@@ -55,17 +55,17 @@ def wrap(model: Any, name: str, config: ModelConfig) -> HFModel:
         except Exception as error:  # a model that takes no tree mask can fail in any way
             reason = f"it failed the self-check: {brief(error)}"
     try:
-        stepping = SequentialModel(model, name, config, reason, cached=True)
-        check_steps(stepping)
-        return stepping
+        cached_model = SequentialModel(model, name, config, reason, cached=True)
+        check_steps(cached_model)
+        return cached_model
     except Exception as error:
         reason += f"; and it must prefill the whole text for each token, since its cache failed too: {brief(error)}"
-    rereading = SequentialModel(model, name, config, reason, cached=False)
+    uncached = SequentialModel(model, name, config, reason, cached=False)
     try:
-        rereading.forward([[0, 0]], 1, use_cache=False).logits[0, -1]
+        uncached.forward([[0, 0]], 1, use_cache=False).logits[0, -1]
     except Exception as error:
         raise DraftwoodError(f"{name} does not run as a causal language model: {brief(error)}.") from error
-    return rereading
+    return uncached
 
 
 def _known_obstacle(model: Any) -> str | None:
@@ -74,7 +74,7 @@ def _known_obstacle(model: Any) -> str | None:
     if others := [kind for kind in attention_kinds(model.config) if kind not in MASKED_KINDS]:
         return f"it has layers of the kind {others[0]!r}, which are recurrent or take no tree mask"
     if getattr(model.config.get_text_config(decoder=True), "attn_temperature_tuning", False):
-        return "it scales attention by a token's place in the pass, and not by its position"
+        return "it scales attention by a token's index in the pass rather than by its position"
     if "flash" in (implementation := str(model.config._attn_implementation)):
         return f"{implementation} takes no tree mask; load the model with attn_implementation='sdpa'"
     return None

@@ -1,4 +1,4 @@
-"""A transformers model that verifies trees: it gets our masks, positions and cache, and is itself left as it is."""
+"""A transformers model that verifies trees: it is given our masks, positions and KV cache, and is not modified."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from draftwood.models.hf.paged import PagedCache, PassCache
 from draftwood.models.language_model import ModelOutput
 
 MASKED_KINDS = ("full_attention", "sliding_attention", "chunked_attention")
-_FREE_PADDING = np.array([16, 4096])  # rows, and keys
+_FREE_PADDING = np.array([16, 4096])  # this much padding, in rows and in keys, never splits a batch
 
 
 class MaskedModel(HFModel):
@@ -35,7 +35,7 @@ class MaskedModel(HFModel):
     def __call__(self, batch: ForwardBatch, cache: KVCache, aux_layers: tuple[int, ...] = ()) -> ModelOutput:
         assert isinstance(cache, PagedCache)
         outputs: dict[int, ModelOutput] = {}
-        for group in _alike(batch.slices):
+        for group in _group_by_size(batch.slices):
             outputs |= zip(
                 group, self.run_batch([batch.slices[index] for index in group], cache, aux_layers), strict=True
             )
@@ -46,7 +46,7 @@ class MaskedModel(HFModel):
     def run_batch(
         self, slices: Sequence[SequenceSlice], cache: PagedCache, aux_layers: tuple[int, ...]
     ) -> list[ModelOutput]:
-        """As one batch, padded on the left by repeating each sequence's first row."""
+        """Run the slices as one batch, padded on the left by repeating each sequence's first row."""
         slice_masks, device = list(map(SliceMask.of, slices)), self.backend.device
         width, length = max(len(mask.kv_indices) for mask in slice_masks), max(len(mask.slots) for mask in slice_masks)
         sources = [np.arange(len(mask.kv_indices) - width, len(mask.kv_indices)) for mask in slice_masks]
@@ -55,21 +55,23 @@ class MaskedModel(HFModel):
         positions = np.stack(
             [mask.positions[mask.kv_indices[each]] for mask, each in zip(slice_masks, rows, strict=True)]
         )
-        visible = np.stack([_widened(mask.visible[each], length) for mask, each in zip(slice_masks, rows, strict=True)])
-        key_positions = np.stack([_widened(mask.positions, length) for mask in slice_masks])
+        visible = np.stack(
+            [_pad_right(mask.visible[each], length) for mask, each in zip(slice_masks, rows, strict=True)]
+        )
+        key_positions = np.stack([_pad_right(mask.positions, length) for mask in slice_masks])
         masks = {kind: self._mask(kind, visible, positions, key_positions) for kind in self._kinds}
 
         read = np.stack([np.pad(mask.slots, (0, length - len(mask.slots)), "edge") for mask in slice_masks])
         written = np.concatenate([mask.slots[mask.kv_indices] for mask in slice_masks])
-        window = PassCache(cache, np.flatnonzero(np.stack(sources) >= 0), written, read)
-        window.past = length - width
+        pass_cache = PassCache(cache, np.flatnonzero(np.stack(sources) >= 0), written, read)
+        pass_cache.past = length - width
         output = self.forward(
             tokens,
             max(1, *(seq.num_logits for seq in slices)),
             attention_mask=masks if len(masks) > 1 else masks.popitem()[1],
             # A drafter's own context may be shorter than its target's.
             position_ids=torch.as_tensor(positions.clip(max=self.config.context - 1), device=device),
-            cache=window,
+            cache=pass_cache,
             use_cache=True,
             output_hidden_states=bool(aux_layers),
         )
@@ -90,18 +92,18 @@ class MaskedModel(HFModel):
         size, own, others = self._kinds[kind], positions[:, :, None], key_positions[:, None, :]
         if size:
             visible = visible & (own - others < size if kind == "sliding_attention" else own // size == others // size)
-        hidden = torch.as_tensor(~visible[:, None], device=self.backend.device)
-        return hidden.to(self.backend.dtype) * torch.finfo(self.backend.dtype).min
+        masked = torch.as_tensor(~visible[:, None], device=self.backend.device)
+        return masked.to(self.backend.dtype) * torch.finfo(self.backend.dtype).min
 
 
-def _widened(array: np.ndarray, width: int) -> np.ndarray:
+def _pad_right(array: np.ndarray, width: int) -> np.ndarray:
     padded = np.zeros((*array.shape[:-1], width), array.dtype)
     padded[..., : array.shape[-1]] = array
     return padded
 
 
-def _alike(slices: Sequence[SequenceSlice]) -> list[list[int]]:
-    """Indices in groups whose padding, in rows and in keys, at most doubles them."""
+def _group_by_size(slices: Sequence[SequenceSlice]) -> list[list[int]]:
+    """Group the slices' indices so that padding at most doubles a group's rows and its keys."""
     sizes = np.array([(len(each.tokens), each.start + len(each.tokens)) for each in slices])
     groups: list[list[int]] = []
     for index in np.argsort(-sizes[:, 1], kind="stable").tolist():

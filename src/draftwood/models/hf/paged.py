@@ -1,4 +1,4 @@
-"""Our pages, behind the cache interface of transformers."""
+"""A paged KV cache behind the `Cache` interface of transformers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,19 +36,19 @@ class PassCache(DynamicCache):
     """One pass's view of a `PagedCache`."""
 
     def __init__(self, cache: PagedCache, real: Ints, written: Ints, read: Ints) -> None:
-        """`real` numbers the rows that are no padding, `written` has their slots, and `read` is [sequences, keys]."""
+        """`real` indexes the non-padding rows, `written` has their slots, and `read` those of [sequences, keys]."""
         super().__init__()
         self._cache, self._last_slot = cache, int(read.max())
         self._indices = [torch.as_tensor(each) for each in (real, written, read)]
-        self.past = 0  # what the model takes to lie before its rows
+        self.past = 0  # the past length that is reported to the model
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        return self._exchange((layer_idx, 0), key_states), self._exchange((layer_idx, 1), value_states)
+        return self._store_and_gather((layer_idx, 0), key_states), self._store_and_gather((layer_idx, 1), value_states)
 
-    def _exchange(self, key: tuple[int, int], states: Tensor) -> Tensor:
-        """Store [sequences, heads, rows, width], and return the same for all of each sequence's keys."""
+    def _store_and_gather(self, key: tuple[int, int], states: Tensor) -> Tensor:
+        """Store `states`, [sequences, heads, rows, width], and return all cached ones in the same layout."""
         real, written, read = self._indices = [each.to(states.device) for each in self._indices]
         rows, tables = states.transpose(1, 2).flatten(0, 1), self._cache.tables
         table = tables[key] = grown(tables.get(key, rows[:0]), self._last_slot, self._cache.pool.capacity * PAGE_SIZE)

@@ -1,4 +1,4 @@
-"""Whether a wrapped model, driven our way, gives the logits of its own plain passes."""
+"""Checking that a wrapped model gives the same logits with our masks and cache as in an ordinary forward pass."""
 
 import numpy as np
 import torch
@@ -11,12 +11,12 @@ from draftwood.models.hf.paged import PagedCache
 
 _PROMPT, _PATH, _DECOYS = 6, 7, 18
 _FARTHEST = 16384
-# Of the logits' spread, in the median row. Rounding stays well below; one wrong position or mask is well above.
+# On the median row's std(error) / std(logits). Rounding stays well below; a wrong position or mask is far above.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.12}
 
 
 def _tokens(model: HFModel, count: int, seed: int) -> list[int]:
-    """Low ids are common words, on which rounding is at its mildest."""
+    """Low ids are common words, for which rounding errors are smallest."""
     most = min(model.config.vocab_size, 2000)
     return list(map(int, np.random.default_rng(seed).integers(most // 8, most, count)))
 
@@ -24,8 +24,8 @@ def _tokens(model: HFModel, count: int, seed: int) -> list[int]:
 def check_tree(model: MaskedModel) -> None:
     """Raises unless a path's logits are the same from inside a tree.
 
-    The path lies behind decoys and beside a far longer sequence. That exposes whatever goes by a key's place in the
-    cache and not by its position: ALiBi, or a window of the model's own making.
+    The path follows decoy nodes and is batched with a far longer sequence. That exposes anything that uses a key's KV
+    index instead of its position: ALiBi, or a sliding window that the model applies itself.
     """
     text, decoys = _tokens(model, _PROMPT + _PATH, 0), _tokens(model, _DECOYS, 1)
     root, *path = text[_PROMPT:]

@@ -1,4 +1,4 @@
-"""A transformers model that cannot verify trees. Each text goes through it alone and in order, as in `generate`."""
+"""A transformers model that cannot verify trees. Each sequence runs alone, token by token, as in `generate`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -46,13 +46,13 @@ class SequentialModel(HFModel):
         logits = [each for seq in batch.slices for each in self._run(seq.state, seq)]
         return ModelOutput(torch.cat(logits) if logits else torch.zeros(0, self.config.vocab_size), None)
 
-    def _run(self, text: _SequenceState, seq: SequenceSlice) -> list[torch.Tensor]:
-        assert len(text.tokens) == seq.start
+    def _run(self, state: _SequenceState, seq: SequenceSlice) -> list[torch.Tensor]:
+        assert len(state.tokens) == seq.start
         assert len(seq.parents) <= 1
-        text.tokens += seq.tokens
+        state.tokens += seq.tokens
         if not seq.num_logits:  # many recurrent layers take a prompt only in one piece
             return []
-        output = self.forward([text.tokens[text.cached :]], seq.num_logits, text.cache, use_cache=self._cached)
-        text.cache = next((output[name] for name in CACHE_NAMES if self._cached and name in output), None)
-        text.cached = 0 if text.cache is None else len(text.tokens)
+        output = self.forward([state.tokens[state.cached :]], seq.num_logits, state.cache, use_cache=self._cached)
+        state.cache = next((output[name] for name in CACHE_NAMES if self._cached and name in output), None)
+        state.cached = 0 if state.cache is None else len(state.tokens)
         return [output.logits[0, -seq.num_logits :].to(self.backend.device)]

@@ -1,4 +1,4 @@
-"""The GPU's back end. Each test runs on the CPU, and again on a GPU where there is one."""
+"""The CUDA-graph back end. Each test runs on the CPU, and again on a GPU where there is one."""
 
 import itertools
 from dataclasses import replace
@@ -46,8 +46,8 @@ def load(device, monkeypatch, make, every_drafter, scorers):
     return load
 
 
-class Twins(Method):
-    """Guesses that the last token repeats, on two branches at once."""
+class DuplicateSiblings(Method):
+    """Drafts repeats of the last token, on two identical branches."""
 
     def build(self, round):
         parents, depths = np.array([-1, 0, 0, 1, 2]), np.array([0, 1, 1, 2, 2])
@@ -66,7 +66,7 @@ def tokens(outputs):
 
 @pytest.mark.filterwarnings("error:Capturing:draftwood.DraftwoodWarning")
 @pytest.mark.parametrize(("method", "drafter"), [*zip(METHODS * 2, itertools.cycle(DRAFTERS)), ("ddtree", "lookup")])
-def test_replayed_graphs_give_the_eager_tokens_with_two_reads_a_round(method, drafter, load, plain):
+def test_replayed_graphs_give_the_eager_tokens_with_two_host_reads_a_round(method, drafter, load, plain):
     llm = load(drafter, method)
     generations = [internals.loaded(llm).generation(prompt, GREEDY) for prompt in PROMPTS]
     engine = internals.engine(llm)
@@ -132,7 +132,7 @@ def test_the_device_samples_the_hosts_tokens(load, plain):
         {"temperature": 1.3, "top_p": 0.8, "seed": 2**63 + 5},
         {"temperature": 0.9, "min_p": 0.1, "top_k": 40, "top_p": 0.95, "repetition_penalty": 1.3},
         {"temperature": 0, "repetition_penalty": 1.5, "logprobs": 1},
-        {"temperature": 1.0, "frequency_penalty": 0.5},  # these two are for the host
+        {"temperature": 1.0, "frequency_penalty": 0.5},  # these two are sampled on the host
         {"temperature": 1.0, "min_tokens": 6, "stop_token_ids": list(range(100)), "ignore_eos": False},
     ]
     params = [replace(GREEDY, **{"seed": 3} | each) for each in settings]
@@ -161,10 +161,10 @@ def test_other_families_and_reused_prefixes(family, settings, load, tmp_path):
     assert second[1].stats.reused_tokens > 32
 
 
-def test_ragged_batches_and_trees_with_twins(make, plain, monkeypatch, device):
+def test_ragged_batches_and_siblings_with_the_same_token(make, plain, monkeypatch, device):
     monkeypatch.setenv("DRAFTWOOD_BACKEND", "static")
     prompts = [list(range(200)), *([token] for token in range(9))]
-    llm = make("lookup", Twins(), device=device, dtype="float32")
+    llm = make("lookup", DuplicateSiblings(), device=device, dtype="float32")
     assert tokens(llm.generate(prompts, GREEDY)) == tokens(plain.generate(prompts, GREEDY))
 
 
@@ -221,7 +221,7 @@ def test_ancestry_ranks_each_nodes_path():
 
 
 @needs_gpu
-def test_a_gpu_gets_graphs_triton_and_bfloat16_unasked(target):
+def test_a_gpu_gets_graphs_triton_and_bfloat16_by_default(target):
     llm = LLM(target, method="plain")
     llm.generate(PROMPTS, GREEDY)
     assert internals.loaded(llm).target.backend.describe().endswith("bfloat16, graphs, Triton")
