@@ -48,8 +48,8 @@ def long(file):
     params, process = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True), psutil.Process()
     before = process.memory_info().rss
     trials = Benchmark(loaded, [BenchPrompt(prompt, "long")], params, simulated=False).run(engines, 1, lambda _: None)
-    for figures in summarize(trials):
-        print(f"{figures.method}: {figures.tokens_per_second:.1f} tokens/s, {figures.speedup:.2f}x", figures.identical)
+    for summary in summarize(trials):
+        print(f"{summary.method}: {summary.tokens_per_second:.1f} tokens/s, {summary.speedup:.2f}x", summary.identical)
     caches = len(engines) * pages_for(len(prompt) + params.max_tokens) * loaded.target.page_bytes
     grown = process.memory_info().rss - before
     print(f"{len(prompt)} tokens: memory grew by {grown / 1e6:.0f} MB; the model's two caches are {caches / 1e6:.0f}")

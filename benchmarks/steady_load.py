@@ -23,16 +23,16 @@ def main(prompts, concurrency, *names):
     source, batch = ModelSource(MODEL), int(concurrency)
     methods = {name: parse_method(name) for name in ("plain", *names)}
     loaded = LoadedModel(source, methods.values(), LoadOptions())
-    lanes = {name: (loaded.engine(method, batch), Trial(name, batch, [], "")) for name, method in methods.items()}
+    runs = {name: (loaded.engine(method, batch), Trial(name, batch, [], "")) for name, method in methods.items()}
     for prompt in read_prompts(Path(prompts)):
-        for engine, _ in lanes.values():
+        for engine, _ in runs.values():
             engine.add(loaded.generation(source.file_prompt(prompt, False, {}), PARAMS).request)
     while full := [
-        lane for lane in lanes.values() if len(lane[0].scheduler.running) + len(lane[0].scheduler.waiting) >= batch
+        run for run in runs.values() if len(run[0].scheduler.running) + len(run[0].scheduler.waiting) >= batch
     ]:
-        engine, trial = min(full, key=lambda lane: lane[1].tokens)
+        engine, trial = min(full, key=lambda run: run[1].tokens)
         trial.add(engine.step(prefill_first=True), simulated=False)
-    rates = {name: trial.tokens / sum(trial.seconds.values()) for name, (_, trial) in lanes.items()}
+    rates = {name: trial.tokens / sum(trial.seconds.values()) for name, (_, trial) in runs.items()}
     for name, rate in rates.items():
         print(f"{name:20}{rate:6.1f} tokens/s {rate / rates['plain']:6.3f}x")
 

@@ -1,4 +1,4 @@
-"""Running the command, in this process for speed or in its own where that is the point."""
+"""Running the command, in this process for speed or in its own where the test needs one."""
 
 import signal
 import subprocess

@@ -17,16 +17,12 @@ FOLDER = Path(__file__).parents[1] / "examples" / "drafters" / "smollm2-360m-dom
 METHODS = ["cast:total_token=5", "caddtree:max_budget=4", "taps:budget=4", "dominotree:budget=4", "dartree:budget=4"]
 
 
-def test_it_is_small_and_its_record_still_opens(
-    costs,
-):
+def test_it_is_small_and_its_record_still_opens():
     assert sum(path.stat().st_size for path in FOLDER.iterdir()) < 40e6
     assert RunFolder(FOLDER).finished()["identity"]["kind"] == "domino"
 
 
-def test_all_five_methods_guess_well_with_it(
-    costs,
-):
+def test_all_five_methods_draft_well_with_it(costs):
     try:
         source = ModelSource(json.loads((FOLDER / "training.json").read_text())["identity"]["model"])
         source.files.weight_files()

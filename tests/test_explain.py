@@ -7,7 +7,7 @@ from command import call
 
 from draftwood import SamplingParams
 from draftwood.explain.page import render_page
-from draftwood.explain.rounds import Node, RoundRecord
+from draftwood.explain.rounds import NodeRecord, RoundRecord
 
 MARKUP = '</div><script>alert("x")</script><img src=x onerror=alert(1)> {{ 7*7 }} &amp; [bold]'
 
@@ -46,7 +46,7 @@ def test_the_terminal_and_the_page_agree_with_the_run(make, target, similar, cos
 
 def test_model_text_stays_text():
     def page(text):
-        root = Node(text, 0, 1, 1, True, [Node(text, 1, 0.5, 0.5, False)])
+        root = NodeRecord(text, 0, 1, 1, True, [NodeRecord(text, 1, 0.5, 0.5, False)])
         return Page(render_page([RoundRecord(1, text, 1, text, root, 2, [1.0, 2.0])], text, {"Model": text}))
 
     assert page(MARKUP).tags == page("harmless").tags

@@ -17,7 +17,7 @@ def test_killing_one_replica_loses_only_its_requests(tmp_path):
         "go on", SamplingParams(max_tokens=300, ignore_eos=True)
     )
     with serve(tmp_path, model, "--method", "chain", "--replicas", 2) as server:
-        eventually(lambda: server.log.read_text().count("Key/value cache") == 2)
+        eventually(lambda: server.log.read_text().count("KV cache") == 2)
         family = server.family()
         for process in family:
             with suppress(psutil.NoSuchProcess):

@@ -186,7 +186,7 @@ def test_a_schema_that_is_not_strict_is_followed_as_far_as_can_be(server):
     assert json.loads(server.chat("Hello", response_format=loose).choices[0].message.content) in ([True], [False])
 
 
-def test_the_next_turn_pays_only_for_its_new_tokens(server, solo):
+def test_the_next_turn_prefills_only_its_new_tokens(server, solo):
     first = [{"role": "user", "content": f"{SECRET}. " * 20}]
     answer = server.chat(first, max_tokens=9)
     second = [*first, answer.choices[0].message, {"role": "user", "content": "And then?"}]

@@ -1,4 +1,4 @@
-"""Tool calls: reading them, and both dialects through the server."""
+"""Tool calls: parsing them, and both formats through the server."""
 
 import json
 
@@ -52,10 +52,10 @@ READ = ("f", '{"text": "é \\"</tool_call>"}')
         ("<tool_call>[]</tool_call>", None, []),
     ],
 )
-def test_calls_are_read_alike_wherever_pieces_end(text, content, calls):
+def test_calls_are_parsed_alike_however_the_text_is_chunked(text, content, calls):
     for size in (1, 2, 3, 7, len(text)):
-        reader = ToolCallParser(opened=False, parallel=True)
-        parts = [reader.read(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
+        parser = ToolCallParser(opened=False, parallel=True)
+        parts = [parser.read(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
         assert "".join(each for each, _ in parts) == (text if content is None else content)
         assert [tuple(call["function"].values()) for _, each in parts for call in each] == calls
 
@@ -113,5 +113,7 @@ def test_a_call_its_stream_and_the_turn_after(server):
     assert after.usage.prompt_tokens > answer.usage.prompt_tokens + 15
     required = server.chat(question, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, max_tokens=600)
     assert [each.function.name[:4] for each in required.choices[0].message.tool_calls] == ["get_"]
-    unarmed = [server.chat(question, max_tokens=4, **extra) for extra in ({}, {"tools": TOOLS, "tool_choice": "none"})]
-    assert unarmed[0].choices == unarmed[1].choices
+    without_tools = [
+        server.chat(question, max_tokens=4, **extra) for extra in ({}, {"tools": TOOLS, "tool_choice": "none"})
+    ]
+    assert without_tools[0].choices == without_tools[1].choices

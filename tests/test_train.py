@@ -25,8 +25,8 @@ from draftwood.text.prompt_files import FilePrompt
 from draftwood.train.answers import Answer, AnswerStore
 from draftwood.train.corpus import Corpus
 from draftwood.train.folder import RunFolder
-from draftwood.train.mix import Item, mixed
-from draftwood.train.objective import Lessons
+from draftwood.train.mix import EncodedPrompt, mix_prompts
+from draftwood.train.objective import ExampleBuilder
 from draftwood.train.settings import TrainingConfig
 from draftwood.train.student import choose_aux_layers
 from draftwood.train.trainer import Trainer
@@ -39,7 +39,7 @@ TOKENS = 24
 
 @pytest.fixture(scope="module", autouse=True)
 def one_thread():
-    """Tiny products are slower on several."""
+    """Tiny matrix products are slower on several threads."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -65,7 +65,7 @@ def weights(folder):
 
 def store_of(target, tmp_path):
     source = ModelSource(target)
-    items = [Item(tuple(source.tokenizer.encode(prompt, 99)), "") for prompt in PROMPTS]
+    items = [EncodedPrompt(tuple(source.tokenizer.encode(prompt, 99)), "") for prompt in PROMPTS]
     return source, AnswerStore(tmp_path / "cache", source, choose_aux_layers(source.config), TOKENS, 0.0), items
 
 
@@ -95,13 +95,13 @@ def test_training_and_inference_give_the_same_logits(kind, backend, arguments, c
     tensors = {name: each.detach().bfloat16().float() for name, each in trainer.tensors.items()}
     student, answer = trainer.student, store.load(items[0].tokens)
     RunFolder(tmp_path / "fresh").save_drafter(student.raw_config, tensors | student.fixed_tensors())
-    lesson = trainer.lessons.make(answer, torch.Generator())
-    trained = student.logits(tensors, lesson)[-1].log_softmax(-1).numpy()
+    example = trainer.example_builder.make(answer, torch.Generator())
+    trained = student.logits(tensors, example)[-1].log_softmax(-1).numpy()
 
     loaded = internals.load(source, tmp_path / "fresh", dtype="float32")
-    drafter, tokens, query = loaded.drafter, answer.tokens.tolist(), Query(len(lesson.shortlist), candidates=0)
+    drafter, tokens, query = loaded.drafter, answer.tokens.tolist(), Query(len(example.sampled_vocab), candidates=0)
     for row in (0, 5, 11):
-        anchor, state = int(lesson.anchors[row]), drafter.open()
+        anchor, state = int(example.anchors[row]), drafter.open()
         drafter.observe(
             state, tokens[:anchor], loaded.target.backend.from_host(answer.features[:anchor].float().numpy())
         )
@@ -112,7 +112,7 @@ def test_training_and_inference_give_the_same_logits(kind, backend, arguments, c
             )
             children = drafter.expand(requests, level, query) if depth else drafter.begin(requests, query)
             order = children.tokens[0, 0].argsort()
-            assert children.tokens[0, 0, order].tolist() == lesson.shortlist.tolist()
+            assert children.tokens[0, 0, order].tolist() == example.sampled_vocab.tolist()
             np.testing.assert_allclose(children.logprobs[0, 0, order], expected, atol=2e-4)
 
 
@@ -127,9 +127,9 @@ def test_stored_answers_hold_the_targets_own_tokens_and_features(arguments, caps
         with torch.no_grad():
             output = model(answer.tokens[None, :-1], output_hidden_states=True)
         best = output.logits[0, answer.prompt_length - 1 :].log_softmax(-1).topk(16)
-        assert answer.likely[:, 0].tolist() == answer.tokens[answer.prompt_length :].tolist()
+        assert answer.top_tokens[:, 0].tolist() == answer.tokens[answer.prompt_length :].tolist()
         torch.testing.assert_close(answer.logprobs, best.values, atol=1e-3, rtol=0)
-        expected = torch.cat([output.hidden_states[tap][0] for tap in store.aux_layers], 1)
+        expected = torch.cat([output.hidden_states[layer][0] for layer in store.aux_layers], 1)
         torch.testing.assert_close(answer.features.float(), expected, atol=1e-3, rtol=1e-2)
 
 
@@ -162,7 +162,7 @@ def test_two_processes_on_gloo_match_one(arguments, capsys, tmp_path):
 
 @pytest.mark.parametrize("writes", [2, 6, 10, 12, 13])
 def test_a_full_disk_is_named_and_loses_nothing(writes, arguments, capsys, tmp_path):
-    """It fills among the answers, the checkpoints, the drafter's files, the card and the record."""
+    """The disk fills at the answers, the checkpoints, the drafter's files, the card and the record."""
     left = iter(range(writes))
 
     def fsync(descriptor):
@@ -241,22 +241,22 @@ def test_a_large_category_does_not_drown_the_others():
         for size in (6400, 400)
         for number in range(size)
     ]
-    order = mixed(items + items[:9], seed=3)
+    order = mix_prompts(items + items[:9], seed=3)
     assert sorted(map(repr, order)) == sorted(map(repr, items))
     assert Counter(item.category for item in order[:500]) == {"6400": 400, "400": 100}
 
 
-def test_the_shortlist_estimates_the_whole_softmax_without_bias():
+def test_the_sampled_vocabulary_estimates_the_whole_softmax_without_bias():
     random = torch.Generator().manual_seed(0)
     counts, logits = 1e4 / torch.arange(1, 20001), torch.randn(20000, generator=random)
-    likely = torch.randint(20000, (3, 16), generator=random)
-    answer = Answer(torch.arange(5), torch.zeros(4, 1), likely, torch.full((3, 16), -3.0))
-    lessons = [Lessons(counts, torch.arange(20000), 2, 2).make(answer, random) for _ in range(100)]
-    assert max(len(each.shortlist) for each in lessons) < 1300
-    sums = [(logits[each.shortlist] + each.offsets).exp().sum() for each in lessons]
+    top_tokens = torch.randint(20000, (3, 16), generator=random)
+    answer = Answer(torch.arange(5), torch.zeros(4, 1), top_tokens, torch.full((3, 16), -3.0))
+    examples = [ExampleBuilder(counts, torch.arange(20000), 2, 2).make(answer, random) for _ in range(100)]
+    assert max(len(each.sampled_vocab) for each in examples) < 1300
+    sums = [(logits[each.sampled_vocab] + each.logit_offsets).exp().sum() for each in examples]
     assert float(torch.stack(sums).mean()) == pytest.approx(float(logits.exp().sum()), rel=0.03)
-    assert lessons[0].shortlist[lessons[0].labels[0]].equal(likely[1:])
-    assert lessons[0].chances.sum(-1).round().tolist() == [[1, 1], [1, 0]]  # the last lies past the answer's end
+    assert examples[0].sampled_vocab[examples[0].labels[0]].equal(top_tokens[1:])
+    assert examples[0].label_probs.sum(-1).round().tolist() == [[1, 1], [1, 0]]  # the last lies past the answer's end
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -265,12 +265,12 @@ def test_mixed_precision_as_on_a_gpu_gives_nearly_the_same_loss(kind, arguments,
     source, store, items = store_of(target, tmp_path)
     settings = replace(TrainingConfig(kind), block_size=4).sized_for(source.config)
     trainer = Trainer(source, settings, Corpus(store, items, 0), World(torch.device("cpu")))
-    lesson = trainer.lessons.make(store.load(items[0].tokens), torch.Generator())
+    example = trainer.example_builder.make(store.load(items[0].tokens), torch.Generator())
     with torch.autocast("cpu", torch.bfloat16):
-        rounded = lesson.losses(trainer.student.logits(trainer.tensors, lesson)[-1])
+        rounded = example.losses(trainer.student.logits(trainer.tensors, example)[-1])
     rounded.sum().backward()
     torch.testing.assert_close(
-        rounded, lesson.losses(trainer.student.logits(trainer.tensors, lesson)[-1]), atol=0, rtol=0.02
+        rounded, example.losses(trainer.student.logits(trainer.tensors, example)[-1]), atol=0, rtol=0.02
     )
 
 

@@ -29,26 +29,26 @@ def working(llm):
 
 def outcomes(llm, generations):
     with working(llm) as worker:
-        pieces, results = queue.Queue(), [[] for _ in generations]
-        worker.submit(generations, pieces.put)
+        updates, results = queue.Queue(), [[] for _ in generations]
+        worker.submit(generations, updates.put)
         errors, ended = [], 0
         while ended < len(generations):
-            if isinstance(piece := pieces.get(timeout=60), ApiError):
-                errors.append(piece)
+            if isinstance(update := updates.get(timeout=60), ApiError):
+                errors.append(update)
             else:
-                results[piece.choice] += piece.tokens
-            ended += isinstance(piece, ApiError) or piece.finish_reason is not None
+                results[update.choice] += update.tokens
+            ended += isinstance(update, ApiError) or update.finish_reason is not None
     return results, errors
 
 
 def test_a_request_that_breaks_the_drafter_touches_no_other(plain, make, caplog):
-    class Allergic(LookupDrafter):
+    class FailsOnOnePrompt(LookupDrafter):
         def begin(self, requests, query):
             if any(request.tokens[0] == 13 and len(request.tokens) > 5 for request in requests):
                 raise KeyError("a " + "private prompt")
             return super().begin(requests, query)
 
-    llm, prompts = make(Allergic()), [[12], [13], [14]]
+    llm, prompts = make(FailsOnOnePrompt()), [[12], [13], [14]]
     results, errors = outcomes(llm, [internals.loaded(llm).generation(prompt, PARAMS) for prompt in prompts])
     assert results[::2] == [each.token_ids for each in plain.generate(prompts[::2], PARAMS)]
     assert [each.status for each in errors] == [500]
@@ -58,7 +58,7 @@ def test_a_request_that_breaks_the_drafter_touches_no_other(plain, make, caplog)
 def test_after_one_failed_round_everyone_finishes_and_the_batch_forms_again(plain, make):
     batches = []
 
-    class Hiccup(Method):
+    class FailsOnce(Method):
         def build(self, round):
             batches.append(round.batch)
             return round.root_only()
@@ -67,7 +67,7 @@ def test_after_one_failed_round_everyone_finishes_and_the_batch_forms_again(plai
             if len(batches) == 2:  # the round in which the first request ends
                 raise OSError
 
-    llm, params = make("lookup", Hiccup()), [SamplingParams(max_tokens=3), PARAMS, PARAMS]
+    llm, params = make("lookup", FailsOnce()), [SamplingParams(max_tokens=3), PARAMS, PARAMS]
     results, errors = outcomes(llm, [internals.loaded(llm).generation([1], each) for each in params])
     assert (results, errors) == ([each.token_ids for each in plain.generate([[1]] * 3, params)], [])
     assert batches[:6] == [3, 3, 1, 1, 2, 2]
@@ -87,23 +87,23 @@ def test_a_grammar_that_gives_up_restarts_nobody(plain, make, similar):
 
 
 def test_a_cancelled_request_runs_no_further_round(make, similar):
-    llm, pieces, seen = make(similar), [], threading.Event()
+    llm, updates, seen = make(similar), [], threading.Event()
     generation = internals.loaded(llm).generation([1], SamplingParams(ignore_eos=True))
     with working(llm) as worker:
 
-        def deliver(piece):
-            pieces.append(piece)
-            if len(pieces) == 3:
+        def deliver(update):
+            updates.append(update)
+            if len(updates) == 3:
                 worker.cancel([generation])
                 seen.set()
 
         worker.submit([generation], deliver)
         assert seen.wait(60)
-    assert (len(pieces), generation.request.stats.rounds, generation.request.finish_reason) == (3, 2, "abort")
+    assert (len(updates), generation.request.stats.rounds, generation.request.finish_reason) == (3, 2, "abort")
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_a_grammar_holds_on_side_branches_behind_illegal_guesses(plain, make, temperature):
+def test_a_grammar_holds_on_side_branches_behind_illegal_draft_tokens(plain, make, temperature):
     schema = {"type": "array", "items": {"enum": ["red", "green", 7]}, "minItems": 5, "maxItems": 5}
     grammar, params = (
         internals.vocabulary(plain).compile(schema),

@@ -1,4 +1,4 @@
-"""From trials to figures."""
+"""Summarising trials: speedups with confidence intervals, tokens per round, and time per stage."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Figures:
+class Summary:
     method: str
     batch: int
     category: str | None  # None covers every prompt
@@ -27,9 +27,9 @@ class Figures:
     identical: bool
 
 
-def summarize(trials: Sequence[Trial]) -> list[Figures]:
+def summarize(trials: Sequence[Trial]) -> list[Summary]:
     """For each batch size and method: every category at batch 1, then all prompts together."""
-    figures = []
+    summaries = []
     for batch in dict.fromkeys(trial.batch for trial in trials):
         sized = [trial for trial in trials if trial.batch == batch]
         categories = list(dict.fromkeys(trial.category for trial in sized))
@@ -39,8 +39,8 @@ def summarize(trials: Sequence[Trial]) -> list[Figures]:
             for method in dict.fromkeys(trial.method for trial in chosen):
                 ours = [trial for trial in chosen if trial.method == method]
                 if any(trial.tokens for trial in ours) and any(trial.tokens for trial in plain):
-                    figures.append(_figures(ours, plain, category))
-    return figures
+                    summaries.append(_summary(ours, plain, category))
+    return summaries
 
 
 def _speedup(sums: Floats) -> Floats:
@@ -48,7 +48,7 @@ def _speedup(sums: Floats) -> Floats:
     return speedup
 
 
-def _figures(ours: list[Trial], plain: list[Trial], category: str | None) -> Figures:
+def _summary(ours: list[Trial], plain: list[Trial], category: str | None) -> Summary:
     # [trials, 4]: our tokens and seconds, then the baseline's on the same prompts.
     pairs = np.array(
         [
@@ -65,7 +65,7 @@ def _figures(ours: list[Trial], plain: list[Trial], category: str | None) -> Fig
         factor = float(np.exp(stdtrit(count - 1, 0.975) * error))
         interval = speedup / factor, speedup * factor
     rounds, passes = sum(trial.rounds for trial in ours), sum(trial.passes for trial in ours)
-    return Figures(
+    return Summary(
         method=ours[0].method,
         batch=ours[0].batch,
         category=category,

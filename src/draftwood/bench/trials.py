@@ -1,7 +1,7 @@
 """Running methods side by side.
 
 A machine's speed drifts within seconds, so the methods take turns round by round on the same prompts.
-Everything after the first token is timed, the drafter's reading of the prompt included.
+Everything after the first token is timed, the drafter's prefill included.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +18,7 @@ from draftwood.loading.loaded import LoadedModel
 from draftwood.methods.plain import Plain
 
 BASELINE = "plain"
-_TREE_TOKENS = 1024
+_TREE_TOKENS = 1024  # KV cache set aside for each request's draft tree
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,9 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class _Lane:
+class _MethodRun:
+    """One method's engine and requests, for the batch at hand."""
+
     engine: Engine
     requests: list[Request]
     trial: Trial
@@ -69,20 +71,20 @@ class _Lane:
 
 class Benchmark:
     def __init__(
-        self, loaded: LoadedModel, cases: Sequence[BenchPrompt], params: SamplingParams, simulated: bool
+        self, loaded: LoadedModel, prompts: Sequence[BenchPrompt], params: SamplingParams, simulated: bool
     ) -> None:
-        self._loaded, self._cases, self._simulated = loaded, cases, simulated
+        self._loaded, self._prompts, self._simulated = loaded, prompts, simulated
         self._params = with_defaults(params, loaded.source.defaults)
-        self._recycles = loaded.drafter.target_top_k > 0 and not simulated
+        self._drafter_learns = loaded.drafter.target_top_k > 0 and not simulated
         self._recorded: dict[int, Request] = {}
         self._features: dict[int, Floats] = {}  # of the batch at hand
 
     def require_room(self, batch: int) -> None:
         if not self._simulated and max(map(self._pages, self._batches(batch))) > self._loaded.cache.pool.capacity:
-            raise DraftwoodError(f"The key/value cache cannot hold a batch of {batch}. Lower --batch or --max-tokens.")
+            raise DraftwoodError(f"The KV cache cannot hold a batch of {batch}. Lower --batch or --max-tokens.")
 
     def run(self, engines: Mapping[str, Engine], batch: int, advance: Callable[[int], None]) -> list[Trial]:
-        """Every case under every method, `batch` at a time. `engines` includes the baseline."""
+        """Every prompt under every method, `batch` at a time. `engines` includes the baseline."""
         if self._simulated:
             engines = {
                 name: Engine(
@@ -91,38 +93,38 @@ class Benchmark:
                 for name, each in engines.items()
             }
         trials = []
-        for turn, prompts in enumerate(self._batches(batch)):
-            if turn and 0 in prompts and self._recycles:  # it would remember the repeated prompts' answers
+        for turn, indices in enumerate(self._batches(batch)):
+            if turn and 0 in indices and self._drafter_learns:  # it would remember the repeated prompts' answers
                 engines = {name: self._loaded.engine(each.method, batch) for name, each in engines.items()}
-            category = self._cases[prompts[0]].category if batch == 1 else "mixed"
+            category = self._prompts[indices[0]].category if batch == 1 else "mixed"
             self._features.clear()
-            lanes = {
-                name: _Lane(
-                    engine, [self._request(index, engine) for index in prompts], Trial(name, batch, prompts, category)
+            runs = {
+                name: _MethodRun(
+                    engine, [self._request(index, engine) for index in indices], Trial(name, batch, indices, category)
                 )
                 for name, engine in engines.items()
             }
-            self._race(list(lanes.values()), turn, self._pages(prompts))
-            for lane in lanes.values():
-                pairs = zip(prompts, lane.requests, lanes[BASELINE].requests, strict=True)
-                lane.trial.differing = [index for index, ours, plain in pairs if ours.tokens != plain.tokens]
-                trials.append(lane.trial)
-            advance(min(batch, len(self._cases) - turn * batch))
+            self._interleave(list(runs.values()), turn, self._pages(indices))
+            for run in runs.values():
+                pairs = zip(indices, run.requests, runs[BASELINE].requests, strict=True)
+                run.trial.differing = [index for index, ours, plain in pairs if ours.tokens != plain.tokens]
+                trials.append(run.trial)
+            advance(min(batch, len(self._prompts) - turn * batch))
         return trials
 
     def _batches(self, batch: int) -> list[list[int]]:
         """The last one is filled from the start, so that every batch has the size it claims."""
-        count = len(self._cases)
+        count = len(self._prompts)
         return [[index % count for index in range(first, first + batch)] for first in range(0, count, batch)]
 
-    def _pages(self, prompts: Sequence[int]) -> int:
+    def _pages(self, indices: Sequence[int]) -> int:
         context = self._loaded.context
-        lengths = (len(self._cases[index].tokens) + (self._params.max_tokens or context) for index in prompts)
+        lengths = (len(self._prompts[index].tokens) + (self._params.max_tokens or context) for index in indices)
         return sum(pages_for(min(length, context)) + 1 for length in lengths)
 
     def _request(self, index: int, engine: Engine) -> Request:
         if not self._simulated:
-            return self._loaded.generation(self._cases[index].tokens, self._params).request
+            return self._loaded.generation(self._prompts[index].tokens, self._params).request
         if not self._recorded:
             self._record()
         if engine.drafter.feature_layers and index not in self._features:
@@ -134,22 +136,22 @@ class Benchmark:
 
     def _record(self) -> None:
         engine = self._loaded.engine(Plain())
-        for index, case in enumerate(self._cases):
-            self._recorded[index] = self._loaded.generation(case.tokens, self._params).request
+        for index, prompt in enumerate(self._prompts):
+            self._recorded[index] = self._loaded.generation(prompt.tokens, self._params).request
             engine.add(self._recorded[index])
         while engine.busy:
             engine.step().checked()
 
-    def _race(self, lanes: list[_Lane], turn: int, pages: int) -> None:
-        """Always step the lane that is furthest behind. Lanes that the cache cannot hold wait for a later wave."""
-        lanes = lanes[turn % len(lanes) :] + lanes[: turn % len(lanes)]
+    def _interleave(self, runs: list[_MethodRun], turn: int, pages: int) -> None:
+        """Always step the method that is furthest behind. Those that do not fit in the KV cache run afterwards."""
+        runs = runs[turn % len(runs) :] + runs[: turn % len(runs)]
         pool = self._loaded.cache.pool
-        together = max(1, (pool.capacity - len(lanes[0].requests) * pages_for(_TREE_TOKENS)) // pages)
-        for start in range(0, len(lanes), together):
-            wave = lanes[start : start + together]
-            for lane in wave:
-                for request in lane.requests:
-                    lane.engine.add(request)
-            while running := [lane for lane in wave if lane.engine.busy]:
-                lane = min(running, key=lambda each: each.trial.tokens)
-                lane.trial.add(lane.engine.step(prefill_first=True).checked(), self._simulated)
+        together = max(1, (pool.capacity - len(runs[0].requests) * pages_for(_TREE_TOKENS)) // pages)
+        for start in range(0, len(runs), together):
+            wave = runs[start : start + together]
+            for run in wave:
+                for request in run.requests:
+                    run.engine.add(request)
+            while running := [run for run in wave if run.engine.busy]:
+                run = min(running, key=lambda each: each.trial.tokens)
+                run.trial.add(run.engine.step(prefill_first=True).checked(), self._simulated)

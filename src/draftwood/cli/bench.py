@@ -18,7 +18,7 @@ from draftwood.core.params import SamplingParams
 from draftwood.text.prompt_files import read_prompts
 
 if TYPE_CHECKING:
-    from draftwood.bench.summary import Figures
+    from draftwood.bench.summary import Summary
 
 
 def bench(
@@ -43,7 +43,7 @@ def bench(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     costs: Annotated[
-        Path | None, Option(help="Simulate: decide and account by this cost table, not the clock.")
+        Path | None, Option(help="Simulate: methods decide by this cost table, and times come from it.")
     ] = None,
 ) -> None:
     """Compare methods on the same prompts, and check their output against plain decoding."""
@@ -62,24 +62,24 @@ def bench(
 
     names, batches = list(dict.fromkeys([BASELINE, *(method or ["auto"])])), list(dict.fromkeys(batch or [1]))
     methods, source = [parse_method(name) for name in names], ModelSource(model)
-    cases = [
+    encoded = [
         BenchPrompt(source.file_prompt(prompt, raw, options.template_options(thinking)), prompt.category)
         for prompt in chosen
     ]
     loaded = LoadedModel(source, methods, loading)
     # Each batch size gets fresh methods, so that none profits from what it learned on the same prompts.
     engines = [{name: loaded.engine(parse_method(name), size) for name in names} for size in batches]
-    benchmark, trials = Benchmark(loaded, cases, params, simulated=costs is not None), []
+    benchmark, trials = Benchmark(loaded, encoded, params, simulated=costs is not None), []
     for size in batches:
         benchmark.require_room(size)
     with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
-        task = bar.add_task("Benchmarking", total=len(cases) * len(batches))
-        for size, lanes in zip(batches, engines, strict=True):
-            trials += benchmark.run(lanes, size, lambda done: bar.update(task, advance=done, refresh=True))
+        task = bar.add_task("Benchmarking", total=len(encoded) * len(batches))
+        for size, by_method in zip(batches, engines, strict=True):
+            trials += benchmark.run(by_method, size, lambda done: bar.update(task, advance=done, refresh=True))
     from draftwood.bench.summary import FORMAT_VERSION, summarize  # SciPy is slow to import
 
-    figures = summarize(trials)
-    if not figures:
+    summaries = summarize(trials)
+    if not summaries:
         raise DraftwoodError("Every answer ended at its first token, so there was nothing to time. Use other prompts.")
 
     described = ", ".join(str(loaded.costs().about.get(key, "?")) for key in ("model", "machine")) if costs else ""
@@ -92,17 +92,17 @@ def bench(
         "dtype": dtype,
         "quantize": quantize,
     }
-    results = {"summary": list(map(asdict, figures)), "trials": list(map(asdict, trials))}
+    results = {"summary": list(map(asdict, summaries)), "trials": list(map(asdict, trials))}
     report = json.dumps({"version": FORMAT_VERSION, **settings, **results})
     title = f"{model} with {loaded.drafter.name}; {machine}"
     if out:  # before printing, which a closed pipe would end
         out.write_text(report)
     if plot:
-        draw_speedups(figures, title, plot)
+        draw_speedups(summaries, title, plot)
     if as_json:
         print(report)
     else:
-        _print(figures, title, simulated=costs is not None)
+        _print(summaries, title, simulated=costs is not None)
     if wrong := next((trial for trial in trials if trial.differing), None):
         raise DraftwoodError(
             f"{wrong.method} differs from plain decoding on {chosen[wrong.differing[0]].where}. Outside the native "
@@ -110,7 +110,7 @@ def bench(
         )
 
 
-def _print(figures: Sequence["Figures"], title: str, simulated: bool) -> None:
+def _print(summaries: Sequence["Summary"], title: str, simulated: bool) -> None:
     print(printable(title))
     rows = [
         [
@@ -123,7 +123,7 @@ def _print(figures: Sequence["Figures"], title: str, simulated: bool) -> None:
             f"{each.tokens_per_round:.2f}",
             "replayed" if simulated else "same" if each.identical else "DIFFERS",
         ]
-        for each in figures
+        for each in summaries
     ]
     headings = ["category", "method", "batch", "tokens/s", "speedup", "95%", "tokens/round", "output"]
     print_table("Simulated decoding" if simulated else "Decoding", headings, rows, text_columns=(0, 1))
@@ -134,7 +134,7 @@ def _print(figures: Sequence["Figures"], title: str, simulated: bool) -> None:
             f"{each.rows_per_round:.1f}",
             *(f"{1e3 * seconds:.2f}" for seconds in each.stage_seconds.values()),
         ]
-        for each in figures
+        for each in summaries
         if each.category is None
     ]
-    print_table("Milliseconds per round", ["method", "batch", "rows/request", *figures[0].stage_seconds], rows)
+    print_table("Milliseconds per round", ["method", "batch", "rows/request", *summaries[0].stage_seconds], rows)

@@ -11,7 +11,7 @@ from draftwood.core.files import require_writable
 from draftwood.costs.table import Costs
 
 if TYPE_CHECKING:
-    from draftwood.bench.summary import Figures
+    from draftwood.bench.summary import Summary
 
 _FORMATS = (".png", ".svg", ".pdf")
 
@@ -49,8 +49,8 @@ def draw_costs(costs: Costs, path: Path) -> None:
     figure.savefig(path)
 
 
-def draw_speedups(figures: Sequence["Figures"], title: str, path: Path) -> None:
-    overall = [each for each in figures if each.category is None]
+def draw_speedups(summaries: Sequence["Summary"], title: str, path: Path) -> None:
+    overall = [each for each in summaries if each.category is None]
     batches = list(dict.fromkeys(each.batch for each in overall))
     figure, panels = _figure(title, 1.5 + 0.4 * len(overall) / len(batches), len(batches))
     for batch, panel in zip(batches, panels, strict=True):
@@ -69,9 +69,9 @@ def draw_speedups(figures: Sequence["Figures"], title: str, path: Path) -> None:
 def draw_losses(log: Sequence[Sequence[Any]], path: Path) -> None:
     """Rows hold a step, its seconds, its loss, and a held-out loss or None."""
     figure, [panel] = _figure("Cross-entropy against the model's distribution", height=3.5)
-    checked = [row for row in log if row[3] is not None]
+    held_out = [row for row in log if row[3] is not None]
     panel.plot([row[0] for row in log], [row[2] for row in log], linewidth=0.6, label="training")
-    panel.plot([row[0] for row in checked], [row[3] for row in checked], marker=".", label="held out")
-    panel.set(xlabel="step", ylabel="nats", ylim=(0, 1.6 * max((row[3] for row in checked), default=log[0][2])))
+    panel.plot([row[0] for row in held_out], [row[3] for row in held_out], marker=".", label="held out")
+    panel.set(xlabel="step", ylabel="nats", ylim=(0, 1.6 * max((row[3] for row in held_out), default=log[0][2])))
     panel.legend(frameon=False)
     figure.savefig(path)

@@ -13,7 +13,7 @@ from draftwood.cli.terminal import printable
 from draftwood.core.files import require_writable
 
 if TYPE_CHECKING:
-    from draftwood.explain.rounds import Node, RoundRecord
+    from draftwood.explain.rounds import NodeRecord, RoundRecord
 
 
 def explain(
@@ -63,7 +63,7 @@ def explain(
         records, output = list(records), generation.output()
         facts = {"Model": model, "Drafter": engine.drafter.name, "Method": method}
         facts["Machine"] = loaded.target.backend.describe()
-        facts["Prices"] = f"from {costs}" if costs else "measured on this machine"
+        facts["Costs"] = f"from {costs}" if costs else "measured on this machine"
         facts["Result"] = f"{output.stats.tokens} tokens, {output.stats.tokens_per_round:.2f} per round"
         html.write_text(render_page(records, text, facts), "utf-8", errors="replace")
     console = Console(highlight=False)
@@ -74,16 +74,16 @@ def explain(
 
 def _print(console: Console, record: "RoundRecord") -> None:
     if record.root is None:
-        console.print(Text(f"Reading the prompt gave {_quoted(record.text)}"))
+        console.print(Text(f"Prefill gave {_quoted(record.text)}"))
         return
-    counts = f"{record.tokens - 1} of {record.rows - 1} guesses accepted, then {_quoted(record.own_token)}"
+    counts = f"{record.tokens - 1} of {record.rows - 1} draft tokens accepted, then {_quoted(record.bonus_token)}"
     console.print(Text(f"\nRound {record.number}: {counts}", "bold"))
     tree = Tree(Text(_quoted(record.root.text)), guide_style="dim")
     _add_children(tree, record.root)
     Console(width=max(console.width, 48 + 4 * max(node.depth for node in record.root.walk()))).print(tree)
 
 
-def _add_children(branch: Tree, node: "Node") -> None:
+def _add_children(branch: Tree, node: "NodeRecord") -> None:
     for child in node.children:
         label = Text(f"{_quoted(child.text)} {child.score:.3f}{' accepted' * child.accepted}", "green" * child.accepted)
         _add_children(branch.add(label), child)

@@ -40,7 +40,7 @@ Stop = Annotated[list[str] | None, Option(help="Stop before this text. May be re
 Raw = Annotated[bool, Option("--raw", help="Apply no chat template.")]
 System = Annotated[str | None, Option(help="A system message.")]
 Thinking = Annotated[
-    bool | None, Option("--thinking/--no-thinking", help="For models that can think first, like Qwen3.")
+    bool | None, Option("--thinking/--no-thinking", help="For models with a thinking mode, like Qwen3.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON for machines.")]
 Plot = Annotated[Path | None, Option(help="Draw a chart in this .png, .svg or .pdf file.")]

@@ -21,7 +21,7 @@ def profile(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
 ) -> None:
-    """Show what a pass costs on this machine. The JSON is a cost table for --costs."""
+    """Show what a forward pass costs on this machine. The JSON is a cost table for --costs."""
     loading = options.load_options(context).checked()
     require_chart(plot)
 

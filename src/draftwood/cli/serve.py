@@ -15,22 +15,22 @@ _EXTRAS = {"serve": ("fastapi", "uvicorn", "prometheus_client", "llguidance"), "
 def serve(
     context: Context,
     model: options.Model,
-    host: Annotated[str, Option(help="The default takes connections from this machine only.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    host: Annotated[str, Option(help="The default accepts connections from this machine only.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks any free port.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="DRAFTWOOD_API_KEY", help="Clients must send this key.")] = None,
     name: Annotated[str | None, Option(help="What clients call the model. Default: MODEL.")] = None,
     drafter: options.Drafter = "auto",
     method: options.Method = "auto",
-    max_tokens: Annotated[int | None, Option(help="For requests that give none.")] = None,
-    temperature: Annotated[float | None, Option(help="For requests that give none.")] = None,
-    seed: Annotated[int | None, Option(help="For requests that give none.")] = None,
+    max_tokens: Annotated[int | None, Option(help="The default for requests that leave it out.")] = None,
+    temperature: Annotated[float | None, Option(help="The default for requests that leave it out.")] = None,
+    seed: Annotated[int | None, Option(help="The default for requests that leave it out.")] = None,
     thinking: options.Thinking = None,
-    max_batch: Annotated[int, Option(min=1, max=256, help="Choices that decode at once.")] = MAX_BATCH,
-    max_queue: Annotated[int, Option(min=0, help="Choices that may wait. More get a 503.")] = 1024,
+    max_batch: Annotated[int, Option(min=1, max=256, help="The most sequences that decode at once.")] = MAX_BATCH,
+    max_queue: Annotated[int, Option(min=0, help="The most sequences that may wait. More get a 503.")] = 1024,
     kv_tokens: Annotated[
-        int | None, Option(min=32, max=2**30, help="Size of the key/value cache. Default: from the free memory.")
+        int | None, Option(min=32, max=2**30, help="Size of the KV cache in tokens. Default: from the free memory.")
     ] = None,
-    prefixes: Annotated[int, Option(min=0, help="Finished sequences kept for reuse. 0 turns reuse off.")] = 64,
+    prefixes: Annotated[int, Option(min=0, help="Finished sequences kept for prefix caching. 0 turns it off.")] = 64,
     drain_seconds: Annotated[int, Option(min=0, help="How long SIGTERM waits for requests in flight.")] = 600,
     replicas: Annotated[int | None, Option(min=1, help="Run this many engines on Ray Serve.")] = None,
     ray_address: Annotated[str | None, Option(help="A Ray cluster for the replicas. Default: a local Ray.")] = None,
@@ -57,11 +57,11 @@ def serve(
 
     from draftwood.loading.source import ModelSource
     from draftwood.server.replicas import ReplicatedService
-    from draftwood.server.requests import Defaults
+    from draftwood.server.requests import RequestDefaults
     from draftwood.server.run import run_server
     from draftwood.server.service import LocalService, ServerConfig, Service
 
-    name, defaults = name or model, Defaults(params, options.template_options(thinking))
+    name, defaults = name or model, RequestDefaults(params, options.template_options(thinking))
     settings = ServerConfig(model, name, method, loading, max_batch, max_queue, prefixes, defaults)
     start: Callable[[], Service] = partial(LocalService, settings)
     if replicated:

@@ -13,7 +13,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newl
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that nobody's text can steer the terminal or break a line."""
+    """Control characters escaped, so that untrusted text cannot control the terminal or break a line."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 

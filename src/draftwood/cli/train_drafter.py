@@ -32,20 +32,24 @@ def train_drafter(
     minutes: Annotated[float | None, Option(help="Time for answering and training together.")] = None,
     steps: Annotated[int | None, Option(min=1, help="Default: six passes over the answers.")] = None,
     limit: Annotated[int | None, Option(min=2, help="Use only this many of the prompts.")] = None,
-    max_tokens: Annotated[int, Option(min=2, help="Of each answer.")] = TrainingConfig.max_tokens,
-    temperature: Annotated[float, Option(help="Of the answers. 0 is greedy.")] = TrainingConfig.temperature,
+    max_tokens: Annotated[int, Option(min=2, help="The most tokens in each answer.")] = TrainingConfig.max_tokens,
+    temperature: Annotated[float, Option(help="For sampling the answers. 0 is greedy.")] = TrainingConfig.temperature,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="For the order of prompts and the weights.")] = 0,
-    layers: Annotated[int | None, _size("For domino and dflash.", 64)] = None,
+    layers: Annotated[int | None, _size("Decoder layers, for domino and dflash.", 64)] = None,
     mlp_size: Annotated[int | None, _size("Width of each layer's MLP.", 2**17)] = None,
-    block_size: Annotated[int | None, _size("For eagle3, the steps that are unrolled.", 256, least=2)] = None,
-    gru_size: Annotated[int | None, _size("For domino.", 2**13)] = None,
-    correction_size: Annotated[int | None, _size("For domino.", 2**12)] = None,
-    draft_vocab_size: Annotated[int | None, _size("For eagle3.", 2**24)] = None,
+    block_size: Annotated[int | None, _size("Tokens per block; for eagle3, the steps unrolled.", 256, least=2)] = None,
+    gru_size: Annotated[int | None, _size("Width of domino's GRU.", 2**13)] = None,
+    correction_size: Annotated[int | None, _size("Width of domino's correction head.", 2**12)] = None,
+    draft_vocab_size: Annotated[int | None, _size("Size of eagle3's reduced vocabulary.", 2**24)] = None,
     batch: Annotated[
         int, Option(min=1, max=2**16, help="Answers per step, over all processes.")
     ] = TrainingConfig.batch,
-    anchors: Annotated[int, Option(min=1, max=1024, help="Places per answer to guess from.")] = TrainingConfig.anchors,
-    learning_rate: Annotated[float, Option(help="As a share of the weights' size.")] = TrainingConfig.learning_rate,
+    anchors: Annotated[
+        int, Option(min=1, max=1024, help="Positions per answer to draft from.")
+    ] = TrainingConfig.anchors,
+    learning_rate: Annotated[
+        float, Option(help="Relative to each tensor's typical magnitude.")
+    ] = TrainingConfig.learning_rate,
     credit: Annotated[str | None, Option(help="Where the prompts come from, for the model card.")] = None,
     cache: Annotated[Path | None, Option(help="Where answers are kept. Default: Draftwood's cache.")] = None,
     save_seconds: Annotated[float, Option(help="Time between checkpoints.")] = 120.0,
@@ -68,13 +72,13 @@ def train_drafter(
     source = ModelSource(model)  # a bad model is refused before PyTorch is imported
 
     from draftwood.train.held_out import METHODS
-    from draftwood.train.mix import encoded, mixed
-    from draftwood.train.run import Job, Run
+    from draftwood.train.mix import encode_prompts, mix_prompts
+    from draftwood.train.run import TrainingJob, TrainingRun
     from draftwood.train.world import join_world
 
-    job = Job(
+    job = TrainingJob(
         source,
-        encoded(mixed(prompts, seed)[:limit], source, raw, options.template_options(thinking)),
+        encode_prompts(mix_prompts(prompts, seed)[:limit], source, raw, options.template_options(thinking)),
         settings,
         Budget(minutes, steps),
         out,
@@ -86,10 +90,10 @@ def train_drafter(
     )
     columns = (*Progress.get_default_columns(), TextColumn("{task.fields[remark]}"))
     with join_world(device) as world:
-        if not world.leads:
+        if not world.is_main:
             logging.getLogger("draftwood").setLevel(logging.WARNING)
         console = Console(stderr=True)
-        with Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not world.leads) as bar:
+        with Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not world.is_main) as bar:
             task = bar.add_task("Loading", total=1, remark="")
 
             def show(stage: str, done: float, remark: str) -> None:
@@ -97,7 +101,7 @@ def train_drafter(
                     bar.reset(task, description=stage, remark=remark)
                 bar.update(task, completed=min(done, 1), remark=remark, refresh=True)
 
-            report = Run(job, world, show).complete(lambda log: _draw_curve(log, out))
+            report = TrainingRun(job, world, show).complete(lambda log: _draw_curve(log, out))
     if report:
         rows = [
             [row["category"] or "all", str(row["prompts"]), *(f"{row[method]:.2f}" for method in METHODS)]

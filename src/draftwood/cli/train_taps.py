@@ -27,10 +27,12 @@ def taps(
     ] = None,
     minutes: Annotated[float, Option(help="Time for tracing and fitting together.")] = 5.0,
     nodes: Annotated[
-        int | None, Option(min=1, max=768, help="Verified per round. Default: 16 on a CPU, else 512.")
+        int | None, Option(min=1, max=768, help="Draft tokens verified per round. Default: 16 on a CPU, else 512.")
     ] = None,
-    max_tokens: Annotated[int, Option(min=3, help="Of each answer.")] = 128,
-    label_temperature: Annotated[float, Option(help="Of the labels, which are the target's probabilities.")] = 1.0,
+    max_tokens: Annotated[int, Option(min=3, help="The most tokens in each answer.")] = 128,
+    label_temperature: Annotated[
+        float, Option(help="Applied to the target's probabilities, which are the labels.")
+    ] = 1.0,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="For the order of prompts and the fit.")] = 0,
     raw: options.Raw = False,
     thinking: options.Thinking = None,
@@ -49,13 +51,13 @@ def taps(
     from draftwood.loading.source import ModelSource
     from draftwood.methods.taps import Taps
     from draftwood.methods.taps.store import default_scorer_file, require_replaceable, save_scorer, scorer_file
-    from draftwood.train.mix import encoded, mixed
+    from draftwood.train.mix import encode_prompts, mix_prompts
     from draftwood.train.traces import collect_traces
 
     if out:
         require_replaceable(scorer_file(out))
     source = ModelSource(model)
-    items = encoded(mixed(prompts, seed), source, raw, options.template_options(thinking))
+    items = encode_prompts(mix_prompts(prompts, seed), source, raw, options.template_options(thinking))
     loaded = LoadedModel(source, [Taps()], loading)
     target, backend = loaded.target, loaded.target.backend
     path = scorer_file(out) if out else default_scorer_file(target, loaded.drafter)

@@ -1,1 +1,1 @@
-"""Showing what each round guessed, and what came of it."""
+"""Showing each round's draft tree, and which path was accepted."""

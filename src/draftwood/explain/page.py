@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from draftwood.explain.rounds import Node, RoundRecord
+from draftwood.explain.rounds import NodeRecord, RoundRecord
 
 _CHARACTER, _PADDING, _GAP, _LINE = 7.3, 46, 22, 26  # pixels
 _LONGEST_LABEL = 18
@@ -15,7 +15,7 @@ _PLOT_WIDTH, _PLOT_HEIGHT = 220, 100
 
 @dataclass(frozen=True)
 class _Box:
-    node: Node
+    node: NodeRecord
     label: str
     x: float
     y: float
@@ -28,7 +28,7 @@ def _label(text: str) -> str:
     return shown if len(shown) <= _LONGEST_LABEL else shown[: _LONGEST_LABEL - 1] + "…"
 
 
-def _layout(root: Node) -> dict[str, object]:
+def _layout(root: NodeRecord) -> dict[str, object]:
     """A column per depth. A node shares its line with its first child."""
     nodes = list(root.walk())
     widths = [0.0] * (1 + max(node.depth for node in nodes))

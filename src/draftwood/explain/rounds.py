@@ -9,19 +9,19 @@ from draftwood.costs.table import Costs
 from draftwood.engine.engine import Engine, StepOutput
 from draftwood.text.output import Generation
 
-_LEAST_CURVE_ROWS = 24
+_MIN_CURVE_ROWS = 24
 
 
 @dataclass
-class Node:
+class NodeRecord:
     text: str
     depth: int
     score: float  # what the method ranked by, as a probability
-    drafter_chance: float  # of the whole path
+    drafter_probability: float  # of the whole path
     accepted: bool
-    children: list["Node"] = field(default_factory=list)  # best first
+    children: list["NodeRecord"] = field(default_factory=list)  # best first
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["NodeRecord"]:
         """Parents before their children."""
         yield self
         for child in self.children:
@@ -33,15 +33,15 @@ class RoundRecord:
     number: int  # 0 is the prefill, which has no tree
     text: str  # what became final in this round
     tokens: int = 1
-    own_token: str = ""  # the target's, after the accepted path
-    root: Node | None = None
+    bonus_token: str = ""  # the target's own token, after the accepted path
+    root: NodeRecord | None = None
     rows: int = 0
     prices: list[float] = field(default_factory=list)  # the cost table's seconds for 1, 2, ... rows
     seconds: dict[str, float] = field(default_factory=dict)  # by stage, from the clock
 
 
 def record_rounds(
-    engine: Engine, generation: Generation, costs: Costs, spell: Callable[[int], str]
+    engine: Engine, generation: Generation, costs: Costs, token_text: Callable[[int], str]
 ) -> Iterator[RoundRecord]:
     request = generation.request
     engine.add(request)
@@ -50,13 +50,13 @@ def record_rounds(
         step = engine.step()
         if step.round:
             rows = len(step.trees[0])
-            prices = table.verify(np.arange(1, max(_LEAST_CURVE_ROWS, 2 * rows) + 1), 1, step.round.context)
+            prices = table.verify(np.arange(1, max(_MIN_CURVE_ROWS, 2 * rows) + 1), 1, step.round.context)
             yield RoundRecord(
                 number=request.stats.rounds,
                 text=generation.take_text(),
                 tokens=len(step.paths[0]),
-                own_token=spell(request.tokens[-1]),
-                root=_nodes(step, spell),
+                bonus_token=token_text(request.tokens[-1]),
+                root=_nodes(step, token_text),
                 rows=rows,
                 prices=prices.tolist(),
                 seconds=step.seconds,
@@ -65,11 +65,15 @@ def record_rounds(
             yield RoundRecord(0, generation.take_text())
 
 
-def _nodes(step: StepOutput, spell: Callable[[int], str]) -> Node:
-    tree, nodes = step.trees[0], list[Node]()
-    scores, chances = np.exp(tree.scores).tolist(), np.exp(tree.path_logprobs).tolist()
+def _nodes(step: StepOutput, token_text: Callable[[int], str]) -> NodeRecord:
+    tree, nodes = step.trees[0], list[NodeRecord]()
+    scores, probabilities = np.exp(tree.scores).tolist(), np.exp(tree.path_logprobs).tolist()
     for index, (token, parent) in enumerate(zip(tree.tokens.tolist(), tree.parents.tolist(), strict=True)):
-        nodes.append(Node(spell(token), int(tree.depths[index]), scores[index], chances[index], index in step.paths[0]))
+        nodes.append(
+            NodeRecord(
+                token_text(token), int(tree.depths[index]), scores[index], probabilities[index], index in step.paths[0]
+            )
+        )
         if parent >= 0:
             nodes[parent].children.append(nodes[-1])
     return nodes[0]

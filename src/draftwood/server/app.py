@@ -89,7 +89,7 @@ def create_app(service: Service, name: str, api_key: str | None) -> ASGIApp:
 
 
 def _explain(problems: Sequence[Mapping[str, Any]]) -> ApiError:
-    """Of the forms that a field may take, the one that the value got furthest in was probably meant."""
+    """A union field fails once per alternative. Report the deepest failure, whose alternative was probably meant."""
     problem = max(
         (each for each in problems[:100] if each["loc"][:2] == problems[0]["loc"][:2]),
         key=lambda each: len(each["loc"]),

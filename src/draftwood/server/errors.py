@@ -39,11 +39,11 @@ def no_engine() -> ApiError:
 
 
 def as_api_error(error: Exception, status: int = 400) -> ApiError:
-    """`status` is for errors whose message was written for users."""
+    """A `DraftwoodError` gets `status` and keeps its message. An unexpected error becomes a 500."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, DraftwoodError):
         return ApiError(status, str(error))
-    # The message of an unforeseen error could quote a prompt, so only its type and place are logged.
+    # The message of an unexpected error could quote a prompt, so only its type and traceback are logged.
     log.error("%s in a request:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
-    return ApiError(500, f"The server failed on this request ({type(error).__name__}). Its log has the place.")
+    return ApiError(500, f"The server failed on this request ({type(error).__name__}). Its log has the traceback.")

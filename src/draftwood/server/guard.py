@@ -1,4 +1,4 @@
-"""What a request must pass before any of it is parsed: the key, and the limits on its body."""
+"""Middleware that checks the API key and the limits on the body, before any of a request is parsed."""
 
 import asyncio
 import hashlib
@@ -12,16 +12,16 @@ from draftwood.server import limits
 from draftwood.server.errors import ApiError
 from draftwood.server.replies import error_response
 
-_OPEN_TO_ALL = "/health"
+_PUBLIC_ROUTE = "/health"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_STEPS = np.zeros(256, np.int8)
-_STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+_DEPTH_CHANGE = np.zeros(256, np.int8)
+_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 
 
 def json_depth(body: bytes) -> int:
     marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
     in_string = np.logical_xor.accumulate(marks == ord('"'))
-    return int((_STEPS[marks] * ~in_string).cumsum(dtype=np.int32).max(initial=0))
+    return int((_DEPTH_CHANGE[marks] * ~in_string).cumsum(dtype=np.int32).max(initial=0))
 
 
 def _digest(key: bytes) -> bytes:
@@ -38,7 +38,7 @@ class Guard:
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         try:
-            if self._key and scope["path"] != _OPEN_TO_ALL:
+            if self._key and scope["path"] != _PUBLIC_ROUTE:
                 scheme, _, key = headers.get("authorization", "").partition(" ")
                 if (
                     not hmac.compare_digest(_digest(key.strip().encode("latin-1")), self._key)
@@ -73,7 +73,7 @@ async def _read_body(headers: Headers, receive: Receive) -> bytes:
                     raise too_large
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {limits.BODY_SECONDS} seconds.") from None
-    # A web page cannot send this type to another origin unasked, so it cannot use a server on this machine.
+    # This content type needs a CORS preflight, so a web page cannot make a browser use a local server.
     if body and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "Send the body as JSON, with the header 'Content-Type: application/json'.")
     if json_depth(bytes(body)) > limits.JSON_DEPTH:

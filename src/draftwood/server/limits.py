@@ -1,9 +1,9 @@
-"""What the server refuses outright. The model's context limits a prompt, and a flag limits the queue."""
+"""Fixed limits on a request. The model's context limits a prompt, and a flag limits the queue."""
 
 BODY_BYTES = 16 * 2**20
 BODY_SECONDS = 120
 JSON_DEPTH = 64
-MESSAGES = 10_000  # and the parts or calls of one
+MESSAGES = 10_000  # also the content parts or tool calls of one message
 BIASES = 10_000
 CHOICES = 128  # of one request: `n` times its prompts
 STOP_STRINGS = 64

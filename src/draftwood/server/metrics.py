@@ -16,7 +16,7 @@ class Metrics:
         ProcessCollector(registry=registry)
         scheduler, pool = engine.scheduler, engine.cache.pool
 
-        def kept() -> int:
+        def cached_pages() -> int:
             return engine.cache.evictable_pages
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -26,26 +26,32 @@ class Metrics:
             return Histogram(f"draftwood_{name}", text, buckets=buckets, registry=registry)
 
         for name, text, read in (
-            ("requests_waiting", "Choices in the queue.", lambda: len(scheduler.waiting)),
-            ("requests_running", "Choices in the batch.", lambda: len(scheduler.running)),
-            ("kv_capacity_tokens", "Size of the key/value cache.", lambda: pool.capacity * PAGE_SIZE),
-            ("kv_used_tokens", "Cache in use, kept prefixes aside.", lambda: max(0, pool.used - kept()) * PAGE_SIZE),
-            ("kv_prefix_tokens", "Cache kept for reuse, and given up when needed.", lambda: kept() * PAGE_SIZE),
+            ("requests_waiting", "Sequences in the queue; each choice is one.", lambda: len(scheduler.waiting)),
+            ("requests_running", "Sequences in the batch; each choice is one.", lambda: len(scheduler.running)),
+            ("kv_capacity_tokens", "Size of the KV cache.", lambda: pool.capacity * PAGE_SIZE),
+            (
+                "kv_used_tokens",
+                "KV cache held by running requests.",
+                lambda: max(0, pool.used - cached_pages()) * PAGE_SIZE,
+            ),
+            ("kv_prefix_tokens", "KV cache held by evictable cached prefixes.", lambda: cached_pages() * PAGE_SIZE),
         ):
             Gauge(f"draftwood_{name}", text, registry=registry).set_function(read)
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.", _SECONDS)
         self._duration = histogram("request_seconds", "From arrival to the end of a choice.", _SECONDS)
-        self._round = histogram("round_seconds", "Time between a choice's pieces.", _SECONDS)
-        self._tree_size = histogram("tree_size", "Guesses verified for one choice in one round.", _SIZES)
-        self._finished = counter("requests", "Choices that ended.", "reason")
-        self._tokens = counter("tokens", "Of ended choices: prompt, reused (part of prompt) or generated.", "kind")
-        self._preemptions = counter("preemptions", "Choices sent back to the queue to be read again.")
-        self._stages = counter("stage_seconds", "Engine time.", "stage")
-        self._offered = counter("depth_offered", "Trees that reached this depth.", "depth")
-        self._accepted = counter("depth_accepted", "Trees whose accepted path reached this depth.", "depth")
+        self._round = histogram("round_seconds", "Duration of one decoding round.", _SECONDS)
+        self._tree_size = histogram("tree_size", "Draft tokens verified for one choice in one round.", _SIZES)
+        self._finished = counter("requests", "Finished choices, by finish reason.", "reason")
+        self._tokens = counter(
+            "tokens", "Tokens of finished choices: prompt, reused (part of prompt) or generated.", "kind"
+        )
+        self._preemptions = counter("preemptions", "Choices sent back to the queue to be prefilled again.")
+        self._stages = counter("stage_seconds", "Engine time, by stage of a round.", "stage")
+        self._offered = counter("depth_offered", "Draft trees that reached this depth.", "depth")
+        self._accepted = counter("depth_accepted", "Draft trees whose accepted path reached this depth.", "depth")
         self._scheduler, self._preemptions_counted = scheduler, 0
 
-    def stepped(self, step: StepOutput) -> None:
+    def record_step(self, step: StepOutput) -> None:
         self._preemptions.inc(self._scheduler.preemptions - self._preemptions_counted)
         self._preemptions_counted = self._scheduler.preemptions
         for stage, seconds in step.seconds.items():
@@ -58,7 +64,7 @@ class Metrics:
                 self._offered.labels(depth).inc()
                 self._accepted.labels(depth).inc(depth < len(path))
 
-    def finished(self, request: Request, seconds: float) -> None:
+    def record_finished(self, request: Request, seconds: float) -> None:
         stats = request.stats
         self._finished.labels(request.finish_reason).inc()
         self._duration.observe(seconds)

@@ -33,8 +33,8 @@ from draftwood.server.service import LocalService, ServerConfig
 
 _REPORT_SECONDS = 1.0
 _SILENT_SECONDS = 10.0  # a replica that has not reported for this long is taken to be gone
-_UNLIMITED = 10**6  # a replica's own queue does the refusing
-_MOST_LINES = 1000  # of the replicas' logs, between two readings
+_UNLIMITED = 10**6  # each replica enforces its own queue limit
+_MAX_LINES = 1000  # of the replicas' logs, buffered until they are relayed
 
 log = logging.getLogger("draftwood")
 
@@ -43,7 +43,7 @@ def _confine_local_ray(home: Path, threads: int) -> None:
     """Set the environment so that a local Ray listens on loopback only, and contacts nobody.
 
     Even with its reports off, Ray asks the clouds' metadata addresses where it runs, unless it finds a cluster's
-    config in the home folder. So it gets a home of its own, and what we keep in the real one is named outright.
+    config in the home folder. So it gets a home of its own, and our caches in the real one are named explicitly.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.update(
@@ -65,13 +65,13 @@ def _confine_replica() -> None:
         internals.add_port_to_grpc_server = lambda server, at: add_port(server, at.replace("[::]", "127.0.0.1"))
 
 
-class Board:
-    """An actor that holds what each replica said last."""
+class StatusBoard:
+    """An actor that holds each replica's latest metrics, its log lines and any start-up failure."""
 
     def __init__(self) -> None:
         self._reports: dict[str, tuple[float, list[Metric]]] = {}
         self._failure: str | None = None
-        self._lines: deque[str] = deque(maxlen=_MOST_LINES)
+        self._lines: deque[str] = deque(maxlen=_MAX_LINES)
 
     def report(self, replica: str, metrics: list[Metric], lines: list[str]) -> None:
         self._reports[replica] = time.monotonic(), metrics
@@ -115,7 +115,7 @@ class Replica:
             async with aclosing(self._service.answer(body)) as answer:
                 async for chunks in answer:
                     yield chunks
-        except ApiError as error:  # as a value, or Ray would log it, and it can quote a request
+        except ApiError as error:  # yielded, since Ray logs what is raised and the message can quote a request
             yield error
 
     async def check_health(self) -> None:
@@ -176,7 +176,7 @@ class ReplicatedService:
                 raise DraftwoodError(
                     f"Ray has {available.get(kind, 0):g} {kind}s for {replicas} replicas. Ask for fewer."
                 )
-        self._board = ray.remote(num_cpus=0, max_restarts=-1)(Board).remote()
+        self._board = ray.remote(num_cpus=0, max_restarts=-1)(StatusBoard).remote()
         logs = {"log_level": "ERROR", "enable_access_log": False}
         serve.start(proxy_location="Disabled", logging_config=logs)
         deployment = serve.deployment(

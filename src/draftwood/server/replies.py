@@ -1,4 +1,4 @@
-"""Sending answers, for as long as the client is there."""
+"""Sending a response, whole or as server-sent events, until the client disconnects."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""From a request's body to checked generations. This runs off the event loop, and touches no engine state."""
+"""From a request's body to validated generations. This runs off the event loop, and touches no engine state."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -13,13 +13,13 @@ from draftwood.loading.loaded import LoadedModel
 from draftwood.server import limits
 from draftwood.server.errors import ApiError, unsupported
 from draftwood.server.schema import ChatRequest, CompletionRequest, GenerationRequest, JsonSchema, NamedTool
-from draftwood.server.tools import Dialect, template_message
+from draftwood.server.tools import ToolFormat, template_message
 from draftwood.text.chat_template import RESERVED_OPTIONS
 from draftwood.text.grammar import Grammar, TriggeredGrammar, Vocabulary
 from draftwood.text.output import Generation
 from draftwood.text.tool_calls import OPEN, ToolCallParser
 
-_TRANSLATED = ("logit_bias", "logprobs", "max_tokens")
+_TRANSLATED = ("logit_bias", "logprobs", "max_tokens")  # sampling fields that are not copied from the body as they are
 _MakeConstraint = Callable[[], Constraint] | None
 
 
@@ -31,15 +31,15 @@ class PreparedRequest:
 
 
 @dataclass(frozen=True)
-class Defaults:
-    """The operator's, for what a request leaves out."""
+class RequestDefaults:
+    """Set on the command line, for what a request leaves out."""
 
     params: SamplingParams
     template_options: dict[str, Any]
 
 
 class RequestPreparer:
-    def __init__(self, loaded: LoadedModel, defaults: Defaults) -> None:
+    def __init__(self, loaded: LoadedModel, defaults: RequestDefaults) -> None:
         self._loaded, self._tokenizer, self._defaults = loaded, loaded.tokenizer, defaults
         self.vocabulary = Vocabulary(loaded.tokenizer, loaded.source.config.vocab_size, loaded.source.end_tokens)
 
@@ -76,20 +76,21 @@ class RequestPreparer:
         tools = [] if body.tool_choice == "none" else body.tools
         messages, opening = list(map(template_message, body.messages)), ""
         options = self._defaults.template_options | body.chat_template_kwargs
-        constraint, reader = self._format(body), None
+        constraint, parser = self._format(body), None
         if tools or any(message.tool_calls or message.role == "tool" for message in body.messages):
-            dialect = Dialect.of(self._tokenizer.chat_template, "tools" if tools else "messages")
-            messages, tool_options = dialect.present(messages, tools, forced)
+            tool_format = ToolFormat.of(self._tokenizer.chat_template, "tools" if tools else "messages")
+            messages, tool_options = tool_format.present(messages, tools, forced)
             options |= tool_options
             if tools:
                 if constraint and not forced:
                     raise unsupported("response_format", "With tools, it needs a tool_choice other than auto.")
-                constraint, opening = self._call_constraint(body, dialect, forced), dialect.opening * forced
-                reader = partial(ToolCallParser, forced, body.parallel_tool_calls)
+                constraint, opening = self._call_constraint(body, tool_format, forced), tool_format.opening * forced
+                parser = partial(ToolCallParser, forced, body.parallel_tool_calls)
         encode = partial(self._tokenizer.encode_chat, messages, self._loaded.context, options, opening)
-        most = body.max_completion_tokens or body.max_tokens
+        max_tokens = body.max_completion_tokens or body.max_tokens
         return PreparedRequest(
-            self._generations(body, [self._checked("messages", encode)], most, body.top_logprobs, constraint), reader
+            self._generations(body, [self._checked("messages", encode)], max_tokens, body.top_logprobs, constraint),
+            parser,
         )
 
     def _checked(self, param: str, encode: Callable[[], list[int]]) -> list[int]:
@@ -122,7 +123,7 @@ class RequestPreparer:
         except DraftwoodError as error:
             raise ApiError(400, f"Cannot use {param}. {error}", param, "invalid_schema") from error
 
-    def _call_constraint(self, body: ChatRequest, dialect: Dialect, forced: bool) -> _MakeConstraint:
+    def _call_constraint(self, body: ChatRequest, tool_format: ToolFormat, forced: bool) -> _MakeConstraint:
         functions = [tool.function for tool in body.tools]
         if isinstance(choice := body.tool_choice, NamedTool):
             functions = [each for each in functions if each.name == choice.function.name]
@@ -132,7 +133,7 @@ class RequestPreparer:
         if not forced and not strict:
             return None
         parallel = body.parallel_tool_calls and not isinstance(choice, NamedTool)
-        grammar = self._compile(dialect.schema(functions, parallel, not forced), "tools", strict, not forced)
+        grammar = self._compile(tool_format.schema(functions, parallel, not forced), "tools", strict, not forced)
         return grammar.copy if forced else partial(TriggeredGrammar, grammar, OPEN, self.vocabulary)
 
     def _generations(
@@ -144,7 +145,7 @@ class RequestPreparer:
         constraint: _MakeConstraint,
     ) -> list[Generation]:
         if constraint and body.ignore_eos:
-            raise unsupported("ignore_eos", "A schema's text ends with the end token.")
+            raise unsupported("ignore_eos", "Output that follows a schema must stop at the end token.")
         params = SamplingParams(
             max_tokens=max_tokens,
             logprobs=logprobs,

@@ -1,4 +1,4 @@
-"""Pieces of text as OpenAI's chunks, and the same chunks added up as a whole answer."""
+"""Building OpenAI's responses: streamed chunks, or the same deltas merged into one response."""
 
 import secrets
 import time
@@ -9,10 +9,10 @@ from typing import Any
 from draftwood.engine.request import Stats
 from draftwood.server.requests import PreparedRequest
 from draftwood.server.schema import ChatRequest, CompletionRequest, GenerationRequest
-from draftwood.server.worker import Piece
+from draftwood.server.worker import ChoiceUpdate
 
 Json = dict[str, Any]
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class ResponseBuilder(ABC):
@@ -36,17 +36,17 @@ class ResponseBuilder(ABC):
         """Each choice's first delta, if it has one before any text."""
 
     @abstractmethod
-    def delta(self, piece: Piece) -> Json | None:
-        """None if there is nothing to say yet."""
+    def delta(self, update: ChoiceUpdate) -> Json | None:
+        """None if there is nothing to send yet."""
 
     @abstractmethod
-    def joined(self, deltas: Sequence[Json]) -> Json:
-        """One choice's deltas as a whole, its index and reason aside."""
+    def merge(self, deltas: Sequence[Json]) -> Json:
+        """One choice's deltas merged, without its index and finish reason."""
 
-    def take(self, piece: Piece) -> Json | None:
-        if piece.finish_reason:
-            self._stats[piece.choice] = piece.stats
-        return self.delta(piece)
+    def take(self, update: ChoiceUpdate) -> Json | None:
+        if update.finish_reason:
+            self._stats[update.choice] = update.stats
+        return self.delta(update)
 
     def chunks(self, delta: Json) -> list[Json]:
         """The last delta carries the speculation statistics, and the usage follows it if it was asked for."""
@@ -61,7 +61,7 @@ class ResponseBuilder(ABC):
         for delta in deltas:
             by_choice[delta["index"]].append(delta)
         choices = [
-            {"index": index, **self.joined(own), "finish_reason": own[-1]["finish_reason"]}
+            {"index": index, **self.merge(own), "finish_reason": own[-1]["finish_reason"]}
             for index, own in enumerate(by_choice)
         ]
         return self._head | {
@@ -90,13 +90,13 @@ class ResponseBuilder(ABC):
         later_tokens = self._total("tokens") - self._count
         return totals | {"tokens_per_round": later_tokens / totals["rounds"] if totals["rounds"] else 1.0}
 
-    def _spelled(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         return self._token_bytes(token).decode(errors="backslashreplace")
 
 
 def _best(logprobs: dict[int, float], count: int) -> list[tuple[int, float]]:
     ranked = sorted(logprobs.items(), key=lambda pair: (-pair[1], pair[0]))
-    return [(token, max(logprob, _LEAST_LOGPROB)) for token, logprob in ranked[:count]]
+    return [(token, max(logprob, _MIN_LOGPROB)) for token, logprob in ranked[:count]]
 
 
 class ChatResponseBuilder(ResponseBuilder):
@@ -106,8 +106,8 @@ class ChatResponseBuilder(ResponseBuilder):
         self, body: ChatRequest, prepared: PreparedRequest, model: str, token_bytes: Callable[[int], bytes]
     ) -> None:
         super().__init__(body, prepared, model, token_bytes)
-        self._alternatives = body.top_logprobs if body.logprobs else None
-        self._readers = (
+        self._top_logprobs = body.top_logprobs if body.logprobs else None
+        self._parsers = (
             [prepared.tool_call_parser() for _ in prepared.generations] if prepared.tool_call_parser else None
         )
 
@@ -115,25 +115,25 @@ class ChatResponseBuilder(ResponseBuilder):
         first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [{"index": index, **first} for index in range(self._count)]
 
-    def delta(self, piece: Piece) -> Json | None:
-        content, calls, reason = piece.text, list[Json](), piece.finish_reason
-        if self._readers:
-            content, calls = self._readers[piece.choice].read(piece.text, last=reason is not None)
-            reason = "tool_calls" if reason == "stop" and self._readers[piece.choice].count else reason
+    def delta(self, update: ChoiceUpdate) -> Json | None:
+        content, calls, reason = update.text, list[Json](), update.finish_reason
+        if self._parsers:
+            content, calls = self._parsers[update.choice].read(update.text, last=reason is not None)
+            reason = "tool_calls" if reason == "stop" and self._parsers[update.choice].count else reason
         delta = {key: value for key, value in (("content", content), ("tool_calls", calls)) if value}
         logprobs = None
-        if self._alternatives is not None:
+        if self._top_logprobs is not None:
             entries = [
-                self._entry(token, listed[token])
-                | {"top_logprobs": [self._entry(*pair) for pair in _best(listed, self._alternatives)]}
-                for token, listed in zip(piece.tokens, piece.logprobs, strict=True)
+                self._entry(token, candidates[token])
+                | {"top_logprobs": [self._entry(*pair) for pair in _best(candidates, self._top_logprobs)]}
+                for token, candidates in zip(update.tokens, update.logprobs, strict=True)
             ]
             logprobs = {"content": entries}
         if not (delta or logprobs or reason):
             return None
-        return {"index": piece.choice, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+        return {"index": update.choice, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
 
-    def joined(self, deltas: Sequence[Json]) -> Json:
+    def merge(self, deltas: Sequence[Json]) -> Json:
         content = "".join(each["delta"].get("content", "") for each in deltas)
         calls = [call for each in deltas for call in each["delta"].get("tool_calls", ())]
         message: Json = {"role": "assistant", "content": content}
@@ -141,12 +141,12 @@ class ChatResponseBuilder(ResponseBuilder):
             unnumbered = [{key: value for key, value in call.items() if key != "index"} for call in calls]
             message |= {"content": content or None, "tool_calls": unnumbered}
         entries = [entry for each in deltas if each["logprobs"] for entry in each["logprobs"]["content"]]
-        return {"message": message, "logprobs": None if self._alternatives is None else {"content": entries}}
+        return {"message": message, "logprobs": None if self._top_logprobs is None else {"content": entries}}
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {
-            "token": self._spelled(token),
-            "logprob": max(logprob, _LEAST_LOGPROB),
+            "token": self._token_text(token),
+            "logprob": max(logprob, _MIN_LOGPROB),
             "bytes": list(self._token_bytes(token)),
         }
 
@@ -158,7 +158,7 @@ class CompletionResponseBuilder(ResponseBuilder):
         self, body: CompletionRequest, prepared: PreparedRequest, model: str, token_bytes: Callable[[int], bytes]
     ) -> None:
         super().__init__(body, prepared, model, token_bytes)
-        self._alternatives, self._echoes = body.logprobs, prepared.echoes
+        self._top_logprobs, self._echoes = body.logprobs, prepared.echoes
         self._offsets = [0] * self._count  # characters
 
     def opening(self) -> list[Json]:
@@ -167,30 +167,35 @@ class CompletionResponseBuilder(ResponseBuilder):
             {"index": index, "text": echo, "logprobs": None, "finish_reason": None} for index, echo in enumerate(echoes)
         ]
 
-    def delta(self, piece: Piece) -> Json | None:
-        logprobs = None if self._alternatives is None else self._logprobs(piece, self._alternatives)
-        if not (piece.text or logprobs or piece.finish_reason):
+    def delta(self, update: ChoiceUpdate) -> Json | None:
+        logprobs = None if self._top_logprobs is None else self._logprobs(update, self._top_logprobs)
+        if not (update.text or logprobs or update.finish_reason):
             return None
-        return {"index": piece.choice, "text": piece.text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+        return {
+            "index": update.choice,
+            "text": update.text,
+            "logprobs": logprobs,
+            "finish_reason": update.finish_reason,
+        }
 
-    def joined(self, deltas: Sequence[Json]) -> Json:
+    def merge(self, deltas: Sequence[Json]) -> Json:
         parts = [each["logprobs"] for each in deltas if each["logprobs"]]
         logprobs = {key: [item for part in parts for item in part[key]] for key in parts[0]} if parts else None
         return {"text": "".join(each["text"] for each in deltas), "logprobs": logprobs}
 
-    def _logprobs(self, piece: Piece, alternatives: int) -> Json:
+    def _logprobs(self, update: ChoiceUpdate, top_logprobs: int) -> Json:
         offsets = []
-        for token in piece.tokens:
-            offsets.append(self._offsets[piece.choice])
+        for token in update.tokens:
+            offsets.append(self._offsets[update.choice])
             # A character is counted at its first byte.
-            self._offsets[piece.choice] += sum(byte & 0xC0 != 0x80 for byte in self._token_bytes(token))
-        pairs = list(zip(piece.tokens, piece.logprobs, strict=True))
+            self._offsets[update.choice] += sum(byte & 0xC0 != 0x80 for byte in self._token_bytes(token))
+        pairs = list(zip(update.tokens, update.logprobs, strict=True))
         return {
-            "tokens": list(map(self._spelled, piece.tokens)),
-            "token_logprobs": [max(listed[token], _LEAST_LOGPROB) for token, listed in pairs],
+            "tokens": list(map(self._token_text, update.tokens)),
+            "token_logprobs": [max(candidates[token], _MIN_LOGPROB) for token, candidates in pairs],
             "top_logprobs": [
-                {self._spelled(token): logprob for token, logprob in _best(listed, alternatives + 1)}
-                for _, listed in pairs
+                {self._token_text(token): logprob for token, logprob in _best(candidates, top_logprobs + 1)}
+                for _, candidates in pairs
             ],
             "text_offset": offsets,
         }

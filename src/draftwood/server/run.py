@@ -1,4 +1,4 @@
-"""Listening, and stopping well."""
+"""Binding the port, running uvicorn, and shutting down gracefully."""
 
 import ipaddress
 import logging

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_vali
 
 from draftwood.server import limits
 
-_MOST_FIELDS = 256
+_MAX_FIELDS = 256
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Parts = Annotated[list[Item], Field(max_length=limits.MESSAGES, fail_fast=True)]
@@ -24,30 +24,30 @@ class Body(BaseModel):
         if not isinstance(data, dict):
             return data
         # Each bad entry would become an error object of its own, and millions of those stall the server.
-        if len(data) > _MOST_FIELDS:
+        if len(data) > _MAX_FIELDS:
             raise ValueError("too many fields")
         if isinstance(data.get("logit_bias"), dict) and len(data["logit_bias"]) > limits.BIASES:
             raise ValueError(f"logit_bias is over the limit of {limits.BIASES} entries")
         return {key: value for key, value in data.items() if value is not None}
 
 
-class Echoed(Body):
-    """Clients send earlier answers back whole, with fields that only describe them."""
+class LenientBody(Body):
+    """Ignores unknown fields, since clients send earlier responses back whole."""
 
     model_config = ConfigDict(extra="ignore")
 
 
-class TextPart(Echoed):
+class TextPart(LenientBody):
     type: Literal["text"]
     text: str
 
 
-class CalledFunction(Echoed):
+class CalledFunction(LenientBody):
     name: str
     arguments: str | dict[str, Any] = "{}"
 
 
-class ToolCall(Echoed):
+class ToolCall(LenientBody):
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
@@ -60,7 +60,7 @@ class Message(Body):
     reasoning_content: str | None = None
     tool_calls: Parts[ToolCall] | None = None
     tool_call_id: str | None = None
-    # An earlier answer's own, as clients send it back.
+    # Fields of an earlier response that clients send back. They are ignored.
     annotations: Any = Field(None, exclude=True)
     parsed: Any = Field(None, exclude=True)
     refusal: Any = Field(None, exclude=True)
@@ -97,7 +97,7 @@ class JsonSchema(Body):
     name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
-    strict: bool = True  # if not, keywords that cannot be enforced are passed over
+    strict: bool = True  # if not, keywords that cannot be enforced are ignored
 
 
 class ResponseFormat(Body):

@@ -1,4 +1,4 @@
-"""What stands behind the routes: one engine in this process, or replicas of that elsewhere."""
+"""The interface that the routes call, and its implementation with one engine in this process."""
 
 import asyncio
 import logging
@@ -15,10 +15,10 @@ from draftwood.loading.options import LoadOptions
 from draftwood.loading.source import ModelSource
 from draftwood.methods import parse_method
 from draftwood.server.errors import ApiError, as_api_error, no_engine
-from draftwood.server.requests import Defaults, RequestPreparer
+from draftwood.server.requests import RequestDefaults, RequestPreparer
 from draftwood.server.responses import ChatResponseBuilder, CompletionResponseBuilder, Json, ResponseBuilder
 from draftwood.server.schema import ChatRequest, CompletionRequest
-from draftwood.server.worker import Piece, Worker
+from draftwood.server.worker import ChoiceUpdate, Worker
 
 _WATCH_SECONDS = 2  # how soon a waiting request learns that the engine's thread has died
 log = logging.getLogger("draftwood")
@@ -33,14 +33,14 @@ class ServerConfig:
     max_batch: int
     max_queue: int
     prefixes: int
-    defaults: Defaults
+    defaults: RequestDefaults
 
 
 class Service(Protocol):
     def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json], None]:
-        """Yields a stream's chunks, a few at a time and first once it is accepted, or else one whole answer.
+        """Yields a stream's chunks, a few at a time, or else one whole response.
 
-        Raises only ApiError. Closing it cancels the request.
+        A stream first yields once it is queued. Raises only ApiError. Closing it cancels the request.
         """
 
     async def healthy(self) -> bool: ...
@@ -52,7 +52,7 @@ class Service(Protocol):
 
 class LocalService:
     def __init__(self, settings: ServerConfig, sharers: int = 1) -> None:
-        """`sharers` services share this machine's memory."""
+        """`sharers` is how many services share this machine's memory."""
         method, source = parse_method(settings.method), ModelSource(settings.model)
         loaded = LoadedModel(source, [method], settings.options, sharers)
         engine = loaded.engine(method, settings.max_batch)
@@ -60,52 +60,50 @@ class LocalService:
             engine.reuse_prefixes(settings.prefixes)
         pages = loaded.cache.pool.capacity
         size = pages * loaded.target.page_bytes
-        log.info(
-            "Key/value cache: %d tokens, up to %.2f GB. Context: %d", pages * PAGE_SIZE, size / 1e9, loaded.context
-        )
+        log.info("KV cache: %d tokens, up to %.2f GB. Context: %d", pages * PAGE_SIZE, size / 1e9, loaded.context)
         self._name, self._preparer = settings.name, RequestPreparer(loaded, settings.defaults)
         self._worker = Worker(engine, settings.max_batch + settings.max_queue)
 
     async def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json], None]:
-        loop, pieces = asyncio.get_running_loop(), asyncio.Queue[Piece | ApiError]()
+        loop, updates = asyncio.get_running_loop(), asyncio.Queue[ChoiceUpdate | ApiError]()
 
-        def deliver(piece: Piece | ApiError) -> None:
+        def deliver(update: ChoiceUpdate | ApiError) -> None:
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(pieces.put_nowait, piece)
+                loop.call_soon_threadsafe(updates.put_nowait, update)
 
         self._worker.require_room(body.n)
         try:
             prepared = await asyncio.to_thread(self._preparer.prepare, body)
         except Exception as error:
             raise as_api_error(error) from None
-        spelling = self._preparer.vocabulary.token_bytes
-        answer: ResponseBuilder = (
-            ChatResponseBuilder(body, prepared, self._name, spelling)
+        token_bytes = self._preparer.vocabulary.token_bytes
+        builder: ResponseBuilder = (
+            ChatResponseBuilder(body, prepared, self._name, token_bytes)
             if isinstance(body, ChatRequest)
-            else CompletionResponseBuilder(body, prepared, self._name, spelling)
+            else CompletionResponseBuilder(body, prepared, self._name, token_bytes)
         )
         self._worker.submit(prepared.generations, deliver)
         try:
-            deltas = answer.opening()
+            deltas = builder.opening()
             if body.stream:
-                yield [chunk for delta in deltas for chunk in answer.chunks(delta)]
-            while not answer.done:
-                if isinstance(piece := await self._next(pieces), ApiError):
-                    raise piece
-                if (delta := answer.take(piece)) and body.stream:
-                    yield answer.chunks(delta)
+                yield [chunk for delta in deltas for chunk in builder.chunks(delta)]
+            while not builder.done:
+                if isinstance(update := await self._next(updates), ApiError):
+                    raise update
+                if (delta := builder.take(update)) and body.stream:
+                    yield builder.chunks(delta)
                 elif delta:
                     deltas.append(delta)
             if not body.stream:
-                yield [answer.whole(deltas)]
+                yield [builder.whole(deltas)]
         finally:
             self._worker.cancel(prepared.generations)
 
-    async def _next(self, pieces: asyncio.Queue[Piece | ApiError]) -> Piece | ApiError:
+    async def _next(self, updates: asyncio.Queue[ChoiceUpdate | ApiError]) -> ChoiceUpdate | ApiError:
         while self._worker.alive:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_WATCH_SECONDS):
-                    return await pieces.get()
+                    return await updates.get()
         return no_engine()
 
     async def healthy(self) -> bool:

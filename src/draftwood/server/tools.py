@@ -1,4 +1,4 @@
-"""Offering tools to a model, in the two dialects that wrap JSON in <tool_call> tags.
+"""Offering tools to a model, in the two formats that wrap JSON in <tool_call> tags.
 
 Qwen's templates render tools themselves, and the model writes one object per pair of tags. SmolLM2's template
 knows nothing of tools: they go in the system message, and the model writes one list of calls.
@@ -28,11 +28,11 @@ _RESULT = "The function returned: {}\nUse this result to answer me in plain word
 
 
 @dataclass(frozen=True)
-class Dialect:
-    listed: bool  # SmolLM2's
+class ToolFormat:
+    listed: bool  # all calls go in one JSON list, as SmolLM2 writes them
 
     @classmethod
-    def of(cls, template: str, param: str) -> "Dialect":
+    def of(cls, template: str, param: str) -> "ToolFormat":
         if OPEN in template and "<function=" not in template:
             return cls(listed=False)
         if "SmolLM" in template and "tools" not in template:
@@ -45,7 +45,7 @@ class Dialect:
         return OPEN if self.listed else OPEN + "\n"
 
     def schema(self, functions: Sequence[Function], parallel: bool, only_strict: bool) -> dict[str, Any]:
-        """Of what stands between the tags."""
+        """The JSON Schema of the text between the tags."""
         calls = []
         for index, function in enumerate(functions):
             arguments: dict[str, Any] = {"type": "object"}

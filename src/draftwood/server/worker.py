@@ -1,4 +1,4 @@
-"""The engine's thread, and what the server adds to the driver: a bounded queue, metrics, and pieces of text."""
+"""The engine's thread, and what the server adds to the driver: a bounded queue, metrics, and streamed updates."""
 
 import threading
 import time
@@ -14,18 +14,18 @@ from draftwood.text.output import Generation
 
 
 @dataclass(frozen=True)
-class Piece:
-    """What one choice gained in one round."""
+class ChoiceUpdate:
+    """One choice's new output from one round."""
 
     choice: int
     text: str
     tokens: list[int]
     logprobs: list[dict[int, float]]
     finish_reason: str | None
-    stats: Stats  # final once there is a reason
+    stats: Stats  # final once there is a finish reason
 
 
-Deliver = Callable[[Piece | ApiError], None]
+Deliver = Callable[[ChoiceUpdate | ApiError], None]
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Worker:
     def __init__(self, engine: Engine, capacity: int) -> None:
         """`capacity` counts the choices that run and those that wait."""
         self._capacity, self.metrics = capacity, Metrics(engine)
-        self._driver = Driver(engine, self.metrics.stepped)
+        self._driver = Driver(engine, self.metrics.record_step)
         self._submitted = self._released = 0  # each is written by one thread only
         self._thread = threading.Thread(target=self._driver.run_until_stopped, name="draftwood engine", daemon=True)
         self._thread.start()
@@ -74,14 +74,14 @@ class Worker:
 
     def _report(self, stream: _Stream) -> None:
         request = stream.generation.request
-        message = None if request.finish_reason == "abort" else self._next_piece(stream)
+        message = None if request.finish_reason == "abort" else self._next_update(stream)
         if request.finish_reason:
             self._released += 1
-            self.metrics.finished(request, time.monotonic() - stream.arrived)
+            self.metrics.record_finished(request, time.monotonic() - stream.arrived)
         if message:
             stream.deliver(message)
 
-    def _next_piece(self, stream: _Stream) -> Piece | ApiError | None:
+    def _next_update(self, stream: _Stream) -> ChoiceUpdate | ApiError | None:
         request, sent = stream.generation.request, stream.sent
         new = request.tokens[request.stats.prompt_tokens + sent :]
         if new and not sent:
@@ -94,4 +94,4 @@ class Worker:
         except Exception as error:
             request.finish_reason = "error"
             return as_api_error(error, status=500 if request.failed_in_engine else 400)
-        return Piece(stream.choice, text, new, request.logprobs[sent:], request.finish_reason, request.stats)
+        return ChoiceUpdate(stream.choice, text, new, request.logprobs[sent:], request.finish_reason, request.stats)

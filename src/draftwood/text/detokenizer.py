@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-_BROKEN = "\ufffd"
+_REPLACEMENT = "\ufffd"
 _CONTEXT = 4  # tokens
 _LONGEST_CHARACTER = 4  # bytes
 
@@ -16,11 +16,11 @@ class Detokenizer:
         self.text = ""
         self._decode, self._stops = decode, stops
         self._tokens_before_stops = min_tokens
-        # A token's text depends on its neighbours, so each is decoded after a few that are already read.
+        # A token's text depends on its neighbours, so each is decoded after a few whose text is already known.
         # Those must start at a whole character, or a tokenizer with byte tokens garbles them all.
         contexts = (list(prompt[-length:]) for length in range(_CONTEXT, _CONTEXT + _LONGEST_CHARACTER))
-        self._window = next((each for each in contexts if not decode(each).endswith(_BROKEN)), [])
-        self._read_tokens, self._read_length = len(self._window), len(decode(self._window))
+        self._window = next((each for each in contexts if not decode(each).endswith(_REPLACEMENT)), [])
+        self._prefix_tokens, self._read_offset = len(self._window), len(decode(self._window))
         self._taken = 0
         self._ended = False
 
@@ -29,16 +29,16 @@ class Detokenizer:
         self._window.append(token)
         self._tokens_before_stops -= 1
         decoded = self._decode(self._window)
-        fresh = decoded.rstrip(_BROKEN)[self._read_length :]
-        self._read_length += len(fresh)
-        if fresh and not decoded.endswith(_BROKEN):
-            del self._window[: self._read_tokens]
-            self._read_tokens, self._read_length = len(self._window), len(self._decode(self._window))
+        fresh = decoded.rstrip(_REPLACEMENT)[self._read_offset :]
+        self._read_offset += len(fresh)
+        if fresh and not decoded.endswith(_REPLACEMENT):
+            del self._window[: self._prefix_tokens]
+            self._prefix_tokens, self._read_offset = len(self._window), len(self._decode(self._window))
         return self._append(fresh)
 
     def finish(self) -> None:
         if not self._ended:
-            self.text += self._decode(self._window)[self._read_length :]
+            self.text += self._decode(self._window)[self._read_offset :]
             self._ended = True
 
     def take(self) -> str:
@@ -56,6 +56,7 @@ class Detokenizer:
         return self._ended
 
     def _possible_stop_length(self) -> int:
+        """The length of the longest suffix that could be the start of a stop string."""
         held = self.text[self._taken :]
         for start in range(max(0, len(held) - max(map(len, self._stops), default=0) + 1), len(held)):
             if any(stop.startswith(held[start:]) for stop in self._stops):

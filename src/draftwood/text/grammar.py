@@ -61,7 +61,7 @@ class TriggeredGrammar:
         self._recent = self._recent[-len(self._trigger) :] + self._vocabulary.token_bytes(token)
         _, found, rest = self._recent.partition(self._trigger)
         if found:
-            # The token that ends the trigger can run on. If it runs on wrongly, this was no call.
+            # The token that ends the trigger may hold more text. If that breaks the grammar, this was no call.
             started, self._recent = self._grammar.copy(), b""
             self._active = started if started.matcher.consume_tokens(self._vocabulary.tokenize(rest)) else None
 

@@ -1,4 +1,4 @@
-"""FilePrompt files: JSON Lines, JSON, CSV or plain text."""
+"""Prompt files: JSON Lines, JSON, CSV or plain text."""
 
 import csv
 import io

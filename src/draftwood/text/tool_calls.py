@@ -15,43 +15,43 @@ def parse_json(text: object) -> object:
 
 
 class ToolCallParser:
-    """Splits one answer into content and calls, the same way wherever its pieces end. A bad call stays content."""
+    """Splits one answer into content and calls, however its text is chunked. A malformed call stays content."""
 
     def __init__(self, opened: bool, parallel: bool) -> None:
         self.count = 0
         self._inside, self._parallel = opened, parallel
-        self._held = ""  # inside a call, its text so far; outside, a tail that may lead to one
-        self._lead = ""  # the spaces and tag that opened the call
+        self._buffer = ""  # inside a call, its text so far; outside, a suffix that may start one
+        self._opening = ""  # the spaces and tag that opened the call
 
     def read(self, text: str, last: bool) -> tuple[str, list[dict[str, Any]]]:
-        content, calls, searched = "", list[dict[str, Any]](), max(0, len(self._held) - len(CLOSE))
-        self._held += text
+        content, calls, searched = "", list[dict[str, Any]](), max(0, len(self._buffer) - len(CLOSE))
+        self._buffer += text
         while True:
             if self._inside:
                 end = self._end_of_call(searched)
                 if end < 0 and not last:
                     return content, calls
-                body, closing = (self._held, "") if end < 0 else (self._held[:end], CLOSE)
+                body, closing = (self._buffer, "") if end < 0 else (self._buffer[:end], CLOSE)
                 found = self._calls(body)
-                content += self._lead + body + closing if found is None else ""
+                content += self._opening + body + closing if found is None else ""
                 calls += found or []
-                self._held, self._inside = self._held[len(body + closing) :], False
-            before, tag, after = self._held.partition(OPEN)
+                self._buffer, self._inside = self._buffer[len(body + closing) :], False
+            before, tag, after = self._buffer.partition(OPEN)
             if not tag:
                 break
             content += before.rstrip()
-            self._lead, self._held, self._inside, searched = before[len(before.rstrip()) :] + tag, after, True, 0
+            self._opening, self._buffer, self._inside, searched = before[len(before.rstrip()) :] + tag, after, True, 0
         if last:
-            return content + (self._held.rstrip() if self.count else self._held), calls
-        partial = next((size for size in range(len(OPEN) - 1, 0, -1) if self._held.endswith(OPEN[:size])), 0)
-        sure = self._held[: len(self._held) - partial].rstrip()
-        self._held = self._held[len(sure) :]
-        return content + sure, calls
+            return content + (self._buffer.rstrip() if self.count else self._buffer), calls
+        partial = next((size for size in range(len(OPEN) - 1, 0, -1) if self._buffer.endswith(OPEN[:size])), 0)
+        safe = self._buffer[: len(self._buffer) - partial].rstrip()
+        self._buffer = self._buffer[len(safe) :]
+        return content + safe, calls
 
     def _end_of_call(self, start: int) -> int:
         """A closing tag inside a JSON string closes nothing."""
-        while (end := self._held.find(CLOSE, start)) >= 0:
-            if self._held[:end].replace("\\\\", "").replace('\\"', "").count('"') % 2 == 0:
+        while (end := self._buffer.find(CLOSE, start)) >= 0:
+            if self._buffer[:end].replace("\\\\", "").replace('\\"', "").count('"') % 2 == 0:
                 break
             start = end + 1
         return end

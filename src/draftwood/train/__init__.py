@@ -1,1 +1,1 @@
-"""Training the networks that help to draft."""
+"""Training drafters, and the scorer of the `taps` method."""

@@ -1,4 +1,4 @@
-"""Having the target answer prompts, in full batches, while its features are recorded."""
+"""Generating training data: the target answers prompts in full batches while its features are recorded."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,11 +14,11 @@ from draftwood.engine.engine import Engine
 from draftwood.engine.request import Request
 from draftwood.loading.loaded import LoadedModel
 from draftwood.methods.plain import Plain
-from draftwood.train.answers import LIKELY_TOKENS, Answer, AnswerStore, digest
+from draftwood.train.answers import TOP_K, Answer, AnswerStore, digest
 
 
-class _Recorder(Drafter):
-    """Guesses nothing. Its state is the list of the features that it was shown."""
+class _FeatureRecorder(Drafter):
+    """A drafter that drafts nothing. A request's state is the list of the features observed so far."""
 
     def __init__(self, aux_layers: tuple[int, ...], stack: Callable[[Sequence[Activations]], Activations]) -> None:
         self.feature_layers, self._stack = aux_layers, stack
@@ -42,11 +42,11 @@ class _Recorder(Drafter):
 def answer_prompts(
     loaded: LoadedModel, store: AnswerStore, prompts: Iterable[Sequence[int]], deadline: float
 ) -> Iterator[Answer]:
-    """Yields answers as they end. After `deadline`, only those that have begun are finished."""
+    """Yields answers as they finish. After `deadline`, no new prompt is started."""
     loaded.require_trees()
     backend, waiting = loaded.target.backend, iter(prompts)
-    engine = Engine(loaded.runner, _Recorder(store.aux_layers, backend.stack), Plain())
-    engine.reuse_prefixes(1)  # the chat template's opening
+    engine = Engine(loaded.runner, _FeatureRecorder(store.aux_layers, backend.stack), Plain())
+    engine.reuse_prefixes(1)  # all prompts share the start of the chat template
     recorded: dict[Request, list[Activations]] = {}
     while True:
         while len(recorded) < MAX_BATCH and (prompt := next(waiting, None)):
@@ -69,13 +69,13 @@ def _params(store: AnswerStore, prompt: Sequence[int], vocab_size: int) -> Sampl
         temperature=store.temperature,
         repetition_penalty=1.0,
         max_tokens=store.max_tokens,
-        logprobs=min(LIKELY_TOKENS, vocab_size),
+        logprobs=min(TOP_K, vocab_size),
         seed=int(digest(*prompt)[:12], 16),
     )
 
 
 def _answer(request: Request, features: np.ndarray) -> Answer:
-    ranked = [sorted(each.items(), key=lambda item: -item[1])[:LIKELY_TOKENS] for each in request.logprobs]
+    ranked = [sorted(each.items(), key=lambda item: -item[1])[:TOP_K] for each in request.logprobs]
     return Answer(
         torch.tensor(request.tokens),
         torch.tensor(features, dtype=torch.bfloat16),  # float16 would overflow on some models' first token

@@ -1,4 +1,4 @@
-"""Training DFlash and Domino. All of an answer's blocks run in one pass, each seeing only what lies before it."""
+"""Training DFlash and Domino. All of an answer's blocks run in one pass, each attending to the text before it."""
 
 import math
 from typing import Any
@@ -11,13 +11,14 @@ from draftwood.loading.source import ModelSource
 from draftwood.models.draft.block import BlockNetwork, block_shapes
 from draftwood.models.draft.config import parse_block
 from draftwood.models.draft.corrections import GruCorrection, correction_shapes
-from draftwood.train.objective import Lesson
+from draftwood.train.initialization import CORRECTION_TABLE, TargetTables, rms
+from draftwood.train.objective import TrainingExample
 from draftwood.train.settings import TrainingConfig
-from draftwood.train.start import CORRECTION_TABLE, TargetTables, rms
-from draftwood.train.student import Student, Tensors, choose_aux_layers, falling, layer_config
+from draftwood.train.student import Student, Tensors, choose_aux_layers, geometric_weights, layer_config
 from draftwood.train.tensor_ops import SequenceOps, TensorLoader
 
-# Where the head is the embedding, a stream that the input dominates predicts that input, and with certainty.
+# With tied embeddings, a residual stream that is mostly the input embedding confidently predicts the input token.
+# So the MLP's output starts this many times larger than the embedding.
 _MLP_GAIN = 8
 _DECAY_PER_SLOT = 7 / 16  # the recipe's gamma of 7, for a block of 16
 
@@ -27,32 +28,34 @@ class BlockStudent(Student):
         self.raw_config, self.tables = _public_config(source, settings, mask_token), tables
         config = self._config = parse_block(self.raw_config, "the new drafter", source.config)
         self.shapes = block_shapes(config) | correction_shapes(config)
-        self.vocabulary, embedded = torch.arange(source.config.vocab_size), float(rms(tables.embedding[:4096]))
-        self.output_sizes = embedded, _MLP_GAIN * embedded
-        self.depth_weights = falling(math.exp(-1 / (_DECAY_PER_SLOT * config.block_size)), config.depth)
+        self.vocabulary, embedding_rms = torch.arange(source.config.vocab_size), float(rms(tables.embedding[:4096]))
+        self.output_scales = embedding_rms, _MLP_GAIN * embedding_rms
+        self.depth_weights = geometric_weights(math.exp(-1 / (_DECAY_PER_SLOT * config.block_size)), config.depth)
 
-    def logits(self, tensors: Tensors, lesson: Lesson) -> list[Tensor]:
-        config, anchors = self._config, lesson.anchors
-        head = Linear(self.tables.head[lesson.shortlist].float())
+    def logits(self, tensors: Tensors, example: TrainingExample) -> list[Tensor]:
+        config, anchors = self._config, example.anchors
+        head = Linear(self.tables.head[example.sampled_vocab].float())
         network = BlockNetwork(config, TensorLoader(tensors), Linear(self.tables.embedding), head)
         ops = SequenceOps(config.backbone.layers[0].head_dim)
         context = torch.arange(int(anchors[-1]), device=anchors.device)
-        network.store_context(ops.at(context), lesson.features[: len(context)].float())
+        network.store_context(ops.at(context), example.features[: len(context)].float())
 
         slots = torch.arange(config.block_size, device=anchors.device)
-        tokens = torch.where(slots == 0, lesson.tokens[anchors, None], config.mask_token)
+        tokens = torch.where(slots == 0, example.tokens[anchors, None], config.mask_token)
         owners = anchors.repeat_interleave(config.block_size)[:, None]
         visible = torch.cat([context < owners, owners == owners.T], 1)
         outputs = network.draft(ops.at((anchors[:, None] + slots).flatten(), tokens.flatten(), visible))
         base, hidden = (each.unflatten(0, tokens.shape)[:, -config.depth :] for each in outputs)
-        return [base, self._corrected(ops, tensors, lesson, base, hidden)] if config.correction_size else [base]
+        return [base, self._corrected(ops, tensors, example, base, hidden)] if config.correction_size else [base]
 
-    def _corrected(self, ops: SequenceOps, tensors: Tensors, lesson: Lesson, base: Tensor, hidden: Tensor) -> Tensor:
-        """The GRU reads the true tokens, never its own guesses."""
+    def _corrected(
+        self, ops: SequenceOps, tensors: Tensors, example: TrainingExample, base: Tensor, hidden: Tensor
+    ) -> Tensor:
+        """Teacher forcing: the GRU is fed the true tokens, never its own drafts."""
         config = self._config
-        listed = {**tensors, CORRECTION_TABLE: tensors[CORRECTION_TABLE][lesson.shortlist]}
+        listed = {**tensors, CORRECTION_TABLE: tensors[CORRECTION_TABLE][example.sampled_vocab]}
         correction = GruCorrection(config, TensorLoader(listed), Linear(self.tables.embedding))
-        embedded = self.tables.embedding[lesson.following(config.depth)].float()
+        embedded = self.tables.embedding[example.teacher_tokens(config.depth)].float()
         state, codes = hidden.new_zeros(len(hidden), config.gru_size), list[Tensor]()
         for token, row in zip(embedded.unbind(1), hidden.unbind(1), strict=True):
             code, state = correction.step(ops, token, row, state)

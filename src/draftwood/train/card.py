@@ -32,7 +32,7 @@ def model_card(report: Mapping[str, Any], on_hub: bool) -> str:
         "---",
         f"# {_TITLES[kind]} drafter for {_text(model)}",
         "",
-        "It guesses the model's next tokens, which the model then checks, so it changes the speed and never the text.",
+        "It drafts the next tokens, which the model then verifies, so it changes the speed and never the text.",
         "",
         _code(["draftwood", "generate", model, "Why is the sky blue?", "--drafter", report["out"]]),
         "",
@@ -58,7 +58,7 @@ def model_card(report: Mapping[str, Any], on_hub: bool) -> str:
 
 
 def _text(value: object) -> str:
-    """Nobody's text may act as Markdown or HTML."""
+    """Escaped, so that a user's text is never read as Markdown or HTML."""
     return re.sub(r"([\\`*\[\]<>|&#~$]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(str(value).split()))
 
 

@@ -1,4 +1,4 @@
-"""Training EAGLE-3: it drafts from each anchor as it will in use, but is fed the true tokens."""
+"""Training EAGLE-3: it is unrolled from each anchor as at inference, with teacher forcing."""
 
 import torch
 from torch import Tensor
@@ -7,13 +7,13 @@ from draftwood.backends.torch.ops import Linear
 from draftwood.loading.source import ModelSource
 from draftwood.models.draft.config import parse_flat_eagle3
 from draftwood.models.draft.eagle3 import Eagle3Network, eagle3_shapes
-from draftwood.train.objective import Lesson
+from draftwood.train.initialization import TargetTables
+from draftwood.train.objective import TrainingExample
 from draftwood.train.settings import TrainingConfig
-from draftwood.train.start import TargetTables
-from draftwood.train.student import Student, Tensors, choose_aux_layers, falling, layer_config
+from draftwood.train.student import Student, Tensors, choose_aux_layers, geometric_weights, layer_config
 from draftwood.train.tensor_ops import SequenceOps, TensorLoader
 
-_HEAD = "lm_head.weight"  # rows of the target's, which stay as they are
+_HEAD = "lm_head.weight"  # rows of the target's head, frozen
 _STEP_DECAY = 0.8
 
 
@@ -30,21 +30,21 @@ class Eagle3Student(Student):
         self._config = parse_flat_eagle3(self.raw_config, "the new drafter", source.config)
         self.shapes = {name: shape for name, shape in eagle3_shapes(self._config).items() if name != _HEAD}
         self.tables, self.vocabulary = tables, vocabulary
-        self.depth_weights = falling(_STEP_DECAY, settings.block_size)
+        self.depth_weights = geometric_weights(_STEP_DECAY, settings.block_size)
 
-    def logits(self, tensors: Tensors, lesson: Lesson) -> list[Tensor]:
-        anchors, steps = lesson.anchors, len(self.depth_weights)
-        load = TensorLoader({**tensors, _HEAD: self.tables.head[lesson.shortlist].float()})
+    def logits(self, tensors: Tensors, example: TrainingExample) -> list[Tensor]:
+        anchors, steps = example.anchors, len(self.depth_weights)
+        load = TensorLoader({**tensors, _HEAD: self.tables.head[example.sampled_vocab].float()})
         network = Eagle3Network(self._config, load, Linear(self.tables.embedding))
         ops = SequenceOps(self._config.backbone.layers[0].head_dim)
-        # Cell t pairs the feature at t with the token at t + 1, so an anchor's own cell is the one before it.
-        cells = torch.arange(int(anchors[-1]), device=anchors.device)
-        [fused] = network.fuse(ops, lesson.features[: len(cells)].float())
+        # Position t pairs the feature at t with the token at t + 1, so an anchor's token is at `anchor - 1`.
+        positions = torch.arange(int(anchors[-1]), device=anchors.device)
+        [fused] = network.fuse(ops, example.features[: len(positions)].float())
         first, feature = network.draft(
-            ops.at(cells, lesson.tokens[cells + 1], cells <= cells[:, None], anchors - 1), fused
+            ops.at(positions, example.tokens[positions + 1], positions <= positions[:, None], anchors - 1), fused
         )
-        logits, visible = [first], cells < anchors[:, None]
-        for step, tokens in enumerate(lesson.following(steps).unbind(1)[1:]):
+        logits, visible = [first], positions < anchors[:, None]
+        for step, tokens in enumerate(example.teacher_tokens(steps).unbind(1)[1:]):
             visible = torch.cat([visible, anchors == anchors[:, None]], 1)
             later, feature = network.draft(ops.at(anchors + step, tokens, visible), feature)
             logits.append(later)

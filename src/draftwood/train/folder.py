@@ -1,4 +1,4 @@
-"""A run's folder: its state while it trains, and then the drafter in the public layout."""
+"""A run's folder: the checkpoint while it trains, and then the drafter in its published layout."""
 
 import json
 import shutil
@@ -28,12 +28,12 @@ _REMEDY = "Delete its folder to train from the start; the answers are kept."
 
 
 @dataclass
-class Record:
-    """What a run is, and how far it has come."""
+class RunRecord:
+    """A run's settings and progress. The field names are keys in the checkpoint."""
 
-    identity: dict[str, Any]  # a command must agree with all of it to continue the run
-    answers: list[int]  # places in the mixed prompts, of those that are learned from or held out
-    answering_seconds: float  # those that this run spent
+    identity: dict[str, Any]  # the model, settings and data; a command must match them all to resume the run
+    answers: list[int]  # indices into the mixed prompts, of those that are trained on or held out
+    answering_seconds: float  # spent by this run, so cached answers do not count
     step: int = 0
     seconds: float = 0.0  # of training
     log: list[list[Any]] = field(default_factory=list)  # step, seconds, loss, and the held-out loss or None
@@ -44,7 +44,7 @@ class RunFolder:
         self.path = path
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Make the folder, refuse one that holds something else, and keep other runs out."""
         path = self.path
         if path.exists() and not path.is_dir():
@@ -78,11 +78,11 @@ class RunFolder:
         (self.path / STATE_FILE).unlink(missing_ok=True)
         return report
 
-    def record(self) -> Record | None:
+    def record(self) -> RunRecord | None:
         if not (path := self.path / STATE_FILE).exists():
             return None
         with open_tensors(path, _REMEDY) as (_, about):
-            return Record(**about)
+            return RunRecord(**about)
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         with open_tensors(self.path / STATE_FILE, _REMEDY) as (file, _):
@@ -91,7 +91,7 @@ class RunFolder:
                     raise ValueError(f"{name} has the wrong shape")
                 tensor.copy_(stored)
 
-    def save_state(self, record: Record, state: Mapping[str, Tensor]) -> None:
+    def save_state(self, record: RunRecord, state: Mapping[str, Tensor]) -> None:
         save_tensors(self.path / STATE_FILE, state, asdict(record))
         rows = [["step", "seconds", "loss", "held_out_loss"], *record.log]
         self.write(

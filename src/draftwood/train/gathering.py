@@ -1,4 +1,4 @@
-"""Getting a run its answers: those in the cache, and as many more as its budget allows."""
+"""Collecting a run's answers: the cached ones, and as many new ones as its time budget allows."""
 
 import logging
 import math
@@ -9,49 +9,54 @@ from collections.abc import Callable, Sequence
 from draftwood.core.errors import DraftwoodError
 from draftwood.loading.loaded import LoadedModel
 from draftwood.train.answering import answer_prompts
-from draftwood.train.answers import AnswerStore, Receipt
-from draftwood.train.mix import Item
+from draftwood.train.answers import AnswerCost, AnswerStore
+from draftwood.train.mix import EncodedPrompt
 from draftwood.train.world import World
 
-Show = Callable[[str, float, str], None]  # a stage, how much of it is done from 0 to 1, and a remark
+ShowProgress = Callable[[str, float, str], None]  # the stage, its progress from 0 to 1, and a status text
 
 log = logging.getLogger("draftwood")
 
 
 def gather_answers(
     store: AnswerStore,
-    items: Sequence[Item],
+    items: Sequence[EncodedPrompt],
     seconds: float,
     run: str,
     load: Callable[[], LoadedModel],
     world: World,
-    show: Show,
-) -> list[Receipt | None]:
-    """Answer until all that the cache holds for `items` cost `seconds`. Returns a receipt for each that has one."""
+    show: ShowProgress,
+) -> list[AnswerCost | None]:
+    """Answer `items` until their answers, cached ones included, have cost `seconds`.
+
+    Returns each one's cost, or None if it has no answer.
+    """
     store.folder.mkdir(parents=True, exist_ok=True)
-    receipts = world.gather([store.receipt(item.tokens) for item in items] if world.leads else [])[0]
-    missing = [item.tokens for item, receipt in zip(items, receipts, strict=True) if receipt is None]
-    spent = sum(receipt.seconds for receipt in receipts if receipt)
+    costs = world.all_gather([store.cost(item.tokens) for item in items] if world.is_main else [])[0]
+    missing = [item.tokens for item, cost in zip(items, costs, strict=True) if cost is None]
+    spent = sum(cost.seconds for cost in costs if cost)
     if missing and spent < seconds:
-        _estimate(store, missing, timed=seconds < math.inf)
+        _check_disk_space(store, missing, timed=seconds < math.inf)
         ours, loaded = missing[world.rank :: world.size], load()
         started = last = time.monotonic()
         for count, answer in enumerate(answer_prompts(loaded, store, ours, started + seconds - spent), 1):
             now = time.monotonic()
-            store.save(answer, Receipt(len(answer.likely), (now - last) / world.size, run))
+            store.save(answer, AnswerCost(len(answer.top_tokens), (now - last) / world.size, run))
             last, answered = now, len(items) - len(missing) + count * world.size
             show("Answering", max(answered / len(items), (spent + now - started) / seconds), f"{answered} answers")
-    world.gather(None)  # wait for the others
-    receipts = [store.receipt(item.tokens) for item in items]
-    if len(set(world.gather(sum(map(bool, receipts))))) > 1:
+    world.all_gather(None)  # a barrier
+    costs = [store.cost(item.tokens) for item in items]
+    if len(set(world.all_gather(sum(map(bool, costs))))) > 1:
         raise DraftwoodError("The processes see different answers. Give --cache a folder that every machine shares.")
-    return receipts
+    return costs
 
 
-def _estimate(store: AnswerStore, prompts: Sequence[Sequence[int]], timed: bool) -> None:
+def _check_disk_space(store: AnswerStore, prompts: Sequence[Sequence[int]], timed: bool) -> None:
     least = sum(map(len, prompts)) * store.token_bytes
     most, free = least + len(prompts) * store.max_tokens * store.token_bytes, shutil.disk_usage(store.folder).free
     sizes = f"{least / 1e9:.2f} to {most / 1e9:.2f} GB in {store.folder}, where {free / 1e9:.2f} GB is free"
     if least > free and not timed:
         raise DraftwoodError(f"The answers need {sizes}. Give --cache a larger disk, or use --limit or --minutes.")
-    log.info("Answers to %d more prompts take %s.%s", len(prompts), sizes, " The time may end sooner." * timed)
+    log.info(
+        "Answers to %d more prompts take %s.%s", len(prompts), sizes, " The time limit may stop it earlier." * timed
+    )

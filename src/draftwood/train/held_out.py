@@ -1,6 +1,6 @@
-"""Tokens per round on prompts that a drafter never learned from.
+"""Tokens per round on prompts that a drafter was not trained on.
 
-The drafter runs as it will in use. The target's answers are known, so its passes are replayed.
+The drafter runs as at inference. The target's answers are known, so its passes are replayed.
 """
 
 from collections import Counter
@@ -12,12 +12,14 @@ from draftwood.engine.replay import ReplayedRequest, ReplayRunner
 from draftwood.loading.loaded import LoadedModel
 from draftwood.methods import parse_method
 from draftwood.train.answers import AnswerStore
-from draftwood.train.mix import Item
+from draftwood.train.mix import EncodedPrompt
 
 METHODS = ("chain", "dominotree:budget=16")
 
 
-def tokens_per_round(loaded: LoadedModel, store: AnswerStore, items: Sequence[Item]) -> list[dict[str, object]]:
+def tokens_per_round(
+    loaded: LoadedModel, store: AnswerStore, items: Sequence[EncodedPrompt]
+) -> list[dict[str, object]]:
     """A row for all prompts, whose category is None, and then one for each category."""
     params, prompts = SamplingParams(temperature=0, max_tokens=store.max_tokens), Counter[str | None]()
     tokens, rounds = Counter[str | None](), {method: Counter[str | None]() for method in METHODS}
@@ -25,7 +27,7 @@ def tokens_per_round(loaded: LoadedModel, store: AnswerStore, items: Sequence[It
         answer = store.load(item.tokens)
         known, features = answer.tokens.tolist(), answer.features.float().numpy()
         prompts.update([None, item.category])
-        tokens.update(dict.fromkeys([None, item.category], len(answer.likely) - 1))
+        tokens.update(dict.fromkeys([None, item.category], len(answer.top_tokens) - 1))
         for method in METHODS:
             engine = Engine(ReplayRunner(loaded.target, loaded.cache), loaded.drafter, parse_method(method))
             request = ReplayedRequest(known, answer.prompt_length, params, loaded.context, features)

@@ -16,28 +16,29 @@ _TEMPLATE_DATE = datetime(2026, 1, 15)
 
 
 @dataclass(frozen=True)
-class Item:
+class EncodedPrompt:
     tokens: tuple[int, ...]
     category: str
 
 
-def mixed(prompts: Iterable[FilePrompt], seed: int) -> list[FilePrompt]:
-    """Shuffled, without repeats. Until one runs out, categories take turns by the square roots of their sizes."""
+def mix_prompts(prompts: Iterable[FilePrompt], seed: int) -> list[FilePrompt]:
+    """Shuffled and deduplicated. Categories are interleaved in proportion to the square roots of their sizes."""
     groups: defaultdict[str, list[FilePrompt]] = defaultdict(list)
     for prompt in {json.dumps(prompt.messages): prompt for prompt in prompts}.values():
         groups[prompt.category].append(prompt)
-    shuffler, turns = random.Random(seed), []
+    shuffler, keyed = random.Random(seed), []
     for group in groups.values():
         shuffler.shuffle(group)
-        turns += [((place + shuffler.random()) / math.sqrt(len(group)), each) for place, each in enumerate(group)]
-    return [prompt for _, prompt in sorted(turns, key=lambda turn: turn[0])]
+        keyed += [((place + shuffler.random()) / math.sqrt(len(group)), each) for place, each in enumerate(group)]
+    return [prompt for _, prompt in sorted(keyed, key=lambda pair: pair[0])]
 
 
-def encoded(
+def encode_prompts(
     prompts: Sequence[FilePrompt], source: ModelSource, raw: bool, template_options: Mapping[str, Any]
-) -> list[Item]:
-    # Some templates write the date, which would make tomorrow's prompts different ones.
+) -> list[EncodedPrompt]:
+    # Some templates write the date, which would change the tokens every day and so miss the cached answers.
     items = (
-        Item(tuple(source.file_prompt(each, raw, template_options, _TEMPLATE_DATE)), each.category) for each in prompts
+        EncodedPrompt(tuple(source.file_prompt(each, raw, template_options, _TEMPLATE_DATE)), each.category)
+        for each in prompts
     )
     return list({item.tokens: item for item in items}.values())

@@ -1,8 +1,8 @@
-"""The loss: the target's distribution at each depth after some anchors, over a sample of the vocabulary.
+"""The loss: cross-entropy against the target's distribution at each depth after each anchor, with a sampled softmax.
 
-The head costs several times the rest of a small drafter. So only the tokens of the text, and those that the
-target finds likely in it, are all scored. The others are drawn at random and weighted by their chance, which keeps
-the softmax's sum unbiased.
+The LM head costs several times the rest of a small drafter. So only the text's own tokens and the target's top tokens
+are always scored. The others are sampled, and weighted by 1 / their inclusion probability, which keeps the softmax's
+denominator unbiased.
 """
 
 from dataclasses import dataclass
@@ -12,66 +12,72 @@ from torch import Tensor
 
 from draftwood.train.answers import Answer
 
-_SHARPENING = 0.6  # a temperature: between the target's own distribution and its greedy choice
-_LEAST_LIKELY = 2e-3
-_DRAWN_TOKENS = 1024
+_LABEL_TEMPERATURE = 0.6  # a temperature: between the target's own distribution and its greedy choice
+_MIN_LABEL_PROB = 2e-3  # labels below this probability are dropped
+_SAMPLED_TOKENS = 1024
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """One answer, ready for a pass. A drafter's logits for it are [anchors, depths, shortlist]."""
+class TrainingExample:
+    """One answer, ready for a pass. A drafter's logits for it are [anchors, depths, sampled_vocab]."""
 
     tokens: Tensor  # [length]
     features: Tensor  # [length - 1, aux_layers * hidden]
     anchors: Tensor  # ascending positions, each the root of a round
-    shortlist: Tensor  # ascending token ids
-    offsets: Tensor  # [shortlist]: minus the log of each one's chance of being listed
-    labels: Tensor  # [anchors, depths, likely tokens]: places in the shortlist
-    chances: Tensor  # the target's, for those; all 0 where there is nothing to learn
+    sampled_vocab: Tensor  # ascending token ids
+    logit_offsets: Tensor  # [sampled_vocab]: -log(the probability that the token was sampled)
+    labels: Tensor  # [anchors, depths, TOP_K]: indices into `sampled_vocab`
+    label_probs: Tensor  # the same shape: the target's probabilities; all 0 where the loss is masked
 
-    def to(self, device: torch.device) -> "Lesson":
-        return Lesson(**{name: tensor.to(device) for name, tensor in vars(self).items()})
+    def to(self, device: torch.device) -> "TrainingExample":
+        return TrainingExample(**{name: tensor.to(device) for name, tensor in vars(self).items()})
 
-    def following(self, depths: int) -> Tensor:
-        """[anchors, depths]: each anchor and the tokens after it. The last token stands in past the end."""
-        places = self.anchors[:, None] + torch.arange(depths, device=self.anchors.device)
-        return self.tokens[places.clamp(max=len(self.tokens) - 1)]
+    def teacher_tokens(self, depths: int) -> Tensor:
+        """[anchors, depths]: each anchor and the tokens after it. Past the end, the last token repeats."""
+        positions = self.anchors[:, None] + torch.arange(depths, device=self.anchors.device)
+        return self.tokens[positions.clamp(max=len(self.tokens) - 1)]
 
     def losses(self, logits: Tensor) -> Tensor:
         """Cross-entropy by depth, summed over the anchors."""
-        logprobs = (logits.float() + self.offsets).log_softmax(-1)
-        return -(logprobs.gather(-1, self.labels) * self.chances).sum((0, 2))
+        logprobs = (logits.float() + self.logit_offsets).log_softmax(-1)
+        return -(logprobs.gather(-1, self.labels) * self.label_probs).sum((0, 2))
 
 
-class Lessons:
+class ExampleBuilder:
     def __init__(self, counts: Tensor, vocabulary: Tensor, anchors: int, depths: int) -> None:
-        """`counts` says how common each token is. `vocabulary` lists those that the drafter can guess."""
+        """`counts` says how common each token is. `vocabulary` lists those that the drafter can draft."""
         self._anchors, self._depths = anchors, depths
         self._allowed = torch.zeros(len(counts), dtype=torch.bool).index_fill(0, vocabulary, True)
-        self._rates = torch.zeros(len(counts))
-        self._rates[vocabulary] = _drawing_rates(counts[vocabulary])
+        self._inclusion = torch.zeros(len(counts))
+        self._inclusion[vocabulary] = _inclusion_probs(counts[vocabulary])
 
-    def make(self, answer: Answer, random: torch.Generator) -> Lesson:
-        anchors = torch.randperm(len(answer.likely) - 1, generator=random)[: self._anchors].sort().values
-        guessed = anchors[:, None] + 1 + torch.arange(self._depths)  # places in the answer
-        rows = guessed.clamp(max=len(answer.likely) - 1)
-        likely, chances = answer.likely[rows], (answer.logprobs[rows] / _SHARPENING).softmax(-1)
-        allowed = self._allowed[likely]
-        chances = chances * (allowed & allowed[..., :1] & (chances > _LEAST_LIKELY) & (guessed == rows)[..., None])
-        chances = chances / chances.sum(-1, keepdim=True).clamp(min=_LEAST_LIKELY)
-        # A rare token is a likely mistake only where the text is about it, and there it must always be scored.
-        rates = self._rates.index_fill(0, torch.cat([answer.likely.flatten(), answer.tokens]), 1) * self._allowed
-        shortlist = (torch.rand(len(rates), generator=random) < rates).nonzero()[:, 0]
-        labels = torch.searchsorted(shortlist, likely).clamp(max=len(shortlist) - 1)
+    def make(self, answer: Answer, random: torch.Generator) -> TrainingExample:
+        anchors = torch.randperm(len(answer.top_tokens) - 1, generator=random)[: self._anchors].sort().values
+        predicted = anchors[:, None] + 1 + torch.arange(self._depths)  # positions in the answer
+        rows = predicted.clamp(max=len(answer.top_tokens) - 1)
+        top_tokens, label_probs = answer.top_tokens[rows], (answer.logprobs[rows] / _LABEL_TEMPERATURE).softmax(-1)
+        allowed = self._allowed[top_tokens]
+        label_probs = label_probs * (
+            allowed & allowed[..., :1] & (label_probs > _MIN_LABEL_PROB) & (predicted == rows)[..., None]
+        )
+        label_probs = label_probs / label_probs.sum(-1, keepdim=True).clamp(min=_MIN_LABEL_PROB)
+        # A rare token is a probable wrong draft only in a text about it, so there it is always scored.
+        inclusion = (
+            self._inclusion.index_fill(0, torch.cat([answer.top_tokens.flatten(), answer.tokens]), 1) * self._allowed
+        )
+        sampled_vocab = (torch.rand(len(inclusion), generator=random) < inclusion).nonzero()[:, 0]
+        labels = torch.searchsorted(sampled_vocab, top_tokens).clamp(max=len(sampled_vocab) - 1)
         anchors = anchors + answer.prompt_length
-        return Lesson(answer.tokens, answer.features, anchors, shortlist, -rates[shortlist].log(), labels, chances)
+        return TrainingExample(
+            answer.tokens, answer.features, anchors, sampled_vocab, -inclusion[sampled_vocab].log(), labels, label_probs
+        )
 
 
-def _drawing_rates(counts: Tensor) -> Tensor:
-    """Common tokens are the usual wrong guesses, so they are drawn most. The rare must be drawn sometimes too."""
-    if len(counts) <= _DRAWN_TOKENS:
+def _inclusion_probs(counts: Tensor) -> Tensor:
+    """Each token's inclusion probability: never 0, and highest for common tokens, which are the usual wrong drafts."""
+    if len(counts) <= _SAMPLED_TOKENS:
         return torch.ones_like(counts)
     weights = (counts + 0.02 * counts.mean()) ** 0.75
-    for _ in range(8):  # what the commonest get above 1 goes to the others
-        weights = (weights * _DRAWN_TOKENS / weights.sum()).clamp(max=1)
+    for _ in range(8):  # cap at 1, and spread the excess over the other tokens
+        weights = (weights * _SAMPLED_TOKENS / weights.sum()).clamp(max=1)
     return weights

@@ -1,4 +1,4 @@
-"""Muon for the matrices and Adam for the rest, each stepping in units of its tensor's usual size.
+"""Muon for the matrices and Adam for the rest, with each tensor's step scaled by the typical size of its entries.
 
 PyTorch's own Muon works on whole matrices in bfloat16, which on a CPU takes far longer than the passes do.
 """
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftwood.train.start import CORRECTION_TABLE
+from draftwood.train.initialization import CORRECTION_TABLE
 
-_MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.99
+_MOMENTUM, _BETA2 = 0.9, 0.99
 _WEIGHT_DECAY = 0.05
 _FLOOR = 0.1  # of a tensor's typical gradient
 _BAND = 256  # rows that are made orthogonal together; the work per weight grows with it
@@ -20,9 +20,9 @@ _ITERATIONS = 4
 
 
 class Optimizer:
-    def __init__(self, tensors: Mapping[str, Tensor], sizes: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], scales: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
-        self._sizes = {name: size.to(tensors[name].device) for name, size in sizes.items()}
+        self._scales = {name: scale.to(tensors[name].device) for name, scale in scales.items()}
         self.state = {f"momentum/{name}": torch.zeros_like(tensor) for name, tensor in tensors.items()}
         for name, tensor in tensors.items():
             if tensor.ndim == 1 or name == CORRECTION_TABLE:
@@ -33,23 +33,23 @@ class Optimizer:
         """Use and clear the gradients. `number` counts from 1."""
         for name, tensor in self._tensors.items():
             assert tensor.grad is not None
-            gradient, size = tensor.grad, self._sizes[name]
+            gradient, scale = tensor.grad, self._scales[name]
             momentum = self.state[f"momentum/{name}"].lerp_(gradient, 1 - _MOMENTUM)
             if (squares := self.state.get(f"squares/{name}")) is None:
-                direction = _orthogonal(gradient.lerp_(momentum, _MOMENTUM).mul_(size))
+                direction = _orthogonal(gradient.lerp_(momentum, _MOMENTUM).mul_(scale))
                 tensor.mul_(1 - rate * _WEIGHT_DECAY)
             else:
-                squares.lerp_(gradient.square_(), 1 - _SQUARES_MOMENTUM)
-                unbiased = (1 - _SQUARES_MOMENTUM**number) ** 0.5 / (1 - _MOMENTUM**number)
-                # Without a floor, the faint pushes on tokens that never occur would count as full steps.
+                squares.lerp_(gradient.square_(), 1 - _BETA2)
+                unbiased = (1 - _BETA2**number) ** 0.5 / (1 - _MOMENTUM**number)
+                # Without a floor, Adam would turn the tiny gradients of tokens that never occur into full steps.
                 floor = _FLOOR * squares.mean().sqrt() + 1e-12
                 direction = momentum / squares.sqrt().add_(floor) * unbiased
-            tensor.addcmul_(direction, size, value=-rate)
+            tensor.addcmul_(direction, scale, value=-rate)
             gradient.zero_()
 
 
 def _orthogonal(matrix: Tensor) -> Tensor:
-    """Each band of rows with its singular values pushed towards one value, such that entries are about 1 in size."""
+    """Newton-Schulz orthogonalisation of each band of rows, scaled so that entries are about 1 in size."""
     rows, columns = matrix.shape
     count = -(-rows // min(_BAND, columns))
     bands = functional.pad(matrix, (0, 0, 0, -rows % count)).view(count, -1, columns)

@@ -1,4 +1,4 @@
-"""What a training run is asked for. Sizes that are left out follow from the target."""
+"""The settings of a training run. Sizes that are left out are derived from the target's."""
 
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from draftwood.models.config import ModelConfig
 
 _WEIGHTS_PER_LAYER = 0.7e9  # of the target, for each layer of a block drafter
-_MOST_LAYERS = 5
+_MAX_LAYERS = 5
 _KINDS_WITH = {
     "layers": ("domino", "dflash"),
     "gru_size": ("domino",),
@@ -28,7 +28,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class TrainingConfig:
-    """Named as the command's options are. A 0 stands for a size that is chosen here, or that the kind lacks."""
+    """Fields are named after the command's options. A size of 0 is unset, or does not apply to this kind."""
 
     kind: str
     max_tokens: int = 256
@@ -41,8 +41,8 @@ class TrainingConfig:
     correction_size: int = 0
     draft_vocab_size: int = 0
     batch: int = 8  # answers per step, over all processes
-    anchors: int = 32  # places in each answer from which to guess
-    learning_rate: float = 0.03  # a step's size, as a share of the weights' own
+    anchors: int = 32  # positions in each answer from which to draft
+    learning_rate: float = 0.03  # relative to each tensor's typical magnitude
 
     def __post_init__(self) -> None:
         for name, kinds in _KINDS_WITH.items():
@@ -52,13 +52,13 @@ class TrainingConfig:
     def sized_for(self, target: "ModelConfig") -> "TrainingConfig":
         hidden, mlp_size = target.hidden_size, target.layers[0].mlp_size
         weights = target.num_layers * hidden * (3 * mlp_size + 3 * hidden)
-        layers = min(_MOST_LAYERS, max(1, round(weights / _WEIGHTS_PER_LAYER)))
+        layers = min(_MAX_LAYERS, max(1, round(weights / _WEIGHTS_PER_LAYER)))
         defaults = {
             "layers": layers,
             "mlp_size": mlp_size,
             "block_size": 7 if self.kind == "eagle3" else 8 if (self.layers or layers) < 3 else 16,
-            "gru_size": min(1024, _whole_vectors(hidden / 4)),
-            "correction_size": min(256, _whole_vectors(hidden / 8)),
+            "gru_size": min(1024, _multiple_of_32(hidden / 4)),
+            "correction_size": min(256, _multiple_of_32(hidden / 8)),
             "draft_vocab_size": min(target.vocab_size, 32000, max(4096, target.vocab_size // 3)),
         }
         chosen = {name: getattr(self, name) or size for name, size in defaults.items()}
@@ -69,5 +69,5 @@ class TrainingConfig:
         return self.kind in _KINDS_WITH.get(name, (self.kind,))
 
 
-def _whole_vectors(size: float) -> int:
+def _multiple_of_32(size: float) -> int:
     return max(1, round(size / 32)) * 32

@@ -1,4 +1,4 @@
-"""Writing work that must outlive a kill or a full disk."""
+"""Atomic writes, so that saved work survives a kill or a full disk."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +17,7 @@ def write_file(path: Path, content: bytes) -> None:
         write_atomically(path, content)
     except OSError as error:
         raise DraftwoodError(
-            f"Cannot write {path}: {error.strerror}. What was saved is intact: put that right, and repeat the command."
+            f"Cannot write {path}: {error.strerror}. What was saved is intact: fix the cause, and repeat the command."
         ) from error
 
 

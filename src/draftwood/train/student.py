@@ -1,4 +1,4 @@
-"""A drafter in training."""
+"""A drafter in training: the student that is distilled from the target."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -10,9 +10,9 @@ from torch import Tensor
 from draftwood.loading.source import ModelSource
 from draftwood.models.config import ModelConfig
 from draftwood.models.draft.config import spread_layers
-from draftwood.train.objective import Lesson
+from draftwood.train.initialization import TargetTables
+from draftwood.train.objective import TrainingExample
 from draftwood.train.settings import TrainingConfig
-from draftwood.train.start import TargetTables
 from draftwood.weights.source import Shapes
 
 Tensors = Mapping[str, Tensor]
@@ -23,22 +23,22 @@ _POSITION_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "max_position
 class Student(ABC):
     raw_config: dict[str, Any]  # for config.json
     shapes: Shapes  # of the tensors that are trained
-    vocabulary: Tensor  # the ascending ids that it can guess
+    vocabulary: Tensor  # the ascending ids that it can draft
     depth_weights: Tensor  # how much each depth counts, summing to 1
-    output_sizes = 1.0, 1.0  # of what attention and the MLP add to the residual stream at the start
+    output_scales = 1.0, 1.0  # the initial RMS of what attention and the MLP add to the residual stream
     tables: TargetTables
 
     @abstractmethod
-    def logits(self, tensors: Tensors, lesson: Lesson) -> list[Tensor]:
-        """Each [anchors, depths, shortlist]. The last are final; any before them are those before a correction."""
+    def logits(self, tensors: Tensors, example: TrainingExample) -> list[Tensor]:
+        """Each [anchors, depths, sampled_vocab]. Domino gives its base logits first; the last entry is always final."""
 
     def fixed_tensors(self) -> dict[str, Tensor]:
-        """Those that its checkpoint holds beside the trained ones."""
+        """The untrained tensors that its checkpoint also holds."""
         return {}
 
 
 def choose_aux_layers(target: ModelConfig) -> tuple[int, ...]:
-    """Low, middle and high, the same for every kind, so that all share their answers.
+    """A low, a middle and a high layer, the same for every kind of drafter so that all can share cached answers.
 
     Never the last layer's output if there is another, since transformers returns that one normalised.
     """
@@ -71,6 +71,6 @@ def layer_config(source: ModelSource, settings: TrainingConfig) -> dict[str, Any
     )
 
 
-def falling(ratio: float, count: int) -> Tensor:
+def geometric_weights(ratio: float, count: int) -> Tensor:
     weights: Tensor = ratio ** torch.arange(count)
     return weights / weights.sum()

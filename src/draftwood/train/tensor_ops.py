@@ -1,4 +1,4 @@
-"""Running the draft networks with gradients: their own definitions, over tensors that are being trained."""
+"""A loader and ops that run the engine's own draft networks with gradients, over the tensors being trained."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ class TensorLoader:
 
 
 class SequenceOps(RowOps):
-    """Passes over one sequence. Each stores its keys after those of the passes before it."""
+    """Forward passes over one sequence. Each appends its keys and values to those of the passes before it."""
 
     def __init__(self, head_dim: int) -> None:
         self._head_dim = head_dim
@@ -42,12 +42,8 @@ class SequenceOps(RowOps):
         logits_indices: Tensor | None = None,
     ) -> "SequenceOps":
         """Set the rows of the next pass. `visible` is [rows, every row so far and these]."""
-        self._rotations, self._tokens, self._visible, self._logits_indices = (
-            Rotations(positions),
-            tokens,
-            visible,
-            logits_indices,
-        )
+        self._rotations, self._tokens = Rotations(positions), tokens
+        self._visible, self._logits_indices = visible, logits_indices
         return self
 
     def rope(self, x: Tensor, spec: RopeSpec) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor, distributed
 from draftwood.backends.torch.backend import usable_device
 
 T = TypeVar("T")
-_PATIENCE = timedelta(hours=12)  # one process may finish its answers long before another
+_TIMEOUT = timedelta(hours=12)  # one process may finish its answers long before another
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class World:
     size: int = 1
 
     @property
-    def leads(self) -> bool:
-        """The first process alone writes the run's folder."""
+    def is_main(self) -> bool:
+        """Only the main process writes the run's folder."""
         return self.rank == 0
 
     def all_reduce(self, tensors: Iterable[Tensor]) -> None:
@@ -33,12 +33,12 @@ class World:
                 work.wait()
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrite them with the leader's."""
+        """Overwrite them with the main process's."""
         for tensor in tensors if self.size > 1 else ():
             distributed.broadcast(tensor.detach(), 0)
 
-    def gather(self, value: T) -> list[T]:
-        """Every process's value, the leader's first."""
+    def all_gather(self, value: T) -> list[T]:
+        """Every process's value, in rank order."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
@@ -54,7 +54,7 @@ def join_world(device_name: str) -> Iterator[World]:
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
     try:
         yield World(device, distributed.get_rank(), distributed.get_world_size())
     finally:

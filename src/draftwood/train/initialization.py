@@ -1,4 +1,4 @@
-"""Where a drafter's weights start from."""
+"""Initialising a drafter's weights."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from draftwood.models.hf.base import HFModel
 from draftwood.weights.source import Shapes, WeightSource
 
 CORRECTION_TABLE = "embed_proj.2.weight"
-_TABLE_SIZE = 0.3
-_LOGIT_GAIN = 0.4  # an untrained drafter should not be sure of itself
+_TABLE_SCALE = 0.3
+_LOGIT_GAIN = 0.4  # keeps an untrained drafter's distribution flat
 _SAMPLED_ROWS = 16384
 
 
@@ -25,7 +25,7 @@ class TargetTables:
 
     embedding: Tensor
     head: Tensor
-    norm: Tensor  # the weight that comes before the head
+    norm: Tensor  # the final norm's weight
 
     @classmethod
     def read(cls, source: ModelSource, device: torch.device) -> "TargetTables":
@@ -49,40 +49,40 @@ def rms(tensor: Tensor) -> Tensor:
     return tensor.float().square().mean().sqrt().cpu()
 
 
-def usual_sizes(
-    shapes: Shapes, tables: TargetTables, feature_sizes: Tensor, outputs: tuple[float, float]
+def weight_scales(
+    shapes: Shapes, tables: TargetTables, feature_rms: Tensor, outputs: tuple[float, float]
 ) -> dict[str, Tensor]:
-    """The size of each tensor's entries that keeps its output in proportion. Steps are taken in these units too.
+    """Each tensor's standard deviation at initialisation. The optimiser scales its steps by these too.
 
-    `outputs` are the sizes of attention's and the MLP's. The features' columns differ a hundredfold, so the
-    matrix that reads them has a size for each.
+    `outputs` are the wanted RMS of attention's output and of the MLP's. The feature columns differ a hundredfold in
+    size, so the matrix that reads them has a scale per column.
     """
     embedding, norm = rms(tables.embedding[:_SAMPLED_ROWS]), rms(tables.norm)
     gains = {
-        "fc.weight": 1 / feature_sizes,
+        "fc.weight": 1 / feature_rms,
         "o_proj.weight": torch.tensor(outputs[0]),
         "down_proj.weight": torch.tensor(outputs[1]),
         "weight_ih_l0": 1 / embedding,
         "embed_proj.0.weight": 1 / norm.clamp(min=1),
     }
-    sizes = {"norm.weight": norm * _LOGIT_GAIN, CORRECTION_TABLE: torch.tensor(_TABLE_SIZE)}
+    scales = {"norm.weight": norm * _LOGIT_GAIN, CORRECTION_TABLE: torch.tensor(_TABLE_SCALE)}
     for name, shape in shapes.items():
         gain = next((gain for end, gain in gains.items() if name.endswith(end)), torch.tensor(1.0))
-        sizes.setdefault(name, gain * (shape[1] ** -0.5 if len(shape) == 2 else 1))
-    return {name: sizes[name] for name in shapes}
+        scales.setdefault(name, gain * (shape[1] ** -0.5 if len(shape) == 2 else 1))
+    return {name: scales[name] for name in shapes}
 
 
-def starting_tensors(shapes: Shapes, sizes: Mapping[str, Tensor], tables: TargetTables, seed: int) -> dict[str, Tensor]:
+def initial_tensors(shapes: Shapes, scales: Mapping[str, Tensor], tables: TargetTables, seed: int) -> dict[str, Tensor]:
     random = torch.Generator().manual_seed(seed)
     tensors = {
-        name: torch.randn(shape, generator=random) * sizes[name] if len(shape) == 2 else torch.ones(shape)
+        name: torch.randn(shape, generator=random) * scales[name] if len(shape) == 2 else torch.ones(shape)
         for name, shape in shapes.items()
     }
     tensors["norm.weight"] = tables.norm.float().cpu() * _LOGIT_GAIN
     if CORRECTION_TABLE in shapes:
-        # With rows like the head's, a token that training never saw is corrected as its neighbours are.
+        # With rows like the head's, a token that training never saw is corrected like similar tokens.
         components = _principal_components(tables.head, shapes[CORRECTION_TABLE][1])
-        tensors[CORRECTION_TABLE][:, : components.shape[1]] = components * (_TABLE_SIZE / 2 / rms(components))
+        tensors[CORRECTION_TABLE][:, : components.shape[1]] = components * (_TABLE_SCALE / 2 / rms(components))
     return tensors
 
 
