@@ -83,8 +83,8 @@ class Check:
         print(backend.describe())
         if self.device.type == "cuda":
             self.require("the Triton kernel is in use", backend.attention is not SdpaAttention)
-            for context, window in ((70, 0), (3000, 0), (3000, 100)):
-                error = kernel_error(backend.attention, backend, layer.cache_spec, layer.heads, context, window)
+            for context, window, rope in ((70, 0, True), (300, 0, False), (3000, 0, True), (3000, 100, True)):
+                error = kernel_error(backend.attention, backend, layer.cache_spec, layer.heads, context, window, rope)
                 self.require(f"the kernel is within {error:.4f} of SDPA at a context of {context}", error < 0.05)
         weights = sum(map(math.prod, decoder_shapes(config).values())) * backend.dtype.itemsize
         floor = (weights + target.page_bytes * pages_for(self.context)) / self.bandwidth()

@@ -46,4 +46,4 @@ def limit_caches(monkeypatch, target=None, drafter=None):
 
 def profile_briefly(monkeypatch):
     monkeypatch.setattr("draftwood.engine.profiler._MAX_SWEEPS", 1)
-    monkeypatch.setattr("draftwood.engine.profiler._COSTLIEST", 0)
+    monkeypatch.setattr("draftwood.engine.profiler._MAX_COST_RATIO", 0)

@@ -9,7 +9,7 @@ import internals
 import pytest
 import tiny
 import torch
-from guessers import Oracle, never
+from fake_drafters import Oracle, never
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from guessers import Oracle, never
+from fake_drafters import Oracle, never
 
 from draftwood import Children, SamplingParams
 from draftwood.core.acceptance import accept

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from draft_reference import Reference
-from guessers import RandomTrees
+from fake_drafters import RandomTrees
 from safetensors.torch import load_file
 
 from draftwood import LLM, DraftRequest, DraftwoodError, Method, Query, SamplingParams, Tree

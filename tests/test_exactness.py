@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import internals
 import pytest
-from guessers import Oracle, RandomTrees
+from fake_drafters import Oracle, RandomTrees
 
 from draftwood import LLM, SamplingParams
 from draftwood.methods import METHODS

@@ -32,7 +32,7 @@ def test_the_example_in_a_benchmark(target, similar, capsys):
         ("absent_module::Mine", "No module named"),
         (f"{EXAMPLE}::Pairs", "Choose from: Funnel"),
         (f"{EXAMPLE}::Funnel:width=wide", "must be a whole number"),
-        ("guessers::RandomTrees", "Cannot make RandomTrees"),
+        ("fake_drafters::RandomTrees", "Cannot make RandomTrees"),
     ],
 )
 def test_a_bad_plugin_is_named(spec, message):

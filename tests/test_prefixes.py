@@ -7,7 +7,7 @@ import re
 import internals
 import pytest
 from command import call
-from guessers import RandomTrees
+from fake_drafters import RandomTrees
 
 from draftwood import Method, SamplingParams
 from draftwood.core.batch import PAGE_SIZE

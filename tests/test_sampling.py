@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from guessers import RandomTrees
+from fake_drafters import RandomTrees
 from scipy.stats import chisquare
 
 from draftwood import DraftwoodError, SamplingParams

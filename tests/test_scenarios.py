@@ -6,7 +6,7 @@ import internals
 import numpy as np
 import pytest
 import tiny
-from guessers import Oracle, RandomTrees, never
+from fake_drafters import Oracle, RandomTrees, never
 
 from draftwood import DraftwoodError, DraftwoodWarning, SamplingParams
 from draftwood.core.batch import SequenceSlice

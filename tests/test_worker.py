@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import internals
 import pytest
-from guessers import Oracle
+from fake_drafters import Oracle
 
 from draftwood import DraftwoodError, Method, SamplingParams
 from draftwood.drafters.lookup import LookupDrafter

@@ -30,4 +30,4 @@ class Beam:
         return sizes
 
 
-Grown = list[tuple[Children, Nodes]]  # per level: the children proposed, and the nodes kept
+GrownLevels = list[tuple[Children, Nodes]]  # per level: the children proposed, and the nodes kept

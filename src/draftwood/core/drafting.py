@@ -21,7 +21,7 @@ from draftwood.core.sampling import ResolvedParams
 from draftwood.core.tree import Tree
 
 if TYPE_CHECKING:
-    from draftwood.core.beam import Beam, Grown
+    from draftwood.core.beam import Beam, GrownLevels
     from draftwood.costs.table import Costs
     from draftwood.models.language_model import LanguageModel
 
@@ -159,7 +159,7 @@ class Drafter(ABC):
         """A drafter that learns from outputs returns a fresh one, so that a benchmark's engines share no answers."""
         return self
 
-    def grow_on_device(self, requests: Sequence[DraftRequest], query: Query, beam: "Beam") -> "Grown | None":
+    def grow_on_device(self, requests: Sequence[DraftRequest], query: Query, beam: "Beam") -> "GrownLevels | None":
         """`begin` and every `expand` together, with one read from the device. None if it cannot this round."""
         return None
 
@@ -172,7 +172,7 @@ class Round:
     requests: Sequence[DraftRequest]
     costs: "Costs | None" = None  # present if the method `needs_costs`
     other_rows: int = 0  # prefill rows that share the target pass
-    draft_clock: float = 0.0  # seconds spent in the drafter
+    draft_wall_seconds: float = 0.0  # seconds spent in the drafter
     draft_rows: list[int] = field(default_factory=list)  # rows of each drafter step so far
     first_draft_tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # each root's best child, or -1
     # A built-in method learns only in these callbacks, so building a tree that is never verified changes nothing.
@@ -184,7 +184,7 @@ class Round:
     def begin(self, query: Query) -> Children:
         started = time.perf_counter()
         children = self.drafter.begin(self.requests, query)
-        self.draft_clock += time.perf_counter() - started
+        self.draft_wall_seconds += time.perf_counter() - started
         self.draft_rows.append(children.rows or self.batch)
         self.first_draft_tokens = children.tokens[:, 0, 0]
         if children.skipped is not None:
@@ -194,7 +194,7 @@ class Round:
     def expand(self, level: Level, query: Query) -> Children:
         started = time.perf_counter()
         children = self.drafter.expand(self.requests, level, query)
-        self.draft_clock += time.perf_counter() - started
+        self.draft_wall_seconds += time.perf_counter() - started
         rows = int(level.live.sum()) if children.rows is None else children.rows
         if rows and (query.corrected or not self.drafter.block_depth):  # otherwise `begin` has done all the work
             self.draft_rows.append(rows)

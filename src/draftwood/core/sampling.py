@@ -18,15 +18,15 @@ from draftwood.core.params import SamplingParams
 
 GREEDY_BELOW = 1e-5
 _UINT64_MASK = 2**64 - 1
-GOLDEN = 0x9E3779B97F4A7C15  # the increment of SplitMix64
-SCRAMBLING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))  # the shifts and multipliers of SplitMix64
+SPLITMIX_INCREMENT = 0x9E3779B97F4A7C15  # the increment of SplitMix64
+SPLITMIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))  # the shifts and multipliers of SplitMix64
 
 
 def noise_key(*parts: int) -> int:
     key = 0
     for part in parts:
-        key = (key + part + GOLDEN) & _UINT64_MASK
-        for shift, multiplier in SCRAMBLING:
+        key = (key + part + SPLITMIX_INCREMENT) & _UINT64_MASK
+        for shift, multiplier in SPLITMIX_ROUNDS:
             key = (key ^ key >> shift) * multiplier & _UINT64_MASK
         key ^= key >> 31
     return key
@@ -34,8 +34,8 @@ def noise_key(*parts: int) -> int:
 
 def gumbel_noise(keys: ArrayLike, tokens: Ints) -> Floats:
     """The noise for `tokens`. Each of `keys` hashes a seed, a choice and a position, and they broadcast."""
-    words = tokens.astype(np.uint64) * np.uint64(GOLDEN) + np.asarray(keys, np.uint64)
-    for shift, multiplier in SCRAMBLING:
+    words = tokens.astype(np.uint64) * np.uint64(SPLITMIX_INCREMENT) + np.asarray(keys, np.uint64)
+    for shift, multiplier in SPLITMIX_ROUNDS:
         words ^= words >> np.uint64(shift)
         words *= np.uint64(multiplier)
     uniform = ((words >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52  # strictly between 0 and 1
@@ -43,7 +43,7 @@ def gumbel_noise(keys: ArrayLike, tokens: Ints) -> Floats:
     return noise
 
 
-def not_finite() -> DraftwoodError:
+def non_finite_logits_error() -> DraftwoodError:
     return DraftwoodError("The model's logits are not finite. Its weights may be damaged; try dtype float32.")
 
 
@@ -118,7 +118,7 @@ class Sampler:
 
     def choose(self, logits: Floats) -> int:
         if not np.isfinite(logits.max()):
-            raise not_finite()
+            raise non_finite_logits_error()
         scores = self._adjusted(logits)
         return self._draw(scores) if self.resolved.temperature else int(scores.argmax())
 

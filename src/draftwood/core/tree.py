@@ -41,7 +41,7 @@ class Tree:
         """The drafter's log-probability of each of `paths()`."""
         return [float(logprob) for logprob in self.path_logprobs[1:]]
 
-    def fault(self, root: int, vocab_size: int) -> str | None:
+    def validation_error(self, root: int, vocab_size: int) -> str | None:
         """What is wrong with this tree, if anything. Only a wrong root could change the output."""
         arrays = (self.tokens, self.parents, self.depths)
         if not all(isinstance(each, np.ndarray) for each in vars(self).values()):

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from draftwood.core.errors import DraftwoodError, brief, unknown
-from draftwood.core.first_use import FORMAT_VERSION
 from draftwood.core.params import checked_number
-from draftwood.costs.table import Costs, Curve
+from draftwood.costs.table import FORMAT_VERSION, Costs, Curve
 
 _LEVEL_SHARE = 1 / 5  # an autoregressive step (one layer) as a share of a block drafter's pass (DFlash's five)
 

@@ -10,13 +10,13 @@ import numpy as np
 from draftwood.backends.base import Ops, TopLogprobs, Value
 from draftwood.core.arrays import Activations, Bools, Ints
 from draftwood.core.batch import ForwardBatch, SequenceSlice
-from draftwood.core.beam import Beam, Grown
+from draftwood.core.beam import Beam, GrownLevels
 from draftwood.core.drafting import Children, DraftRequest, Level, Query
 from draftwood.drafters.children import all_skipped, row_numbers, scatter
 from draftwood.drafters.network import DraftRound, NetworkDrafter
 
 if TYPE_CHECKING:
-    from draftwood.drafters.device.steps import PassGrower
+    from draftwood.drafters.device.steps import AutoregressiveGrower
 
 
 class AutoregressiveDrafter(NetworkDrafter):
@@ -40,15 +40,17 @@ class AutoregressiveDrafter(NetworkDrafter):
     def new_round(self, requests: Sequence[DraftRequest], query: Query) -> DraftRound:
         return _LevelRound(self, requests, query)
 
-    def grow_on_device(self, requests: Sequence[DraftRequest], query: Query, beam: Beam) -> Grown | None:
+    def grow_on_device(self, requests: Sequence[DraftRequest], query: Query, beam: Beam) -> GrownLevels | None:
         ready, outputs = self.catch_up(requests)
         return self._grower.grow(requests, query, beam, *outputs) if ready.all() else None
 
     @cached_property
-    def _grower(self) -> "PassGrower":
-        from draftwood.drafters.device.steps import PassGrower
+    def _grower(self) -> "AutoregressiveGrower":
+        from draftwood.drafters.device.steps import AutoregressiveGrower
 
-        return PassGrower(self.device_beam, self.cache, self.level_network, self.draft_vocab_size, self.target_ids)
+        return AutoregressiveGrower(
+            self.device_beam, self.cache, self.level_network, self.draft_vocab_size, self.target_ids
+        )
 
 
 class _LevelRound(DraftRound):

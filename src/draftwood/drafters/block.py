@@ -9,7 +9,7 @@ import numpy as np
 
 from draftwood.core.arrays import Activations, Bools, Floats, Ints
 from draftwood.core.batch import ForwardBatch
-from draftwood.core.beam import Beam, Grown
+from draftwood.core.beam import Beam, GrownLevels
 from draftwood.core.drafting import Children, DraftRequest, Level, Query
 from draftwood.drafters.children import all_skipped, row_numbers, scatter, spread
 from draftwood.drafters.network import DraftRound, NetworkDrafter, drafter_format
@@ -80,7 +80,7 @@ class BlockDrafter(NetworkDrafter):
     def new_round(self, requests: Sequence[DraftRequest], query: Query) -> DraftRound:
         return _BlockRound(self, requests, query)
 
-    def grow_on_device(self, requests: Sequence[DraftRequest], query: Query, beam: Beam) -> Grown | None:
+    def grow_on_device(self, requests: Sequence[DraftRequest], query: Query, beam: Beam) -> GrownLevels | None:
         from draftwood.drafters.device.steps import grow_block
 
         def run_block() -> list[Activations] | None:

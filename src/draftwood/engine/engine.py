@@ -15,7 +15,7 @@ from draftwood.core.errors import DraftwoodError
 from draftwood.core.tree import Tree
 from draftwood.costs.live import LiveCosts
 from draftwood.costs.table import Costs
-from draftwood.engine.drafter_watch import DrafterWatch
+from draftwood.engine.hit_rate import HitRateMonitor
 from draftwood.engine.model_runner import ModelRunner, RunnerOutput
 from draftwood.engine.request import Request
 from draftwood.engine.scheduler import Scheduler, SchedulerOutput
@@ -59,7 +59,7 @@ class Engine:
         self.interrupted: list[Request] = []  # those in the last step that raised
         self.keep_logits = False
         self._live_costs = LiveCosts(costs) if costs and live_costs else None
-        self._watch = DrafterWatch(drafter, self.target.name)
+        self._hit_rate = HitRateMonitor(drafter, self.target.name)
 
     @property
     def busy(self) -> bool:
@@ -117,7 +117,7 @@ class Engine:
             output = self._verify(step)
         verified = time.perf_counter()
         self._commit(step, output)
-        ended, drafting = time.perf_counter(), step.round.draft_clock if step.round else 0.0
+        ended, drafting = time.perf_counter(), step.round.draft_wall_seconds if step.round else 0.0
         step.seconds = dict(
             zip(STAGES, (drafting, built - started - drafting, verified - built, ended - verified), strict=True)
         )
@@ -142,7 +142,7 @@ class Engine:
         if len(trees) != len(round.requests):
             raise DraftwoodError(f"{builder} built {len(trees)} trees for {len(round.requests)} requests.")
         for request, tree in zip(round.requests, trees, strict=True):
-            if fault := tree.fault(request.tokens[-1], self.target.config.vocab_size):
+            if fault := tree.validation_error(request.tokens[-1], self.target.config.vocab_size):
                 raise DraftwoodError(f"{builder} built a bad tree: {fault}.")
         return trees
 
@@ -178,7 +178,7 @@ class Engine:
         if step.round:
             step.round.review(emitted)
             self.method.review(emitted)
-            self._watch.note(step.round, [tokens[0] for tokens in emitted])
+            self._hit_rate.note(step.round, [tokens[0] for tokens in emitted])
         logits_rows = count(row)
         for request, rows in step.scheduled.prefilling:
             if request.cached + rows == len(request.tokens):

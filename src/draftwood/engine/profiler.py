@@ -25,7 +25,7 @@ from draftwood.models.language_model import LanguageModel
 
 _VERIFY_ROWS = (*range(1, 11), 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _EXPAND_ROWS = (1, 2, 4, 8, 16, 64)
-_COSTLIEST = 5  # passes that take this many 1-row passes end the table; larger ones are extrapolated
+_MAX_COST_RATIO = 5  # passes that take this many 1-row passes end the table; larger ones are extrapolated
 _ALWAYS_REPEATED = 2  # passes that take up to this many 1-row passes are timed at least twice
 _SHORT, _LONG = PAGE_SIZE, 24 * PAGE_SIZE  # contexts
 _BATCH = 8
@@ -175,7 +175,7 @@ def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, p
             verify_rows.append(rows)
             seconds = add("verify", verifier.time, rows)
             fastest = min(fastest, seconds)
-            if rows >= 16 and seconds > _COSTLIEST * fastest:
+            if rows >= 16 and seconds > _MAX_COST_RATIO * fastest:
                 break
         grids = {
             "verify": (verifier.time, verify_rows, [1, verify_rows[-1]]),

@@ -65,7 +65,7 @@ class Growth:
         keeps = ((keep,) * self._depth if isinstance(keep, int) else tuple(keep))[: self._depth]
         beam, started = Beam(keeps, width or max(keeps)), time.perf_counter()
         grown = drafter.grow_on_device(round.requests, self._query, beam)
-        round.draft_clock += time.perf_counter() - started
+        round.draft_wall_seconds += time.perf_counter() - started
         if grown is None:
             return False
         stepped = self._query.corrected or not round.drafter.block_depth

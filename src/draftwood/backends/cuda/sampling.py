@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from draftwood.core.sampling import GOLDEN, SCRAMBLING
+from draftwood.core.sampling import SPLITMIX_INCREMENT, SPLITMIX_ROUNDS
 
 
 class SamplingTensors(NamedTuple):
@@ -28,14 +28,14 @@ def _logical_shift(words: Tensor, bits: int) -> Tensor:
 
 
 def _scramble(words: Tensor) -> Tensor:
-    for bits, multiplier in SCRAMBLING:
+    for bits, multiplier in SPLITMIX_ROUNDS:
         words = (words ^ _logical_shift(words, bits)) * signed(multiplier)
     return words
 
 
 def _gumbel_noise(keys: Tensor, tokens: Tensor) -> Tensor:
-    keys = _scramble(keys + signed(GOLDEN))
-    words = _scramble(tokens * signed(GOLDEN) + (keys ^ _logical_shift(keys, 31)))
+    keys = _scramble(keys + signed(SPLITMIX_INCREMENT))
+    words = _scramble(tokens * signed(SPLITMIX_INCREMENT) + (keys ^ _logical_shift(keys, 31)))
     return -(-((_logical_shift(words, 12).double() + 0.5) * 2.0**-52).log()).log()
 
 

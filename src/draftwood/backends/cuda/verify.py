@@ -16,7 +16,7 @@ from draftwood.core.arrays import Ints
 from draftwood.core.batch import slots_of
 from draftwood.core.buckets import ROW_BUCKETS, power_of_two, row_bucket
 from draftwood.core.sampler_output import SamplerOutput, SamplingMetadata
-from draftwood.core.sampling import Sampler, not_finite
+from draftwood.core.sampling import Sampler, non_finite_logits_error
 
 if TYPE_CHECKING:
     from draftwood.backends.cuda.backend import CudaGraphBackend
@@ -31,7 +31,7 @@ class DeviceSamplerOutput(SamplerOutput):
     def choose(self, row: int, sampler: Sampler) -> tuple[int, dict[int, float]]:
         max_logit, token, logprob, *top = self.rows[row].tolist()
         if not math.isfinite(max_logit):
-            raise not_finite()
+            raise non_finite_logits_error()
         ids, logprobs = top[: len(top) // 2][: sampler.num_logprobs], top[len(top) // 2 :]
         return int(token), {int(token): logprob} | dict(zip(map(int, ids), logprobs, strict=False))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from draftwood.backends.base import Backend
 from draftwood.backends.cuda.backend import CudaGraphBackend
 from draftwood.backends.cuda.graphs import Padded
-from draftwood.core.beam import Beam, Grown, Nodes
+from draftwood.core.beam import Beam, GrownLevels, Nodes
 from draftwood.core.buckets import power_of_two
 from draftwood.core.drafting import Children, DraftRequest
 
@@ -44,7 +44,7 @@ class DeviceBeam:
         beam: Beam,
         start: Callable[..., Expand],
         inputs: Sequence[Padded],
-    ) -> Grown:
+    ) -> GrownLevels:
         """`start` makes an `Expand` from the `inputs`, which are padded to a batch size that is a power of two."""
         batch = power_of_two(len(requests))
         key = (*key, beam, batch)
@@ -76,7 +76,7 @@ def _search(expand: Expand, tokens: Tensor, max_depths: Tensor, beam: Beam) -> l
     return fields
 
 
-def _unpacked(packed: np.ndarray, shapes: Sequence[tuple[int, ...]], beam: Beam) -> Grown:
+def _unpacked(packed: np.ndarray, shapes: Sequence[tuple[int, ...]], beam: Beam) -> GrownLevels:
     fields, end = list[Any](), 0
     for index, shape in enumerate(shapes):
         field = packed[:, end : (end := end + math.prod(shape))].reshape(len(packed), *shape)

@@ -14,7 +14,7 @@ from draftwood.backends.cuda.ops import FusedOps
 from draftwood.backends.torch.ops import top_of
 from draftwood.cache.kv_cache import KVCache, SequenceCache
 from draftwood.core.arrays import Ints
-from draftwood.core.beam import Beam, Grown
+from draftwood.core.beam import Beam, GrownLevels
 from draftwood.core.buckets import power_of_two
 from draftwood.core.drafting import DraftRequest, Query
 from draftwood.drafters.device.beam import DeviceBeam, DeviceChildren
@@ -74,7 +74,7 @@ def grow_block(
     query: Query,
     beam: Beam,
     run_block: Callable[[], Sequence[Tensor] | None],
-) -> Grown | None:
+) -> GrownLevels | None:
     """`run_block` gives the block's logits and hidden states, or None if a request is not ready."""
     vocabulary = config.backbone.vocab_size
     corrects_all = correction and query.corrected and not 0 < query.candidates < vocabulary
@@ -84,7 +84,7 @@ def grow_block(
     return search.grow((search, query), requests, beam, partial(_BlockSteps, config, correction, query), inputs)
 
 
-class PassGrower:
+class AutoregressiveGrower:
     """For EAGLE-3 and small language models, which run one forward pass for each level."""
 
     def __init__(
@@ -101,7 +101,7 @@ class PassGrower:
 
     def grow(
         self, requests: Sequence[DraftRequest], query: Query, beam: Beam, logits: Tensor, hidden: Tensor
-    ) -> Grown | None:
+    ) -> GrownLevels | None:
         """`logits` and `hidden` are those of the roots' pass."""
         backend, batch = self.search.backend, power_of_two(len(requests))
         sequences: list[SequenceCache] = [request.state.sequence for request in requests]
@@ -123,7 +123,7 @@ class PassGrower:
 
 class _PassSteps:
     def __init__(
-        self, grower: PassGrower, query: Query, tree: int, table: Tensor, logits: Tensor, hidden: Tensor
+        self, grower: AutoregressiveGrower, query: Query, tree: int, table: Tensor, logits: Tensor, hidden: Tensor
     ) -> None:
         self._grower, self._query = grower, query
         self._real, self._cached, self._pages = (each.contiguous() for each in (table[:, 0], table[:, 1], table[:, 2:]))

@@ -9,7 +9,7 @@ _MIN_HITS = {20: 1, 200: 10}  # draft tokens seen -> the hits needed by then
 _MAX_TEMPERATURE = 1.0  # above this temperature even a good drafter rarely hits
 
 
-class DrafterWatch:
+class HitRateMonitor:
     def __init__(self, drafter: Drafter, target: str) -> None:
         self._drafter, self._target = drafter.name, target
         self._drafted = self._hits = 0
