@@ -31,7 +31,7 @@ def main(prompts=DEFAULT_PROMPTS, model="HuggingFaceTB/SmolLM2-1.7B-Instruct"):
         agreements += (before.argmax(axis=1) == after.argmax(axis=1)).tolist()
     print(f"{exact._loaded.target.backend.describe()}; {len(agreements)} tokens")
     print(f"KL divergence: mean {np.mean(divergences):.5f}, 99th percentile {np.percentile(divergences, 99):.4f} nats")
-    print(f"TopLogprobs-1 agreement: {np.mean(agreements):.2%}")
+    print(f"Top-1 agreement: {np.mean(agreements):.2%}")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """The public interface, and what it says to bad input."""
 
+import gc
+import os
 import shutil
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import internals
@@ -283,3 +286,33 @@ def test_a_partly_cached_model_is_completed(target, tmp_path, monkeypatch, cache
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     assert ModelSource("some/model").tokenizer.chat_template == tiny.TEMPLATE
     assert (tmp_path / "generation_config.json").is_file()
+
+
+@pytest.mark.parametrize("method", ["auto", "cast", "chain"])
+@pytest.mark.parametrize("drafter", ["similar", "dflash"])
+def test_a_drafter_is_freed_without_the_garbage_collector(make, every_drafter, drafter, method):
+    gc.disable()
+    try:
+        llm = make(every_drafter[drafter], method)
+        llm.generate("a", SHORT)
+        llm.draft([1, 2])
+        held = weakref.ref(internals.loaded(llm).drafter)
+        del llm
+        assert held() is None
+    finally:
+        gc.enable()
+
+
+def test_files_named_like_a_drafter_do_not_matter(plain, make, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("auto", "lookup"):
+        (tmp_path / name).touch()
+        assert make(name).generate("a", SHORT) == plain.generate("a", SHORT)
+
+
+def test_a_cost_table_may_come_from_a_pipe(plain, make):
+    source, sink = os.pipe()
+    os.write(sink, tiny.COSTS.to_json().encode())
+    os.close(sink)
+    assert make("lookup", "auto", costs=f"/dev/fd/{source}").generate("a", SHORT) == plain.generate("a", SHORT)
+    os.close(source)

@@ -76,6 +76,8 @@ def test_a_variant_that_our_layer_lacks_goes_to_transformers(change):
         ({"rope_scaling": "yarn"}, "must be an object"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"rope_parameters": {"rope_theta": 0}}, "not finite"),
+        ({"rope_theta": 0}, "not finite"),
+        ({"rope_scaling": {"type": "linear"}}, "factor must be"),
     ],
     ids=str,
 )

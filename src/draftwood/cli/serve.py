@@ -51,7 +51,8 @@ def serve(
     from draftwood.weights.hub import local_folder
 
     params, loading = options.sampling_params(context), options.load_options(context)
-    parse_method(method), local_folder(model)  # mistakes show before the slow imports
+    parse_method(method)  # mistakes show before the slow imports
+    local_folder(model)
     if ray_address is None:  # a cluster has files and devices of its own
         loading.checked()
 

@@ -204,6 +204,12 @@ class Round:
         for reviewer in self.reviewers:
             reviewer(emitted)
 
+    def close(self) -> None:
+        """Drop the drafter's and the method's state, whose reference cycles would keep logits until a collection."""
+        self.reviewers.clear()
+        for request in self.requests:
+            request.scratch.clear()
+
     @property
     def batch(self) -> int:
         return len(self.requests)

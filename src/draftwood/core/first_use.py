@@ -26,24 +26,31 @@ print("\\n" + json.dumps(runpy.run_path(file)[name](*arguments)))
 """
 
 
-def cached_call(function: Callable[..., Any], arguments: Sequence[Any], key: object, libraries: Sequence[str]) -> Any:
+def cached_call(
+    function: Callable[..., Any], arguments: Sequence[Any], libraries: Sequence[str], inputs: object = None
+) -> Any:
     """`function(*arguments)`, where both the arguments and the result are JSON values. A result of None is not kept.
 
-    `key` and the versions of `libraries` must decide the result. The function's file must not import Draftwood.
+    `inputs` stands for whatever else decides the result, such as files. When it or a version of `libraries` changes,
+    the stored result is replaced. The function's file must not import Draftwood.
     """
     source = Path(function.__code__.co_filename).read_text("utf-8")
-    digest = hashlib.sha256(json.dumps([source, key, *map(_version, libraries)]).encode()).hexdigest()
-    path = cache_folder() / "resolved" / f"{function.__name__}-{digest[:24]}.json"
+    key = _digest([source, inputs, *map(_version, libraries)])
+    path = cache_folder() / "resolved" / f"{function.__name__}-{_digest(arguments)}.json"
     with suppress(OSError, ValueError, KeyError, TypeError):
-        if (stored := json.loads(path.read_bytes()))["version"] == FORMAT_VERSION:
+        if (stored := json.loads(path.read_bytes()))["version"] == FORMAT_VERSION and stored["key"] == key:
             return stored["result"]
     result = function(*arguments) if sys.modules.get("torch") else _call_in_child(function, arguments, libraries)
     try:
         if result is not None:
-            write_atomically(path, json.dumps({"version": FORMAT_VERSION, "result": result}).encode())
+            write_atomically(path, json.dumps({"version": FORMAT_VERSION, "key": key, "result": result}).encode())
     except OSError as error:
         warn(f"Cannot store {path} ({brief(error)}), so every start is slow. Set DRAFTWOOD_CACHE to a writable folder.")
     return result
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
 
 
 def _version(library: str) -> str | None:

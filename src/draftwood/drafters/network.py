@@ -50,7 +50,9 @@ class DraftRound(ABC):
 
 class NetworkDrafter(Drafter):
     shares_tokenizer = False  # whether its checkpoint has a tokenizer, which must then be the target's
-    root_logits = 1  # 1 if the last row of its prefill gives the logits of the root's children, else 0
+    # 1 if the last row of its prefill gives the logits of the root's children, else 0. That row is run in every round,
+    # even if it is in the KV cache already.
+    root_logits = 1
 
     @classmethod
     @abstractmethod

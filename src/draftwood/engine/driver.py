@@ -22,9 +22,8 @@ class Driver:
     def __init__(self, engine: Engine, on_step: Callable[[StepOutput], None] | None = None) -> None:
         self.engine, self._on_step = engine, on_step
         self._lock = threading.Lock()
-        self._turnstile = (
-            threading.Lock()
-        )  # held while waiting for `_lock`, so that its holder cannot take it again first
+        # Held while waiting for `_lock`, so that the thread that has `_lock` cannot take it again first.
+        self._turnstile = threading.Lock()
         # Posting to a SimpleQueue never blocks, so the garbage collector may close a stream even inside a step.
         self._inbox = queue.SimpleQueue[Callable[[], None]]()
         self._listeners: dict[Request, Listener] = {}

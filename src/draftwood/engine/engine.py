@@ -78,15 +78,18 @@ class Engine:
         self.scheduler.remove(request)
 
     def step(self, prefill_first: bool = False) -> StepOutput:
-        started, scheduled = time.perf_counter(), None
+        started, step = time.perf_counter(), None
         try:
-            scheduled = self.scheduler.schedule(prefill_first)
-            return self._run(StepOutput(scheduled), started)
+            step = StepOutput(self.scheduler.schedule(prefill_first))
+            return self._run(step, started)
         except BaseException:
-            self.interrupted = scheduled.requests if scheduled else list(islice(self.scheduler.waiting, 1))
+            self.interrupted = step.scheduled.requests if step else list(islice(self.scheduler.waiting, 1))
             # The step may have been applied in part, so every request starts again from a clean prefill.
             self.scheduler.preempt_all()
             raise
+        finally:
+            if step and step.round:
+                step.round.close()
 
     def isolate(self, error: Exception) -> list[Request]:
         """The last step raised. Its requests try again one at a time, and only one that fails alone gets the error."""
@@ -102,11 +105,13 @@ class Engine:
     def draft(self, tokens: Sequence[int], max_depth: int) -> Tree:
         """The tree for the last of `tokens`, outside any request."""
         state = self.drafter.open()
+        round = Round(self.drafter, [DraftRequest(tokens, state, max_depth)], self.costs)
         try:
             if len(tokens) > 1:
                 self.drafter.observe(state, tokens[:-1], self.runner.features(tokens[:-1], self.drafter.feature_layers))
-            return self._checked_trees(Round(self.drafter, [DraftRequest(tokens, state, max_depth)], self.costs))[0]
+            return self._checked_trees(round)[0]
         finally:
+            round.close()
             self.drafter.close(state)
 
     def _run(self, step: StepOutput, started: float) -> StepOutput:

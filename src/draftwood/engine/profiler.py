@@ -127,6 +127,7 @@ class _DrafterBench:
             requests = [DraftRequest([0], self._drafter.open(), max_depth=2) for _ in range(batch)]
             for request in requests:
                 self._exits.callback(self._drafter.close, request.state)
+                self._exits.callback(request.scratch.clear)
             self._batches[batch, context] = [self._advance(request, context) for request in requests]
             self._drafter.begin(self._batches[batch, context], _QUERY)
         requests = self._batches[batch, context]

@@ -2,16 +2,19 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from draftwood.backends import check_backend_options
 from draftwood.core.drafting import Drafter
 from draftwood.core.errors import unknown
 from draftwood.core.plugins import SEPARATOR
 from draftwood.costs.files import read_costs
+from draftwood.drafters.lookup import LOOKUP
 from draftwood.weights.formats import QUANTIZED_FORMATS, WeightFormat
 from draftwood.weights.hub import local_folder
 
 Location = str | os.PathLike[str]
+_KEYWORDS = ("auto", LOOKUP)  # drafters that are not files
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,10 @@ class LoadOptions:
         if self.quantize is not None and self.quantize not in list(QUANTIZED_FORMATS):
             raise unknown("quantize", self.quantize, QUANTIZED_FORMATS)
         check_backend_options(self.device, self.dtype)
-        if self.costs is not None:
+        is_pipe = isinstance(self.costs, str | os.PathLike) and Path(self.costs).is_fifo()  # it can be read only once
+        if self.costs is not None and not is_pipe:
             read_costs(self.costs)
-        if not isinstance(self.drafter, Drafter) and SEPARATOR not in str(self.drafter):
+        if not (isinstance(self.drafter, Drafter) or self.drafter in _KEYWORDS or SEPARATOR in str(self.drafter)):
             local_folder(self.drafter)
         return self
 

@@ -20,6 +20,7 @@ _LLAMA_DEFAULTS = {
     "rms_norm_eps": 1e-6,
     "rope_theta": 10000.0,
 }
+_HALF_DTYPES = {"bfloat16": "bfloat16", "float16": "float16", "half": "float16"}
 
 
 class ConfigJson:
@@ -35,7 +36,7 @@ class ConfigJson:
 
     def size(self, key: str, if_null: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
         value = self.get(key)
-        return int(checked_number(key, if_null if value is None else value, int, least, most))
+        return int(checked_number(key, value if if_null is None else value or if_null, int, least, most))
 
     def flag(self, key: str) -> bool:
         if (value := self.get(key)) not in (True, False, None):
@@ -77,7 +78,7 @@ class ConfigJson:
             context=stretched_context(self._rope_parameters(), self._context()),
             eps=self._eps(),
             tied_head=self.flag("tie_word_embeddings"),
-            stored=stored if stored in ("bfloat16", "float16") else "float32",
+            stored=_HALF_DTYPES.get(str(stored), "float32"),
         )
 
     def _context(self) -> int:
@@ -95,7 +96,7 @@ class ConfigJson:
             raise Unsupported("RoPE settings by layer type are unsupported")
         parameters = {
             "rope_type": given.get("type", "default"),
-            "rope_theta": self.get("rope_theta") or self._defaults["rope_theta"],
+            "rope_theta": self._defaults["rope_theta"] if self.get("rope_theta") is None else self.get("rope_theta"),
             "partial_rotary_factor": self.get("partial_rotary_factor") or 1,
         } | given
         if parameters["rope_type"] in ("llama3", "yarn"):

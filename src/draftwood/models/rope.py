@@ -14,6 +14,8 @@ from draftwood.core.first_use import cached_call
 from draftwood.core.params import checked_number
 from draftwood.models.torch_rope import rope_frequencies
 
+_SCALINGS = ("linear", "llama3", "yarn")
+
 
 class RopeConfig:
     """Frequencies are computed in float32, as the models were trained: at long positions the rounding shows."""
@@ -33,8 +35,7 @@ class RopeConfig:
     @cached_property
     def spec(self) -> RopeSpec:
         """PyTorch's `pow` and NumPy's differ in some frequencies' last bit, and transformers uses PyTorch's."""
-        arguments = [self._theta, self._head_dim]
-        frequencies = cached_call(rope_frequencies, arguments, key=arguments, libraries=["torch"])
+        frequencies = cached_call(rope_frequencies, [self._theta, self._head_dim], ["torch"])
         return self._numpy_spec if frequencies is None else self._scaled(np.array(frequencies, np.float32))
 
     def _scaled(self, frequencies: Floats) -> RopeSpec:
@@ -43,16 +44,17 @@ class RopeConfig:
         if kind == "default":
             return RopeSpec(tuple(frequencies.tolist()))
         trained = settings.get("original_max_position_embeddings") or self._context
-        factor = settings.get("factor") or self._context / trained
+        if kind not in _SCALINGS:
+            raise Unsupported(f"the RoPE type {kind!r} is none of default, {', '.join(_SCALINGS)}")
+        factor = settings.get("factor") or (self._context / trained if kind == "yarn" else None)
+        factor = checked_number("RoPE's factor", factor, float, 0, math.inf)
         if kind == "linear":
             kept = np.zeros_like(frequencies)
         elif kind == "llama3":
             low, high = settings["low_freq_factor"], settings["high_freq_factor"]
             kept = (trained * frequencies / (2 * math.pi) - low) / (high - low)
-        elif kind == "yarn":
-            kept, scale = _yarn_kept(settings, self._head_dim, trained), _yarn_scale(settings, factor)
         else:
-            raise Unsupported(f"the RoPE type {kind!r} is none of default, linear, llama3 and yarn")
+            kept, scale = _yarn_kept(settings, self._head_dim, trained), _yarn_scale(settings, factor)
         kept = kept.clip(0, 1)
         return RopeSpec(tuple((frequencies / factor * (1 - kept) + frequencies * kept).tolist()), scale)
 

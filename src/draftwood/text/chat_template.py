@@ -125,6 +125,8 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, options: Mapping[str, Any], now: datetime | None = None) -> str:
         """`options` are keyword arguments of `apply_chat_template`. A template that writes the date takes `now`."""
+        if options.get("sanitize_control_tokens"):
+            raise ValueError("sanitize_control_tokens is not supported")
         variables = {"documents": None, "add_generation_prompt": False, **self._special_tokens}
         variables |= _plain({name: value for name, value in options.items() if name not in RESERVED_OPTIONS})
         tools, continued = options.get("tools"), variables.pop("continue_final_message", False)

@@ -102,8 +102,8 @@ def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         raise DraftwoodError(f"{checkpoint.name} has no tokenizer.json. Copy the model's tokenizer files there.")
     name, folder = checkpoint.name, checkpoint.folder
     try:
-        key = [str(folder), *map(_fingerprint, sorted(path for glob in _DECIDING_FILES for path in folder.glob(glob)))]
-        resolved = cached_call(resolve_tokenizer, [str(folder)], key, libraries=["transformers", "tokenizers"])
+        files = [*map(_fingerprint, sorted(path for glob in _DECIDING_FILES for path in folder.glob(glob)))]
+        resolved = cached_call(resolve_tokenizer, [str(folder.resolve())], ["transformers", "tokenizers"], files)
         if resolved:
             return FastTokenizer(name, folder, **resolved)
         return TransformersTokenizer(load_tokenizer(str(folder)), name, folder)
