@@ -18,7 +18,6 @@ from transformers import AutoTokenizer
 
 from draftwood import LLM, Children, DraftwoodError, DraftwoodWarning, SamplingParams
 from draftwood.drafters.lookup import LookupDrafter
-from draftwood.loading import drafter_choice
 from draftwood.loading.source import ModelSource
 from draftwood.text.detokenizer import Detokenizer
 
@@ -167,32 +166,6 @@ def test_weights_that_give_nan_are_reported(make, target_copy):
     assert make(target_copy, "auto").generate("a", SHORT)[0].stats.tokens == 12  # harmless in a drafter
     with pytest.raises(DraftwoodError, match="not finite"):
         make("lookup", model=target_copy).generate("a", SHORT)
-
-
-@pytest.mark.parametrize(
-    ("model", "drafter"),
-    [
-        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"),
-        ("/hub/models--HuggingFaceTB--SmolLM2-1.7B/snapshots/31b7/", "HuggingFaceTB/SmolLM2-135M"),
-        ("Qwen/Qwen2.5-Coder-7B-Instruct", "Qwen/Qwen2.5-Coder-0.5B-Instruct"),
-        ("Qwen/Qwen3-8B", "Huang2020/Qwen3-8B-Domino-b16"),
-        ("/models/Qwen3-1.7B", "AngelSlim/Qwen3-1.7B_eagle3"),
-        ("meta-llama/Meta-Llama-3.1-8B-Instruct", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
-        ("Qwen/Qwen3-4B-Base", None),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", None),
-    ],
-)
-def test_known_drafters(model, drafter):
-    assert drafter_choice.known_drafter(model) == drafter
-
-
-def test_auto_falls_back_to_lookup(plain, make, target_copy, monkeypatch):
-    monkeypatch.setattr(drafter_choice, "known_drafter", lambda _: str(target_copy))
-    assert internals.loaded(make("auto")).drafter.name == str(target_copy)
-    for lost in ("model.safetensors", "config.json"):
-        (target_copy / lost).unlink()
-        with pytest.warns(DraftwoodWarning, match=f"'lookup'.*no {lost}"):
-            assert make("auto").generate("a", SHORT) == plain.generate("a", SHORT)
 
 
 def test_a_leading_space_survives_a_prompt_that_ends_in_byte_tokens():

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import tiny
 from fake_drafters import Oracle, RandomTrees, never
+from safetensors.torch import load_file, save_file
 
-from draftwood import DraftwoodError, DraftwoodWarning, SamplingParams
+from draftwood import DraftwoodWarning, SamplingParams
 from draftwood.core.batch import SequenceSlice
 
 PROMPT = [10, 20, 30, 40]
@@ -119,10 +120,15 @@ def test_vocabularies_padded_differently(make, tmp_path, sizes, backend):
     assert output.stats.drafted > 50
 
 
-def test_a_different_tokenizer_is_refused(make, target_copy):
+def test_the_same_tokens_under_other_ids_draft_by_their_text(plain, make, target_copy):
     tiny.write_tokenizer(target_copy, reverse=True)
-    with pytest.raises(DraftwoodError, match="different tokenizer"):
-        make(target_copy)
+    weights, order = load_file(target_copy / "model.safetensors"), [*range(255, -1, -1), 256, 257, 258]
+    weights |= {name: weights[name][order] for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    save_file(weights, target_copy / "model.safetensors")
+    params = SamplingParams(max_tokens=40, ignore_eos=True)
+    [output] = make(target_copy).generate("abc", params)
+    assert [output] == plain.generate("abc", params)
+    assert output.stats.tokens_per_round > 4
 
 
 def test_a_tree_does_not_overrun_the_context(make, target_copy):

@@ -99,8 +99,13 @@ class SequenceCache:
         self.length += len(path)
 
     def truncate(self, length: int) -> None:
-        """Keep at most `length` committed tokens, and free the pages after them."""
-        self.length = min(self.length, length)
+        """Keep at most `length` committed tokens, and free the pages after them.
+
+        A shared page is kept whole or not at all, since the next pass would overwrite the rest of it.
+        """
+        if length < self.length:
+            shared = self._cache.pool.references[self.pages[length // PAGE_SIZE]] > 1
+            self.length = length - shared * (length % PAGE_SIZE)
         self.reserve(self.length)
 
     def fork(self, length: int) -> "SequenceCache":

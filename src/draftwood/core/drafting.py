@@ -89,9 +89,8 @@ class Children:
     # [requests, nodes]: nodes that the drafter did not expand, for lack of room or time.
     # Calibration does not count them as misses.
     skipped: Bools | None = None
-    # The next two are set with lookahead.
-    precomputed: Ints | None = None  # each node's child that can be expanded without another pass, or -1
-    rows: int | None = None  # how many rows this pass ran
+    precomputed: Ints | None = None  # each node's child that lookahead lets be expanded without another pass, or -1
+    pass_rows: Sequence[int] | None = None  # the rows of each pass that this took, if not one pass with a row per node
 
     @classmethod
     def empty(cls, requests: int, nodes: int, count: int) -> "Children":
@@ -159,6 +158,10 @@ class Drafter(ABC):
         """A drafter that learns from outputs returns a fresh one, so that a benchmark's engines share no answers."""
         return self
 
+    def for_profiling(self) -> "Drafter":
+        """A drafter that takes several passes for a level returns one that takes a single such pass."""
+        return self
+
     def grow_on_device(self, requests: Sequence[DraftRequest], query: Query, beam: "Beam") -> "GrownLevels | None":
         """`begin` and every `expand` together, with one read from the device. None if it cannot this round."""
         return None
@@ -174,6 +177,7 @@ class Round:
     other_rows: int = 0  # prefill rows that share the target pass
     draft_wall_seconds: float = 0.0  # seconds spent in the drafter
     draft_rows: list[int] = field(default_factory=list)  # rows of each drafter step so far
+    level_passes: list[int] = field(default_factory=list)  # how many of those steps each level took
     first_draft_tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # each root's best child, or -1
     # A built-in method learns only in these callbacks, so building a tree that is never verified changes nothing.
     reviewers: list[Callable[[Emitted], None]] = field(default_factory=list)
@@ -185,7 +189,7 @@ class Round:
         started = time.perf_counter()
         children = self.drafter.begin(self.requests, query)
         self.draft_wall_seconds += time.perf_counter() - started
-        self.draft_rows.append(children.rows or self.batch)
+        self._count(children.pass_rows or [self.batch])
         self.first_draft_tokens = children.tokens[:, 0, 0]
         if children.skipped is not None:
             self.first_draft_tokens = np.where(children.skipped[:, 0], -1, self.first_draft_tokens)
@@ -195,10 +199,13 @@ class Round:
         started = time.perf_counter()
         children = self.drafter.expand(self.requests, level, query)
         self.draft_wall_seconds += time.perf_counter() - started
-        rows = int(level.live.sum()) if children.rows is None else children.rows
-        if rows and (query.corrected or not self.drafter.block_depth):  # otherwise `begin` has done all the work
-            self.draft_rows.append(rows)
+        if query.corrected or not self.drafter.block_depth:  # otherwise `begin` has done all the work
+            self._count([int(level.live.sum())] if children.pass_rows is None else children.pass_rows)
         return children
+
+    def _count(self, pass_rows: Sequence[int]) -> None:
+        self.draft_rows += filter(None, pass_rows)
+        self.level_passes.append(len(pass_rows))
 
     def review(self, emitted: Emitted) -> None:
         for reviewer in self.reviewers:

@@ -31,7 +31,7 @@ class LookaheadRound(DraftRound):
 
     def begin(self) -> Children:
         paths = self._paths_to_run([()])
-        ready, outputs = self._drafter.catch_up([self._request], chain=[path[-1] for path in paths[1:]])
+        ready, outputs = self._drafter.catch_up([self._request], chains=[[path[-1] for path in paths[1:]]])
         if not outputs:
             return all_skipped(ready)
         self._add_nodes(paths[1:])
@@ -76,4 +76,4 @@ class LookaheadRound(DraftRound):
         top = TopLogprobs(*map(np.array, zip(*(self._tops[path] for path in paths), strict=True)))
         precomputed = np.full(nodes.shape, -1)
         precomputed[nodes] = [self._precomputed.get(path, -1) for path in paths]
-        return replace(scatter(nodes, top), precomputed=precomputed, rows=rows)
+        return replace(scatter(nodes, top), precomputed=precomputed, pass_rows=[rows] if rows else [])

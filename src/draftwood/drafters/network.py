@@ -49,7 +49,7 @@ class DraftRound(ABC):
 
 
 class NetworkDrafter(Drafter):
-    shares_tokenizer = False  # whether its checkpoint has a tokenizer, which must then be the target's
+    has_tokenizer = False  # whether its checkpoint has one, which may then differ from the target's
     # 1 if the last row of its prefill gives the logits of the root's children, else 0. That row is run in every round,
     # even if it is in the KV cache already.
     root_logits = 1
@@ -128,12 +128,13 @@ class NetworkDrafter(Drafter):
         return DeviceBeam(self.backend)
 
     def catch_up(
-        self, requests: Sequence[DraftRequest], spare: int = 0, chain: Sequence[int] = ()
+        self, requests: Sequence[DraftRequest], spare: int = 0, chains: Sequence[Sequence[int]] = ()
     ) -> tuple[Bools, list[Activations]]:
         """Prefill what was committed since each request was last drafted for, and reserve `spare` tokens after it.
 
         Returns which requests are now up to date, [requests, 1], and the outputs of the pass over their last chunks.
-        That pass also takes `chain`, a path of draft tokens below the root. The other requests get no draft this round.
+        That pass also takes each request's chain, a path of draft tokens below its root. The other requests get no
+        draft this round.
         """
         for request in requests:  # free the last round's draft nodes
             request.state.sequence.truncate(self._kv_length(request))
@@ -143,7 +144,7 @@ class NetworkDrafter(Drafter):
         budget = chunk * len(requests) // 2 if len(requests) > 1 else len(requests[0].tokens)
         ready, slices, slice_features = np.zeros((len(requests), 1), bool), [], []
         for index, request in enumerate(requests):
-            sequence, end = request.state.sequence, self._kv_length(request)
+            sequence, end, chain = request.state.sequence, self._kv_length(request), chains[index] if chains else ()
             if end < self.root_logits or not sequence.reserve(end + spare + len(chain)):
                 continue
             start, stop = min(sequence.length, end - self.root_logits), end

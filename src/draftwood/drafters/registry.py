@@ -1,10 +1,12 @@
 """The kinds of drafter that come from a checkpoint."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from draftwood.core.drafting import Drafter
 from draftwood.drafters.block import BlockDrafter
+from draftwood.drafters.cross.drafter import CrossTokenizerDrafter
+from draftwood.drafters.cross.translator import Translator
 from draftwood.drafters.eagle3 import Eagle3Drafter
 from draftwood.drafters.small_lm import SmallLMDrafter
 from draftwood.models.config import ModelConfig
@@ -22,6 +24,7 @@ class DrafterCheckpoint:
     checkpoint: Checkpoint
     kind: Any
     config: Any
+    translator: Translator | None = None  # set if its tokenizer is not the target's
 
     @classmethod
     def recognise(cls, checkpoint: Checkpoint, target: ModelConfig, target_name: str) -> "DrafterCheckpoint":
@@ -29,5 +32,5 @@ class DrafterCheckpoint:
         return next(each for each in candidates if each.config is not None)
 
     def load(self, target: LanguageModel, dtype: str) -> Drafter:
-        drafter: Drafter = self.kind(self.checkpoint, self.config, target, dtype)
-        return drafter
+        drafter = self.kind(self.checkpoint, self.config, target, dtype)
+        return CrossTokenizerDrafter(drafter, self.translator) if self.translator else cast(Drafter, drafter)

@@ -1,9 +1,11 @@
-"""A small language model with the target's tokenizer.
+"""A small language model that drafts in its own tokens.
 
 On a CPU its KV cache would soon cost more to read than its weights. So it keeps only the start of a long text (the
-attention sinks) and a window at the end.
+attention sinks) and a window at the end. The window starts short, so that a short answer pays for little prefill, and
+is widened once the answer has proved long.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -22,16 +24,20 @@ from draftwood.weights.hub import Checkpoint
 
 _SINK_TOKENS = 2 * PAGE_SIZE  # never left out; whole pages, since other sequences may share them
 _LEAST_WINDOW = 1024
-_WINDOW_SHARE = 0.02  # the most that one sequence's KV cache may take, as a share of the target's weights
+_WINDOW_SHARE = 0.02  # the most that one sequence's KV cache may take, as a share of the target's weights in 16 bits
+_FIRST_WINDOW = 256
+_LONG_ANSWER = 32  # tokens so far, and tokens still allowed, at which a short window is widened
+_DRAFT_SHARE = 8  # this part of its own context is left for draft tokens
 
 
 @dataclass
 class _WindowState(DrafterState):
     omitted: int = 0  # tokens between the sinks and the window
+    widen_at: float | None = None  # the text's length at which a short window is widened; None before the first draft
 
 
 class SmallLMDrafter(AutoregressiveDrafter):
-    shares_tokenizer = True
+    has_tokenizer = True
     window: int
 
     @classmethod
@@ -40,7 +46,7 @@ class SmallLMDrafter(AutoregressiveDrafter):
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, target: LanguageModel, dtype: str) -> None:
         # It takes nothing but tokens from its target, so each runs on the best back end for itself.
-        beside, sizes = None if target.config.wrapped else target.backend, target.config
+        beside = None if target.config.wrapped else target.backend
         model = self.model = load_model(
             checkpoint, config, target.backend.device_name, dtype, drafter_format(dtype), beside
         )
@@ -48,12 +54,21 @@ class SmallLMDrafter(AutoregressiveDrafter):
             raise DraftwoodError(
                 f"{model.name} cannot draft a tree: {model.plain_only}. Use another drafter, or 'lookup'."
             )
-        super().__init__(checkpoint, model.backend, model.new_cache, model.page_bytes, sizes)
+        super().__init__(checkpoint, model.backend, model.new_cache, model.page_bytes, target.config)
         self.hidden_size = model.hidden_size
         # One tokenizer can be padded to different sizes. We neither propose nor embed ids past the smaller.
-        self.draft_vocab_size = min(config.vocab_size, sizes.vocab_size)
-        affordable = int(_WINDOW_SHARE * 24 * sizes.num_layers * sizes.hidden_size**2 * PAGE_SIZE / model.page_bytes)
-        self.window = sizes.context if dtype == "float32" or self.grows_on_device else max(_LEAST_WINDOW, affordable)
+        self.draft_vocab_size = min(config.vocab_size, target.config.vocab_size)
+        self.window = self._first_window = target.config.context
+        if dtype != "float32" and not self.grows_on_device:
+            affordable = int(_WINDOW_SHARE * 2 * target.config.parameters * PAGE_SIZE / model.page_bytes)
+            self.window, self._first_window = max(_LEAST_WINDOW, affordable), _FIRST_WINDOW
+        if config.context < target.config.context:
+            self.fit_own_context()
+
+    def fit_own_context(self) -> None:
+        """Narrow the window, so that the text and its draft tokens stay within the positions that the model has."""
+        context = self.model.config.context
+        self.window = min(self.window, context - context // _DRAFT_SHARE)
 
     def identity(self) -> object:
         return self.model.identity()
@@ -63,10 +78,13 @@ class SmallLMDrafter(AutoregressiveDrafter):
 
     def fork(self, state: DrafterState, tokens: Sequence[int]) -> _WindowState:
         assert isinstance(state, _WindowState)
-        # A text that diverges from this one early is better off with a window of its own.
-        omitted = state.omitted if len(tokens) - state.omitted >= self.window // 4 else 0
-        length = len(tokens) - omitted if omitted == state.omitted else min(len(tokens), _SINK_TOKENS)
-        return _WindowState(state.sequence.fork(length), omitted=omitted)
+        omitted, cached = _valid_part(state, len(tokens))
+        return _WindowState(state.sequence.fork(cached), omitted=omitted)
+
+    def rewind(self, state: _WindowState, length: int) -> None:
+        """The text has changed after its first `length` tokens."""
+        state.omitted, cached = _valid_part(state, length)
+        state.sequence.truncate(cached)
 
     def new_round(self, requests: Sequence[DraftRequest], query: Query) -> DraftRound:
         if len(requests) > 1 or query.lookahead_threshold > 1 or query.hidden:
@@ -74,13 +92,13 @@ class SmallLMDrafter(AutoregressiveDrafter):
         return LookaheadRound(self, requests[0], query)
 
     def uncached(self, request: DraftRequest) -> int:
-        omitted, cached = self._next_window(request)
+        omitted, cached, _ = self._next_window(request)
         return len(request.tokens) - omitted - cached
 
     def catch_up(
-        self, requests: Sequence[DraftRequest], spare: int = 0, chain: Sequence[int] = ()
+        self, requests: Sequence[DraftRequest], spare: int = 0, chains: Sequence[Sequence[int]] = ()
     ) -> tuple[Bools, list[Activations]]:
-        return super().catch_up([self._windowed(request) for request in requests], spare, chain)
+        return super().catch_up([self._windowed(request) for request in requests], spare, chains)
 
     def input_tokens(self, request: DraftRequest, start: int, stop: int) -> Sequence[int]:
         return [token if token < self.draft_vocab_size else 0 for token in request.tokens[start:stop]]
@@ -95,17 +113,32 @@ class SmallLMDrafter(AutoregressiveDrafter):
     def level_network(self, ops: Ops, parent_hidden: Value) -> Sequence[Value]:
         return self.model.network(ops)
 
-    def _next_window(self, request: DraftRequest) -> tuple[int, int]:
-        """The tokens to omit, and the cached ones that stay. A full window is halved, and that half prefilled again."""
+    def _next_window(self, request: DraftRequest) -> tuple[int, int, float]:
+        """The tokens to omit, the cached ones that stay, and `widen_at`. A window that moves is prefilled again."""
         state, length = request.state, len(request.tokens)
-        if length - state.omitted <= self.window:
-            return state.omitted, state.sequence.length
-        return length - self.window // 2, min(state.sequence.length, _SINK_TOKENS)
+        visible, cached = length - state.omitted, state.sequence.length
+        # A full window is halved, which leaves it room to grow.
+        widest = length if length <= self.window else self.window // 2
+        short, sinks = _SINK_TOKENS + self._first_window, min(cached, _SINK_TOKENS)
+        widen_at = state.widen_at or length + _LONG_ANSWER
+        if not state.widen_at and min(visible - cached, widest) > short + self._first_window // 2:
+            return length - short, sinks, widen_at
+        widen = length >= widen_at and request.max_depth >= _LONG_ANSWER and widest > visible + self._first_window
+        if widen or visible > self.window:
+            return length - widest, sinks, math.inf
+        return state.omitted, cached, widen_at
 
     def _windowed(self, request: DraftRequest) -> DraftRequest:
         state, tokens = request.state, request.tokens
-        state.omitted, cached = self._next_window(request)
+        state.omitted, cached, state.widen_at = self._next_window(request)
         state.sequence.truncate(cached)
         if not state.omitted:
             return request
         return replace(request, tokens=[*tokens[:_SINK_TOKENS], *tokens[_SINK_TOKENS + state.omitted :]])
+
+
+def _valid_part(state: _WindowState, length: int) -> tuple[int, int]:
+    """For a text that shares only `length` tokens with this one: the tokens to omit, and the cached ones that stay."""
+    if length - state.omitted >= _SINK_TOKENS + _FIRST_WINDOW // 2:
+        return state.omitted, length - state.omitted
+    return 0, min(length, _SINK_TOKENS) if state.omitted else length  # too little of the window is left to keep

@@ -170,7 +170,7 @@ def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, p
         return seconds
 
     with ExitStack() as exits:
-        verifier, drafting = _TargetBench(target, drafter, long), _DrafterBench(drafter, target, exits)
+        verifier, drafting = _TargetBench(target, drafter, long), _DrafterBench(drafter.for_profiling(), target, exits)
         verify_rows, fastest = [], np.inf
         for rows in backend.row_buckets or _VERIFY_ROWS:
             verify_rows.append(rows)

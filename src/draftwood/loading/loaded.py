@@ -15,7 +15,7 @@ from draftwood.core.sampling import Constraint
 from draftwood.costs.files import PublishedCosts, read_costs
 from draftwood.costs.store import machine_costs
 from draftwood.costs.table import Costs
-from draftwood.drafters.lookup import LOOKUP, LookupDrafter
+from draftwood.drafters.lookup import LookupDrafter
 from draftwood.engine.engine import Engine
 from draftwood.engine.model_runner import ModelRunner
 from draftwood.engine.profiler import measure_costs
@@ -38,13 +38,13 @@ class LoadedModel:
         self._live_costs = costs is None  # a table that the user gives is used as it is
         given = None if costs is None else read_costs(costs, source.name)
         wanted = drafter != "auto" or any(method.needs_drafter for method in methods)
-        choice = DrafterChoice(drafter if wanted else LOOKUP, source)
+        choice = DrafterChoice(drafter, source) if wanted else None
         target = self.target = source.load(options)
         backend = target.backend
-        if target.plain_only and wanted:
+        log.info("Model: %s (%s)", target.name, backend.describe() + ", through transformers" * source.config.wrapped)
+        if target.plain_only and choice:
             warn(f"{target.name} decodes plainly, with no speedup, because {target.plain_only}.")
-            choice, wanted = DrafterChoice(LOOKUP, source), False
-        self.drafter = choice.load(target, options.dtype)
+        self.drafter = choice.load(target, options.dtype) if choice and not target.plain_only else LookupDrafter()
         self._costs = given.for_drafter(self.drafter.block_depth) if isinstance(given, PublishedCosts) else given
         context = source.config.context
         # A paused drafter holds the features of every token that it has not prefilled.
@@ -58,9 +58,6 @@ class LoadedModel:
         self.cache = target.new_cache(pages)
         self.runner = ModelRunner(target, self.cache)
         self.context = min(context, self.cache.pool.capacity * PAGE_SIZE)
-        log.info("Model: %s (%s)", target.name, backend.describe() + ", through transformers" * source.config.wrapped)
-        if wanted:
-            log.info("Drafter: %s", self.drafter.name)
 
     def require_trees(self) -> None:
         if reason := self.target.plain_only:

@@ -40,7 +40,7 @@ class ModelSource:
             raise DraftwoodError(
                 f"{self.name} is a drafter. Give the model that it was made for, and this as the drafter."
             )
-        self.config = parse_model(checkpoint.config, self.name)
+        self.config, self.model_type = parse_model(checkpoint.config, self.name), checkpoint.config["model_type"]
         self.tokenizer = (
             read_tokenizer(checkpoint) if tokenizer is None else TransformersTokenizer(tokenizer, self.name)
         )
@@ -59,7 +59,7 @@ class ModelSource:
 
         self.live, self.name = model, model.config.name_or_path or type(model).__name__
         with reading_config(self.name):
-            self.config = wrapped_config(model.config)
+            self.config, self.model_type = wrapped_config(model.config), model.config.model_type
         self.tokenizer = TransformersTokenizer(tokenizer, self.name)
         ends = [getattr(model.config, "eos_token_id", None), self.tokenizer.end_token]
         self.defaults, self.end_tokens = generation_defaults(

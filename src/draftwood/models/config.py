@@ -1,5 +1,6 @@
 """A model's architecture, in the one form that the rest of Draftwood reads."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +28,12 @@ class ModelConfig:
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def parameters(self) -> int:
+        """The weights that a pass reads: the layers and the LM head. An estimate, if the model is `wrapped`."""
+        shapes = (shape for layer in self.layers for shape in layer.shapes("").values())
+        return sum(map(math.prod, shapes)) + self.vocab_size * self.hidden_size
 
     @property
     def cache_specs(self) -> list[KVSpec]:

@@ -39,7 +39,7 @@ class Tokenizer(ABC):
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
     @abstractmethod
-    def _render(self, messages: Conversation, options: Mapping[str, Any], now: datetime | None) -> str: ...
+    def render(self, messages: Conversation, options: Mapping[str, Any], now: datetime | None) -> str: ...
 
     def encode(self, prompt: object, limit: int, add_special_tokens: bool = True) -> list[int]:
         """Text, or ids as they are. Text that cannot fit in `limit` tokens is refused before the work is done."""
@@ -83,7 +83,7 @@ class Tokenizer(ABC):
                 f"{self.name} has no chat template. Use `generate --raw`, `LLM.generate` or /v1/completions."
             )
         try:
-            text = self._render(messages, {"add_generation_prompt": True, **(template_options or {})}, now)
+            text = self.render(messages, {"add_generation_prompt": True, **(template_options or {})}, now)
         except Exception as error:  # a template can raise anything
             raise DraftwoodError(f"The model's chat template refused the conversation: {brief(error)}.") from error
         return self.encode(text + opening, limit, add_special_tokens=False)

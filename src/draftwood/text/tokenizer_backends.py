@@ -52,7 +52,7 @@ class FastTokenizer(Tokenizer):
         # Unlike `encode`, this releases the GIL.
         return list(self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
 
-    def _render(self, messages: Conversation, options: Mapping[str, Any], now: datetime | None) -> str:
+    def render(self, messages: Conversation, options: Mapping[str, Any], now: datetime | None) -> str:
         return self._template.render(messages, options, now)
 
 
@@ -86,7 +86,7 @@ class TransformersTokenizer(Tokenizer):
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def _render(self, messages: Conversation, options: Mapping[str, Any], now: datetime | None) -> str:
+    def render(self, messages: Conversation, options: Mapping[str, Any], now: datetime | None) -> str:
         if now:  # transformers lets no caller set the date
             return ChatTemplate(self._tokenizer.chat_template, self._tokenizer.special_tokens_map).render(
                 messages, options, now

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import queue
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +19,7 @@ SCORER_FILE = "taps.safetensors"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", SCORER_FILE]
 # In order of preference. Some repositories hold the same weights again under other names.
 _WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
+_REPLY_SECONDS = 1.5  # how long a download that is optional waits for the hub's first reply
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
@@ -60,11 +63,11 @@ class Checkpoint:
         return any((self.folder / name).is_file() for name in names)
 
     def weight_files(self) -> list[Path]:
-        found = self._local_weights()
+        found = _weights_in(self.folder)
         for patterns in _WEIGHT_FILES:
             if not self.local and not (found and all(path.is_file() for path in found)):
                 self.folder = self._download(_SMALL_FILES + patterns)
-                found = self._local_weights()
+                found = _weights_in(self.folder)
         if not found:
             raise DraftwoodError(f"{self.name} has no model.safetensors. Give a model with Hugging Face weights.")
         for path in found:
@@ -82,37 +85,13 @@ class Checkpoint:
                     samples.update(file.read(_SAMPLE_BYTES))
         return samples.hexdigest()[:24]
 
-    def _local_weights(self) -> list[Path]:
-        """The files of the best format present, some of which may still be missing."""
-        listed: list[Path] = []
-        for single in ("model.safetensors", "pytorch_model.bin"):
-            if (self.folder / single).is_file():
-                return [self.folder / single]
-            if (index := self.folder / f"{single}.index.json").is_file():
-                shards = read_json(index).get("weight_map")
-                if not isinstance(shards, dict):
-                    raise DraftwoodError(f"{index} has no weight_map. Download the model again.")
-                paths = sorted({self.folder / Path(str(shard)).name for shard in shards.values()})
-                if all(path.is_file() for path in paths):
-                    return paths
-                listed = listed or paths
-        return listed
-
     def _fetch_small_files(self) -> Path:
-        try:
-            self.folder = Path(
-                huggingface_hub.snapshot_download(
-                    self.name, allow_patterns=_SMALL_FILES, ignore_patterns="*/*", local_files_only=True
-                )
-            )
-        except (OSError, ValueError):
+        if (folder := _cached_folder(self.name)) is None:
             return self._download(_SMALL_FILES)
-        if not (self.folder / "config.json").is_file():
-            return self._download(_SMALL_FILES)
-        if not self._local_weights():  # then the generation config may be missing too
+        if not _weights_in(folder):  # then the generation config may be missing too
             with suppress(DraftwoodError):
                 return self._download(_SMALL_FILES)
-        return self.folder
+        return folder
 
     def _download(self, patterns: list[str], revision: str | None = None) -> Path:
         try:
@@ -122,7 +101,80 @@ class Checkpoint:
                 )
             )
         except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
-            raise DraftwoodError(f"Cannot fetch {self.name!r}: {_explain(error)}") from error
+            raise _cannot_fetch(self.name, error) from error
+
+
+class DownloadSizes:
+    """For models that we can do without. A hub that does not reply is given up on quickly, and only once."""
+
+    def __init__(self) -> None:
+        self._unreachable: Exception | None = None
+
+    def size(self, name: str) -> int:
+        """The bytes that loading this model would download. Raises if it cannot be had."""
+        folder = local_folder(name) or _cached_folder(name)
+        if folder and (weights := _weights_in(folder)) and all(path.is_file() for path in weights):
+            return 0
+        try:
+            self._require_reply(name)
+            files = huggingface_hub.snapshot_download(
+                name, allow_patterns=_SMALL_FILES + _WEIGHT_FILES[0], ignore_patterns="*/*", dry_run=True
+            )
+        except Exception as error:
+            raise _cannot_fetch(name, error) from error
+        return sum(file.file_size or 0 for file in files if file.will_download)
+
+    def _require_reply(self, name: str) -> None:
+        """In a thread, since the client's timeouts cover neither a name lookup nor its own retries."""
+        replies = queue.SimpleQueue[Exception | None]()
+
+        def ask() -> None:
+            try:
+                huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))
+                replies.put(None)
+            except Exception as error:
+                replies.put(error)
+
+        if not (error := self._unreachable):
+            threading.Thread(target=ask, daemon=True).start()
+            try:
+                error = replies.get(timeout=_REPLY_SECONDS)
+            except queue.Empty:
+                error = self._unreachable = TimeoutError(f"no reply within {_REPLY_SECONDS} seconds")
+        if error:
+            raise error
+
+
+def _cached_folder(name: str) -> Path | None:
+    with suppress(OSError, ValueError):
+        folder = Path(
+            huggingface_hub.snapshot_download(
+                name, allow_patterns=_SMALL_FILES, ignore_patterns="*/*", local_files_only=True
+            )
+        )
+        return folder if (folder / "config.json").is_file() else None
+    return None
+
+
+def _weights_in(folder: Path) -> list[Path]:
+    """The files of the best format present, some of which may still be missing."""
+    listed: list[Path] = []
+    for single in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / single).is_file():
+            return [folder / single]
+        if (index := folder / f"{single}.index.json").is_file():
+            shards = read_json(index).get("weight_map")
+            if not isinstance(shards, dict):
+                raise DraftwoodError(f"{index} has no weight_map. Download the model again.")
+            paths = sorted({folder / Path(str(shard)).name for shard in shards.values()})
+            if all(path.is_file() for path in paths):
+                return paths
+            listed = listed or paths
+    return listed
+
+
+def _cannot_fetch(name: str, error: Exception) -> DraftwoodError:
+    return DraftwoodError(f"Cannot fetch {name!r}: {_explain(error)}")
 
 
 def _explain(error: Exception) -> str:

@@ -11,6 +11,7 @@ Every `n` is tried, because the cost table may have steps and dips.
 """
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from draftwood.core.arrays import Floats
 from draftwood.core.drafting import Round
@@ -21,10 +22,18 @@ MAX_DRAFT_TOKENS = 1024
 class CostModel:
     """One round's prices, in tokens."""
 
-    def __init__(self, round: Round, rate: float) -> None:
-        self.round, self.rate = round, rate
+    def __init__(self, round: Round, rate: float, passes: tuple[float, float] = (1, 1)) -> None:
+        """`passes` are the drafter's, on average, for the first level and for each further one."""
+        self.round, self.rate, self._passes = round, rate, passes
         self.row_prices = rate * round.verify_seconds(np.arange(MAX_DRAFT_TOKENS + 1))
         self.row_prices -= self.row_prices[0]
+
+    def first_level_seconds(self) -> float:
+        return self.round.begin_seconds() + (self._passes[0] - 1) * float(self.round.expand_seconds(self.round.batch))
+
+    def level_prices(self, rows: ArrayLike) -> Floats:
+        """Of expanding this many nodes of a level."""
+        return self.rate * self._passes[1] * self.round.expand_seconds(rows)
 
     def best_size(self, path_probs: Floats) -> tuple[int, float]:
         """How many of these draft tokens to verify, and the gain from verifying them."""

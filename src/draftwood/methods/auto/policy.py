@@ -6,6 +6,7 @@ whether the drafter has become useful again.
 
 from dataclasses import dataclass, field, replace
 from functools import partial
+from statistics import fmean
 
 import numpy as np
 
@@ -25,6 +26,7 @@ _CATCH_UP_SHARE = 0.02  # of time, spent on the prefill that probes need
 _SHORTEST_MATCH_ON_DEVICE = 4  # there, shorter n-gram matches are not worth the host's time
 _MIN_ROW_SHARE = 0.1  # the least share of a drafter step that a row costs, since its logits must be ranked
 _BACKOFF_ROUNDS = 8
+_PASSES_WEIGHT = 0.1  # of one round in the moving averages
 # In a batch, a plan must beat plain decoding by this much. A thinner gain is often none, since hurrying the easy
 # requests leaves the others in a smaller and less efficient batch.
 _BATCH_MARGIN = 1.2
@@ -49,6 +51,7 @@ class _Pacing:
     speedup: float = 1.0  # the latest, which a new batch size starts from
     paused_seconds: float = 0.0  # since the drafter last ran
     prefill_debt: float = 0.0  # seconds that probes spent on the drafter's backlog
+    passes: tuple[float, float] = (1, 1)  # moving averages, as `CostModel` takes them
     backoff: _Backoff = _Backoff()
     probing: bool = False  # whether the round drafts only to check on the drafter
 
@@ -70,7 +73,7 @@ class Auto(Method):
             round.reviewers.append(partial(self._learn, pacing=pacing, seconds=backoff.seconds, search=None))
             return round.root_only()
 
-        cost_model = CostModel(round, self._rate(round, pacing))
+        cost_model = CostModel(round, self._rate(round, pacing), pacing.passes)
         ngrams_pay = (
             not round.drafter.drafts_from_ngrams
             and cost_model.best_size(np.full(MAX_DRAFT_TOKENS, OPTIMISTIC_RATES[0]))[0] > 0
@@ -79,6 +82,7 @@ class Auto(Method):
         search = Search(cost_model, self._calibration, ngrams, self._lookahead_threshold(round))
         if drafting := self._should_draft(cost_model, search.growth.max_depth, pacing):
             search.draft()
+            pacing.passes = _average_passes(pacing.passes, round.level_passes)
         rounds = 0 if drafting or round.other_rows or not search.growth.max_depth else _BACKOFF_ROUNDS
         pacing.backoff = _Backoff(rounds, round.batch, float(round.verify_seconds(0)), ngrams_pay)
         trees = search.trees()
@@ -122,8 +126,8 @@ class Auto(Method):
 
     def _should_draft(self, cost_model: CostModel, levels: int, pacing: _Pacing) -> bool:
         round = cost_model.round
-        roots, step = np.ones(round.batch), round.begin_seconds()
-        prices = np.full(levels, cost_model.rate * round.expand_seconds(len(roots)))
+        roots, step = np.ones(round.batch), cost_model.first_level_seconds()
+        prices = np.full(levels, cost_model.level_prices(len(roots)))
         prices[:1] = cost_model.rate * (step + _amortised_prefill(cost_model))
         if not cost_model.pays_to_expand(roots[:0], roots, self._calibration.rank_rates, prices):
             pacing.paused_seconds += float(round.verify_seconds(0))
@@ -137,6 +141,15 @@ class Auto(Method):
         pacing.prefill_debt = owed + _prefill_seconds(round, _backlog(round)) if pacing.probing else 0.0
         pacing.paused_seconds = 0.0
         return True
+
+
+def _average_passes(averages: tuple[float, float], level_passes: list[int]) -> tuple[float, float]:
+    """A drafter with another tokenizer can need several passes for one of the target's tokens."""
+    first, later = (
+        max(1.0, average + _PASSES_WEIGHT * (fmean(latest) - average)) if latest else average
+        for average, latest in zip(averages, (level_passes[:1], level_passes[1:]), strict=True)
+    )
+    return first, later
 
 
 def _probe_is_due(round: Round, step: float, pacing: _Pacing) -> bool:

@@ -108,7 +108,7 @@ class Search:
         if children.precomputed is not None:
             needs_row = (np.take_along_axis(children.precomputed, level.parents, 1) != level.tokens).ravel()[order]
         rows = needs_row.cumsum()
-        step_prices = cost_model.rate * self._round.expand_seconds(rows) * (rows > 0)
+        step_prices = cost_model.level_prices(rows) * (rows > 0)
         # Expand a node only if its best child could, optimistically, make the verified tree and repay the drafter row.
         optimistic = np.concatenate([known, ranked * OPTIMISTIC_RATES[0]])
         size = cost_model.best_size(optimistic)[0]
