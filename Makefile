@@ -5,7 +5,7 @@ PROMPT ?= Write a Python function that merges two sorted lists.
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test lint gpu-check
+.PHONY: run test lint arm-check gpu-check
 
 run: $(INSTALLED)
 	$(BIN)/draftwood generate "$(MODEL)" "$(PROMPT)"
@@ -18,6 +18,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+arm-check: $(INSTALLED)
+	$(BIN)/python tests/check_emulated.py
 
 # It installs nothing, so it needs no network: it takes .venv if there is one, else PYTHON.
 gpu-check:

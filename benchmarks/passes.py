@@ -1,10 +1,9 @@
-"""Single passes against their yardsticks, interleaved: python benchmarks/passes.py [MODEL]
+"""Single passes against their yardsticks, interleaved: python benchmarks/passes.py [MODEL [int8 | int4]]
 
 Needs a C compiler, and memory for the model twice over.
 """
 
 import ctypes
-import math
 import subprocess
 import sys
 import tempfile
@@ -22,11 +21,10 @@ from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions
 from draftwood.loading.source import ModelSource
 from draftwood.methods.auto import Auto
-from draftwood.models.decoder import decoder_shapes
 
 CONTEXT = 128
-ROWS = (1, 2, 4, 8, 16)
-SWEEPS = 30
+ROWS = (1, 2, 4, 6, 8, 16)
+SWEEPS = 15
 
 
 def memory_reader(size):
@@ -42,8 +40,8 @@ def memory_reader(size):
     return lambda: list(threads.map(lambda part: read(-(-part.ctypes.data // 64) * 64, len(part) // 64 - 1), parts))
 
 
-def main(model="HuggingFaceTB/SmolLM2-1.7B-Instruct"):
-    loaded = LoadedModel(ModelSource(model), [Auto()], LoadOptions())
+def main(model="HuggingFaceTB/SmolLM2-1.7B-Instruct", quantize=None):
+    loaded = LoadedModel(ModelSource(model), [Auto()], LoadOptions(quantize=quantize))
     target, drafter, config = loaded.target, loaded.drafter, loaded.target.config
     tokens = list(range(CONTEXT + max(ROWS)))
     pages = range(pages_for(len(tokens)))
@@ -54,7 +52,7 @@ def main(model="HuggingFaceTB/SmolLM2-1.7B-Instruct"):
     def verify(rows):
         target(ForwardBatch([SequenceSlice(pages, CONTEXT, tokens[:rows], rows)]), loaded.cache)
 
-    weights = sum(map(math.prod, decoder_shapes(config).values())) * target.format.bytes_per_weight
+    weights = config.parameters * target.format.bytes_per_weight
     tasks = {"read the weights": memory_reader(int(weights))}
     tasks |= {f"{rows}-row pass": partial(verify, rows) for rows in ROWS}
     tasks["drafter, first step"] = partial(drafter.begin, requests, query)

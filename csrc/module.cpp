@@ -21,20 +21,6 @@ template <class Element>
 using Result = nb::ndarray<nb::numpy, Element, nb::ndim<2>>;
 using Indices = std::vector<int32_t>;
 
-// The instruction sets that this processor supports, best first.
-std::vector<const Kernels*> usable_kernels() {
-  std::vector<const Kernels*> usable;
-#ifdef DRAFTWOOD_X86
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
-    usable.push_back(&avx512_kernels);
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2_kernels);
-#endif
-  usable.push_back(&portable_kernels);
-  return usable;
-}
-
 template <class Element>
 Result<Element> to_numpy(std::unique_ptr<Element[]> data, size_t rows, size_t columns) {
   nb::capsule owner(data.get(), [](void* held) noexcept { delete[] static_cast<Element*>(held); });
@@ -61,6 +47,10 @@ class Runtime {
     Turn turn(threads_);
     return std::make_shared<Matrix>(find(kernels_->formats, format), reinterpret_cast<const char*>(bytes.data()),
                                     encoding, bytes.shape(0), bytes.shape(1), std::move(bias), arena_, turn.pool);
+  }
+
+  KVCache cache(const std::string& format, int layers, int heads, int head_dim, int pages) const {
+    return {find(kernels_->kv_formats, format), layers, heads, head_dim, pages};
   }
 
   std::vector<Result<float>> run(const Program& program, const std::vector<Rows<float>>& inputs, const Batch* batch,
@@ -160,9 +150,10 @@ NB_MODULE(_native, module) {
   nb::enum_<Encoding>(module, "Encoding")
       .value("bfloat16", Encoding::bfloat16)
       .value("float16", Encoding::float16)
-      .value("float32", Encoding::float32);
+      .value("float32", Encoding::float32)
+      .value("blocks", Encoding::blocks);
   nb::class_<Matrix>(module, "Matrix");
-  nb::class_<KVCache>(module, "KVCache").def(nb::init<int, int, int, int>());
+  nb::class_<KVCache>(module, "KVCache");
   nb::class_<Batch>(module, "Batch")
       .def(nb::init<Indices, Indices, Indices, Indices, Indices, Indices, Indices, Indices, Indices, Indices>(),
            "tokens"_a, "positions"_a, "kv_indices"_a, "prefix_lengths"_a, "branch_offsets"_a, "branches"_a,
@@ -192,6 +183,7 @@ NB_MODULE(_native, module) {
       .def_prop_ro("threads", &Runtime::threads)
       .def("program", &Runtime::program)
       .def("matrix", &Runtime::matrix)
+      .def("cache", &Runtime::cache)
       .def("run", &Runtime::run, "program"_a, "inputs"_a, "batch"_a.none() = nb::none(), "cache"_a.none() = nb::none())
       .def("copy", &Runtime::copy)
       .def("lookup", &Runtime::lookup)

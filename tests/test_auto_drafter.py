@@ -23,11 +23,11 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA3, QWEN = [9906, 1917], [9707, 1879]  # "Hello world", by llama.cpp's vocabulary files
 
 
-def suggested(name, model_type, billions, hello=(1, 2), chat=True, device="cpu"):
+def suggested(name, model_type, billions, hello=(1, 2), chat=True, device="cpu", size=2):
     tokenizer = SimpleNamespace(encode=lambda *_: hello, chat_template=chat)
     config = SimpleNamespace(parameters=billions * 1e9)
     target = SimpleNamespace(name=name, model_type=model_type, tokenizer=tokenizer, config=config)
-    return [each.drafter for each in suggestions(target, device)]
+    return [each.drafter for each in suggestions(target, device, size)]
 
 
 def test_the_order_of_choices():
@@ -37,6 +37,7 @@ def test_the_order_of_choices():
     assert suggested("./base", "llama", 8, LLAMA3, chat=False) == ["meta-llama/Llama-3.2-1B", SMOLLM2[:-9]]
     assert suggested("HuggingFaceTB/SmolLM3-3B", "smollm3", 3, LLAMA3) == [SMOLLM2]
     assert suggested("big", "gemma3", 27) == ["HuggingFaceTB/SmolLM2-360M-Instruct", SMOLLM2]
+    assert suggested("big, in 4 bits", "gemma3", 27, size=0.6) == [SMOLLM2]
     assert suggested("small", "gemma3", 0.27) == []
     assert suggested("on a GPU", "gemma3", 4, device="cuda") == []
 
@@ -44,9 +45,9 @@ def test_the_order_of_choices():
 def test_a_fine_tune_in_a_folder_gets_its_sibling(smollm, tmp_path):
     AutoTokenizer.from_pretrained(smollm).save_pretrained(tiny.write_model(tmp_path))
     source = ModelSource(tmp_path)
-    assert not list(suggestions(source, "cpu"))
+    assert not list(suggestions(source, "cpu", 2))
     source.config = replace(source.config, vocab_size=3 * 10**7)  # as many weights as the 1.7B
-    assert list(suggestions(source, "cpu")) == [(SMOLLM2, "a small model of the same family")]
+    assert list(suggestions(source, "cpu", 2)) == [(SMOLLM2, "a small model of the same family")]
 
 
 @pytest.mark.parametrize(

@@ -16,5 +16,23 @@ INLINE float decode(const char* data, Encoding encoding, size_t index) {
   return from_bits(to_bits(from_bits((half & 0x7fff) << 13) * 0x1p112f) | (half & 0x8000) << 16);
 }
 
+template <Encoding Stored>
+INLINE void decode_chunk(const char* data, size_t start, int count, float (&out)[kGroup]) {
+  if (count >= kGroup) {  // a loop of fixed length is vectorized
+    for (int i = 0; i < kGroup; i++) out[i] = decode(data, Stored, start + i);
+  } else {
+    for (int i = 0; i < kGroup; i++) out[i] = i < count ? decode(data, Stored, start + i) : 0;
+  }
+}
+
+// Of floats, from input `first` on. Past the last row or input it gives zeros.
+INLINE void decode_chunk(const StoredRows& source, int row, int first, float (&out)[kGroup]) {
+  const size_t start = size_t(row) * source.inputs + first;
+  const int count = row < source.rows ? source.inputs - first : 0;
+  if (source.encoding == Encoding::bfloat16) return decode_chunk<Encoding::bfloat16>(source.data, start, count, out);
+  if (source.encoding == Encoding::float16) return decode_chunk<Encoding::float16>(source.data, start, count, out);
+  decode_chunk<Encoding::float32>(source.data, start, count, out);
+}
+
 }  // namespace
 }  // namespace draftwood

@@ -107,6 +107,7 @@ constexpr WeightFormat float_format(const char* name) {
   constexpr size_t kBytes = Reader::kInputBytes * kGroup;
   return {name,
           kBytes,
+          1,
           is_own_encoding<Reader>,
           pack_float_panel<Reader>,
           read_float_row<Reader>,

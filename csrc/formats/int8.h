@@ -3,13 +3,14 @@
 #pragma once
 
 #include "formats/encodings.h"
+#include "isa/dot.h"
 #include "ops/matmul.h"
 
 namespace draftwood {
 namespace {
 
 // A chunk is kPanel scales, laid out like one input of `Bf16`, then [input / 4][kPanel][4] bytes.
-// Each byte is a weight plus 128.
+// Each byte is a weight plus kInt8Offset.
 constexpr size_t kScaleBytes = 2 * kPanel, kInt8ChunkBytes = kScaleBytes + kGroup * kPanel;
 constexpr size_t kInt8PrefetchBytes = 8192;  // short, since a drafter's matrices are small
 constexpr int kInt8TileRows = 21;
@@ -18,8 +19,43 @@ constexpr int kInt8TileRows = 21;
 struct QuantizedChunk {
   int8_t values[kGroup];
   float scale;
-  int32_t offset;  // -128 * sum(values): undoes the 128 that the weights carry
+  int32_t offset;  // -kInt8Offset * sum(values), which undoes what the weights carry
 };
+
+// `dot_eight` adds the products of two vectors of weights with eight inputs to `sum`, and `extent` bounds what those
+// inputs may be scaled to.
+#ifdef DOT_IN_PAIRS
+// Four products are added in 16 bits before they are widened, which saves a third of the multiplications. With weights
+// of up to 255, the positive inputs among those four may then add up to 128, and so may the negative ones.
+constexpr float kLargestExtent = 126;  // rounding adds up to 2
+constexpr int kInt8Offset = 128;
+
+INLINE Floats extent(Floats x) {
+  auto fours = [](Floats parts) {
+#ifdef __AVX512F__
+    const Floats pairs = parts + _mm512_maskz_shuffle_ps(0xffff, parts, parts, 0xb1);
+    return pairs + _mm512_maskz_shuffle_f32x4(0xffff, pairs, pairs, 0xb1);
+#else
+    const Floats pairs = parts + _mm256_permute_ps(parts, 0xb1);
+    return pairs + _mm256_permute2f128_ps(pairs, pairs, 1);
+#endif
+  };
+  return greater(fours(greater(x, Floats{})), fours(greater(-x, Floats{})));
+}
+
+INLINE Ints dot_eight(Ints sum, Ints first, Ints second, const int8_t* inputs) {
+  return sum + widen(dot_two(first, four_inputs(inputs)) + dot_two(second, four_inputs(inputs + 4)));
+}
+#else
+constexpr float kLargestExtent = 127;
+constexpr int kInt8Offset = kByteOffset;
+
+INLINE Floats extent(Floats x) { return magnitude(x); }
+
+INLINE Ints dot_eight(Ints sum, Ints first, Ints second, const int8_t* inputs) {
+  return dot_four(dot_four(sum, first, four_inputs(inputs)), second, four_inputs(inputs + 4));
+}
+#endif
 
 INLINE size_t weight_offset(int column, int input) {
   return kScaleBytes + (input / 4 * kPanel + column) * 4 + input % 4;
@@ -32,35 +68,18 @@ INLINE void quantize_weights(const float (&weights)[kGroup], int column, char* c
   memcpy(chunk + 2 * Bf16::slot(column), &scale, 2);
   const float inverse = from_bits(peak) > 1e-30f ? 1 / from_bits(uint32_t(scale) << 16) : 0;
   uint8_t rounded[kGroup];
-  for (int input = 0; input < kGroup; input++) rounded[input] = to_bits(weights[input] * inverse + kRounder) + 128;
+  for (int input = 0; input < kGroup; input++)
+    rounded[input] = to_bits(weights[input] * inverse + kRounder) + kInt8Offset;
   for (int input = 0; input < kGroup; input += 4) memcpy(chunk + weight_offset(column, input), rounded + input, 4);
 }
 
-template <Encoding Stored>
-void quantize_panel(const StoredRows& source, char* panel) {
+void pack_int8_panel(const StoredRows& source, char* panel) {
   for (int column = 0; column < source.rows; column++) {
     for (int first = 0; first < source.inputs; first += kGroup) {
-      const size_t start = size_t(column) * source.inputs + first;
-      const int count = source.inputs - first;
       float weights[kGroup];
-      if (count >= kGroup) {  // a loop of fixed length is vectorized
-        for (int i = 0; i < kGroup; i++) weights[i] = decode(source.data, Stored, start + i);
-      } else {
-        for (int i = 0; i < kGroup; i++) weights[i] = i < count ? decode(source.data, Stored, start + i) : 0;
-      }
+      decode_chunk(source, column, first, weights);
       quantize_weights(weights, column, panel + first / kGroup * kInt8ChunkBytes);
     }
-  }
-}
-
-void pack_int8_panel(const StoredRows& source, char* panel) {
-  switch (source.encoding) {
-    case Encoding::bfloat16:
-      return quantize_panel<Encoding::bfloat16>(source, panel);
-    case Encoding::float16:
-      return quantize_panel<Encoding::float16>(source, panel);
-    case Encoding::float32:
-      return quantize_panel<Encoding::float32>(source, panel);
   }
 }
 
@@ -68,70 +87,18 @@ void read_int8_row(const char* panel, int column, int inputs, float* out) {
   for (int input = 0; input < inputs; input++) {
     const char* chunk = panel + input / kGroup * kInt8ChunkBytes;
     const float scale = decode(chunk, Encoding::bfloat16, Bf16::slot(column));
-    out[input] = scale * (uint8_t(chunk[weight_offset(column, input % kGroup)]) - 128);
+    out[input] = scale * int8_t(chunk[weight_offset(column, input % kGroup)] - kInt8Offset);
   }
 }
 
-// A lane holds one column's weights for four inputs. `dot_eight` adds the products of two such vectors with eight
-// inputs to `sum`, and `extent` bounds what those inputs may be scaled to.
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
-// Four products are added in 16 bits before they are widened, which saves a third of the multiplications. With weights
-// of up to 255, the positive inputs among those four may then add up to 128, and so may the negative ones.
-constexpr float kLargestExtent = 126;  // rounding adds up to 2
-
-INLINE Floats extent(Floats x) {
-  auto fours = [](Floats parts) {
-    const Floats pairs = parts + _mm256_permute_ps(parts, 0xb1);
-    return pairs + _mm256_permute2f128_ps(pairs, pairs, 1);
-  };
-  return greater(fours(greater(x, Floats{})), fours(greater(-x, Floats{})));
-}
-
-INLINE Ints dot_eight(Ints sum, Ints first, Ints second, const int8_t* inputs) {
-  const __m256i early = _mm256_maddubs_epi16((__m256i)first, _mm256_set1_epi32(load<int32_t>(inputs)));
-  const __m256i late = _mm256_maddubs_epi16((__m256i)second, _mm256_set1_epi32(load<int32_t>(inputs + 4)));
-  return sum + (Ints)_mm256_madd_epi16(_mm256_add_epi16(early, late), _mm256_set1_epi16(1));
-}
-#else
-constexpr float kLargestExtent = 127;
-
-INLINE Floats extent(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
-
-INLINE Ints dot_four(Ints sum, Ints weights, const int8_t* inputs) {
-  const Ints quad = load<int32_t>(inputs) - Ints{};
-#if defined(__AVX512VNNI__)
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)quad);
-#else
-  // Each product fits in 16 bits.
-  typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
-  typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * kLanes)));
-  auto halves = [](Shorts products) { return ((Ints)((Words)products << 16) >> 16) + ((Ints)products >> 16); };
-  const Shorts even = (Shorts)((UnsignedShorts)weights & 0xff) * ((Shorts)((UnsignedShorts)quad << 8) >> 8);
-  const Shorts odd = (Shorts)((UnsignedShorts)weights >> 8) * ((Shorts)quad >> 8);
-  return sum + halves(even) + halves(odd);
-#endif
-}
-
-INLINE Ints dot_eight(Ints sum, Ints first, Ints second, const int8_t* inputs) {
-  return dot_four(dot_four(sum, first, inputs), second, inputs + 4);
-}
-#endif
-
 void quantize_chunk(const float* x, QuantizedChunk& out) {
-  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
-  Floats peaks{};
+  Floats peaks{}, total{};
   UNROLL for (int i = 0; i < kGroup; i += kLanes) peaks = greater(peaks, extent(load(x + i)));
   const float peak = max_lanes(peaks);
   const float inverse = peak > 1e-30f ? kLargestExtent / peak : 0;
-  Floats total{};
-  UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-    const Floats shifted = multiply_add(load(x + i), splat(inverse), splat(kRounder));
-    total += shifted - kRounder;
-    const Bytes values = __builtin_convertvector((Ints)shifted, Bytes);
-    memcpy(out.values + i, &values, kLanes);
-  }
+  UNROLL for (int i = 0; i < kGroup; i += kLanes) total += round_to_bytes(load(x + i), inverse, out.values + i);
   out.scale = peak / kLargestExtent;
-  out.offset = -128 * int(sum_lanes(total));
+  out.offset = -kInt8Offset * int(sum_lanes(total));
 }
 
 // Each input is reused for two vectors of weights, and each of those for several rows, so loads do not limit speed.
@@ -150,9 +117,7 @@ INLINE void quantized_tile(const char* weights, const QuantizedChunk* x, float* 
       UNROLL for (int i = 0; i < 2 * Rows; i++) {
         Ints& dot = dots[i / 2][i % 2];
         dot = dot_eight(dot, quads[i % 2][0], quads[i % 2][1], x[i / 2].values + input);
-#ifdef __AVX2__
-        asm("" : "+v"(dot));  // or the compiler gathers the additions at the end, and runs out of registers
-#endif
+        keep_order(dot);
       }
     }
     Floats scales[2];
@@ -190,11 +155,12 @@ void int8_panel(const Matmul& job, const char* weights, float* sums) {
   }
 }
 
-bool is_any_encoding(Encoding) { return true; }
+bool is_float(Encoding encoding) { return encoding != Encoding::blocks; }
 
 constexpr WeightFormat kInt8Format = {"int8",
                                       kInt8ChunkBytes,
-                                      is_any_encoding,
+                                      1,
+                                      is_float,
                                       pack_int8_panel,
                                       read_int8_row,
                                       pack_input<QuantizedChunk, kInt8TileRows, quantize_chunk>,

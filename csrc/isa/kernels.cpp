@@ -1,4 +1,5 @@
 // Compiled once per instruction set; the build names each copy's table.
+#include "formats/block_matmul.h"
 #include "formats/floats.h"
 #include "formats/int8.h"
 #include "ops/attention.h"
@@ -8,8 +9,21 @@
 namespace draftwood {
 namespace {
 
-constexpr WeightFormat kFormats[] = {float_format<Bf16>("bfloat16"), float_format<F16>("float16"),
-                                     float_format<F32>("float32"), kInt8Format};
+constexpr WeightFormat kFormats[] = {float_format<Bf16>("bfloat16"),
+                                     float_format<F16>("float16"),
+                                     float_format<F32>("float32"),
+                                     kInt8Format,
+                                     block_format<SmallBlock<4, false>>("Q4_0"),
+                                     block_format<SmallBlock<4, true>>("Q4_1"),
+                                     block_format<SmallBlock<5, false>>("Q5_0"),
+                                     block_format<SmallBlock<5, true>>("Q5_1"),
+                                     block_format<Q8_0>("Q8_0"),
+                                     block_format<SuperBlock<4>>("Q4_K"),
+                                     block_format<SuperBlock<5>>("Q5_K"),
+                                     block_format<Q6_K>("Q6_K"),
+                                     block_format<IQ4_NL>("IQ4_NL"),
+                                     block_format<IQ4_XS>("IQ4_XS")};
+constexpr KVFormat kKVFormats[] = {kv_format<F32>("float32"), kv_format<F16>("float16")};
 
 template <class Entry, size_t Size>
 constexpr Table<Entry> table(const Entry (&entries)[Size]) {
@@ -18,7 +32,7 @@ constexpr Table<Entry> table(const Entry (&entries)[Size]) {
 
 }  // namespace
 
-const Kernels KERNELS_TABLE = {KERNELS_NAME, table(kFormats), table(kElementwise), attend, rms_norm, center,
-                               rope,         log_sum_exp};
+extern const Kernels KERNELS_TABLE = {
+    KERNELS_NAME, table(kFormats), table(kElementwise), table(kKVFormats), rms_norm, center, rope, log_sum_exp};
 
 }  // namespace draftwood

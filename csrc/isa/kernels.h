@@ -23,8 +23,8 @@ static constexpr int ceil_div(int count, int size) { return (count + size - 1) /
 // Activation rows are padded to whole panels, so kernels may read and write whole vectors.
 static constexpr int padded(int width) { return ceil_div(width, kPanel) * kPanel; }
 
-// How a checkpoint stores the numbers that a matrix is packed from.
-enum class Encoding { bfloat16, float16, float32 };
+// How a checkpoint stores the numbers that a matrix is packed from. `blocks` are those of the format that it gets.
+enum class Encoding { bfloat16, float16, float32, blocks };
 
 // Up to kPanel rows of a checkpoint's row-major [outputs][inputs] tensor. `data` need not be aligned.
 struct StoredRows {
@@ -50,6 +50,7 @@ struct Matmul {
 struct WeightFormat {
   const char* name;  // as in `draftwood.weights.formats`
   size_t chunk_bytes;
+  int block_inputs;  // in one block of the checkpoint's
   bool (*accepts)(Encoding);
   void (*pack_panel)(const StoredRows&, char* panel);  // `panel` starts zeroed
   void (*read_row)(const char* panel, int column, int inputs, float* out);
@@ -77,8 +78,8 @@ struct MaskRow {
 
 // Queries of one sequence that share a KV head.
 struct Attention {
-  const float* head;  // this layer's and head's part of page 0: keys [dim][token], values [dim / 32][token][32]
-  size_t page_stride;
+  const char* head;    // this layer's and head's part of page 0: keys [dim][token], values [dim / 32][token][32]
+  size_t page_stride;  // in bytes
   const int32_t* pages;
   int head_dim;
   int window;  // 0: unlimited
@@ -91,17 +92,28 @@ struct Attention {
   float* scratch;     // count * (visible_pages * kPageSize + 2 * padded(head_dim)) floats
 };
 
+// All that depends on how the KV cache keeps a number.
+struct KVFormat {
+  const char* name;
+  size_t bytes;
+  // Writes one token's key and value. `page` is one head's part of it, as in `Attention`.
+  void (*store)(const float* key, const float* value, int head_dim, int token, char* page);
+  void (*attend)(const Attention&);
+};
+
 template <class Entry>
 struct Table {
   const Entry* entries;
   size_t size;
+  const Entry* begin() const { return entries; }
+  const Entry* end() const { return entries + size; }
 };
 
 struct Kernels {
   const char* name;
   Table<WeightFormat> formats;
   Table<Elementwise> elementwise;
-  void (*attend)(const Attention&);
+  Table<KVFormat> kv_formats;
   void (*rms_norm)(const float* x, const float* weight, int width, float eps, float* out);
   void (*center)(const float* x, int width, float* out);
   // Rotates each head of a row. `rotation` holds head_dim / 2 cosines, then the sines.
@@ -110,10 +122,7 @@ struct Kernels {
   float (*log_sum_exp)(const float* x, int width, float* peaks, float* entropy);
 };
 
-extern const Kernels portable_kernels;
-#ifdef DRAFTWOOD_X86
-extern const Kernels avx2_kernels;
-extern const Kernels avx512_kernels;
-#endif
+// Those that the build has and this processor supports, best first.
+Table<const Kernels*> usable_kernels();
 
 }  // namespace draftwood

@@ -18,7 +18,7 @@ namespace draftwood {
 namespace {
 
 // kAccumulators is the register count, less those that hold weights and inputs.
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512F__)
 constexpr int kLanes = 16, kAccumulators = 28;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kAccumulators = 12;
@@ -57,7 +57,7 @@ INLINE T greater(T a, T b) {
 
 // Contraction is off in the build, so that the compiler cannot fuse in one tile and not in another.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
@@ -69,7 +69,7 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 }
 
 INLINE Floats load_f16(const void* from) {
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512F__)
   return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(load<__m128i>(from));
@@ -80,6 +80,27 @@ INLINE Floats load_f16(const void* from) {
   Floats magnitude = (Floats)((bits & 0x7fff) << 13) * 0x1p112f;
   return (Floats)((Words)magnitude | (bits & 0x8000) << 16);
 #endif
+}
+
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// Rounds to the nearest float16, and saturates.
+INLINE void store_f16(void* to, Floats x) {
+  constexpr float kLargest = 65504;
+  x = lesser(splat(kLargest), greater(splat(-kLargest), x));
+#if defined(__AVX512F__)
+  const __m256i halves = _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  const __m128i halves = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+  const float16x4_t halves = vcvt_f16_f32((float32x4_t)x);
+#else
+  const Words bits = (Words)magnitude(x), normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  const Words subnormal = (Words)(magnitude(x) + 0.5f) - (Words)splat(0.5f);
+  const Words sign = (Words)x >> 16 & 0x8000;
+  const Halves halves = __builtin_convertvector((magnitude(x) < 0x1p-14f ? subnormal : normal) | sign, Halves);
+#endif
+  memcpy(to, &halves, sizeof halves);
 }
 
 // A tree reduction: combining the lanes one after another would have four times the latency.
@@ -102,6 +123,20 @@ INLINE float max_lanes(Floats vector) {
 
 // Adding this leaves the nearest integer in a float's low mantissa bits.
 constexpr float kRounder = 0x1.8p23f;
+
+// Stores `x * factor` as bytes, which it must fit, and returns the same integers.
+INLINE Floats round_to_bytes(Floats x, float factor, int8_t* to) {
+  const Floats shifted = multiply_add(x, splat(factor), splat(kRounder));
+#if defined(__AVX2__) && !defined(__AVX512F__)  // the compiler's own narrowing takes a lane at a time
+  const __m256i lows = _mm256_shuffle_epi8((__m256i)shifted, _mm256_set1_epi32(0x0c080400));
+  const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(lows), _mm256_extracti128_si256(lows, 1));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  const Bytes bytes = __builtin_convertvector((Ints)shifted, Bytes);
+#endif
+  memcpy(to, &bytes, kLanes);
+  return shifted - kRounder;
+}
 
 // exp(x) to about one unit in the last place. Exactly 0 below -80, which keeps subnormals out of sums.
 INLINE Floats exponential(Floats x) {

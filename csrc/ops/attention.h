@@ -13,7 +13,10 @@ namespace {
 constexpr int kBlock = kPageSize;
 static_assert(kPanel == kBlock && kGroup == kBlock);
 
+template <class Reader>
 class AttentionTask {
+  static constexpr size_t kChunkBytes = Reader::kInputBytes * kBlock;
+
  public:
   explicit AttentionTask(const Attention& job)
       : job_(job),
@@ -32,7 +35,7 @@ class AttentionTask {
     }
     pack_queries();
     for (int page = first_page; page < job_.visible_pages; page++) {
-      const float* next = page + 1 < job_.visible_pages ? keys(page + 1) : values(first_page);
+      const char* next = page + 1 < job_.visible_pages ? keys(page + 1) : values(first_page);
       multiply(keys(page), dim_chunks_, queries_, scores_ + page * stride_, false, next);
     }
     float totals[kMaxQueries];
@@ -41,9 +44,9 @@ class AttentionTask {
     // Pages that all queries see in full go through the tile kernel; each query then finishes alone.
     memset(sums_, 0, dim_chunks_ * stride_ * sizeof(float));
     for (int page = first_page; page < common_pages; page++) {
-      const float* next = values(lesser(page + 1, job_.visible_pages - 1));
+      const char* next = values(lesser(page + 1, job_.visible_pages - 1));
       for (int chunk = 0; chunk < dim_chunks_; chunk++) {
-        const int offset = chunk * kBlock * kBlock;
+        const size_t offset = chunk * kChunkBytes;
         multiply(values(page) + offset, 1, scores_ + page * stride_, sums_ + chunk * stride_, true, next + offset);
       }
     }
@@ -53,8 +56,8 @@ class AttentionTask {
   }
 
  private:
-  const float* keys(int page) const { return job_.head + job_.pages[page] * job_.page_stride; }
-  const float* values(int page) const { return keys(page) + dim_chunks_ * kBlock * kBlock; }
+  const char* keys(int page) const { return job_.head + job_.pages[page] * job_.page_stride; }
+  const char* values(int page) const { return keys(page) + dim_chunks_ * kChunkBytes; }
   int length(int query) const { return job_.masks[query].prefix_length + job_.masks[query].branch_size; }
   int window_start(int query) const { return job_.window ? greater(0, length(query) - job_.window) : 0; }
   // All three buffers are [index / 32][query][index % 32].
@@ -73,13 +76,12 @@ class AttentionTask {
     }
   }
 
-  void multiply(const float* panel, int chunks, const float* x, float* sums, bool resume, const float* next) const {
-    const size_t share = chunks * size_t(F32::kInputBytes) * kGroup / tiling_.count;
+  void multiply(const char* panel, int chunks, const float* x, float* sums, bool resume, const char* next) const {
+    const size_t share = chunks * kChunkBytes / tiling_.count;
     for (int tile = 0; tile < tiling_.count; tile++) {
       const int offset = tiling_.first(tile) * kBlock;
-      multiply_rows<F32>(tiling_.size(tile),
-                         {reinterpret_cast<const char*>(panel), chunks, x + offset, stride_, sums + offset, resume,
-                          reinterpret_cast<const char*>(next) + tile * share, share});
+      multiply_rows<Reader>(tiling_.size(tile),
+                            {panel, chunks, x + offset, stride_, sums + offset, resume, next + tile * share, share});
     }
   }
 
@@ -114,9 +116,14 @@ class AttentionTask {
       UNROLL for (int v = 0; v < kVectors; v++) sums[v] = load(chunk + v * kLanes);
       for (int position = begin, end = length(query); position < end; position++) {
         const unsigned index = position < mask.prefix_length ? position : mask.branch[position - mask.prefix_length];
-        const float* value = values(index / kBlock) + (start + index % kBlock) * kBlock;
+        const char* value = values(index / kBlock) + (start + index % kBlock) * Reader::kInputBytes;
         const Floats weight = splat(at(scores_, query, position));
-        UNROLL for (int v = 0; v < kVectors; v++) sums[v] = multiply_add(weight, load(value + v * kLanes), sums[v]);
+        UNROLL for (int v = 0; v < kVectors / 2; v++) {
+          Floats low, high;
+          Reader::read(value, v * kLanes, low, high);
+          sums[v] = multiply_add(weight, low, sums[v]);
+          sums[v + kVectors / 2] = multiply_add(weight, high, sums[v + kVectors / 2]);
+        }
       }
       UNROLL for (int v = 0; v < kVectors; v++) store(chunk + v * kLanes, sums[v] / total);
       memcpy(job_.outputs[query] + start, chunk, lesser(kBlock, job_.head_dim - start) * sizeof(float));
@@ -130,7 +137,36 @@ class AttentionTask {
   float *const queries_, *const sums_, *const scores_;
 };
 
-void attend(const Attention& job) { AttentionTask(job).run(); }
+template <class Reader>
+void attend(const Attention& job) {
+  AttentionTask<Reader>(job).run();
+}
+
+template <class Reader>
+void store_kv(const float* key, const float* value, int head_dim, int token, char* page) {
+  constexpr size_t kSize = Reader::kInputBytes / kBlock;
+  char* values = page + padded(head_dim) * Reader::kInputBytes;
+  for (int start = 0; start < head_dim; start += kBlock) {
+    const int size = lesser(kBlock, head_dim - start);
+    auto encode = [&](const float* numbers, char* out) {
+      float whole[kBlock] = {};
+      if (size < kBlock) numbers = static_cast<float*>(memcpy(whole, numbers, size * sizeof(float)));
+      UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+        kSize == 2 ? store_f16(out + 2 * i, load(numbers + i)) : void(memcpy(out + 4 * i, numbers + i, 4 * kLanes));
+      }
+    };
+    char keys[Reader::kInputBytes];
+    encode(key + start, keys);
+    for (int i = 0; i < size; i++)
+      memcpy(page + (start + i) * Reader::kInputBytes + token * kSize, keys + i * kSize, kSize);
+    encode(value + start, values + (start + token) * Reader::kInputBytes);
+  }
+}
+
+template <class Reader>
+constexpr KVFormat kv_format(const char* name) {
+  return {name, Reader::kInputBytes / kBlock, store_kv<Reader>, attend<Reader>};
+}
 
 }  // namespace
 }  // namespace draftwood

@@ -3,18 +3,22 @@
 namespace draftwood {
 namespace {
 
-int elements_in(size_t bytes, Encoding encoding) {
-  const size_t size = encoding == Encoding::float32 ? 4 : 2;
-  require(bytes % size == 0, "a row does not hold whole numbers");
-  return int(bytes / size);
+int inputs_in(size_t row_bytes, Encoding encoding, const WeightFormat& format) {
+  require(format.accepts(encoding), "the format cannot be packed from this encoding");
+  const size_t inputs = encoding == Encoding::blocks ? format.block_inputs : 1;
+  const size_t size = encoding == Encoding::blocks    ? format.chunk_bytes * inputs / kGroup / kPanel
+                      : encoding == Encoding::float32 ? 4
+                                                      : 2;
+  require(row_bytes % size == 0, "a row does not hold whole numbers or blocks");
+  return int(row_bytes / size * inputs);
 }
 
 }  // namespace
 
 Matrix::Matrix(const WeightFormat& format, const char* source, Encoding encoding, int outputs, size_t row_bytes,
                std::vector<float> bias, Arena& arena, ThreadPool& pool)
-    : format(format), outputs(outputs), inputs(elements_in(row_bytes, encoding)), bias_(std::move(bias)) {
-  require(format.accepts(encoding), "the format cannot be packed from this encoding");
+    : format(format), outputs(outputs), inputs(inputs_in(row_bytes, encoding, format)), bias_(std::move(bias)) {
+  require(chunks() * kGroup % format.block_inputs == 0, "the inputs do not fill the format's blocks");
   require(outputs > 0 && inputs > 0, "a matrix cannot be empty");
   require(bias_.empty() || int(bias_.size()) == outputs, "the bias needs one entry per output");
   if (!bias_.empty()) bias_.resize(padded(outputs));

@@ -251,7 +251,7 @@ void Pass::attend(const Node& node) {
       job.queries[i] = row(node.inputs[0], index) + column;
       job.masks[i] = batch_->mask_row(index);
     }
-    kernels_.attend(job);
+    cache_->format.attend(job);
   });
 }
 

@@ -41,8 +41,8 @@ struct Node {
 
 template <class Entry>
 const Entry& find(const Table<Entry>& table, const std::string& name) {
-  for (size_t i = 0; i < table.size; i++) {
-    if (name == table.entries[i].name) return table.entries[i];
+  for (const Entry& entry : table) {
+    if (name == entry.name) return entry;
   }
   throw std::invalid_argument("no kernel is named " + name);
 }

@@ -27,14 +27,16 @@ class LLM:
     """A model that generates faster, with the same output. Threads may share one; their requests are batched.
 
     Args:
-        model: a hub id, a folder, or a causal language model of transformers that is already loaded.
-        drafter: "auto", "lookup", a hub id or a folder.
+        model: a hub id, a folder, a GGUF file, "org/repo:Q4_K_M", or a causal language model of transformers that is
+            already loaded.
+        drafter: "auto", "lookup", "self", a draft network, or a small language model with any tokenizer.
         method: a name with optional settings, such as "auto", "plain" or "chain:depth=4".
         device: "auto", or any PyTorch device.
         dtype: "auto", "bfloat16", "float16" or "float32". The last also leaves the drafter unquantized.
-        quantize: "int8" to run the model itself in 8 bits, which does change its output.
+        quantize: "int8" or "int4" to round the model's own weights, which does change its output.
         costs: a cost table's file, to use instead of measuring this machine.
         tokenizer: that of a loaded model.
+        kv_dtype: "auto", "float16" or "float32". "auto" is "float16" for GGUF and "int4" only.
     """
 
     def __init__(
@@ -48,8 +50,10 @@ class LLM:
         costs: Location | None = None,
         *,
         tokenizer: Any = None,
+        kv_dtype: str = "auto",
     ) -> None:
-        chosen, options = parse_method(method), LoadOptions(drafter, device, dtype, quantize, costs).checked()
+        chosen = parse_method(method)
+        options = LoadOptions(drafter, device, dtype, quantize, costs, kv_dtype=kv_dtype).checked()
         self._loaded = LoadedModel(ModelSource(model, tokenizer), [chosen], options)
         self._driver = Driver(self._loaded.engine(chosen))
 

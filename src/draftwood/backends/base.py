@@ -19,7 +19,7 @@ from draftwood.weights.formats import StoredTensor, WeightFormat
 Value: TypeAlias = Any  # [rows, width] inside a network
 Matrix: TypeAlias = Any  # from `Backend.matrix`
 Vector: TypeAlias = Any  # from `Backend.vector`
-WeightAndBias: TypeAlias = tuple[StoredTensor, StoredTensor | None]
+MatrixParts: TypeAlias = tuple[StoredTensor, StoredTensor | None, WeightFormat | None]  # for `Backend.matrix`
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,7 @@ class Backend(ABC):
     device_name: str  # as PyTorch spells it
     prefill_rows: int  # prompt tokens per pass: enough to run at full speed
     quantized_formats: tuple[WeightFormat, ...] = ()  # those that it has kernels for
+    kv_dtypes: tuple[str, ...]  # what its KV cache can hold
     row_buckets: tuple[int, ...] = ()  # if any, a pass is padded to one of these sizes and costs what that size does
     warm_up_passes = 0  # of a new shape, before it runs at full speed
     captures_graphs = False  # if so, a drafter can grow a whole tree without returning to the host
@@ -98,7 +99,7 @@ class Backend(ABC):
 
     @abstractmethod
     def weight_format(self, encoding: str, quantized: WeightFormat | None = None) -> WeightFormat:
-        """How it keeps a matrix of this encoding: in `quantized` if it has those kernels, else in a float format."""
+        """How it keeps a matrix of this encoding: as stored or in `quantized` if it has the kernels, else in floats."""
 
     @abstractmethod
     def matrix(
@@ -106,9 +107,9 @@ class Backend(ABC):
     ) -> Matrix:
         """Take a copy of `weight` [outputs, inputs], in the format that `weight_format` names."""
 
-    def matrices(self, parts: Iterable[WeightAndBias], quantized: WeightFormat | None) -> list[Matrix]:
+    def matrices(self, parts: Iterable[MatrixParts]) -> list[Matrix]:
         """Weights and biases that multiply the same input, which a back end may store as one."""
-        return [self.matrix(weight, bias, quantized) for weight, bias in parts]
+        return [self.matrix(*each) for each in parts]
 
     @abstractmethod
     def vector(self, weight: StoredTensor) -> Vector: ...

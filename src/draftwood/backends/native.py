@@ -16,7 +16,7 @@ from draftwood.cache.specs import KVSpec, common_spec
 from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.core.batch import PAGE_SIZE, ForwardBatch
 from draftwood.core.errors import DraftwoodError, unknown
-from draftwood.weights.formats import FLOAT_FORMATS, INT8, StoredTensor, WeightFormat
+from draftwood.weights.formats import BLOCK_FORMATS, FLOAT_FORMATS, INT4, INT8, StoredTensor, WeightFormat, block_format
 
 _native: Any = importlib.import_module("draftwood.backends._native")
 
@@ -30,7 +30,7 @@ class NativeCache(KVCache):
     def __init__(self, runtime: Any, specs: Sequence[KVSpec], pages: int) -> None:
         super().__init__(pages)
         self._runtime, spec = runtime, common_spec(specs)
-        self.storage = _native.KVCache(len(specs), spec.heads, spec.head_dim, pages)
+        self.storage = runtime.cache(spec.dtype or "float32", len(specs), spec.heads, spec.head_dim, pages)
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._runtime.copy(self.storage, sources, targets)
@@ -39,7 +39,8 @@ class NativeCache(KVCache):
 class NativeBackend(Backend):
     device_name = "cpu"
     prefill_rows = 224  # whole tiles of 14 rows
-    quantized_formats = (INT8,)
+    quantized_formats = (INT8, INT4)
+    kv_dtypes = ("float32", "float16")
 
     def __init__(self, dtype: str = "auto") -> None:
         usable = instruction_sets()
@@ -59,6 +60,10 @@ class NativeBackend(Backend):
         return machine.free_memory()
 
     def weight_format(self, encoding: str, quantized: WeightFormat | None = None) -> WeightFormat:
+        if encoding in BLOCK_FORMATS:
+            return BLOCK_FORMATS[encoding]
+        if encoding not in FLOAT_FORMATS:  # a type of GGUF's that has no kernels
+            encoding = "float32" if self._dtype == "float32" else "float16"
         # Arithmetic is float32 anyway, so widening 16-bit weights would only double the memory traffic.
         return quantized or FLOAT_FORMATS[encoding if self._dtype in ("auto", "float32") else self._dtype]
 
@@ -66,8 +71,8 @@ class NativeBackend(Backend):
         self, weight: StoredTensor, bias: StoredTensor | None = None, quantized: WeightFormat | None = None
     ) -> Matrix:
         weight = weight.converted(self.weight_format(weight.encoding).name)
-        rows, encoding = weight.data.reshape(weight.shape[0], -1), getattr(_native.Encoding, weight.encoding)
-        kept = self.weight_format(weight.encoding, quantized)
+        rows, encoding = weight.rows(), getattr(_native.Encoding, weight.encoding, _native.Encoding.blocks)
+        kept = block_format(self.weight_format(weight.encoding, quantized), weight.shape[1])
         try:
             return self._runtime.matrix(rows, encoding, kept.name, [] if bias is None else self.vector(bias))
         except MemoryError as error:
@@ -78,7 +83,8 @@ class NativeBackend(Backend):
 
     def page_bytes(self, specs: Sequence[KVSpec]) -> int:
         spec = common_spec(specs)  # with the spare head and the padding of csrc/runtime/kv_cache.h
-        return 2 * (len(specs) * spec.heads + 1) * -(-spec.head_dim // 32) * 32 * PAGE_SIZE * 4
+        size = np.dtype(spec.dtype or "float32").itemsize
+        return 2 * (len(specs) * spec.heads + 1) * -(-spec.head_dim // 32) * 32 * PAGE_SIZE * size
 
     def cache(self, specs: Sequence[KVSpec], pages: int) -> KVCache:
         return NativeCache(self._runtime, specs, pages)

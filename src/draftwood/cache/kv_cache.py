@@ -69,6 +69,10 @@ class SequenceCache:
         self.evicted = False
         self.state: Any = None  # whatever the model keeps per sequence rather than per token
 
+    @property
+    def cache(self) -> KVCache:
+        return self._cache
+
     def room(self, tokens: int) -> int:
         """The most of `tokens` in all that `reserve` would succeed for."""
         return min(tokens, (len(self.pages) + self._cache.obtainable(pages_for(tokens) - len(self.pages))) * PAGE_SIZE)

@@ -10,6 +10,7 @@ class KVSpec:
 
     heads: int
     head_dim: int
+    dtype: str | None = None  # one of the back end's `kv_dtypes`; by default the first
 
     @property
     def numbers_per_token(self) -> int:

@@ -42,6 +42,7 @@ def bench(
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
+    kv_dtype: options.KvDtype = "auto",
     costs: Annotated[
         Path | None, Option(help="Simulate: methods decide by this cost table, and times come from it.")
     ] = None,
@@ -91,6 +92,7 @@ def bench(
         "seed": seed,
         "dtype": dtype,
         "quantize": quantize,
+        "kv_dtype": kv_dtype,
     }
     results = {"summary": list(map(asdict, summaries)), "trials": list(map(asdict, trials))}
     report = json.dumps({"version": FORMAT_VERSION, **settings, **results})

@@ -28,6 +28,7 @@ def chat(
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
+    kv_dtype: options.KvDtype = "auto",
     costs: options.Costs = None,
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer; /clear forgets the conversation; /exit or Ctrl-D ends it."""

@@ -37,6 +37,7 @@ def explain(
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
+    kv_dtype: options.KvDtype = "auto",
     costs: options.Costs = None,
 ) -> None:
     """Answer one prompt, and show each round's tree with its scores and the accepted path."""

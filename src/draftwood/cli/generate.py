@@ -28,6 +28,7 @@ def generate(
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
+    kv_dtype: options.KvDtype = "auto",
     costs: options.Costs = None,
 ) -> None:
     """Answer one prompt."""

@@ -11,9 +11,9 @@ from draftwood.core.errors import DraftwoodError, warn
 from draftwood.core.params import SamplingParams
 from draftwood.loading.options import LoadOptions
 
-Model = Annotated[str, Argument(help="A hub id or a folder.", metavar="MODEL")]
+Model = Annotated[str, Argument(help="A hub id, a folder, a GGUF file, or org/repo:Q4_K_M.", metavar="MODEL")]
 Prompt = Annotated[str, Argument(help="The prompt, or - to read it from stdin.", metavar="PROMPT")]
-Drafter = Annotated[str, Option(help="auto, lookup, a hub id, a folder, or your own as FILE.py::CLASS.")]
+Drafter = Annotated[str, Option(help="auto, lookup, self, another model, or your own as FILE.py::CLASS.")]
 Method = Annotated[
     str,
     Option(
@@ -23,7 +23,8 @@ Method = Annotated[
 ]
 Device = Annotated[str, Option(help="auto, or any PyTorch device.")]
 Dtype = Annotated[str, Option(help="auto, bfloat16, float16 or float32.")]
-Quantize = Annotated[str | None, Option(help="int8 runs the model itself in 8 bits, which changes its output.")]
+Quantize = Annotated[str | None, Option(help="int8 or int4 rounds the model's weights, which changes its output.")]
+KvDtype = Annotated[str, Option(help="float16 halves the KV cache. auto chooses it for GGUF and int4, else float32.")]
 Costs = Annotated[Path | None, Option(help="A cost table to use instead of measuring this machine.")]
 
 MaxTokens = Annotated[int | None, Option(help="Stop after this many tokens.")]

@@ -20,6 +20,7 @@ def profile(
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
+    kv_dtype: options.KvDtype = "auto",
 ) -> None:
     """Show what a forward pass costs on this machine. The JSON is a cost table for --costs."""
     loading = options.load_options(context).checked()

@@ -37,6 +37,7 @@ def serve(
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
+    kv_dtype: options.KvDtype = "auto",
     costs: options.Costs = None,
 ) -> None:
     """Serve a model with OpenAI's API."""
@@ -48,11 +49,11 @@ def serve(
             raise DraftwoodError(f"This needs {missing[0]}. Install the extra: `pip install '.[{extra}]'` in a clone.")
 
     from draftwood.methods import parse_method
-    from draftwood.weights.hub import local_folder
+    from draftwood.weights.gguf_location import check_location
 
     params, loading = options.sampling_params(context), options.load_options(context)
     parse_method(method)  # mistakes show before the slow imports
-    local_folder(model)
+    check_location(model)
     if ray_address is None:  # a cluster has files and devices of its own
         loading.checked()
 

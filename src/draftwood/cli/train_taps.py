@@ -39,6 +39,7 @@ def taps(
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
+    kv_dtype: options.KvDtype = "auto",
 ) -> None:
     """Fit the scorer that --method taps needs, for one model and drafter."""
     seconds = 60 * checked_number("--minutes", minutes, float, 0.001, 10**6)

@@ -21,6 +21,7 @@ from draftwood.core.sampling import ResolvedParams
 from draftwood.core.tree import Tree
 
 if TYPE_CHECKING:
+    from draftwood.cache.kv_cache import SequenceCache
     from draftwood.core.beam import Beam, GrownLevels
     from draftwood.costs.table import Costs
     from draftwood.models.language_model import LanguageModel
@@ -40,6 +41,7 @@ class DraftRequest:
     sampling: ResolvedParams | None = None
     ngrams: NgramIndex = field(default_factory=NgramIndex)
     scratch: dict[object, Any] = field(default_factory=dict, compare=False)  # each drafter's state for this round
+    target_sequence: "SequenceCache | None" = None  # with the keys and values of every token but the root
 
     @property
     def temperature(self) -> float:
@@ -125,6 +127,9 @@ class Drafter(ABC):
     @abstractmethod
     def expand(self, requests: Sequence[DraftRequest], level: Level, query: Query) -> Children:
         """The children of the live nodes of `level`, which lies one below the level asked about last."""
+
+    def end_drafting(self, requests: Sequence[DraftRequest]) -> None:  # noqa: B027
+        """The round's trees are built, and verification comes next."""
 
     def backlog(self, request: DraftRequest) -> int:
         """Tokens that the next `begin` must prefill beyond the usual few. Each is priced as a row of `expand`."""

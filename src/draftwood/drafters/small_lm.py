@@ -45,11 +45,7 @@ class SmallLMDrafter(AutoregressiveDrafter):
         return parse_model(checkpoint.config, checkpoint.name)
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, target: LanguageModel, dtype: str) -> None:
-        # It takes nothing but tokens from its target, so each runs on the best back end for itself.
-        beside = None if target.config.wrapped else target.backend
-        model = self.model = load_model(
-            checkpoint, config, target.backend.device_name, dtype, drafter_format(dtype), beside
-        )
+        model = self.model = self._load(checkpoint, config, target, dtype)
         if model.plain_only:
             raise DraftwoodError(
                 f"{model.name} cannot draft a tree: {model.plain_only}. Use another drafter, or 'lookup'."
@@ -64,6 +60,12 @@ class SmallLMDrafter(AutoregressiveDrafter):
             self.window, self._first_window = max(_LEAST_WINDOW, affordable), _FIRST_WINDOW
         if config.context < target.config.context:
             self.fit_own_context()
+
+    def _load(self, checkpoint: Checkpoint, config: ModelConfig, target: LanguageModel, dtype: str) -> LanguageModel:
+        # It takes nothing but tokens from its target, so each runs on the best back end for itself.
+        beside, format = None if target.config.wrapped else target.backend, drafter_format(dtype)
+        kv_dtype = "float16" if format else None
+        return load_model(checkpoint, config, target.backend.device_name, dtype, format, beside, kv_dtype)
 
     def fit_own_context(self) -> None:
         """Narrow the window, so that the text and its draft tokens stay within the positions that the model has."""

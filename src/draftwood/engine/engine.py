@@ -142,7 +142,10 @@ class Engine:
 
     def _checked_trees(self, round: Round) -> list[Tree]:
         """Methods and drafters can come from outside the package."""
-        trees = self.method.build(round)
+        try:
+            trees = self.method.build(round)
+        finally:
+            self.drafter.end_drafting(round.requests)
         builder = f"The method {type(self.method).__name__} with the drafter {self.drafter.name}"
         if len(trees) != len(round.requests):
             raise DraftwoodError(f"{builder} built {len(trees)} trees for {len(round.requests)} requests.")

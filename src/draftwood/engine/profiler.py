@@ -176,7 +176,8 @@ def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, p
             verify_rows.append(rows)
             seconds = add("verify", verifier.time, rows)
             fastest = min(fastest, seconds)
-            if rows >= 16 and seconds > _MAX_COST_RATIO * fastest:
+            late = time.perf_counter() - started > _SECONDS / 3  # a slow model must leave time for the other points
+            if rows >= 16 and seconds > (_ALWAYS_REPEATED if late else _MAX_COST_RATIO) * fastest:
                 break
         grids = {
             "verify": (verifier.time, verify_rows, [1, verify_rows[-1]]),

@@ -5,10 +5,12 @@ verifying it. The drafter really runs, on the target's real features.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from draftwood.core.arrays import Floats
+from draftwood.core.drafting import DraftRequest
 from draftwood.core.params import SamplingParams
 from draftwood.core.sampler_output import SamplerOutput
 from draftwood.engine.model_runner import Decoding, ModelRunner, Prefilling, RunnerOutput
@@ -22,6 +24,9 @@ class ReplayedRequest(Request):
         """`known` is a prompt and its whole answer. `features` has a row for each of its tokens but the last."""
         super().__init__(known[:prompt_length], params, (), context)
         self._known, self.features = known, features
+
+    def for_drafting(self) -> DraftRequest:
+        return replace(super().for_drafting(), target_sequence=None)  # no pass has written it
 
     def emit(self, sampled: SamplerOutput, first_row: int, node: int = 0) -> int | None:
         self.tokens.append(self._known[len(self.tokens)])

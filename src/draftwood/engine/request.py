@@ -95,7 +95,8 @@ class Request:
         return self.max_length - len(self.tokens) - 1
 
     def for_drafting(self) -> DraftRequest:
-        return DraftRequest(self.tokens, self.draft_state, self.max_depth, self.sampler.resolved, self._ngrams)
+        sampling = self.sampler.resolved
+        return DraftRequest(self.tokens, self.draft_state, self.max_depth, sampling, self._ngrams, {}, self.sequence)
 
     def fail(self, error: Exception, in_engine: bool = False) -> None:
         """End this request with an error. The rest of the batch continues."""

@@ -13,6 +13,7 @@ _MADE_FOR = {
     r"Qwen3-(1\.7|14|32)B": r"AngelSlim/Qwen3-\1B_eagle3",
     r"(?:Meta-)?Llama-3\.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
 }
+_GGUF = r"-GGUF(?::.*)?|[-.](?:UD-)?(?:I?Q|B?F)\d[\w-]*\.gguf"
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,10 @@ _SIBLINGS: dict[tuple[str, tuple[int, ...]], _SmallModel] = {
 }
 _QWEN_CODER = _SmallModel("Qwen/Qwen2.5-Coder-0.5B", 494e6)
 _SIBLING_RATIO = 4  # a target must have this many times its sibling's parameters
-# General models, each after the fewest parameters of a target that it suits. docs/benchmarks.md has the figures.
-_GENERAL = ((12e9, _SmallModel("HuggingFaceTB/SmolLM2-360M", 362e6)), (1e9, _SMOLLM2))
-# On a GPU a pass costs by its layers more than by its weights, and these models have about as many as a target.
-_GENERAL_ON_GPU = ((20e9, _SMOLLM2),)
+# The least that a target must have for a general model to pay. docs/benchmarks.md has the figures. On a GPU a pass
+# costs by its layers more than by its weights, and the small model has about as many as a target.
+_LEAST_PARAMETERS, _LEAST_PARAMETERS_ON_GPU = 1e9, 20e9
+_LARGER, _LEAST_BYTES_FOR_LARGER = _SmallModel("HuggingFaceTB/SmolLM2-360M", 362e6), 24e9
 
 
 class Suggestion(NamedTuple):
@@ -47,7 +48,7 @@ class Suggestion(NamedTuple):
     reason: str
 
 
-def suggestions(target: ModelSource, device: str) -> Iterator[Suggestion]:
+def suggestions(target: ModelSource, device: str, bytes_per_weight: float) -> Iterator[Suggestion]:
     """Best first. There are none for a model too small to gain from another."""
     parameters = target.config.parameters
     if drafter := made_for(target.name):
@@ -57,16 +58,16 @@ def suggestions(target: ModelSource, device: str) -> Iterator[Suggestion]:
         sibling = _QWEN_CODER
     if sibling and parameters >= _SIBLING_RATIO * sibling.parameters:
         yield Suggestion(sibling.name_for(target), "a small model of the same family")
-    for least, general in _GENERAL if device == "cpu" else _GENERAL_ON_GPU:
-        if parameters >= least and general != sibling:
-            yield Suggestion(
-                general.name_for(target), f"a general small model, sized for {parameters / 1e9:.1f}B weights"
-            )
+    reason = f"a general small model, sized for {parameters * bytes_per_weight / 1e9:.1f} GB of weights"
+    if device == "cpu" and parameters * bytes_per_weight >= _LEAST_BYTES_FOR_LARGER:
+        yield Suggestion(_LARGER.name_for(target), reason)
+    if sibling != _SMOLLM2 and parameters >= (_LEAST_PARAMETERS if device == "cpu" else _LEAST_PARAMETERS_ON_GPU):
+        yield Suggestion(_SMOLLM2.name_for(target), reason)
 
 
 def made_for(model: str) -> str | None:
-    """Recognises a hub id, a folder named after one, and a snapshot in the hub's cache."""
+    """Recognises a hub id, a folder or GGUF file named after one, and a snapshot in the hub's cache."""
     for pattern, drafter in _MADE_FOR.items():
-        if found := re.search(rf"(?:^|/|--){pattern}(?:/snapshots/\w+)?/*$", model, re.IGNORECASE):
+        if found := re.search(rf"(?:^|/|--){pattern}(?:{_GGUF}|(?:/snapshots/\w+)?/*)$", model, re.IGNORECASE):
             return found.expand(drafter)
     return None

@@ -3,15 +3,15 @@
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.drafters.cross.translator import Translator
 from draftwood.drafters.cross.vocabulary import ByteVocabulary
+from draftwood.loading.checkpoints import open_tokenizer
 from draftwood.text.tokenizer import Tokenizer
-from draftwood.text.tokenizer_backends import read_tokenizer
 from draftwood.text.turn_markers import marker_replacements
 from draftwood.weights.hub import Checkpoint
 
 
 def translator_for(target: Tokenizer, target_size: int, drafter: Checkpoint, drafter_size: int) -> Translator | None:
     """None if the two have the same tokenizer. The sizes are those of the models' vocabularies."""
-    if target.has_same_file(drafter.folder) or target.has_same_vocabulary(own := read_tokenizer(drafter)):
+    if target.has_same_file(drafter.folder) or target.has_same_vocabulary(own := open_tokenizer(drafter)):
         return None
     vocabularies = byte_vocabulary(target, target_size), byte_vocabulary(own, drafter_size)
     target_start, start = map(_start, (target, own), vocabularies)

@@ -9,7 +9,9 @@ from draftwood.core.errors import DraftwoodError, brief, warn
 from draftwood.core.plugins import SEPARATOR, load_plugin
 from draftwood.drafters.lookup import LOOKUP, LookupDrafter
 from draftwood.drafters.registry import DrafterCheckpoint
+from draftwood.drafters.self_draft import SELF, SelfDrafter
 from draftwood.loading.auto_drafter import suggestions
+from draftwood.loading.checkpoints import open_checkpoint
 from draftwood.loading.cross_tokenizer import translator_for
 from draftwood.loading.source import ModelSource
 from draftwood.models.language_model import LanguageModel
@@ -23,18 +25,23 @@ class DrafterChoice:
 
     def __init__(self, choice: str | os.PathLike[str] | Drafter, source: ModelSource) -> None:
         self._source = source
-        self._given: Drafter | DrafterCheckpoint | None = None  # None stands for "auto"
+        self._given: Drafter | DrafterCheckpoint | str
         if isinstance(choice, Drafter):
             self._given = choice
         elif isinstance(choice, str) and SEPARATOR in choice:
             self._given = _plugin(choice)
-        elif choice != "auto":
-            self._given = LookupDrafter() if choice == LOOKUP else _checked(Checkpoint(choice), source)
+        elif choice in ("auto", SELF):
+            self._given = str(choice)
+        else:
+            self._given = LookupDrafter() if choice == LOOKUP else _checked(open_checkpoint(choice), source)
 
     def load(self, target: LanguageModel, dtype: str) -> Drafter:
-        if self._given is None:
+        if (drafter := self._given) == "auto":
             return self._load_best(target, dtype)
-        drafter = self._given if isinstance(self._given, Drafter) else self._given.load(target, dtype)
+        if isinstance(drafter, str):
+            drafter = SelfDrafter(self._source.files, target)
+        elif isinstance(drafter, DrafterCheckpoint):
+            drafter = drafter.load(target, dtype)
         layers = drafter.feature_layers = tuple(drafter.feature_layers)
         if not all(isinstance(layer, int) and 0 <= layer <= target.config.num_layers for layer in layers):
             raise DraftwoodError(
@@ -45,7 +52,7 @@ class DrafterChoice:
 
     def _load_best(self, target: LanguageModel, dtype: str) -> Drafter:
         downloads, why_lookup = DownloadSizes(), "no draft model would pay for a model of this size"
-        for name, reason in suggestions(self._source, target.backend.device_name):
+        for name, reason in suggestions(self._source, target.backend.device_name, target.format.bytes_per_weight):
             try:
                 size = downloads.size(name)
                 log.info("Drafter: %s (%s%s)", name, reason, f"; {size / 1e6:,.0f} MB to download" * bool(size))

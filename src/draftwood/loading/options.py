@@ -10,11 +10,13 @@ from draftwood.core.errors import unknown
 from draftwood.core.plugins import SEPARATOR
 from draftwood.costs.files import read_costs
 from draftwood.drafters.lookup import LOOKUP
+from draftwood.drafters.self_draft import SELF
 from draftwood.weights.formats import QUANTIZED_FORMATS, WeightFormat
-from draftwood.weights.hub import local_folder
+from draftwood.weights.gguf_location import check_location
 
 Location = str | os.PathLike[str]
-_KEYWORDS = ("auto", LOOKUP)  # drafters that are not files
+_KEYWORDS = ("auto", LOOKUP, SELF)  # drafters that are not files
+_KV_DTYPES = ("auto", "float16", "float32")
 
 
 @dataclass(frozen=True)
@@ -25,17 +27,20 @@ class LoadOptions:
     quantize: str | None = None
     costs: Location | None = None
     kv_tokens: int | None = None  # by default, the KV cache takes a share of the free memory
+    kv_dtype: str = "auto"
 
     def checked(self) -> "LoadOptions":
         """Refuses all that can be refused before the model is opened."""
         if self.quantize is not None and self.quantize not in list(QUANTIZED_FORMATS):
             raise unknown("quantize", self.quantize, QUANTIZED_FORMATS)
+        if self.kv_dtype not in _KV_DTYPES:
+            raise unknown("kv_dtype", self.kv_dtype, _KV_DTYPES)
         check_backend_options(self.device, self.dtype)
         is_pipe = isinstance(self.costs, str | os.PathLike) and Path(self.costs).is_fifo()  # it can be read only once
         if self.costs is not None and not is_pipe:
             read_costs(self.costs)
         if not (isinstance(self.drafter, Drafter) or self.drafter in _KEYWORDS or SEPARATOR in str(self.drafter)):
-            local_folder(self.drafter)
+            check_location(self.drafter)
         return self
 
     @property

@@ -6,18 +6,23 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, cast
 
 from draftwood.backends import choose_backend
+from draftwood.backends.base import Backend
 from draftwood.core.errors import DraftwoodError, PromptTooLong
+from draftwood.drafters.self_draft import SELF
+from draftwood.loading.checkpoints import open_checkpoint, open_tokenizer
 from draftwood.loading.generation_config import generation_defaults
 from draftwood.loading.options import LoadOptions, Location
 from draftwood.models.config import reading_config
 from draftwood.models.draft.config import is_draft_network
+from draftwood.models.gguf_checkpoint import GgufCheckpoint
 from draftwood.models.language_model import LanguageModel
 from draftwood.models.registry import FAMILIES, load_model, parse_model
 from draftwood.text.chat_template import Conversation
 from draftwood.text.prompt_files import FilePrompt
 from draftwood.text.tokenizer import Tokenizer
-from draftwood.text.tokenizer_backends import TransformersTokenizer, read_tokenizer
-from draftwood.weights.hub import Checkpoint, read_json
+from draftwood.text.tokenizer_backends import TransformersTokenizer
+from draftwood.weights.formats import FLOAT_FORMATS, INT4, WeightFormat
+from draftwood.weights.hub import Checkpoint
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -32,7 +37,7 @@ class ModelSource:
         if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
             self._take(model, tokenizer)
         else:
-            self._open(Checkpoint(cast(Location, model)), tokenizer)
+            self._open(open_checkpoint(cast(Location, model)), tokenizer)
 
     def _open(self, checkpoint: Checkpoint, tokenizer: Any) -> None:
         self.checkpoint, self.name = checkpoint, checkpoint.name
@@ -42,12 +47,11 @@ class ModelSource:
             )
         self.config, self.model_type = parse_model(checkpoint.config, self.name), checkpoint.config["model_type"]
         self.tokenizer = (
-            read_tokenizer(checkpoint) if tokenizer is None else TransformersTokenizer(tokenizer, self.name)
+            open_tokenizer(checkpoint) if tokenizer is None else TransformersTokenizer(tokenizer, self.name)
         )
-        path = checkpoint.folder / "generation_config.json"
-        path = path if path.is_file() else checkpoint.folder / "config.json"  # where older models keep them
-        ends = [checkpoint.config.get("eos_token_id"), self.tokenizer.end_token]
-        self.defaults, self.end_tokens = generation_defaults(read_json(path), ends, str(path))
+        settings, where = checkpoint.generation_config()
+        ends = [checkpoint.config.get("eos_token_id"), self.tokenizer.end_tokens or self.tokenizer.end_token]
+        self.defaults, self.end_tokens = generation_defaults(settings, ends, where)
 
     def _take(self, model: Any, tokenizer: Any) -> None:
         if not hasattr(model, "generation_config") or tokenizer is None:
@@ -74,15 +78,19 @@ class ModelSource:
 
     def load(self, options: LoadOptions) -> LanguageModel:
         device, dtype, quantized = options.device, options.dtype, options.quantized
-        if quantized and (
-            self.config.wrapped or quantized not in choose_backend(device, dtype, self.config.stored).quantized_formats
-        ):
-            raise DraftwoodError(
-                f"quantize={quantized.name!r} needs the native CPU back end, and so the device 'cpu' and the files of "
-                f"a model of one of the types {', '.join(FAMILIES)}. Leave it out."
-            )
+        backend = None if self.config.wrapped else choose_backend(device, dtype, self.config.stored)
+        if quantized:
+            self._require_quantizable(f"quantize={quantized.name!r}", quantized, backend)
+        if options.drafter == SELF:
+            self._require_quantizable(f"The drafter {SELF!r}", INT4, backend)
+            if quantized == INT4:
+                raise DraftwoodError(f"With quantize='int4', the drafter {SELF!r} is the model again. Leave one out.")
+        if (kv_dtype := options.kv_dtype) == "auto":
+            kv_dtype = "float16" if quantized == INT4 or isinstance(self.checkpoint, GgufCheckpoint) else "float32"
+        elif not backend or kv_dtype not in backend.kv_dtypes:
+            raise _needs_native(f"kv_dtype={kv_dtype!r}")
         if self.checkpoint:
-            return load_model(self.checkpoint, self.config, device, dtype, quantized)
+            return load_model(self.checkpoint, self.config, device, dtype, quantized, backend, kv_dtype)
         if (device, dtype) != ("auto", "auto"):
             raise DraftwoodError(
                 "A loaded model runs where and as it is. Leave out device and dtype, and use its `to`."
@@ -90,6 +98,15 @@ class ModelSource:
         from draftwood.models.hf.loading import wrap
 
         return wrap(self.live, self.name, self.config)
+
+    def _require_quantizable(self, option: str, format: WeightFormat, backend: Backend | None) -> None:
+        if not backend or format not in backend.quantized_formats:
+            raise _needs_native(option)
+        if stored := sorted(set(self.files.encodings.values()) - FLOAT_FORMATS.keys()):
+            raise DraftwoodError(
+                f"{option} needs a model in 16 or 32 bits, and {self.name} is quantized already ({', '.join(stored)}). "
+                "Leave it out."
+            )
 
     def prompt(
         self, messages: Conversation, raw: bool, template_options: Mapping[str, Any], now: datetime | None = None
@@ -129,3 +146,10 @@ class ModelSource:
                 raise DraftwoodError(
                     f"{where} has the token id {token}. Use ids from 0 to {self.config.vocab_size - 1}."
                 )
+
+
+def _needs_native(option: str) -> DraftwoodError:
+    return DraftwoodError(
+        f"{option} needs the native CPU back end, and so the device 'cpu' and the files of a model of one of the types "
+        f"{', '.join(FAMILIES)}. Leave it out."
+    )

@@ -46,10 +46,10 @@ class ModelConfig:
 
 
 @contextmanager
-def reading_config(name: str) -> Iterator[None]:
+def reading_config(name: str, source: str = "config.json") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a config can hold anything, and transformers raises many unrelated types
         cause = brief(error if isinstance(error, DraftwoodError) else error.__cause__ or error)
         kind = Unsupported if isinstance(error, Unsupported) else DraftwoodError
-        raise kind(f"Cannot use the config.json of {name}: {cause}.") from error
+        raise kind(f"Cannot use the {source} of {name}: {cause}.") from error

@@ -1,15 +1,19 @@
 """The decoder that every family shares: an embedding, the family's layers, a final norm and the LM head."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from draftwood.backends.base import Backend, Matrix, Ops, Program, Value
 from draftwood.cache.kv_cache import KVCache
 from draftwood.core.batch import ForwardBatch
+from draftwood.core.errors import warn
 from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel, ModelOutput
-from draftwood.models.loader import BackendLoader, require_memory
-from draftwood.weights.formats import WeightFormat
+from draftwood.models.loader import BackendLoader, format_for, require_memory
+from draftwood.weights.formats import BLOCK_FORMATS, FLOAT_FORMATS, WeightFormat, block_format
 from draftwood.weights.hub import Checkpoint
 from draftwood.weights.source import WeightSource
 
@@ -22,11 +26,40 @@ def decoder_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return shapes if config.tied_head else shapes | {"lm_head.weight": table}
 
 
+def _overall_format(
+    checkpoint: Checkpoint, config: ModelConfig, backend: Backend, quantized: WeightFormat | None
+) -> WeightFormat:
+    """The name of the matrices' commonest format, and their mean size. Warns of those that must be widened."""
+    weights, widened = Counter[WeightFormat](), Counter[str]()
+    for name, shape in decoder_shapes(config).items():
+        if len(shape) == 2:
+            encoding = checkpoint.encodings.get(name, config.stored)
+            format = block_format(backend.weight_format(encoding, format_for(name, quantized)), shape[1])
+            weights[format] += math.prod(shape)
+            if encoding not in FLOAT_FORMATS and format.name not in BLOCK_FORMATS:
+                widened[encoding] += int(math.prod(shape) * format.bytes_per_weight)
+    size = sum(format.bytes_per_weight * count for format, count in weights.items())
+    if widened:
+        warn(
+            f"This back end has no kernels for {', '.join(sorted(widened))}, so those weights of {checkpoint.name} are "
+            f"widened. They take {widened.total() / 1e6:,.0f} MB, and the whole model {size / 1e6:,.0f} MB."
+        )
+    return WeightFormat(weights.most_common(1)[0][0].name, size / weights.total())
+
+
 class Decoder(LanguageModel):
     def __init__(
-        self, checkpoint: Checkpoint, config: ModelConfig, backend: Backend, quantized: WeightFormat | None
+        self,
+        checkpoint: Checkpoint,
+        config: ModelConfig,
+        backend: Backend,
+        quantized: WeightFormat | None,
+        kv_dtype: str | None = None,
     ) -> None:
-        shapes, self.format = decoder_shapes(config), backend.weight_format(config.stored, quantized)
+        shapes = decoder_shapes(config)
+        self.format = _overall_format(checkpoint, config, backend, quantized)
+        self.kv_dtype = kv_dtype if kv_dtype in backend.kv_dtypes[1:] else None
+        self._cache_specs = [replace(spec, dtype=self.kv_dtype) for spec in config.cache_specs]
         require_memory(checkpoint.name, shapes, self.format, backend)
         self.weights = WeightSource(checkpoint)
         # Like transformers, use a stored head that differs from the embedding even if the config ties them.
@@ -39,7 +72,7 @@ class Decoder(LanguageModel):
         self._head_name = "lm_head" if own_head else "model.embed_tokens"
         self.head = load.matrix(self._head_name)
         self.embedding = load.matrix("model.embed_tokens") if own_head else self.head
-        self.page_bytes, self.hidden_size = backend.page_bytes(config.cache_specs), config.hidden_size
+        self.page_bytes, self.hidden_size = backend.page_bytes(self._cache_specs), config.hidden_size
         self._programs: dict[tuple[int, ...], Program] = {}
 
     def _stores_another_head(self) -> bool:
@@ -72,13 +105,13 @@ class Decoder(LanguageModel):
         return [*outputs, ops.concat([hidden_states[index] for index in aux_layers])] if aux_layers else outputs
 
     def new_cache(self, pages: int) -> KVCache:
-        return self.backend.cache(self.config.cache_specs, pages)
+        return self.backend.cache(self._cache_specs, pages)
 
     def draft_head(self, quantized: WeightFormat | None) -> Matrix:
         """The LM head is most of a draft network's work, so a quantized copy is worth its memory."""
-        if quantized not in self.backend.quantized_formats or self.format in self.backend.quantized_formats:
+        if quantized not in self.backend.quantized_formats or self.format.bytes_per_weight < 2:
             return self.head
         return BackendLoader(self.weights, self.backend, quantized).matrix(self._head_name)
 
     def identity(self) -> object:
-        return [*self.config.sizes, self.format.bytes_per_weight]
+        return [*self.config.sizes, self.format.bytes_per_weight, self.format.name, self.kv_dtype]

@@ -9,7 +9,7 @@ from draftwood.cache.kv_cache import KVCache
 from draftwood.core.arrays import Activations
 from draftwood.core.batch import ForwardBatch
 from draftwood.models.config import ModelConfig
-from draftwood.weights.formats import WeightFormat
+from draftwood.weights.formats import FLOAT_FORMATS, WeightFormat
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class LanguageModel(ABC):
     config: ModelConfig
     backend: Backend
     page_bytes: int
+    format = FLOAT_FORMATS["float32"]  # of its matrices, on average; an upper bound if transformers runs it
     embedding: Matrix
     hidden_size = 0  # set if it gives `ModelOutput.hidden`
     # Set to the reason if it cannot verify a tree. It then takes each sequence's tokens in order, and shares no pages.

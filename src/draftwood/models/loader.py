@@ -1,14 +1,18 @@
 """Giving a network its tensors by name."""
 
 import math
+import re
 from typing import Protocol
 
 import numpy as np
 
-from draftwood.backends.base import Backend, Matrix, Vector, WeightAndBias
+from draftwood.backends.base import Backend, Matrix, MatrixParts, Vector
 from draftwood.core.errors import DraftwoodError
-from draftwood.weights.formats import StoredTensor, WeightFormat
+from draftwood.weights.formats import INT4, INT5, StoredTensor, WeightFormat
 from draftwood.weights.source import Shapes, WeightSource
+
+# Rounding these costs the most accuracy for its bytes, so `int4` gives them five bits.
+_SENSITIVE = re.compile(r"embed_tokens|lm_head|v_proj")
 
 
 class Loader(Protocol):
@@ -31,22 +35,26 @@ class BackendLoader:
         self._weights, self._backend, self._quantized = weights, backend, quantized
 
     def matrix(self, module: str) -> Matrix:
-        return self._backend.matrix(*self._weight_and_bias(module), self._quantized)
+        return self._backend.matrix(*self._parts(module))
 
     def matrices(self, *modules: str) -> list[Matrix]:
-        return self._backend.matrices(map(self._weight_and_bias, modules), self._quantized)
+        return self._backend.matrices(map(self._parts, modules))
 
     def split(self, tensor: str, parts: int) -> list[Matrix]:
         weights = self._weights.read_weight(tensor).split(parts)
-        return self._backend.matrices(((weight, None) for weight in weights), self._quantized)
+        return self._backend.matrices((weight, None, self._quantized) for weight in weights)
 
     def vector(self, *modules: str) -> Vector:
         parts = [self._weights.read_weight(f"{module}.weight").numpy() for module in modules]
         return self._backend.vector(StoredTensor.of(np.concatenate(parts)))
 
-    def _weight_and_bias(self, module: str) -> WeightAndBias:
+    def _parts(self, module: str) -> MatrixParts:
         bias = self._weights.read_weight(f"{module}.bias") if f"{module}.bias" in self._weights.shapes else None
-        return self._weights.read_weight(f"{module}.weight"), bias
+        return self._weights.read_weight(f"{module}.weight"), bias, format_for(module, self._quantized)
+
+
+def format_for(module: str, quantized: WeightFormat | None) -> WeightFormat | None:
+    return INT5 if quantized == INT4 and _SENSITIVE.search(module) else quantized
 
 
 def require_memory(name: str, shapes: Shapes, format: WeightFormat, backend: Backend) -> None:

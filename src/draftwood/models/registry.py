@@ -20,14 +20,18 @@ from draftwood.weights.hub import Checkpoint
 FAMILIES = tuple(sorted(module.name for module in pkgutil.iter_modules(families.__path__)))
 
 
-def family_config(raw: Mapping[str, Any], name: str) -> ModelConfig:
+def family_module(model_type: str) -> Any:
+    return import_module(f"{families.__name__}.{model_type}")
+
+
+def family_config(raw: Mapping[str, Any], name: str, source: str = "config.json") -> ModelConfig:
     """Raises `Unsupported` if our own decoder cannot run the model."""
     if (model_type := raw.get("model_type")) not in FAMILIES:
         raise Unsupported(f"{name} has the architecture {model_type!r}, which is none of {', '.join(FAMILIES)}.")
     if raw.get("quantization_config"):
         raise Unsupported(f"{name} is stored quantized. Use its bfloat16, float16 or float32 original.")
-    family = import_module(f"{families.__name__}.{model_type}")
-    with reading_config(name):
+    family = family_module(model_type)
+    with reading_config(name, source):
         config = ConfigJson(raw, family.DEFAULTS)
         return config.model(family.layers(config))
 
@@ -47,10 +51,11 @@ def load_model(
     dtype: str,
     quantized: WeightFormat | None,
     beside: Backend | None = None,
+    kv_dtype: str | None = None,
 ) -> LanguageModel:
-    """A back end with no kernels for `quantized` ignores it. Our own decoder runs on `beside`, if that is given."""
+    """Only the native back end follows `quantized` and `kv_dtype`. Our own decoder runs on `beside`, if given."""
     if not config.wrapped:
-        return Decoder(checkpoint, config, beside or choose_backend(device, dtype, config.stored), quantized)
+        return Decoder(checkpoint, config, beside or choose_backend(device, dtype, config.stored), quantized, kv_dtype)
     from draftwood.models.hf.loading import load_pretrained, wrap
 
     return wrap(load_pretrained(checkpoint, config, device, dtype), checkpoint.name, config)

@@ -41,6 +41,10 @@ class RopeConfig:
     def _scaled(self, frequencies: Floats) -> RopeSpec:
         """Each kind of scaling keeps a share of each frequency, and divides the rest by `factor`."""
         settings, kind, scale = self._settings, self._settings["rope_type"], 1.0
+        if (factors := settings.get("frequency_factors")) is not None:  # how GGUF stores Llama 3's scaling
+            if np.shape(factors) != frequencies.shape:
+                raise DraftwoodError(f"it needs {len(frequencies)} RoPE frequency factors")
+            frequencies = np.divide(frequencies, factors, dtype=np.float32)
         if kind == "default":
             return RopeSpec(tuple(frequencies.tolist()))
         trained = settings.get("original_max_position_embeddings") or self._context

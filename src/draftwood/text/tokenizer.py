@@ -16,6 +16,7 @@ from draftwood.text.chat_template import Conversation
 class Tokenizer(ABC):
     def __init__(self, name: str, folder: Path | None, end_token: int | None, chat_template: str) -> None:
         self.name, self.end_token, self._folder, self._chat_template = name, end_token, folder, chat_template
+        self.end_tokens: list[int] = []  # set if its file lists them, as GGUF does in place of a generation config
 
     @property
     def chat_template(self) -> str:

@@ -22,15 +22,15 @@ class FastTokenizer(Tokenizer):
     def __init__(
         self,
         name: str,
-        folder: Path,
-        serialized: str,
+        folder: Path | None,
+        tokenizer: tokenizers.Tokenizer,
         split_special_tokens: bool,
         end_token: int | None,
         templates: str | Mapping[str, str],
         special_tokens: Mapping[str, Any],
     ) -> None:
         super().__init__(name, folder, end_token, str(templates))
-        self._tokenizer = tokenizers.Tokenizer.from_str(serialized)
+        self._tokenizer = tokenizer
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = split_special_tokens
@@ -105,7 +105,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         files = [*map(_fingerprint, sorted(path for glob in _DECIDING_FILES for path in folder.glob(glob)))]
         resolved = cached_call(resolve_tokenizer, [str(folder.resolve())], ["transformers", "tokenizers"], files)
         if resolved:
-            return FastTokenizer(name, folder, **resolved)
+            return FastTokenizer(name, folder, tokenizers.Tokenizer.from_str(resolved.pop("serialized")), **resolved)
         return TransformersTokenizer(load_tokenizer(str(folder)), name, folder)
     except Exception as error:  # the tokenizers library raises plain Exception
         raise DraftwoodError(f"Cannot load the tokenizer of {name}: {brief(error)}. Download it again.") from error

@@ -1,6 +1,7 @@
 """How a checkpoint stores a tensor (its encoding), and how a back end keeps a matrix in memory (its format)."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +17,23 @@ class WeightFormat:
 
 FLOAT_FORMATS = {name: WeightFormat(name, size) for name, size in (("bfloat16", 2), ("float16", 2), ("float32", 4))}
 INT8 = WeightFormat("int8", 1 + 2 / 32)  # a 16-bit scale for every 32 weights
-QUANTIZED_FORMATS = {INT8.name: INT8}  # the values of `quantize`
+# GGUF's types that have native kernels, with the bytes in a block of 32 or of 256 weights.
+_BLOCKS = {"Q4_0": 18, "Q4_1": 20, "Q5_0": 22, "Q5_1": 24, "Q8_0": 34, "IQ4_NL": 18}
+_SUPER_BLOCKS = {"Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "IQ4_XS": 136}
+BLOCK_FORMATS = {name: WeightFormat(name, size / 32) for name, size in _BLOCKS.items()}
+BLOCK_FORMATS |= {name: WeightFormat(name, size / 256) for name, size in _SUPER_BLOCKS.items()}
+# Each of these stands for two of GGUF's types: see `block_format`.
+INT4, INT5 = WeightFormat("int4", 144 / 256), WeightFormat("int5", 176 / 256)
+QUANTIZED_FORMATS = {each.name: each for each in (INT8, INT4)}  # the values of `quantize`
 
 _CONVERTED_TOGETHER = 2**22  # numbers; bounds the memory of a conversion
+
+
+def block_format(format: WeightFormat, inputs: int) -> WeightFormat:
+    """The kernels for a matrix of this width. The K types are smaller, but their rows are whole blocks of 256."""
+    if format not in (INT4, INT5):
+        return format
+    return BLOCK_FORMATS[f"Q{format.name[-1]}_{'1' if inputs % 256 else 'K'}"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +48,14 @@ class StoredTensor:
     def of(cls, array: np.ndarray) -> "StoredTensor":
         return cls(np.ascontiguousarray(array).reshape(-1).view(np.uint8), array.dtype.name, array.shape)
 
+    @property
+    def is_weight(self) -> bool:
+        """Whether a back end can take it."""
+        return self.encoding in FLOAT_FORMATS
+
+    def rows(self) -> NDArray[np.uint8]:
+        return self.data.reshape(self.shape[0] if len(self.shape) > 1 else 1, -1)
+
     def numpy(self) -> np.ndarray:
         """NumPy has no bfloat16, so that is widened to float32."""
         if self.encoding == "bfloat16":
@@ -42,16 +65,16 @@ class StoredTensor:
     def split(self, parts: int) -> list["StoredTensor"]:
         """Into equal runs of rows."""
         shape = (self.shape[0] // parts, *self.shape[1:])
-        return [StoredTensor(data, self.encoding, shape) for data in np.split(self.data, parts)]
+        return [replace(self, data=data, shape=shape) for data in np.split(self.data, parts)]
 
     def converted(self, encoding: str) -> "StoredTensor":
-        """In another float encoding. Ties round to even, as in PyTorch."""
+        """In a float encoding. Ties round to even, as in PyTorch."""
         if encoding == self.encoding:
             return self
-        step = _CONVERTED_TOGETHER * int(FLOAT_FORMATS[self.encoding].bytes_per_weight)
-        runs = (self.data[start : start + step] for start in range(0, len(self.data), step))
-        parts = [_encode(StoredTensor(run, self.encoding, (-1,)).numpy(), encoding) for run in runs]
-        return StoredTensor(np.concatenate(parts).view(np.uint8), encoding, self.shape)
+        rows, width = self.rows(), math.prod(self.shape[1:] or self.shape)
+        runs = np.array_split(rows, min(len(rows), 1 + len(rows) * width // _CONVERTED_TOGETHER))
+        parts = [_encode(replace(self, data=run.ravel(), shape=(len(run), width)).numpy(), encoding) for run in runs]
+        return StoredTensor(np.concatenate(parts).ravel().view(np.uint8), encoding, self.shape)
 
     def equals(self, other: "StoredTensor") -> bool:
         if self.encoding == other.encoding:

@@ -5,15 +5,19 @@ import json
 import os
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import huggingface_hub  # it imports its parts on first use
 
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.core.files import expanded
+from draftwood.weights.safetensors import SafetensorsFile
+
+if TYPE_CHECKING:
+    from draftwood.weights.source import TensorFile
 
 SCORER_FILE = "taps.safetensors"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", SCORER_FILE]
@@ -41,19 +45,27 @@ def local_folder(name: str | os.PathLike[str]) -> Path | None:
     if os.path.isdir(path := expanded(name)):  # noqa: PTH112 - Path's version raises for a name that is too long
         return path
     if os.path.exists(path) or name.startswith((".", "/", "~")):  # noqa: PTH110
-        raise DraftwoodError(f"{name!r} is not a folder. Give a model's folder or a hub id like 'org/name'.")
+        raise DraftwoodError(
+            f"{name!r} is not a folder or a GGUF file. Give one of those, or a hub id like 'org/name'."
+        )
     return None
 
 
 class Checkpoint:
     """A model's files. The weights are fetched only when asked for, so a config can be refused cheaply."""
 
+    config_name = "config.json"  # for messages
+    encodings: Mapping[str, str] = {}  # by tensor, if they differ from one to the next
+
     def __init__(self, name: str | os.PathLike[str]) -> None:
         folder = local_folder(name)
         self.name, self.local = os.fspath(name), folder is not None
         self.folder = folder or self._fetch_small_files()
         if not (self.folder / "config.json").is_file():
-            raise DraftwoodError(f"{self.name} has no config.json. Give a model in the Hugging Face format.")
+            raise DraftwoodError(
+                f"{self.name} has no config.json. Give a model in the Hugging Face format, or name a GGUF file in it, "
+                "as in 'org/repo:Q4_K_M'."
+            )
         self.config = read_json(self.folder / "config.json")
 
     def has_any(self, names: Sequence[str]) -> bool:
@@ -63,17 +75,30 @@ class Checkpoint:
         return any((self.folder / name).is_file() for name in names)
 
     def weight_files(self) -> list[Path]:
-        found = _weights_in(self.folder)
+        found = weights_in(self.folder)
         for patterns in _WEIGHT_FILES:
             if not self.local and not (found and all(path.is_file() for path in found)):
                 self.folder = self._download(_SMALL_FILES + patterns)
-                found = _weights_in(self.folder)
+                found = weights_in(self.folder)
         if not found:
             raise DraftwoodError(f"{self.name} has no model.safetensors. Give a model with Hugging Face weights.")
         for path in found:
             if not path.is_file():
                 raise DraftwoodError(f"The weights file {path} is missing. Download the model again.")
         return found
+
+    def open_weights(self, path: Path) -> "TensorFile":
+        if path.suffix == ".safetensors":
+            return SafetensorsFile(path)
+        from draftwood.weights.pickles import PickleFile  # imports PyTorch
+
+        return PickleFile(path)
+
+    def generation_config(self) -> tuple[dict[str, Any], str]:
+        """Its settings, and where they come from."""
+        path = self.folder / "generation_config.json"
+        path = path if path.is_file() else self.folder / "config.json"  # where older models keep them
+        return read_json(path), str(path)
 
     def fingerprint(self) -> str:
         """Of samples from all over the weights. It changes with training, and not with copying."""
@@ -88,7 +113,7 @@ class Checkpoint:
     def _fetch_small_files(self) -> Path:
         if (folder := _cached_folder(self.name)) is None:
             return self._download(_SMALL_FILES)
-        if not _weights_in(folder):  # then the generation config may be missing too
+        if not weights_in(folder):  # then the generation config may be missing too
             with suppress(DraftwoodError):
                 return self._download(_SMALL_FILES)
         return folder
@@ -101,7 +126,7 @@ class Checkpoint:
                 )
             )
         except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
-            raise _cannot_fetch(self.name, error) from error
+            raise cannot_fetch(self.name, error) from error
 
 
 class DownloadSizes:
@@ -113,7 +138,7 @@ class DownloadSizes:
     def size(self, name: str) -> int:
         """The bytes that loading this model would download. Raises if it cannot be had."""
         folder = local_folder(name) or _cached_folder(name)
-        if folder and (weights := _weights_in(folder)) and all(path.is_file() for path in weights):
+        if folder and (weights := weights_in(folder)) and all(path.is_file() for path in weights):
             return 0
         try:
             self._require_reply(name)
@@ -121,7 +146,7 @@ class DownloadSizes:
                 name, allow_patterns=_SMALL_FILES + _WEIGHT_FILES[0], ignore_patterns="*/*", dry_run=True
             )
         except Exception as error:
-            raise _cannot_fetch(name, error) from error
+            raise cannot_fetch(name, error) from error
         return sum(file.file_size or 0 for file in files if file.will_download)
 
     def _require_reply(self, name: str) -> None:
@@ -156,7 +181,7 @@ def _cached_folder(name: str) -> Path | None:
     return None
 
 
-def _weights_in(folder: Path) -> list[Path]:
+def weights_in(folder: Path) -> list[Path]:
     """The files of the best format present, some of which may still be missing."""
     listed: list[Path] = []
     for single in ("model.safetensors", "pytorch_model.bin"):
@@ -173,7 +198,7 @@ def _weights_in(folder: Path) -> list[Path]:
     return listed
 
 
-def _cannot_fetch(name: str, error: Exception) -> DraftwoodError:
+def cannot_fetch(name: str, error: Exception) -> DraftwoodError:
     return DraftwoodError(f"Cannot fetch {name!r}: {_explain(error)}")
 
 

@@ -9,9 +9,8 @@ from typing import Protocol
 from safetensors import SafetensorError
 
 from draftwood.core.errors import DraftwoodError, brief
-from draftwood.weights.formats import FLOAT_FORMATS, StoredTensor
+from draftwood.weights.formats import StoredTensor
 from draftwood.weights.hub import Checkpoint
-from draftwood.weights.safetensors import SafetensorsFile
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -21,14 +20,6 @@ class TensorFile(Protocol):
     def shapes(self) -> Shapes: ...
 
     def read(self, name: str) -> StoredTensor: ...
-
-
-def _open(path: Path) -> TensorFile:
-    if path.suffix == ".safetensors":
-        return SafetensorsFile(path)
-    from draftwood.weights.pickles import PickleFile  # imports PyTorch
-
-    return PickleFile(path)
 
 
 @contextmanager
@@ -51,12 +42,12 @@ def _reading(path: Path) -> Iterator[None]:
 
 class WeightSource:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.name = checkpoint.name
+        self.name, self._config_name = checkpoint.name, checkpoint.config_name
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, tuple[Path, TensorFile, str]] = {}  # with the tensor's name in that file
         for path in checkpoint.weight_files():
             with _reading(path):
-                file = _open(path)
+                file = checkpoint.open_weights(path)
             self.shapes |= file.shapes
             self._places |= {name: (path, file, name) for name in file.shapes}
 
@@ -76,7 +67,7 @@ class WeightSource:
         if problems:
             more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
             raise DraftwoodError(
-                f"The weights of {self.name} do not match its config.json: the tensor {problems[0]}{more}. "
+                f"The weights of {self.name} do not match its {self._config_name}: the tensor {problems[0]}{more}. "
                 "Check that both come from the same model."
             )
 
@@ -88,7 +79,7 @@ class WeightSource:
     def read_weight(self, name: str) -> StoredTensor:
         """`read`, for a tensor that must be in an encoding that the back ends take."""
         tensor = self.read(name)
-        if tensor.encoding not in FLOAT_FORMATS:
+        if not tensor.is_weight:
             raise DraftwoodError(
                 f"The tensor {name} of {self.name} is {tensor.encoding}. Use a bfloat16, float16 or float32 checkpoint."
             )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from draftwood.backends import host_backend
-from draftwood.backends.base import Backend, Matrix, Network, Program, WeightAndBias
+from draftwood.backends.base import Backend, Matrix, MatrixParts, Network, Program
 from draftwood.backends.cuda.attention import Attention, SdpaAttention
 from draftwood.backends.cuda.cache import CudaCache
 from draftwood.backends.cuda.graphs import GraphCache, Padded
@@ -27,7 +27,7 @@ from draftwood.core.batch import ForwardBatch, SequenceSlice
 from draftwood.core.buckets import ROW_BUCKETS, row_bucket
 from draftwood.core.errors import brief, warn
 from draftwood.core.sampler_output import SamplerOutput, SamplingMetadata
-from draftwood.weights.formats import StoredTensor, WeightFormat
+from draftwood.weights.formats import StoredTensor
 
 _MAX_PADDED_QUERIES = 1024  # up to this many padded queries (sequences * longest), SDPA's padding is harmless
 _REVISION = 3  # raise it when a change makes stored cost tables wrong
@@ -71,8 +71,8 @@ class CudaGraphBackend(TorchBackend):
     def build_id(self) -> str:
         return f"{super().build_id()} {_REVISION}"
 
-    def matrices(self, parts: Iterable[WeightAndBias], quantized: WeightFormat | None) -> list[Matrix]:
-        weights, biases = zip(*parts, strict=True)
+    def matrices(self, parts: Iterable[MatrixParts]) -> list[Matrix]:
+        weights, biases, _ = zip(*parts, strict=True)
         fused = Linear(self._concatenate(weights), None if biases[0] is None else self._concatenate(biases))
         edges = list(accumulate((weight.shape[0] for weight in weights), initial=0))
         return [

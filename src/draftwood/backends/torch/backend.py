@@ -19,6 +19,7 @@ from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.core.batch import PAGE_SIZE, ForwardBatch
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.weights.formats import StoredTensor, WeightFormat
+from draftwood.weights.gguf import BlockTensor
 
 
 def made_current(device: torch.device) -> AbstractContextManager[Any]:
@@ -27,7 +28,8 @@ def made_current(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def to_torch(tensor: StoredTensor) -> Tensor:
-    """It shares the tensor's memory, unless that is misaligned."""
+    """It shares the tensor's memory, unless that is misaligned or quantized."""
+    tensor = tensor.converted("float32") if isinstance(tensor, BlockTensor) else tensor
     dtype: torch.dtype = getattr(torch, tensor.encoding)
     if not tensor.data.size:
         return torch.zeros(tensor.shape, dtype=dtype)
@@ -39,6 +41,7 @@ class TorchBackend(Backend):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.device_name, self.dtype = device, str(device), dtype
         self.prefill_rows = 256 if device.type == "cpu" else 2048
+        self.kv_dtypes = (str(dtype).removeprefix("torch."),)
 
     def describe(self) -> str:
         precision = str(self.dtype).removeprefix("torch.")

@@ -26,7 +26,10 @@ def scorer_file(location: str | Path) -> Path:
 
 def default_scorer_file(target: LanguageModel, drafter: Drafter) -> Path:
     """Where training puts a scorer unless told otherwise, so that `taps` finds it with no setting."""
-    names = [str(Path(name).resolve()) if Path(name).is_dir() else name for name in (target.name, drafter.name)]
+    names = [
+        str(Path(name).resolve()) if Path(name).is_dir() or name.endswith(".gguf") else name
+        for name in (target.name, drafter.name)
+    ]
     return cache_folder() / "scorers" / f"{hashlib.sha256(json.dumps(names).encode()).hexdigest()[:20]}.safetensors"
 
 

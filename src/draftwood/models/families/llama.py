@@ -5,6 +5,7 @@ from dataclasses import replace
 from draftwood.models.config_json import ConfigJson
 from draftwood.models.layers import ATTENTION_PROJECTIONS, MLP_PROJECTIONS, LayerConfig
 
+GGUF_PERMUTES_QK = True
 DEFAULTS: dict[str, object] = {}
 
 

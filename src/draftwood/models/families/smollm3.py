@@ -6,6 +6,7 @@ from draftwood.models.config_json import ConfigJson
 from draftwood.models.families import llama
 from draftwood.models.layers import LayerConfig
 
+GGUF_PERMUTES_QK = True
 DEFAULTS = {
     "vocab_size": 128256,
     "hidden_size": 2048,

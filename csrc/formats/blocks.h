@@ -1,0 +1,148 @@
+// GGUF's block formats. A weight is `scale * (code - kOffset) + min`, with the codes and scales that the file stores.
+//
+// A panel keeps the bytes of 32 rows' blocks, interleaved: each 16-bit field for all the columns, then each 32-bit
+// word. A vector then holds the same field of neighbouring columns, and a word of codes covers four neighbouring
+// inputs.
+#pragma once
+
+#include "isa/dot.h"
+
+namespace draftwood {
+namespace {
+
+constexpr int kQuads = kGroup / 4;
+
+// kLanes columns of one packed block.
+template <class Format>
+struct PackedLanes {
+  char* block;
+  int column;
+
+  INLINE char* half_at(int index) const { return block + 2 * (index * kPanel + column); }
+  INLINE char* word_at(int index) const { return block + 2 * kPanel * Format::kHalves + 4 * (index * kPanel + column); }
+  INLINE Floats half(int index) const { return load_f16(half_at(index)); }
+  INLINE Words word(int index) const { return load<Words>(word_at(index)); }
+};
+
+// The same columns of one chunk, with a byte for each code.
+struct UnpackedLanes {
+  Words quads[kQuads];
+  Floats scales[2];  // one for each of the format's parts
+  Floats mins;
+};
+
+INLINE Floats to_floats(Words numbers) { return __builtin_convertvector((Ints)numbers, Floats); }
+INLINE Words nibbles(Words word, int high) { return word >> 4 * high & 0x0f0f0f0f; }
+
+// `Bits` is the width of an unpacked code. The stored block has its 16-bit fields first, unless a format says
+// otherwise.
+template <int Inputs, int Halves, int Words, int Bits, int Offset, bool Mins = false>
+struct BlockLayout {
+  static constexpr int kInputs = Inputs, kHalves = Halves, kWords = Words, kBits = Bits, kOffset = Offset;
+  static constexpr bool kMins = Mins;
+  static constexpr int kParts = 1;  // scales in a chunk
+  static constexpr int kHalvesAt = 0, kWordsAt = 2 * Halves, kBytes = 2 * Halves + 4 * Words;
+  static INLINE uint32_t packed_word(int, uint32_t stored) { return stored; }
+};
+
+// Q4_0, Q4_1, Q5_0 and Q5_1: a scale, perhaps a min, perhaps the fifth bits, and inputs i and i + 16 in each byte.
+template <int Bits, bool Mins>
+struct SmallBlock : BlockLayout<32, 1 + Mins, Bits, Bits, Mins ? 0 : 1 << (Bits - 1), Mins> {
+  static constexpr int kFirstCodes = Bits - 4;
+
+  // The fifth bit of an input moves to that input's byte of its quad.
+  static INLINE uint32_t packed_word(int index, uint32_t stored) {
+    if (index >= kFirstCodes) return stored;
+    uint32_t moved = 0;
+    UNROLL for (int quad = 0; quad < kQuads; quad++) {
+      moved |= ((stored >> 4 * quad & 15) * 0x204081 & 0x01010101) << quad;
+    }
+    return moved;
+  }
+
+  static INLINE void unpack(PackedLanes<SmallBlock> in, int, UnpackedLanes& out) {
+    UNROLL for (int quad = 0; quad < kQuads; quad++) {
+      out.quads[quad] = nibbles(in.word(kFirstCodes + quad % 4), quad / 4);
+      if (Bits == 5) out.quads[quad] |= (quad < 4 ? in.word(0) << (4 - quad) : in.word(0) >> (quad - 4)) & 0x10101010;
+    }
+    out.scales[0] = in.half(0);
+    if (Mins) out.mins = in.half(1);
+  }
+};
+
+// Q4_K and Q5_K: two 16-bit factors, a 6-bit scale and min for each chunk, perhaps the fifth bits, and two chunks'
+// codes in each byte.
+template <int Bits>
+struct SuperBlock : BlockLayout<256, 2, 3 + 8 * Bits, Bits, 0, true> {
+  static constexpr int kFifthBits = 3, kFirstCodes = 3 + 8 * (Bits - 4);
+
+  // The scale is field 0, and the min field 1.
+  static INLINE Floats six_bits(PackedLanes<SuperBlock> in, int field, int chunk) {
+    const int shift = chunk % 4 * 8;
+    if (chunk < 4) return to_floats(in.word(field) >> shift & 63);
+    return to_floats((in.word(2) >> (shift + 4 * field) & 15) | (in.word(field) >> (shift + 2) & 0x30));
+  }
+
+  static INLINE void unpack(PackedLanes<SuperBlock> in, int chunk, UnpackedLanes& out) {
+    UNROLL for (int quad = 0; quad < kQuads; quad++) {
+      out.quads[quad] = nibbles(in.word(kFirstCodes + chunk / 2 * kQuads + quad), chunk % 2);
+      if (Bits == 5) out.quads[quad] |= (in.word(kFifthBits + quad) >> chunk & 0x01010101) << 4;
+    }
+    out.scales[0] = in.half(0) * six_bits(in, 0, chunk);
+    out.mins = -in.half(1) * six_bits(in, 1, chunk);
+  }
+};
+
+// 32 words of low nibbles, 16 of high bits, a signed byte of scale for every 16 inputs, and a 16-bit factor.
+struct Q6_K : BlockLayout<256, 1, 52, 6, 32> {
+  static constexpr int kParts = 2, kHalvesAt = 208, kWordsAt = 0;
+
+  static INLINE void unpack(PackedLanes<Q6_K> in, int chunk, UnpackedLanes& out) {
+    const int low = (chunk / 4 * 2 + chunk % 2) * kQuads, high = 32 + chunk / 4 * kQuads;
+    UNROLL for (int quad = 0; quad < kQuads; quad++) {
+      out.quads[quad] =
+          nibbles(in.word(low + quad), chunk / 2 % 2) | (in.word(high + quad) >> chunk % 4 * 2 & 0x03030303) << 4;
+    }
+    UNROLL for (int part = 0; part < kParts; part++) {
+      const Words on_top = in.word(48 + chunk / 2) << (24 - 8 * (chunk % 2 * 2 + part));
+      out.scales[part] = in.half(0) * __builtin_convertvector((Ints)on_top >> 24, Floats);
+    }
+  }
+};
+
+INLINE Words with_byte_offset(Words signed_bytes) { return signed_bytes ^ kByteOffset * 0x01010101u; }
+
+struct Q8_0 : BlockLayout<32, 1, 8, 8, kByteOffset> {
+  static INLINE void unpack(PackedLanes<Q8_0> in, int, UnpackedLanes& out) {
+    UNROLL for (int quad = 0; quad < kQuads; quad++) out.quads[quad] = with_byte_offset(in.word(quad));
+    out.scales[0] = in.half(0);
+  }
+};
+
+// In the IQ4 formats, a nibble picks one of 16 unevenly spaced values.
+template <class Lanes>
+INLINE void unpack_nonlinear(Lanes in, int first_word, UnpackedLanes& out) {
+  static constexpr int8_t kValues[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+  UNROLL for (int quad = 0; quad < kQuads; quad++) {
+    out.quads[quad] = with_byte_offset(look_up(kValues, nibbles(in.word(first_word + quad % 4), quad / 4)));
+  }
+}
+
+struct IQ4_NL : BlockLayout<32, 1, 4, 8, kByteOffset> {
+  static INLINE void unpack(PackedLanes<IQ4_NL> in, int, UnpackedLanes& out) {
+    unpack_nonlinear(in, 0, out);
+    out.scales[0] = in.half(0);
+  }
+};
+
+// A 16-bit factor, the high 2 bits and the low 4 bits of each chunk's scale, and the codes.
+struct IQ4_XS : BlockLayout<256, 2, 33, 8, kByteOffset> {
+  static INLINE void unpack(PackedLanes<IQ4_XS> in, int chunk, UnpackedLanes& out) {
+    unpack_nonlinear(in, 1 + 4 * chunk, out);
+    const Words high = __builtin_convertvector(load<Halves>(in.half_at(1)), Words) >> 2 * chunk & 3;
+    out.scales[0] = in.half(0) * (to_floats((in.word(0) >> 4 * chunk & 15) | high << 4) - 32);
+  }
+};
+
+}  // namespace
+}  // namespace draftwood
