@@ -146,9 +146,31 @@ def test_a_folder_with_both_formats_means_the_safetensors(target_copy):
     assert local_gguf(target_copy) is None
 
 
-@pytest.mark.parametrize("name", ["Qwen/Qwen3-8B-GGUF:Q4_K_M", "models/Qwen3-8B-UD-Q4_K_XL.gguf"])
+@pytest.mark.parametrize(
+    "name", ["Qwen/Qwen3-8B-GGUF:Q4_K_M", "models/Qwen3-8B-UD-Q4_K_XL.gguf", "Qwen_Qwen3-8B.i1-Q4_0.gguf"]
+)
 def test_a_draft_network_is_found_by_a_gguf_name(name):
     assert made_for(name) == "Huang2020/Qwen3-8B-Domino-b16"
+    assert made_for("Qwen3-8B-F16-tuned.gguf") is None
+
+
+def test_an_end_token_is_known_by_its_text_whatever_its_type(target, tmp_path):
+    metadata = {"tokenizer.ggml.token_type": [1] * tiny.VOCAB_SIZE, "tokenizer.ggml.eos_token_id": 5}
+    source = ModelSource(gguf_files.write(tmp_path / "model.gguf", target, metadata=metadata))
+    assert (source.end_tokens, source.tokenizer.encode("<|end|>", 9)) == ({5, tiny.END}, [tiny.END])
+
+
+def test_yarns_attention_factor_is_llama_cpps(target, tmp_path):
+    yarn = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
+    expected = logits(gguf_files.write(tmp_path / "a.gguf", target, metadata=yarn))
+    file = gguf_files.write(tmp_path / "b.gguf", target, metadata=yarn | {"llama.rope.scaling.yarn_attn_factor": 0.8})
+    with pytest.warns(DraftwoodWarning, match="yarn_attn_factor"):
+        assert np.array_equal(logits(file), expected)
+
+
+def test_a_drafter_does_not_take_the_tokenizer_that_lies_beside_it(target_copy, tmp_path):
+    tiny.write_tokenizer(other := tiny.write_model(tmp_path / "other"), reverse=True)
+    assert internals.load(target_copy, gguf_files.write(target_copy / "drafter.gguf", other)).drafter.small
 
 
 @pytest.mark.parametrize(

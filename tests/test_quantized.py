@@ -64,6 +64,7 @@ def test_speculation_is_exact_alone_and_in_a_batch(native, make, wide, tmp_path,
     model = wide if kind == "int4" else gguf_files.write(tmp_path / "model.gguf", wide, [kind])
     options = {"model": model, "quantize": "int4" if kind == "int4" else None}
     prompts, params = random_requests(3, 3)
+    params[0] = SamplingParams(max_tokens=20, ignore_eos=True, logprobs=2)
     expected, llm = (
         solo(make("lookup", "plain", **options), prompts, params),
         make(model, "ddtree:budget=12", **options),

@@ -67,7 +67,7 @@ INLINE Ints magnitudes(Ints bytes) { return (Ints)_mm256_abs_epi8((__m256i)bytes
 INLINE Ints times_signs(Ints bytes, Ints signs) { return (Ints)_mm256_sign_epi8((__m256i)bytes, (__m256i)signs); }
 #endif
 
-// A sum over `add`s with weights of this many bits, which is kept in 16 bits for as long as it must fit there.
+// A sum over `add`s with weights of this many bits, which is kept in 16 bits for as long as it cannot overflow.
 template <int Bits>
 struct DotProduct {
   static constexpr int kRun = Bits < 8 ? 128 >> Bits : 1;

@@ -67,7 +67,8 @@ class NetworkDrafter(Drafter):
         page_bytes: int,
         target: ModelConfig,
     ) -> None:
-        self.name, self.checkpoint_folder, self.backend = checkpoint.name, checkpoint.folder, backend
+        self.name, self.backend = checkpoint.name, backend
+        self.checkpoint_folder = checkpoint.folder if checkpoint.owns_folder else None
         self.cache = new_cache(cache_pages(backend, page_bytes, target.context + _SCRATCH_TOKENS, share=0.2))
         self.grows_on_device = backend.captures_graphs
 

@@ -19,8 +19,10 @@ SELF = "self"
 
 
 class SelfDrafter(SmallLMDrafter):
+    windowed = False
+
     def __init__(self, checkpoint: Checkpoint, target: LanguageModel) -> None:
-        super().__init__(checkpoint, target.config, target, "float32")  # which means no window
+        super().__init__(checkpoint, target.config, target, "auto")
         self.name, self.checkpoint_folder = SELF, None
         self._own_cache = self.cache  # for the profiler and for replays, where the target has no real sequence
 

@@ -24,10 +24,10 @@ from draftwood.weights.hub import Checkpoint
 
 _SINK_TOKENS = 2 * PAGE_SIZE  # never left out; whole pages, since other sequences may share them
 _LEAST_WINDOW = 1024
-_WINDOW_SHARE = 0.02  # the most that one sequence's KV cache may take, as a share of the target's weights in 16 bits
+_WINDOW_SHARE = 0.02  # the most that one sequence's KV cache may take, as a share of the target's weights
 _FIRST_WINDOW = 256
 _LONG_ANSWER = 32  # tokens so far, and tokens still allowed, at which a short window is widened
-_DRAFT_SHARE = 8  # this part of its own context is left for draft tokens
+_DRAFT_SHARE = 1 / 8  # of its own context, which is left for draft tokens
 
 
 @dataclass
@@ -38,6 +38,7 @@ class _WindowState(DrafterState):
 
 class SmallLMDrafter(AutoregressiveDrafter):
     has_tokenizer = True
+    windowed = True
     window: int
 
     @classmethod
@@ -55,8 +56,9 @@ class SmallLMDrafter(AutoregressiveDrafter):
         # One tokenizer can be padded to different sizes. We neither propose nor embed ids past the smaller.
         self.draft_vocab_size = min(config.vocab_size, target.config.vocab_size)
         self.window = self._first_window = target.config.context
-        if dtype != "float32" and not self.grows_on_device:
-            affordable = int(_WINDOW_SHARE * 2 * target.config.parameters * PAGE_SIZE / model.page_bytes)
+        if self.windowed and dtype != "float32" and not self.grows_on_device:
+            weight_bytes = target.config.parameters * target.format.bytes_per_weight
+            affordable = int(_WINDOW_SHARE * weight_bytes * PAGE_SIZE / model.page_bytes)
             self.window, self._first_window = max(_LEAST_WINDOW, affordable), _FIRST_WINDOW
         if config.context < target.config.context:
             self.fit_own_context()
@@ -70,7 +72,7 @@ class SmallLMDrafter(AutoregressiveDrafter):
     def fit_own_context(self) -> None:
         """Narrow the window, so that the text and its draft tokens stay within the positions that the model has."""
         context = self.model.config.context
-        self.window = min(self.window, context - context // _DRAFT_SHARE)
+        self.window = min(self.window, context - int(_DRAFT_SHARE * context))
 
     def identity(self) -> object:
         return self.model.identity()

@@ -26,7 +26,7 @@ from draftwood.models.language_model import LanguageModel
 _VERIFY_ROWS = (*range(1, 11), 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _EXPAND_ROWS = (1, 2, 4, 8, 16, 64)
 _MAX_COST_RATIO = 5  # passes that take this many 1-row passes end the table; larger ones are extrapolated
-_ALWAYS_REPEATED = 2  # passes that take up to this many 1-row passes are timed at least twice
+_SMALL_COST_RATIO = 2  # passes that take up to this many 1-row passes are always timed, and at least twice
 _SHORT, _LONG = PAGE_SIZE, 24 * PAGE_SIZE  # contexts
 _BATCH = 8
 _NEW_TOKENS = 3  # what a drafter typically has to catch up on
@@ -177,7 +177,7 @@ def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, p
             seconds = add("verify", verifier.time, rows)
             fastest = min(fastest, seconds)
             late = time.perf_counter() - started > _SECONDS / 3  # a slow model must leave time for the other points
-            if rows >= 16 and seconds > (_ALWAYS_REPEATED if late else _MAX_COST_RATIO) * fastest:
+            if rows >= 16 and seconds > (_SMALL_COST_RATIO if late else _MAX_COST_RATIO) * fastest:
                 break
         grids = {
             "verify": (verifier.time, verify_rows, [1, verify_rows[-1]]),
@@ -194,7 +194,7 @@ def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, p
         for sweeps in range(1, _MAX_SWEEPS):
             if time.perf_counter() - started + timings.sweep_seconds() > _SECONDS:
                 if sweeps == 1:  # a slow model; the small passes, which set a tree's size, still need a second sample
-                    timings.sweep(_ALWAYS_REPEATED * fastest)
+                    timings.sweep(_SMALL_COST_RATIO * fastest)
                 break
             timings.sweep()
             progress(min(0.99, max(sweeps / _MAX_SWEEPS, (time.perf_counter() - started) / _SECONDS)))

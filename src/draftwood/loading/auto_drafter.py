@@ -13,7 +13,7 @@ _MADE_FOR = {
     r"Qwen3-(1\.7|14|32)B": r"AngelSlim/Qwen3-\1B_eagle3",
     r"(?:Meta-)?Llama-3\.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
 }
-_GGUF = r"-GGUF(?::.*)?|[-.](?:UD-)?(?:I?Q|B?F)\d[\w-]*\.gguf"
+_GGUF = r"(?:-i1)?-GGUF(?::.*)?|[-.](?:UD-|i1-)?(?:I?Q|B?F)\d\w*(?:-\d+-of-\d+)?\.gguf"
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,6 @@ def suggestions(target: ModelSource, device: str, bytes_per_weight: float) -> It
 def made_for(model: str) -> str | None:
     """Recognises a hub id, a folder or GGUF file named after one, and a snapshot in the hub's cache."""
     for pattern, drafter in _MADE_FOR.items():
-        if found := re.search(rf"(?:^|/|--){pattern}(?:{_GGUF}|(?:/snapshots/\w+)?/*)$", model, re.IGNORECASE):
+        if found := re.search(rf"(?:^|/|--)(?:Qwen_)?{pattern}(?:{_GGUF}|(?:/snapshots/\w+)?/*)$", model, re.I):
             return found.expand(drafter)
     return None

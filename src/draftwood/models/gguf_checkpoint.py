@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from draftwood.core.errors import DraftwoodError
+from draftwood.core.errors import DraftwoodError, warn
 from draftwood.models.registry import FAMILIES, family_config, family_module
 from draftwood.weights.formats import StoredTensor
 from draftwood.weights.gguf import GgufFile, unpermuted
@@ -50,7 +50,6 @@ _ROPE = {
     "rope.scaling.factor": "factor",
     "rope.scaling.type": "rope_type",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
@@ -67,10 +66,14 @@ _NEUTRAL = {
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
     n: n for n in ("top_k", "top_p", "min_p")
 }
+# These are left out with a warning. Converters fill the first from keys with different meanings, so llama.cpp too
+# derives YaRN's attention factor from its scaling factor alone.
+_NOT_FOLLOWED = ("{}.rope.scaling.yarn_attn_factor", "general.sampling.mirostat", "general.sampling.xtc_probability")
 
 
 class GgufCheckpoint(Checkpoint):
     config_name = "metadata"
+    owns_folder = False
 
     def __init__(self, name: str, paths: Sequence[Path], local: bool) -> None:
         self.name, self.local, self.folder = name, local, paths[0].parent
@@ -82,6 +85,9 @@ class GgufCheckpoint(Checkpoint):
         self._infos = {name: info for file in self._files.values() for name, info in file.tensors.items()}
         self.encodings = {_our_name(name): info.encoding for name, info in self._infos.items()}
         self.config = self._config()
+        for key in (each.format(self.config["model_type"]) for each in _NOT_FOLLOWED):
+            if self.metadata.get(key):
+                warn(f"Draftwood does not follow {key} in {name}.")
         head_dim = family_config(self.config, name, self.config_name).layers[0].head_dim
         if (rotated := self.metadata.get(f"{self.config['model_type']}.rope.dimension_count", head_dim)) != head_dim:
             raise DraftwoodError(f"{name} applies RoPE to {rotated} of {head_dim} channels, which is unsupported.")
@@ -127,6 +133,12 @@ class GgufCheckpoint(Checkpoint):
                     f"{self.name} sets {prefix}{key} to {own[key]}, which is unsupported in GGUF. "
                     "Use the model's Hugging Face checkpoint."
                 )
+        qkv_bias_alone = "blk.0.attn_q.bias" in self._infos and "blk.0.attn_output.bias" not in self._infos
+        if "blk.0.attn_qkv.weight" in self._infos or (qkv_bias_alone and architecture != "qwen2"):
+            raise DraftwoodError(
+                f"{self.name} has fused attention projections, or biases on only some of them, which is unsupported "
+                f"for {architecture}. Use the model's Hugging Face checkpoint."
+            )
         embedding = self._infos["token_embd.weight"]
         return {ours: own.get(key) for key, ours in (_REQUIRED | _OPTIONAL).items()} | {
             "model_type": architecture,
@@ -144,7 +156,9 @@ class GgufCheckpoint(Checkpoint):
         if rope["rope_type"] == "none" or (rope["rope_type"] == "linear" and not rope.get("factor")):
             rope["rope_type"] = "default"
         for file in self._files.values():
-            if _ROPE_FACTORS in file.tensors and file.tensors[_ROPE_FACTORS].size <= 2**16:
+            if _ROPE_FACTORS in file.tensors:
+                if file.tensors[_ROPE_FACTORS].size > 2**16:
+                    raise DraftwoodError(f"The tensor {_ROPE_FACTORS} of {self.name} is too large. Convert it again.")
                 rope["frequency_factors"] = file.read(_ROPE_FACTORS).numpy().tolist()
         return rope
 

@@ -11,8 +11,9 @@ from draftwood.text.tokenizer_backends import FastTokenizer
 
 _SPACE = "\u2581"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # token types
-# A file has room for few end tokens, so the usual ones are known by their text.
+# A file has room for few end tokens, so the usual ones are known by their text, whatever type it gives them.
 _ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
+_ENDS += ("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>")
 _TEMPLATE = "tokenizer.chat_template"
 
 
@@ -33,7 +34,8 @@ def gguf_tokenizer(name: str, metadata: Mapping[str, Any]) -> FastTokenizer:
 
 def _tokenizer(name: str, settings: Mapping[str, Any], templates: Mapping[str, str]) -> FastTokenizer:
     kind, tokens = settings["model"], settings["tokens"]
-    typed = list(zip(tokens, settings.get("token_type") or [_NORMAL] * len(tokens), strict=True))
+    types = settings.get("token_type") or [_NORMAL] * len(tokens)
+    typed = [(text, _CONTROL if text in _ENDS else type) for text, type in zip(tokens, types, strict=True)]
     vocabulary = {text: token for token, (text, type) in enumerate(typed) if text and type != _UNUSED}
     if kind == "llama":
         tokenizer, adds_bos = _sentencepiece(vocabulary, settings), True
@@ -54,6 +56,8 @@ def _tokenizer(name: str, settings: Mapping[str, Any], templates: Mapping[str, s
     ids: dict[str, Any] = {
         role: token for role in roles if (token := settings.get(f"{role}_token_id")) in range(len(tokens))
     }
+    if "eos_token_id" in settings and "eos" not in ids:
+        warn(f"The end token of {name}, {settings['eos_token_id']!r}, is not in its vocabulary, and is left out.")
     added = {role: role in ids and settings.get(f"add_{role}_token", adds_bos and role == "bos") for role in roles[:2]}
     tokenizer.post_processor = processors.TemplateProcessing(
         ["bos"] * bool(added["bos"]) + ["$A"] + ["eos"] * bool(added["eos"]),
@@ -64,7 +68,8 @@ def _tokenizer(name: str, settings: Mapping[str, Any], templates: Mapping[str, s
     variables = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
     special = {variable: tokens[ids[role]] for role, variable in variables.items() if role in ids}
     ends = [ids[role] for role in ("eos", "eot", "eom") if role in ids]
-    ends += [vocabulary[text] for text in _ENDS if text in vocabulary and typed[vocabulary[text]][1] != _NORMAL]
+    # In Qwen's vocabulary, "</s>" is ordinary text.
+    ends += [token for token, (text, type) in enumerate(typed) if type == _CONTROL and text in (*_ENDS, "</s>")]
     made = FastTokenizer(name, None, tokenizer, False, ids.get("eos"), templates or "", special)
     made.end_tokens = ends
     return made

@@ -40,7 +40,7 @@ class Student(ABC):
 def choose_aux_layers(target: ModelConfig) -> tuple[int, ...]:
     """A low, a middle and a high layer, the same for every kind of drafter so that all can share cached answers.
 
-    Never the last layer's output if there is another, since transformers returns that one normalised.
+    Never the last layer's output if there is another, since engines differ on whether that one is normalised.
     """
     if target.num_layers >= 2 * _AUX_LAYERS:
         return tuple(spread_layers(_AUX_LAYERS, target.num_layers))

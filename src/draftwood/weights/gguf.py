@@ -96,7 +96,7 @@ class _HeaderReader:
         shape = self.numbers("Q", self.count(f"dimensions for {name}", 4, "I"))[::-1]
         [number], [offset] = self.numbers("I"), self.numbers("Q")
         if number not in GGML_QUANT_SIZES:
-            raise ValueError(f"the tensor {name} has the unknown type {number}")
+            raise ValueError(f"the tensor {name} has the unknown type {number}, unless a newer `gguf` package knows it")
         kind, (block, block_bytes) = GGMLQuantizationType(number).name, GGML_QUANT_SIZES[number]
         if not shape or 0 in shape or shape[-1] % block:
             raise ValueError(f"the tensor {name} cannot have the shape {list(shape)} in {kind}")

@@ -51,17 +51,26 @@ def fetched_gguf(name: str | os.PathLike[str]) -> list[Path] | None:
     if not (isinstance(name, str) and (found := _ON_HUB.fullmatch(name))) or os.path.exists(name):  # noqa: PTH110
         return None
     repository, tag = found[1] or found[3], found[2] or ""
-    with suppress(OSError, ValueError, DraftwoodError):
-        snapshot = huggingface_hub.snapshot_download(repository, allow_patterns=[], local_files_only=True)
-        if (cached := local_gguf(f"{snapshot}:{tag}")) and all(path.is_file() for path in cached):
-            return cached
+    cached = _cached(repository, tag)
+    if cached and tag:  # with no tag, the hub may have types that the cache lacks
+        return cached
     try:
         chosen = _choose(_models(huggingface_hub.list_repo_files(repository)), repository, tag)
         return [Path(huggingface_hub.hf_hub_download(repository, part)) for part in _parts(chosen)]
     except DraftwoodError:
         raise
     except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
+        if cached:
+            return cached
         raise cannot_fetch(name, error) from error
+
+
+def _cached(repository: str, tag: str) -> list[Path] | None:
+    with suppress(OSError, ValueError, DraftwoodError):
+        snapshot = huggingface_hub.snapshot_download(repository, allow_patterns=[], local_files_only=True)
+        if (paths := local_gguf(f"{snapshot}:{tag}")) and all(path.is_file() for path in paths):
+            return paths
+    return None
 
 
 def _has_magic(path: Path) -> bool:
@@ -79,7 +88,7 @@ def _parts(name: str) -> list[str]:
 
 def _models(names: Iterable[str]) -> list[str]:
     """Each one's first part. Vision encoders, importance matrices and hidden files are no language models."""
-    others = re.compile(r"mmproj|(^|/)\.|(^|[/.])imatrix[^/-]*$", re.IGNORECASE)
+    others = re.compile(r"mmproj|(^|/)\.|(^|/)imatrix[^/-]*$|\.imatrix\.gguf$", re.IGNORECASE)
     return sorted({_parts(name)[0] for name in names if name.lower().endswith(".gguf") and not others.search(name)})
 
 

@@ -55,6 +55,7 @@ class Checkpoint:
     """A model's files. The weights are fetched only when asked for, so a config can be refused cheaply."""
 
     config_name = "config.json"  # for messages
+    owns_folder = True  # whether the other files in its folder, such as a tokenizer, are this model's
     encodings: Mapping[str, str] = {}  # by tensor, if they differ from one to the next
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
