@@ -6,10 +6,12 @@ import internals
 import numpy as np
 import pytest
 import tiny
+import torch
 from fake_drafters import RandomTrees
+from safetensors.torch import load_file, save_file
 from test_exactness import random_requests, solo
 
-from draftwood import DraftwoodError, SamplingParams
+from draftwood import LLM, DraftwoodError, SamplingParams
 from draftwood.backends.native import NativeBackend, instruction_sets
 from draftwood.core.batch import SequenceSlice
 from draftwood.weights.formats import BLOCK_FORMATS, INT4, INT5, StoredTensor
@@ -140,3 +142,20 @@ def test_options_that_need_the_native_back_end(make, monkeypatch, options):
     monkeypatch.setenv("DRAFTWOOD_BACKEND", "pytorch")
     with pytest.raises(DraftwoodError, match="needs the native CPU back end"):
         make(**{"drafter": "lookup"} | options)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+@pytest.mark.parametrize("instructions", instruction_sets())
+def test_a_weight_that_is_not_finite_is_an_error_in_every_format(tmp_path, monkeypatch, instructions, quantize):
+    monkeypatch.setenv("DRAFTWOOD_INSTRUCTIONS", instructions)
+    path = tiny.write_model(tmp_path, dtype=torch.float16, intermediate_size=256) / "model.safetensors"
+    whole = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    for module in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.down_proj"):
+        for value in (torch.inf, torch.nan):
+            damaged = whole[name := f"model.layers.0.{module}.weight"].clone()
+            damaged[3, 5] = value
+            save_file(whole | {name: damaged}, path)
+            with pytest.raises(DraftwoodError, match="not finite"):
+                LLM(tmp_path, method="plain", device="cpu", quantize=quantize).generate(
+                    "abcdef", SamplingParams(max_tokens=4)
+                )

@@ -1,7 +1,7 @@
 // Products with the block formats. Inputs are rounded to 8 bits, with a scale for every kGroup of them.
 //
-// A chunk of weights is unpacked once, into the L1 cache, and then multiplied by every row of a tile. Its products are
-// summed exactly, as integers, and then scaled into a float32 sum.
+// A chunk of weights is unpacked once and then multiplied by every row of a tile: in registers for a few rows, and from
+// the L1 cache for more. Its products are summed exactly, as integers, and then scaled into a float32 sum.
 #pragma once
 
 #include "formats/quantize.h"
@@ -11,8 +11,7 @@ namespace draftwood {
 namespace {
 
 constexpr int kBlockTileRows = 30;
-constexpr size_t kBlockPrefetchBytes = 4096;
-constexpr int kPanelVectors = kPanel / kLanes;
+constexpr size_t kBlockPrefetchBytes = 8192;
 // A register tile is this many vectors of columns by a few rows, so that each load serves several products.
 constexpr int kTileVectors = kLanes == 4 && kAccumulators > 12 ? 4 : 2;
 
@@ -33,16 +32,54 @@ void round_inputs(const float* x, InputChunk& out) {
   UNROLL for (int i = 0; i < kGroup; i += kLanes) {
     totals[i * Parts / kGroup] += round_to_bytes(load(x + i), inverse, out.values + i);
   }
-  out.scale = peak / 127;
+  out.scale = peak / 127 + nan_unless_finite(sum_lanes(totals[0] + totals[Parts - 1]));
   if (Mins) out.sum = out.scale * sum_lanes(totals[0]);
   UNROLL for (int part = 0; part < Parts * !Mins; part++) out.offsets[part] = -Offset * int(sum_lanes(totals[part]));
 }
 
-template <int Bits, int Parts, bool Mins, int Rows>
-INLINE void block_tile(const UnpackedLanes* weights, const InputChunk* x, float* sums) {
+// One chunk of a panel, which is unpacked as it is read. `column` is the first of a vector.
+template <class Format>
+struct PackedChunk {
+  static constexpr unsigned kChunks = Format::kInputs / kGroup;
+  char* block;
+  unsigned chunk;
+
+  INLINE PackedChunk(const char* panel, size_t index)
+      : block(const_cast<char*>(panel) + index / kChunks * Format::kBytes * kPanel), chunk(index % kChunks) {}
+  INLINE Words codes(int column, int quad) const { return Format::codes({block, column}, chunk, quad); }
+  INLINE Floats scale(int column, int part) const { return Format::scale({block, column}, chunk, part); }
+  INLINE Floats min([[maybe_unused]] int column) const {
+    if constexpr (Format::kMins) return Format::min({block, column}, chunk);
+    return Floats{};
+  }
+};
+
+// The same, unpacked beforehand.
+struct UnpackedChunk {
+  struct {
+    Words codes[kQuads];
+    Floats scales[2], min;
+  } vectors[kPanel / kLanes];
+
+  template <class Format>
+  INLINE explicit UnpackedChunk(const PackedChunk<Format>& packed) {
+    for (int column = 0; column < kPanel; column += kLanes) {
+      auto& out = vectors[column / kLanes];
+      UNROLL for (int quad = 0; quad < kQuads; quad++) out.codes[quad] = packed.codes(column, quad);
+      UNROLL for (int part = 0; part < Format::kParts; part++) out.scales[part] = packed.scale(column, part);
+      if (Format::kMins) out.min = packed.min(column);
+    }
+  }
+  INLINE Words codes(unsigned column, int quad) const { return vectors[column / kLanes].codes[quad]; }
+  INLINE Floats scale(unsigned column, int part) const { return vectors[column / kLanes].scales[part]; }
+  INLINE Floats min(unsigned column) const { return vectors[column / kLanes].min; }
+};
+
+template <int Bits, int Parts, bool Mins, int Rows, class Chunk>
+INLINE void block_tile(const Chunk& weights, const InputChunk* x, float* __restrict sums) {
   constexpr int kSteps = kQuads / Parts;
 #pragma GCC unroll 1
-  for (int first = 0; first < kPanel; first += kTileVectors * kLanes, weights += kTileVectors) {
+  for (int first = 0; first < kPanel; first += kTileVectors * kLanes) {
     UNROLL for (int part = 0; part < Parts; part++) {
       auto offset = [&](int row) { return Mins ? 0 : x[row].offsets[part]; };
       DotProduct<Bits> dots[Rows][kTileVectors];
@@ -52,26 +89,35 @@ INLINE void block_tile(const UnpackedLanes* weights, const InputChunk* x, float*
       UNROLL for (int step = 0; step < kSteps; step++) {
         const int quad = part * kSteps + step;
         Ints codes[kTileVectors];
-        UNROLL for (int v = 0; v < kTileVectors; v++) codes[v] = (Ints)weights[v].quads[quad];
+        UNROLL for (int v = 0; v < kTileVectors; v++) codes[v] = (Ints)weights.codes(first + v * kLanes, quad);
         UNROLL for (int row = 0; row < Rows; row++) {
           const Ints inputs = four_inputs(x[row].values + 4 * quad);
           UNROLL for (int v = 0; v < kTileVectors; v++) dots[row][v].add(step, codes[v], inputs);
         }
       }
+      Floats scales[kTileVectors], mins[kTileVectors];
+      UNROLL for (int v = 0; v < kTileVectors; v++) {
+        scales[v] = weights.scale(first + v * kLanes, part);
+        mins[v] = Mins ? weights.min(first + v * kLanes) : Floats{};
+      }
       UNROLL for (int row = 0; row < Rows; row++) {
+        const float input_scale = x[row].scale, input_sum = Mins ? x[row].sum : 0;
         UNROLL for (int v = 0; v < kTileVectors; v++) {
           float* at = sums + row * kPanel + first + v * kLanes;
           const Floats dot = __builtin_convertvector(dots[row][v].total(offset(row)), Floats);
-          const Floats sum = multiply_add(dot, weights[v].scales[part] * x[row].scale, load(at));
-          store(at, Mins ? multiply_add(weights[v].mins, splat(x[row].sum), sum) : sum);
+          const Floats sum = multiply_add(dot, scales[v] * input_scale, load(at));
+          store(at, Mins ? multiply_add(mins[v], splat(input_sum), sum) : sum);
         }
       }
     }
   }
 }
 
+template <int Bits>
+constexpr int kFittingRows = kAccumulators / kTileVectors / DotProduct<Bits>::kRegisters;
+
 template <int Bits, int Parts, bool Mins, int Rows>
-INLINE void block_tiles(const UnpackedLanes* weights, const InputChunk* x, int rows, float* sums) {
+INLINE void block_tiles(const UnpackedChunk& weights, const InputChunk* x, int rows, float* sums) {
   for (; rows >= Rows; rows -= Rows, x += Rows, sums += Rows * kPanel) {
     block_tile<Bits, Parts, Mins, Rows>(weights, x, sums);
   }
@@ -79,40 +125,46 @@ INLINE void block_tiles(const UnpackedLanes* weights, const InputChunk* x, int r
 }
 
 template <int Bits, int Parts, bool Mins>
-__attribute__((noinline)) void multiply_chunk(const UnpackedLanes* weights, const InputChunk* x, int rows,
+__attribute__((noinline)) void multiply_chunk(const UnpackedChunk& weights, const InputChunk* x, int rows,
                                               float* sums) {
-  constexpr int kFitting = kAccumulators / kTileVectors / DotProduct<Bits>::kRegisters;
-  block_tiles<Bits, Parts, Mins, (kFitting < 5 ? kFitting : 5)>(weights, x, rows, sums);
+  block_tiles<Bits, Parts, Mins, (kFittingRows<Bits> < 5 ? kFittingRows<Bits> : 5)>(weights, x, rows, sums);
 }
 
 template <class Format>
-INLINE PackedLanes<Format> lanes_of(const char* panel, int chunk, int column) {
-  const size_t block = chunk / (Format::kInputs / kGroup);
-  return {const_cast<char*>(panel) + block * Format::kBytes * kPanel, column};
+INLINE void prefetch_chunk(const Matmul& job, const char* panel, int chunk) {
+  constexpr size_t kChunks = Format::kInputs / kGroup, kChunkBytes = Format::kBytes * kPanel / kChunks;
+  const char* end = job.weights + size_t(job.panels) * job.chunks * kChunkBytes;
+  const char* ahead = panel + (chunk + kChunks - 1) * kChunkBytes + kBlockPrefetchBytes;
+  if (ahead >= end) ahead = job.next_weights + (ahead - end);
+  UNROLL for (size_t line = 0; line < kChunkBytes; line += 64) __builtin_prefetch(ahead + line);
+}
+
+// All rows fit one register tile, so the weights are unpacked in registers.
+template <class Format, int Rows>
+void few_rows_panel(const Matmul& job, const char* weights, float* sums) {
+  if constexpr (Rows > 1) {
+    if (job.rows < Rows) return few_rows_panel<Format, Rows - 1>(job, weights, sums);
+  }
+  const InputChunk* x = static_cast<const InputChunk*>(job.packed);
+  for (int chunk = 0; chunk < job.chunks; chunk++, x += Rows) {
+    prefetch_chunk<Format>(job, weights, chunk);
+    block_tile<Format::kBits, Format::kParts, Format::kMins, Rows>(PackedChunk<Format>(weights, chunk), x, sums);
+  }
 }
 
 template <class Format>
 void block_panel(const Matmul& job, const char* weights, float* sums) {
-  constexpr unsigned kChunks = Format::kInputs / kGroup;
-  constexpr size_t kChunkBytes = Format::kBytes * kPanel / kChunks;
-  const Tiling tiling(job.rows, kBlockTileRows);
-  const char* end = job.weights + size_t(job.panels) * job.chunks * kChunkBytes;
-  UnpackedLanes unpacked[kPanelVectors];
+  constexpr int kFewRows = kFittingRows<Format::kBits> < 10 ? kFittingRows<Format::kBits> - 1 : 10;
   memset(sums, 0, job.rows * kPanel * sizeof(float));
+  if (job.rows <= kFewRows) return few_rows_panel<Format, kFewRows>(job, weights, sums);
+  const Tiling tiling(job.rows, kBlockTileRows);
   for (int tile = 0; tile < tiling.count; tile++) {
     const size_t first = tiling.first(tile), rows = tiling.size(tile);
     const InputChunk* x = static_cast<const InputChunk*>(job.packed) + first * job.chunks;
     for (int chunk = 0; chunk < job.chunks; chunk++) {
-      if (tile == 0) {
-        const char* ahead = weights + chunk * kChunkBytes + kBlockPrefetchBytes + (kChunks - 1) * kChunkBytes;
-        if (ahead >= end) ahead = job.next_weights + (ahead - end);
-        UNROLL for (size_t line = 0; line < kChunkBytes; line += 64) __builtin_prefetch(ahead + line);
-      }
-      for (int v = 0; v < kPanelVectors; v++) {
-        Format::unpack(lanes_of<Format>(weights, chunk, v * kLanes), chunk % kChunks, unpacked[v]);
-      }
-      multiply_chunk<Format::kBits, Format::kParts, Format::kMins>(unpacked, x + chunk * rows, rows,
-                                                                   sums + first * kPanel);
+      if (tile == 0) prefetch_chunk<Format>(job, weights, chunk);
+      multiply_chunk<Format::kBits, Format::kParts, Format::kMins>(UnpackedChunk(PackedChunk<Format>(weights, chunk)),
+                                                                   x + chunk * rows, rows, sums + first * kPanel);
     }
   }
 }
@@ -139,14 +191,15 @@ void pack_block_panel(const StoredRows& source, char* panel) {
 template <class Format>
 void read_block_row(const char* panel, int column, int inputs, float* out) {
   const int lane = column % kLanes;
-  UnpackedLanes lanes{};
-  for (int input = 0; input < inputs; input++) {
-    const int chunk = input / kGroup, place = input % kGroup;
-    if (!place)
-      Format::unpack(lanes_of<Format>(panel, chunk, column - lane), chunk % (Format::kInputs / kGroup), lanes);
-    const uint8_t byte = lanes.quads[place / 4][lane] >> place % 4 * 8;
-    const int code = Format::kOffset ? byte - Format::kOffset : int8_t(byte);
-    out[input] = lanes.scales[place * Format::kParts / kGroup][lane] * code + lanes.mins[lane];
+  for (int input = 0; input < inputs; input += 4) {
+    const PackedChunk<Format> chunk(panel, input / kGroup);
+    const uint32_t codes = chunk.codes(column - lane, input % kGroup / 4)[lane];
+    const float scale = chunk.scale(column - lane, input % kGroup * Format::kParts / kGroup)[lane];
+    const float min = chunk.min(column - lane)[lane];
+    for (int i = 0; i < 4 && input + i < inputs; i++) {
+      const uint8_t byte = codes >> 8 * i;
+      out[input + i] = scale * (Format::kOffset ? byte - Format::kOffset : int8_t(byte)) + min;
+    }
   }
 }
 

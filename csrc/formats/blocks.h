@@ -18,24 +18,20 @@ struct PackedLanes {
   char* block;
   int column;
 
-  INLINE char* half_at(int index) const { return block + 2 * (index * kPanel + column); }
-  INLINE char* word_at(int index) const { return block + 2 * kPanel * Format::kHalves + 4 * (index * kPanel + column); }
-  INLINE Floats half(int index) const { return load_f16(half_at(index)); }
-  INLINE Words word(int index) const { return load<Words>(word_at(index)); }
-};
-
-// The same columns of one chunk, with a byte for each code.
-struct UnpackedLanes {
-  Words quads[kQuads];
-  Floats scales[2];  // one for each of the format's parts
-  Floats mins;
+  INLINE char* half_at(size_t index) const { return block + 2 * (index * kPanel + column); }
+  INLINE char* word_at(size_t index) const {
+    return block + 2 * kPanel * Format::kHalves + 4 * (index * kPanel + column);
+  }
+  INLINE Floats half(size_t index) const { return load_f16(half_at(index)); }
+  INLINE Words word(size_t index) const { return load<Words>(word_at(index)); }
 };
 
 INLINE Floats to_floats(Words numbers) { return __builtin_convertvector((Ints)numbers, Floats); }
 INLINE Words nibbles(Words word, int high) { return word >> 4 * high & 0x0f0f0f0f; }
 
 // `Bits` is the width of an unpacked code. The stored block has its 16-bit fields first, unless a format says
-// otherwise.
+// otherwise. For each chunk of a block, a format gives `codes` (a byte each, for four inputs), `scale`, and perhaps
+// `min`.
 template <int Inputs, int Halves, int Words, int Bits, int Offset, bool Mins = false>
 struct BlockLayout {
   static constexpr int kInputs = Inputs, kHalves = Halves, kWords = Words, kBits = Bits, kOffset = Offset;
@@ -60,14 +56,12 @@ struct SmallBlock : BlockLayout<32, 1 + Mins, Bits, Bits, Mins ? 0 : 1 << (Bits 
     return moved;
   }
 
-  static INLINE void unpack(PackedLanes<SmallBlock> in, int, UnpackedLanes& out) {
-    UNROLL for (int quad = 0; quad < kQuads; quad++) {
-      out.quads[quad] = nibbles(in.word(kFirstCodes + quad % 4), quad / 4);
-      if (Bits == 5) out.quads[quad] |= (quad < 4 ? in.word(0) << (4 - quad) : in.word(0) >> (quad - 4)) & 0x10101010;
-    }
-    out.scales[0] = in.half(0);
-    if (Mins) out.mins = in.half(1);
+  static INLINE Words codes(PackedLanes<SmallBlock> in, unsigned, int quad) {
+    const Words low = nibbles(in.word(kFirstCodes + quad % 4), quad / 4);
+    return Bits == 4 ? low : low | ((quad < 4 ? in.word(0) << (4 - quad) : in.word(0) >> (quad - 4)) & 0x10101010);
   }
+  static INLINE Floats scale(PackedLanes<SmallBlock> in, unsigned, int) { return in.half(0); }
+  static INLINE Floats min(PackedLanes<SmallBlock> in, unsigned) { return in.half(1); }
 };
 
 // Q4_K and Q5_K: two 16-bit factors, a 6-bit scale and min for each chunk, perhaps the fifth bits, and two chunks'
@@ -77,70 +71,63 @@ struct SuperBlock : BlockLayout<256, 2, 3 + 8 * Bits, Bits, 0, true> {
   static constexpr int kFifthBits = 3, kFirstCodes = 3 + 8 * (Bits - 4);
 
   // The scale is field 0, and the min field 1.
-  static INLINE Floats six_bits(PackedLanes<SuperBlock> in, int field, int chunk) {
+  static INLINE Floats six_bits(PackedLanes<SuperBlock> in, int field, unsigned chunk) {
     const int shift = chunk % 4 * 8;
     if (chunk < 4) return to_floats(in.word(field) >> shift & 63);
     return to_floats((in.word(2) >> (shift + 4 * field) & 15) | (in.word(field) >> (shift + 2) & 0x30));
   }
 
-  static INLINE void unpack(PackedLanes<SuperBlock> in, int chunk, UnpackedLanes& out) {
-    UNROLL for (int quad = 0; quad < kQuads; quad++) {
-      out.quads[quad] = nibbles(in.word(kFirstCodes + chunk / 2 * kQuads + quad), chunk % 2);
-      if (Bits == 5) out.quads[quad] |= (in.word(kFifthBits + quad) >> chunk & 0x01010101) << 4;
-    }
-    out.scales[0] = in.half(0) * six_bits(in, 0, chunk);
-    out.mins = -in.half(1) * six_bits(in, 1, chunk);
+  static INLINE Words codes(PackedLanes<SuperBlock> in, unsigned chunk, int quad) {
+    const Words low = nibbles(in.word(kFirstCodes + size_t(chunk / 2) * kQuads + quad), chunk % 2);
+    return Bits == 4 ? low : low | (in.word(kFifthBits + quad) >> chunk & 0x01010101) << 4;
   }
+  static INLINE Floats scale(PackedLanes<SuperBlock> in, unsigned chunk, int) {
+    return in.half(0) * six_bits(in, 0, chunk);
+  }
+  static INLINE Floats min(PackedLanes<SuperBlock> in, unsigned chunk) { return -in.half(1) * six_bits(in, 1, chunk); }
 };
 
 // 32 words of low nibbles, 16 of high bits, a signed byte of scale for every 16 inputs, and a 16-bit factor.
 struct Q6_K : BlockLayout<256, 1, 52, 6, 32> {
   static constexpr int kParts = 2, kHalvesAt = 208, kWordsAt = 0;
 
-  static INLINE void unpack(PackedLanes<Q6_K> in, int chunk, UnpackedLanes& out) {
-    const int low = (chunk / 4 * 2 + chunk % 2) * kQuads, high = 32 + chunk / 4 * kQuads;
-    UNROLL for (int quad = 0; quad < kQuads; quad++) {
-      out.quads[quad] =
-          nibbles(in.word(low + quad), chunk / 2 % 2) | (in.word(high + quad) >> chunk % 4 * 2 & 0x03030303) << 4;
-    }
-    UNROLL for (int part = 0; part < kParts; part++) {
-      const Words on_top = in.word(48 + chunk / 2) << (24 - 8 * (chunk % 2 * 2 + part));
-      out.scales[part] = in.half(0) * __builtin_convertvector((Ints)on_top >> 24, Floats);
-    }
+  static INLINE Words codes(PackedLanes<Q6_K> in, unsigned chunk, int quad) {
+    const size_t low = (chunk / 4 * 2 + chunk % 2) * kQuads, high = 32 + chunk / 4 * kQuads;
+    return nibbles(in.word(low + quad), chunk / 2 % 2) | (in.word(high + quad) >> chunk % 4 * 2 & 0x03030303) << 4;
+  }
+  static INLINE Floats scale(PackedLanes<Q6_K> in, unsigned chunk, int part) {
+    const Words on_top = in.word(48 + chunk / 2) << (24 - 8 * (chunk % 2 * 2 + part));
+    return in.half(0) * __builtin_convertvector((Ints)on_top >> 24, Floats);
   }
 };
 
 INLINE Words with_byte_offset(Words signed_bytes) { return signed_bytes ^ kByteOffset * 0x01010101u; }
 
 struct Q8_0 : BlockLayout<32, 1, 8, 8, kByteOffset> {
-  static INLINE void unpack(PackedLanes<Q8_0> in, int, UnpackedLanes& out) {
-    UNROLL for (int quad = 0; quad < kQuads; quad++) out.quads[quad] = with_byte_offset(in.word(quad));
-    out.scales[0] = in.half(0);
-  }
+  static INLINE Words codes(PackedLanes<Q8_0> in, unsigned, int quad) { return with_byte_offset(in.word(quad)); }
+  static INLINE Floats scale(PackedLanes<Q8_0> in, unsigned, int) { return in.half(0); }
 };
 
 // In the IQ4 formats, a nibble picks one of 16 unevenly spaced values.
 template <class Lanes>
-INLINE void unpack_nonlinear(Lanes in, int first_word, UnpackedLanes& out) {
+INLINE Words nonlinear_codes(Lanes in, size_t first_word, int quad) {
   static constexpr int8_t kValues[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-  UNROLL for (int quad = 0; quad < kQuads; quad++) {
-    out.quads[quad] = with_byte_offset(look_up(kValues, nibbles(in.word(first_word + quad % 4), quad / 4)));
-  }
+  return with_byte_offset(look_up(kValues, nibbles(in.word(first_word + quad % 4), quad / 4)));
 }
 
 struct IQ4_NL : BlockLayout<32, 1, 4, 8, kByteOffset> {
-  static INLINE void unpack(PackedLanes<IQ4_NL> in, int, UnpackedLanes& out) {
-    unpack_nonlinear(in, 0, out);
-    out.scales[0] = in.half(0);
-  }
+  static INLINE Words codes(PackedLanes<IQ4_NL> in, unsigned, int quad) { return nonlinear_codes(in, 0, quad); }
+  static INLINE Floats scale(PackedLanes<IQ4_NL> in, unsigned, int) { return in.half(0); }
 };
 
 // A 16-bit factor, the high 2 bits and the low 4 bits of each chunk's scale, and the codes.
 struct IQ4_XS : BlockLayout<256, 2, 33, 8, kByteOffset> {
-  static INLINE void unpack(PackedLanes<IQ4_XS> in, int chunk, UnpackedLanes& out) {
-    unpack_nonlinear(in, 1 + 4 * chunk, out);
+  static INLINE Words codes(PackedLanes<IQ4_XS> in, unsigned chunk, int quad) {
+    return nonlinear_codes(in, 1 + 4 * chunk, quad);
+  }
+  static INLINE Floats scale(PackedLanes<IQ4_XS> in, unsigned chunk, int) {
     const Words high = __builtin_convertvector(load<Halves>(in.half_at(1)), Words) >> 2 * chunk & 3;
-    out.scales[0] = in.half(0) * (to_floats((in.word(0) >> 4 * chunk & 15) | high << 4) - 32);
+    return in.half(0) * (to_floats((in.word(0) >> 4 * chunk & 15) | high << 4) - 32);
   }
 };
 

@@ -13,7 +13,8 @@ INLINE float decode(const char* data, Encoding encoding, size_t index) {
   if (encoding == Encoding::float32) return load<float>(data + 4 * index);
   const uint32_t half = load<uint16_t>(data + 2 * index);
   if (encoding == Encoding::bfloat16) return from_bits(half << 16);
-  return from_bits(to_bits(from_bits((half & 0x7fff) << 13) * 0x1p112f) | (half & 0x8000) << 16);
+  const uint32_t not_finite = (half & 0x7c00) == 0x7c00 ? 0x7f800000 : 0;
+  return from_bits(to_bits(from_bits((half & 0x7fff) << 13) * 0x1p112f) | not_finite | (half & 0x8000) << 16);
 }
 
 template <Encoding Stored>

@@ -64,6 +64,7 @@ INLINE size_t weight_offset(int column, int input) {
 INLINE void quantize_weights(const float (&weights)[kGroup], int column, char* chunk) {
   uint32_t peak = 0;  // magnitudes order like their bits
   for (float weight : weights) peak = greater(peak, to_bits(weight) & 0x7fffffff);
+  peak = lesser(peak, to_bits(kInfinity));                                 // rounding a NaN up could wrap around
   const uint16_t scale = (to_bits(from_bits(peak) / 127) + 0xffff) >> 16;  // rounded up, so that nothing clips
   memcpy(chunk + 2 * Bf16::slot(column), &scale, 2);
   const float inverse = from_bits(peak) > 1e-30f ? 1 / from_bits(uint32_t(scale) << 16) : 0;
@@ -97,7 +98,7 @@ void quantize_chunk(const float* x, QuantizedChunk& out) {
   const float peak = max_lanes(peaks);
   const float inverse = peak > 1e-30f ? kLargestExtent / peak : 0;
   UNROLL for (int i = 0; i < kGroup; i += kLanes) total += round_to_bytes(load(x + i), inverse, out.values + i);
-  out.scale = peak / kLargestExtent;
+  out.scale = peak / kLargestExtent + nan_unless_finite(sum_lanes(total));
   out.offset = -kInt8Offset * int(sum_lanes(total));
 }
 

@@ -60,7 +60,7 @@ Grid search_grid(const Group& weights, float largest) {
       most_explained = better ? explained : most_explained;
     }
   }
-  return best;
+  return {best.scale + nan_unless_finite(squares), best.min};
 }
 
 INLINE void set_bits(char* word, Words bits) {
@@ -104,7 +104,7 @@ void quantize_block(const Group* weights, PackedLanes<SuperBlock<Bits>> out) {
   }
   for (int field = 0; field < 2; field++) {
     Floats peak{};
-    for (Floats value : fields[field]) peak = greater(peak, value);
+    for (Floats value : fields[field]) peak = greater(peak, value) + nan_unless_finite(peak);
     store_f16(out.half_at(field), peak / 63);
     for (int chunk = 0; chunk < kChunks; chunk++) {
       const int shift = chunk % 4 * 8;

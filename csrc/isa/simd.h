@@ -55,6 +55,12 @@ INLINE T greater(T a, T b) {
   return a > b ? a : b;
 }
 
+// Zero otherwise. Adding it keeps a rounding or a maximum from hiding damaged weights.
+template <class T>
+INLINE T nan_unless_finite(T x) {
+  return x * 0;
+}
+
 // Contraction is off in the build, so that the compiler cannot fuse in one tile and not in another.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(__AVX512F__)
@@ -78,16 +84,17 @@ INLINE Floats load_f16(const void* from) {
 #else
   Words bits = __builtin_convertvector(load<Halves>(from), Words);
   Floats magnitude = (Floats)((bits & 0x7fff) << 13) * 0x1p112f;
-  return (Floats)((Words)magnitude | (bits & 0x8000) << 16);
+  const Words not_finite = (Words)((bits & 0x7c00) == 0x7c00) & 0x7f800000;
+  return (Floats)((Words)magnitude | not_finite | (bits & 0x8000) << 16);
 #endif
 }
 
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
-// Rounds to the nearest float16, and saturates.
+// Rounds to the nearest float16, and saturates. Infinities become NaN.
 INLINE void store_f16(void* to, Floats x) {
   constexpr float kLargest = 65504;
-  x = lesser(splat(kLargest), greater(splat(-kLargest), x));
+  x = lesser(splat(kLargest), greater(splat(-kLargest), x)) + nan_unless_finite(x);
 #if defined(__AVX512F__)
   const __m256i halves = _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(__AVX2__)
@@ -98,7 +105,8 @@ INLINE void store_f16(void* to, Floats x) {
   const Words bits = (Words)magnitude(x), normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
   const Words subnormal = (Words)(magnitude(x) + 0.5f) - (Words)splat(0.5f);
   const Words sign = (Words)x >> 16 & 0x8000;
-  const Halves halves = __builtin_convertvector((magnitude(x) < 0x1p-14f ? subnormal : normal) | sign, Halves);
+  const Halves halves = __builtin_convertvector(
+      (magnitude(x) < 0x1p-14f ? subnormal : normal) | sign | ((Words)(x != x) & 0x7e00), Halves);
 #endif
   memcpy(to, &halves, sizeof halves);
 }

@@ -100,7 +100,8 @@ class AttentionTask {
       peaks = greater(peaks, load(&at(scores_, query, position)));
     const float peak = max_lanes(peaks);
     for (int position = begin; position < end; position += kLanes) {
-      const Floats weights = exponential(load(&at(scores_, query, position)) - peak);
+      const Floats below = load(&at(scores_, query, position)) - peak;
+      const Floats weights = below == below ? exponential(below) : below;  // a NaN must reach the logits
       store(&at(scores_, query, position), weights);
       totals += weights;
     }
