@@ -1,5 +1,6 @@
-"""The server from outside: python benchmarks/serving.py overhead|prefix|soak [MODEL]"""
+"""The server from outside: python benchmarks/serving.py overhead|prefix|heavy|soak [MODEL]"""
 
+import http.client
 import json
 import random
 import re
@@ -9,7 +10,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import openai
 import psutil
@@ -17,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from draftwood import LLM, SamplingParams
 from draftwood.bench import DEFAULT_PROMPTS
+from draftwood.server import limits
 from draftwood.text.prompt_files import read_prompts
 
 LARGE, SMALL = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
@@ -29,8 +31,8 @@ def serve(model, *arguments):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+/v1", line)))
-            http = openai.DefaultHttpxClient(trust_env=False)
-            yield openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=300, http_client=http), process
+            direct = openai.DefaultHttpxClient(trust_env=False)
+            yield openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=300, http_client=direct), process
         finally:
             process.terminate()
             print(process.stderr.read(), end="")
@@ -80,8 +82,72 @@ def prefix(model=LARGE):
     print(f"{statistics.mean(ratios):.3f}x")
 
 
+def heavy_requests():
+    def schema(properties):
+        fields = {f"property_{index}": {"type": "string"} for index in range(properties)}
+        inner = {"type": "object", "properties": fields, "additionalProperties": False}
+        outer = {"type": "object", "properties": {"inner": inner}, "required": ["inner"]}
+        return {"n": 31, "max_tokens": 40, "response_format": {"type": "json_schema", "json_schema": {"schema": outer}}}
+
+    def messages(parts):
+        return [{"role": "user", "content": [{"type": "text", "text": ""}] * parts}] * 10_000
+
+    bodies = {
+        "10,000 messages of 60 parts": {"messages": messages(60)},
+        "10,000 messages of 7 parts": {"messages": messages(7)},
+        "5 million lists": {"metadata": {"a": [[]] * 5 * 10**6}},
+        "250,000 lists": {"metadata": {"a": [[]] * 250_000}, "max_tokens": 1},
+        "8 million ids": {"prompt": [1] * 8 * 10**6},
+        "2 million ids": {"prompt": [1] * 2 * 10**6},
+        "n=128": {"n": 128, "max_tokens": 150, "ignore_eos": True},
+        "2,000 optional properties": schema(2000),
+        "490 optional properties": schema(490),
+    }
+    return {
+        name: json.dumps(body if "messages" in body else {"prompt": "Hi"} | body, separators=(",", ":")).encode()
+        for name, body in bodies.items()
+    }
+
+
+def send(client, body=None):
+    connection = http.client.HTTPConnection(client.base_url.host, client.base_url.port, timeout=600)
+    route = "/health" if not body else "/v1/chat/completions" if body.startswith(b'{"messages') else "/v1/completions"
+    connection.request("POST" if body else "GET", route, body, {"Content-Type": "application/json"})
+    return connection
+
+
+def status(client, body=None):
+    with closing(send(client, body)) as connection:
+        (response := connection.getresponse()).read()
+        return response.status
+
+
+def heavy(model):
+    """The longest that /health and a 1-token request wait beside each heavy request. Give it a tiny model."""
+    probes = {"/health": None, "1 token": b'{"prompt": "Hi", "max_tokens": 1}'}
+    with serve(model) as (client, _), ThreadPoolExecutor(3) as threads:
+
+        def longest_wait(probe, pending):
+            waits = []
+            while not (waits and pending.done()):
+                started = time.perf_counter()
+                assert status(client, probe) == 200
+                waits.append(time.perf_counter() - started)
+                time.sleep(0.01)
+            return max(waits)
+
+        for name, body in heavy_requests().items():
+            started, pending = time.perf_counter(), threads.submit(status, client, body)
+            waits = list(threads.map(longest_wait, probes.values(), [pending] * 2))
+            print(
+                f"{name:28} {pending.result()} after {time.perf_counter() - started:5.2f} s;",
+                *(f"{probe} {wait:.3f} s" for probe, wait in zip(probes, waits, strict=True)),
+            )
+
+
 def soak(model=SMALL):
-    """2,000 requests from 16 clients: 10% are cancelled midway and 10% are malformed."""
+    """2,000 requests from 16 clients. 10% are cancelled midway, 10% malformed, 1% never read, and 0.5% heavy."""
+    bodies, stalled = [body for name, body in heavy_requests().items() if name != "n=128"], []
     with serve(model) as (client, process):
 
         def ask(index):
@@ -93,6 +159,12 @@ def soak(model=SMALL):
                 "seed": index,
                 "temperature": index % 2,
             }
+            if index % 200 == 5:
+                return f"heavy: {status(client, bodies[index // 200 % len(bodies)])}"
+            if index % 100 == 9:
+                endless = {"messages": body["messages"], "stream": True, "ignore_eos": True}
+                stalled.append(send(client, json.dumps(endless | {"logprobs": True, "top_logprobs": 20}).encode()))
+                return "never read"
             if index % 10 == 3:
                 wrong = draw.choice([{"n": 0}, {"messages": "text"}, {"unknown": 1}, {"logit_bias": {"99999999": 1}}])
                 try:
@@ -118,7 +190,7 @@ def soak(model=SMALL):
                 outcomes[outcome] += 1
                 if done % 250 == 0:
                     print(f"{done}: {psutil.Process(process.pid).memory_info().rss / 1e6:.0f} MB", flush=True)
-        time.sleep(1)
+        time.sleep(3 * limits.STALL_SECONDS)  # for the last stalled readers to be dropped
         families = text_string_to_metric_families(client.get(str(client.base_url.join("/metrics")), cast_to=str))
         samples = [
             each for family in families for each in family.samples if re.search("_kv_|_requests_[^c]", each.name)
@@ -127,4 +199,4 @@ def soak(model=SMALL):
 
 
 if __name__ == "__main__":
-    {"overhead": overhead, "prefix": prefix, "soak": soak}[sys.argv[1]](*sys.argv[2:])
+    {"overhead": overhead, "prefix": prefix, "heavy": heavy, "soak": soak}[sys.argv[1]](*sys.argv[2:])

@@ -51,7 +51,9 @@ def test_text_is_what_the_tokenizer_decodes(plain, target):
 
 def test_a_leading_space_survives_a_tokenizer_that_strips_it():
     words = ["", " one", " two"]
-    detokenizer = Detokenizer(lambda tokens: "".join(words[token] for token in tokens).lstrip(), [1], (), 0)
+    detokenizer = Detokenizer(
+        lambda tokens, special=False: "".join(words[token] for token in tokens).lstrip(), [1], (), 0
+    )
     for token in (2, 0, 1):
         detokenizer.push(token)
     assert detokenizer.take() == " two one"

@@ -26,7 +26,7 @@ LLAMA3, QWEN = [9906, 1917], [9707, 1879]  # "Hello world", by llama.cpp's vocab
 def suggested(name, model_type, billions, hello=(1, 2), chat=True, device="cpu", size=2):
     tokenizer = SimpleNamespace(encode=lambda *_: hello, chat_template=chat)
     config = SimpleNamespace(parameters=billions * 1e9)
-    target = SimpleNamespace(name=name, model_type=model_type, tokenizer=tokenizer, config=config)
+    target = SimpleNamespace(name=name, model_type=model_type, tokenizer=tokenizer, config=config, adapter=None)
     return [each.drafter for each in suggestions(target, device, size)]
 
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import internals
 import numpy as np
@@ -117,3 +118,25 @@ def test_profiling_covers_every_curve_and_holds_nothing(make, similar, backend):
     assert costs.verify.rows[:4] == [1, 2, 3, 4]
     assert all(np.min(curve.seconds) > 0 for curve in (costs.verify, costs.begin, costs.expand))
     assert loaded.drafter.cache.pool.used == 0
+
+
+@pytest.mark.parametrize("real", [False, True])
+def test_live_timings_remove_a_peak_unless_they_confirm_it(real):
+    live = LiveCosts(Costs(Curve([1, 3, 8], [0], [[110, 67, 150]]), Curve.constant(1), Curve.constant(1)))
+    for step in range(200):
+        live.observe(3, 1, 0, 67)
+        if real and step % 4 == 0:
+            live.observe(1, 1, 0, 110)
+    assert live.current.verify([1, 3]) == pytest.approx([110 if real else 67, 67], rel=0.05)
+
+
+def test_a_table_with_peaks_is_measured_again_soon_but_only_once(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("DRAFTWOOD_CACHE", str(tmp_path))
+    runs, uneven = [], replace(tiny.COSTS, verify=Curve([1, 3], [0], [[110, 67]]))
+    monkeypatch.setattr("draftwood.loading.loaded.measure_costs", lambda *_: runs.append(1) or uneven)
+    for _ in range(3):
+        LLM(target, "lookup", device="cpu")
+        [path] = tmp_path.glob("costs/*")
+        about = json.loads(path.read_text())["about"]
+        tiny.edit_json(path, about=about | {"measured_at": about["measured_at"] - 7200})
+    assert len(runs) == 2

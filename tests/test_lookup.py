@@ -146,7 +146,7 @@ def test_a_small_model_leaves_out_the_middle_of_a_long_text(make, target, monkey
     assert draft_logprobs(text[:330], state) == draft_logprobs(text[:64] + text[284:330])
     forks = [drafter.fork(state, text[:length]) for length in (310, 100)]
     assert draft_logprobs(text[:390], state) == draft_logprobs(text[:64] + text[374:390])
-    assert draft_logprobs([*text[:310], 1], forks[0]) == draft_logprobs([*text[:64], *text[284:310], 1])
+    assert draft_logprobs([*text[:310], 1], forks[0]) == draft_logprobs([*text[:64], *text[295:310], 1])
     assert draft_logprobs([*text[:100], 1], forks[1]) == draft_logprobs([*text[:100], 1])
     for each in (state, *forks):
         drafter.close(each)

@@ -182,7 +182,7 @@ def test_bad_shapes_are_refused(native, plain):
 @pytest.mark.parametrize(
     ("membership", "files"),
     [
-        ("0::/jobs/ours", {"jobs/cpu.max": "250000 100000", "jobs/ours/cpu.max": "max 100000"}),
+        ("0::/jobs/ours", {"jobs/cpu.max": "365000 100000", "jobs/ours/cpu.max": "max 100000"}),
         ("3:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "300000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}),
     ],
 )

@@ -182,7 +182,7 @@ def test_json_mode_and_the_clients_own_parser(server):
 
 def test_a_schema_that_is_not_strict_is_followed_as_far_as_can_be(server):
     schema = {"type": "array", "items": {"type": "boolean"}, "uniqueItems": True, "minItems": 1, "maxItems": 1}
-    loose = {"type": "json_schema", "json_schema": {"name": "set", "schema": schema, "strict": False}}
+    loose = {"type": "json_schema", "json_schema": {"name": "set", "schema": schema}}
     assert json.loads(server.chat("Hello", response_format=loose).choices[0].message.content) in ([True], [False])
 
 
@@ -224,7 +224,7 @@ def test_a_disconnect_frees_the_slot_and_the_queue(solo, stream):
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "nicode"),
         ({"messages": [{"role": "user", "content": SECRET * 2000}]}, 400, "context_length_exceeded"),
         ({"messages": [{"role": "user", "content": SECRET * 500_000}]}, 400, "context_length_exceeded"),
-        ({"messages": [{}] * 10**6}, 400, "messages"),
+        ({"messages": [{}] * 10**5}, 400, "messages"),
         ({"messages": [*HELLO, {"role": "assistant", "content": "a", "prefix": True}]}, 400, "messages.1.prefix"),
         ({"messages": [*HELLO, {"role": "user"}]}, 400, "content is required"),
         ({"logit_bias": dict.fromkeys(map(str, range(10_001)))}, 400, "limit of 10000"),
@@ -246,7 +246,7 @@ def test_a_disconnect_frees_the_slot_and_the_queue(solo, stream):
             {
                 "response_format": {
                     "type": "json_schema",
-                    "json_schema": {"schema": {"type": "array", "uniqueItems": True}},
+                    "json_schema": {"schema": {"type": "array", "uniqueItems": True}, "strict": True},
                 }
             },
             400,

@@ -9,6 +9,7 @@ import tiny
 from serving import serve
 
 from draftwood.text.grammar import TriggeredGrammar
+from draftwood.text.reasoning import opens_reasoning
 from draftwood.text.tool_calls import OPEN, ToolCallParser
 
 QWEN_STYLE = (
@@ -117,3 +118,23 @@ def test_a_call_its_stream_and_the_turn_after(server):
         server.chat(question, max_tokens=4, **extra) for extra in ({}, {"tools": TOOLS, "tool_choice": "none"})
     ]
     assert without_tools[0].choices == without_tools[1].choices
+
+
+@pytest.mark.parametrize("opened_by_template", [False, True])
+def test_a_call_that_was_only_considered_is_content(opened_by_template):
+    thought = f"{'<think>' * (not opened_by_template)}Perhaps <tool_call>{CALL}</tool_call>? </think> May I?"
+    for size, answer in ((1, ""), (5, f"<tool_call>{CALL}</tool_call>"), (999, f"<tool_call>{CALL}")):
+        parser, text = ToolCallParser(False, True, opened_by_template), thought + answer
+        parts = [parser.read(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
+        assert ("".join(each for each, _ in parts), parser.count) == (thought, bool(answer))
+
+
+def test_a_strict_tool_does_not_constrain_the_reasoning(plain):
+    vocabulary, tokenizer = internals.vocabulary(plain), internals.loaded(plain).tokenizer
+    assert opens_reasoning(tokenizer, tokenizer.encode("<|start|>assistant\n<think>\n", 99))
+    assert not opens_reasoning(tokenizer, tokenizer.encode("<think>\n</think>\n", 99))
+    constraint = TriggeredGrammar(vocabulary.compile({"const": 1}), OPEN, vocabulary, reasoning=True)
+    for text, free in ((OPEN, True), (f"</think><think>{OPEN}", True), (f"</think>{OPEN}", False)):
+        for token in tokenizer.encode(text, 99):
+            constraint.advance(token)
+        assert (constraint.allowed() is None) == free

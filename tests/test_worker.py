@@ -75,6 +75,8 @@ def test_after_one_failed_round_everyone_finishes_and_the_batch_forms_again(plai
 
 def test_a_grammar_that_gives_up_restarts_nobody(plain, make, similar):
     class GivesUp:
+        ready = True
+
         def allowed(self):
             raise DraftwoodError("Too complex.")
 

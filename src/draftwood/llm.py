@@ -1,10 +1,11 @@
 """The front door."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from draftwood.core.drafting import Drafter, Method
-from draftwood.core.errors import DraftwoodError
+from draftwood.core.errors import DraftwoodError, naming_prompt
 from draftwood.core.params import SamplingParams
 from draftwood.core.tree import Tree
 from draftwood.engine.driver import Driver
@@ -37,6 +38,7 @@ class LLM:
         costs: a cost table's file, to use instead of measuring this machine.
         tokenizer: that of a loaded model.
         kv_dtype: "auto", "float16" or "float32". "auto" is "float16" for GGUF and "int4" only.
+        lora: the folder or hub id of a LoRA adapter for the model.
     """
 
     def __init__(
@@ -51,16 +53,17 @@ class LLM:
         *,
         tokenizer: Any = None,
         kv_dtype: str = "auto",
+        lora: Location | None = None,
     ) -> None:
         chosen = parse_method(method)
         options = LoadOptions(drafter, device, dtype, quantize, costs, kv_dtype=kv_dtype).checked()
-        self._loaded = LoadedModel(ModelSource(model, tokenizer), [chosen], options)
+        self._loaded = LoadedModel(ModelSource(model, tokenizer, lora), [chosen], options)
         self._driver = Driver(self._loaded.engine(chosen))
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:
         """Continue one prompt or many, each text or token ids, with no chat template. `params` may be a list."""
         many = isinstance(prompts, list | tuple) and not any(map(is_token_id, prompts[:1]))
-        return self._run([self._encode(prompt) for prompt in (prompts if many else [prompts])], params)
+        return self._run(prompts if many else [prompts], self._encode, params)
 
     def chat(
         self,
@@ -70,9 +73,8 @@ class LLM:
     ) -> list[Output]:
         """Answer one conversation or many."""
         many = isinstance(messages, list | tuple) and any(isinstance(first, list | tuple) for first in messages[:1])
-        return self._run(
-            [self._encode_chat(each, chat_template_kwargs) for each in (messages if many else [messages])], params
-        )
+        encode = partial(self._encode_chat, options=chat_template_kwargs)
+        return self._run(messages if many else [messages], encode, params)
 
     def stream(
         self,
@@ -89,8 +91,9 @@ class LLM:
         """The tree that the method would verify with the last id as its root. This changes no later tree."""
         tokens = self._encode(token_ids)
         self._loaded.check_prompt(tokens)
-        with self._driver.turn():
-            return self._driver.engine.draft(tokens, self._loaded.context - len(tokens) - 1)
+        return self._driver.thread.call(
+            partial(self._driver.engine.draft, tokens, self._loaded.context - len(tokens) - 1)
+        )
 
     def _encode(self, prompt: object) -> list[int]:
         return self._loaded.tokenizer.encode(prompt, self._loaded.context)
@@ -98,8 +101,12 @@ class LLM:
     def _encode_chat(self, messages: Any, options: Mapping[str, Any] | None) -> list[int]:
         return self._loaded.tokenizer.encode_chat(messages, self._loaded.context, options)
 
-    def _run(self, prompts: list[list[int]], params: Any) -> list[Output]:
+    def _run(self, prompts: Any, encode: Callable[[Any], list[int]], params: Any) -> list[Output]:
         each = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise DraftwoodError(f"Got {len(each)} params for {len(prompts)} prompts. Give one, or one for each.")
-        return run_all(self._driver, [self._loaded.generation(*pair) for pair in zip(prompts, each, strict=True)])
+        generations = []
+        for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+            with naming_prompt(index, len(prompts)):
+                generations.append(self._loaded.generation(encode(prompt), own))
+        return run_all(self._driver, generations)

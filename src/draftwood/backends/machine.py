@@ -1,6 +1,5 @@
 """What this process may really use: a container often shows more cores and memory than it is allowed."""
 
-import math
 import os
 import platform
 from pathlib import Path
@@ -45,11 +44,15 @@ def usable_cores() -> int:
         if not setting.isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
             raise DraftwoodError(f"DRAFTWOOD_THREADS must be a whole number from 1 to {MAX_THREADS}, not {setting!r}.")
         return int(setting)
+    return allowed_cores()
+
+
+def allowed_cores() -> int:
     cores = _physical_cores()
     for group in _control_groups("cpu"):
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdecimal():
-            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+            cores = min(cores, int(quota[0]) // int(quota[1]))  # one more would stall them all when the quota runs out
     return max(1, cores)
 
 
@@ -63,6 +66,11 @@ def free_memory() -> int:
                 zip(words[::2], words[1::2], strict=False)
             )  # the page cache can be reclaimed, so it is ignored
             free = min(free, int(limit[0]) - int(usage.get("anon") or usage.get("total_rss") or 0))
+    if hasattr(process := psutil.Process(), "rlimit"):  # `ulimit -v` and `-d` count memory that is only reserved, too
+        used = process.memory_info()
+        for kind, size in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (most := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                free = min(free, most - size)
     return free
 
 

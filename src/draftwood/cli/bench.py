@@ -43,6 +43,7 @@ def bench(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
+    lora: options.Lora = None,
     costs: Annotated[
         Path | None, Option(help="Simulate: methods decide by this cost table, and times come from it.")
     ] = None,
@@ -62,7 +63,7 @@ def bench(
     from draftwood.methods import parse_method
 
     names, batches = list(dict.fromkeys([BASELINE, *(method or ["auto"])])), list(dict.fromkeys(batch or [1]))
-    methods, source = [parse_method(name) for name in names], ModelSource(model)
+    methods, source = [parse_method(name) for name in names], ModelSource(model, lora=lora)
     encoded = [
         BenchPrompt(source.file_prompt(prompt, raw, options.template_options(thinking)), prompt.category)
         for prompt in chosen

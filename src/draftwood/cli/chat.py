@@ -9,6 +9,8 @@ from draftwood.cli.answer import say_speed, stream_answer
 from draftwood.cli.terminal import say
 from draftwood.core.errors import DraftwoodError
 
+_HELP = "Ctrl-C stops an answer or clears the line; /clear forgets the conversation; /exit, /bye or Ctrl-D ends it."
+
 
 def chat(
     context: Context,
@@ -29,6 +31,7 @@ def chat(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
+    lora: options.Lora = None,
     costs: options.Costs = None,
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer; /clear forgets the conversation; /exit or Ctrl-D ends it."""
@@ -39,17 +42,20 @@ def chat(
     from draftwood.loading.source import ModelSource
     from draftwood.methods import parse_method
 
-    chosen, source = parse_method(method), ModelSource(model)
+    chosen, source = parse_method(method), ModelSource(model, lora=lora)
     options.warn_of_idle_filters(params, source.defaults)
     history, template = options.opening_messages(system), options.template_options(thinking)
     source.prompt([*history, {"role": "user", "content": "Hello"}], False, template)  # fails early without a template
     loaded = LoadedModel(source, [chosen], loading)
     driver = Driver(loaded.engine(chosen))
     driver.engine.reuse_prefixes(kept=1)
-    say("Ctrl-C stops an answer; /clear forgets the conversation; /exit or Ctrl-D ends it.")
+    say(_HELP)
     for line in _lines():
-        if line == "/exit":
+        if line in ("/exit", "/bye"):
             break
+        if line in ("/help", "/?"):
+            say(_HELP)
+            continue
         if line == "/clear":
             history = options.opening_messages(system)
             continue
@@ -79,6 +85,11 @@ def _lines() -> Iterator[str]:
             line = input("> " if interactive else "").strip()
         except EOFError:
             return
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            say("")
+            continue
         except UnicodeDecodeError as error:
             raise DraftwoodError("The input is not valid UTF-8. Give UTF-8 text.") from error
         if line:

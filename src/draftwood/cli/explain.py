@@ -9,6 +9,7 @@ from typer import Context, Option
 
 from draftwood.cli import options
 from draftwood.cli.answer import say_speed
+from draftwood.cli.prompt import prompt_text, warn_of_unread_stdin
 from draftwood.cli.terminal import printable
 from draftwood.core.files import require_writable
 
@@ -38,11 +39,12 @@ def explain(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
+    lora: options.Lora = None,
     costs: options.Costs = None,
 ) -> None:
     """Answer one prompt, and show each round's tree with its scores and the accepted path."""
     params, loading = options.sampling_params(context), options.load_options(context).checked()
-    text = options.prompt_text(prompt)
+    text = prompt_text(prompt)
     require_writable(html, inputs=[costs])
 
     from draftwood.explain.page import render_page
@@ -51,11 +53,12 @@ def explain(
     from draftwood.loading.source import ModelSource
     from draftwood.methods import parse_method
 
-    chosen, source = parse_method(method), ModelSource(model)
+    chosen, source = parse_method(method), ModelSource(model, lora=lora)
     options.warn_of_idle_filters(params, source.defaults)
     messages = [*options.opening_messages(system), {"role": "user", "content": text}]
     tokens = source.prompt(messages, raw, options.template_options(thinking))
     loaded = LoadedModel(source, [chosen], loading)
+    warn_of_unread_stdin("- as the prompt")
     engine, generation = loaded.engine(chosen), loaded.generation(tokens, params)
     records: Iterable[RoundRecord] = record_rounds(
         engine, generation, loaded.costs(), lambda token: source.tokenizer.decode([token], special=True)

@@ -1,16 +1,21 @@
 import json
 from dataclasses import asdict
+from typing import Annotated
 
-from typer import Context
+from typer import Context, Option
 
 from draftwood.cli import options
 from draftwood.cli.answer import say_speed, stream_answer
+from draftwood.cli.prompt import prompt_text, warn_of_unread_stdin
 
 
 def generate(
     context: Context,
     model: options.Model,
     prompt: options.Prompt,
+    file: Annotated[
+        list[str] | None, Option(help="Put this file's text before the prompt; - is stdin. May be repeated.")
+    ] = None,
     drafter: options.Drafter = "auto",
     method: options.Method = "auto",
     max_tokens: options.MaxTokens = None,
@@ -29,11 +34,12 @@ def generate(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
+    lora: options.Lora = None,
     costs: options.Costs = None,
 ) -> None:
     """Answer one prompt."""
     params, loading = options.sampling_params(context), options.load_options(context).checked()
-    messages = [*options.opening_messages(system), {"role": "user", "content": options.prompt_text(prompt)}]
+    messages = [*options.opening_messages(system), {"role": "user", "content": prompt_text(prompt, file or ())}]
 
     from draftwood.engine.driver import Driver
     from draftwood.loading.loaded import LoadedModel
@@ -41,11 +47,12 @@ def generate(
     from draftwood.methods import parse_method
     from draftwood.text.output import run_all
 
-    chosen, source = parse_method(method), ModelSource(model)
+    chosen, source = parse_method(method), ModelSource(model, lora=lora)
     options.warn_of_idle_filters(params, source.defaults)
     tokens = source.prompt(messages, raw, options.template_options(thinking))
     loaded = LoadedModel(source, [chosen], loading)
     driver, generation = Driver(loaded.engine(chosen)), loaded.generation(tokens, params)
+    warn_of_unread_stdin("--file -")
     if as_json:
         [output] = run_all(driver, [generation])
         print(json.dumps({key: value for key, value in asdict(output).items() if key != "logprobs"}))

@@ -1,13 +1,12 @@
 """Options that several commands share."""
 
-import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from draftwood.core.errors import DraftwoodError, warn
+from draftwood.core.errors import warn
 from draftwood.core.params import SamplingParams
 from draftwood.loading.options import LoadOptions
 
@@ -25,6 +24,7 @@ Device = Annotated[str, Option(help="auto, or any PyTorch device.")]
 Dtype = Annotated[str, Option(help="auto, bfloat16, float16 or float32.")]
 Quantize = Annotated[str | None, Option(help="int8 or int4 rounds the model's weights, which changes its output.")]
 KvDtype = Annotated[str, Option(help="float16 halves the KV cache. auto chooses it for GGUF and int4, else float32.")]
+Lora = Annotated[str | None, Option(help="The folder or hub id of a LoRA adapter for the model.")]
 Costs = Annotated[Path | None, Option(help="A cost table to use instead of measuring this machine.")]
 
 MaxTokens = Annotated[int | None, Option(help="Stop after this many tokens.")]
@@ -71,10 +71,3 @@ def template_options(thinking: bool | None) -> dict[str, Any]:
 
 def opening_messages(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
-
-
-def prompt_text(argument: str) -> str:
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if argument == "-" else argument
-    if not text:
-        raise DraftwoodError("The prompt is empty. Give some text.")
-    return text

@@ -21,6 +21,7 @@ def profile(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
+    lora: options.Lora = None,
 ) -> None:
     """Show what a forward pass costs on this machine. The JSON is a cost table for --costs."""
     loading = options.load_options(context).checked()
@@ -30,7 +31,7 @@ def profile(
     from draftwood.loading.source import ModelSource
     from draftwood.methods.auto import Auto
 
-    costs = LoadedModel(ModelSource(model), [Auto()], loading).costs(refresh)
+    costs = LoadedModel(ModelSource(model, lora=lora), [Auto()], loading).costs(refresh)
     if as_json:
         print(costs.to_json())
     else:

@@ -38,6 +38,7 @@ def serve(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
+    lora: options.Lora = None,
     costs: options.Costs = None,
 ) -> None:
     """Serve a model with OpenAI's API."""
@@ -64,9 +65,9 @@ def serve(
     from draftwood.server.service import LocalService, ServerConfig, Service
 
     name, defaults = name or model, RequestDefaults(params, options.template_options(thinking))
-    settings = ServerConfig(model, name, method, loading, max_batch, max_queue, prefixes, defaults)
+    settings = ServerConfig(model, name, method, loading, max_batch, max_queue, prefixes, defaults, lora)
     start: Callable[[], Service] = partial(LocalService, settings)
     if replicated:
-        ModelSource(model)  # a bad model shows before Ray starts
+        ModelSource(model, lora=lora)  # a bad model shows before Ray starts
         start = partial(ReplicatedService, settings, replicas or 1, ray_address)
     run_server(start, name, host, port, api_key and api_key.strip(), drain_seconds)

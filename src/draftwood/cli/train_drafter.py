@@ -56,6 +56,7 @@ def train_drafter(
     raw: options.Raw = False,
     thinking: options.Thinking = None,
     device: options.Device = "auto",
+    lora: options.Lora = None,
 ) -> None:
     if minutes is not None:
         checked_number("--minutes", minutes, float, 0.001, 10**6)
@@ -69,7 +70,7 @@ def train_drafter(
 
     from draftwood.loading.source import ModelSource
 
-    source = ModelSource(model)  # a bad model is refused before PyTorch is imported
+    source = ModelSource(model, lora=lora)  # a bad model is refused before PyTorch is imported
 
     from draftwood.train.held_out import METHODS
     from draftwood.train.mix import encode_prompts, mix_prompts

@@ -40,6 +40,7 @@ def taps(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
+    lora: options.Lora = None,
 ) -> None:
     """Fit the scorer that --method taps needs, for one model and drafter."""
     seconds = 60 * checked_number("--minutes", minutes, float, 0.001, 10**6)
@@ -57,7 +58,7 @@ def taps(
 
     if out:
         require_replaceable(scorer_file(out))
-    source = ModelSource(model)
+    source = ModelSource(model, lora=lora)
     items = encode_prompts(mix_prompts(prompts, seed), source, raw, options.template_options(thinking))
     loaded = LoadedModel(source, [Taps()], loading)
     target, backend = loaded.target, loaded.target.backend

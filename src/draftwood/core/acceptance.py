@@ -8,7 +8,7 @@ from draftwood.core.tree import Tree
 def accept(tree: Tree, emit: Callable[[int], int | None]) -> list[int]:
     """Walk down from the root while the target agrees, and return the nodes walked, root first.
 
-    `emit(node)` emits the target's own token at that node and returns it, or None if it ended the request.
+    `emit(node)` emits the target's own token at that node and returns it, or None to end the round there.
     No draft probability is read, so a tree changes only how many tokens a round yields.
     """
     children = tree.nodes_by_edge()

@@ -195,7 +195,7 @@ class Round:
         children = self.drafter.begin(self.requests, query)
         self.draft_wall_seconds += time.perf_counter() - started
         self._count(children.pass_rows or [self.batch])
-        self.first_draft_tokens = children.tokens[:, 0, 0]
+        self.first_draft_tokens = np.where(children.logprobs[:, 0, 0] > -np.inf, children.tokens[:, 0, 0], -1)
         if children.skipped is not None:
             self.first_draft_tokens = np.where(children.skipped[:, 0], -1, self.first_draft_tokens)
         return children

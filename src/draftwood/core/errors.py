@@ -2,7 +2,8 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class DraftwoodError(ValueError):
@@ -29,6 +30,17 @@ def brief(error: BaseException) -> str:
     """The first line of another library's error, for quoting inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".")[:300] if lines else type(error).__name__
+
+
+@contextmanager
+def naming_prompt(index: int, count: int) -> Iterator[None]:
+    """Adds to an error which of several prompts it concerns."""
+    try:
+        yield
+    except DraftwoodError as error:
+        if count > 1:
+            error.args = (f"At index {index}: {error}",)
+        raise
 
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> DraftwoodError:

@@ -69,6 +69,10 @@ def token_logprobs(logits: Floats, token: int, alternatives: int) -> dict[int, f
 class Constraint(Protocol):
     """A grammar's state for one request."""
 
+    @property
+    def ready(self) -> bool:
+        """False while its next mask is being computed in the background."""
+
     def allowed(self) -> Bools | None:
         """Which tokens may come next, or None if all may."""
 
@@ -121,6 +125,11 @@ class Sampler:
             raise non_finite_logits_error()
         scores = self._adjusted(logits)
         return self._draw(scores) if self.resolved.temperature else int(scores.argmax())
+
+    @property
+    def ready(self) -> bool:
+        """Whether `choose` would not have to wait."""
+        return self._constraint is None or self._constraint.ready
 
     @property
     def has_only_resolved_params(self) -> bool:

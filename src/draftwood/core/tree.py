@@ -48,11 +48,15 @@ class Tree:
             return "its fields are not NumPy arrays"
         if any(each.shape != self.scores.shape or each.dtype.kind != "i" for each in arrays) or self.scores.ndim != 1:
             return "its tokens, parents and depths are not integer arrays of one length"
+        if self.path_logprobs.shape != self.scores.shape:
+            return "its path_logprobs do not have one entry for each node"
         if not len(self) or self.tokens[0] != root or self.parents[0] != -1 or self.depths[0] != 0:
             return "its first node is not the request's last token, with the parent -1 and the depth 0"
         if len(self) > 1:
             if not all(0 <= parent <= index for index, parent in enumerate(self.parents[1:].tolist())):
                 return "a node comes before its parent"
+            if (self.depths[1:] != self.depths[self.parents[1:]] + 1).any():
+                return "a node's depth is not one more than its parent's"
             if self.tokens.min() < 0 or self.tokens.max() >= vocab_size:
                 return f"it has a token id outside 0 to {vocab_size - 1}"
         return None

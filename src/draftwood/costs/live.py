@@ -3,6 +3,9 @@
 Another process that takes memory bandwidth slows small, memory-bound passes and leaves large ones alone, so the curve
 changes its shape and not only its height. Each timing therefore corrects mostly the row counts near its own.
 Compute-bound passes slow down together, though: if only the usual size were corrected, further rows would look free.
+
+A size that was measured as slower than a larger one is a *peak*. Some kernels have real ones, but a busy machine makes
+them too, and no method would ever choose such a size. So a peak wears off until a real pass confirms it.
 """
 
 from dataclasses import replace
@@ -19,6 +22,7 @@ _MEMORY_BOUND_RATIO = 1.05  # a pass that takes at most this many times as long 
 _COMPUTE_BOUND_RISE = 0.25  # a pass this much slower than the last memory-bound size is fully compute-bound
 # Sizes that look too slow are never tried, and so never corrected. Their corrections therefore decay.
 _OPTIMISTIC_DECAY = 0.02
+_PEAK_DECAY = 0.02
 _MAX_RESIDUAL = np.log(1.5)  # beyond this, the process was probably suspended
 _TIMINGS_PER_UPDATE = 4
 _DRAFTING_LEARNING_RATE = 0.1
@@ -28,7 +32,10 @@ _DRAFTING_OPTIMISTIC_DECAY = 0.005
 class LiveCosts:
     def __init__(self, measured: Costs) -> None:
         self.current = self._measured = measured
-        self._seconds, self._log_rows = np.array(measured.verify.seconds), np.log2(measured.verify.rows)
+        self._seconds, self._log_rows = measured.verify.without_peaks(), np.log2(measured.verify.rows)
+        self._smooth = replace(measured.verify, seconds=self._seconds.tolist())
+        self._peaks = np.log(np.array(measured.verify.seconds) / self._seconds)
+        self._peak_shares = np.ones(len(self._log_rows))  # how much of each peak is believed
         self._last_memory_bound = np.flatnonzero(self._seconds[0] <= _MEMORY_BOUND_RATIO * self._seconds[0, 0])[-1]
         self._errors = np.zeros(len(self._log_rows))  # log(observed seconds / the table's)
         self._drafting_error = 0.0  # the same for the drafter, with one value for all its steps
@@ -36,7 +43,11 @@ class LiveCosts:
 
     def observe(self, rows: int, batch: int, context: float, seconds: float) -> None:
         """Record how long a target pass took."""
-        error = np.log(seconds / self._measured.verify(rows, batch, context))
+        error = np.log(seconds / self._smooth(rows, batch, context))
+        self._peak_shares *= 1 - _PEAK_DECAY
+        if peak := self._peaks[0, nearest := np.abs(self._log_rows - np.log2(rows)).argmin()]:
+            self._peak_shares[nearest] = np.clip((error - self._errors[nearest]) / peak, 0, 1)
+            error -= peak * self._peak_shares[nearest]
         weights = np.exp(-0.5 * ((self._log_rows - min(np.log2(rows), self._log_rows[-1])) / _KERNEL_WIDTH) ** 2)
         shares = self._compute_bound_shares()
         weights = np.maximum(weights, _COMPUTE_BOUND_WEIGHT * shares * np.interp(np.log2(rows), self._log_rows, shares))
@@ -62,7 +73,6 @@ class LiveCosts:
         return shares
 
     def _corrected(self) -> Curve:
-        # Keep the dips that were measured, and make no new ones out of noise.
-        envelope = np.maximum.accumulate(self._seconds, axis=1)
-        seconds = np.maximum.accumulate(envelope * np.exp(self._errors), axis=1) * self._seconds / envelope
+        seconds = np.maximum.accumulate(self._seconds * np.exp(self._errors), axis=1)  # noise makes no new peaks
+        seconds *= np.exp(self._peaks * self._peak_shares)
         return replace(self._measured.verify, seconds=seconds.tolist())

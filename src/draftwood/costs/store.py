@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +20,10 @@ from draftwood.costs.table import Costs
 from draftwood.models.language_model import LanguageModel
 
 MAX_AGE_SECONDS = 30 * 24 * 3600
+_NOISY_AGE_SECONDS = 3600
+_NOISY_PEAK = 1.2  # a pass that takes this many times as long as a larger one was probably disturbed
+
+log = logging.getLogger("draftwood")
 
 
 def cost_path(target: LanguageModel, drafter: Drafter) -> Path:
@@ -32,11 +37,14 @@ def machine_costs(
 ) -> Costs:
     """`measure` is called only if no stored table will do. It reports its progress, from 0 to 1, to its argument."""
     path, build = cost_path(target, drafter), target.backend.build_id()
+    was_noisy = False
     if not refresh:
         with suppress(DraftwoodError, KeyError, TypeError):
             stored = read_costs(path)
             age = time.time() - stored.about["measured_at"]
-            if isinstance(stored, Costs) and stored.about["build"] == build and 0 <= age < MAX_AGE_SECONDS:
+            was_noisy = stored.about.get("noisy", False)
+            most = _NOISY_AGE_SECONDS if was_noisy else MAX_AGE_SECONDS
+            if isinstance(stored, Costs) and stored.about["build"] == build and 0 <= age < most:
                 return stored
 
     columns = ("Measuring this machine, once", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
@@ -45,7 +53,10 @@ def machine_costs(
         task = bar.add_task("", total=1)
         measured = measure(lambda done: bar.update(task, completed=done, refresh=True))
     about = {"model": target.name, "drafter": drafter.name, "machine": target.backend.describe(), "build": build}
-    costs = replace(measured, about=about | {"measured_at": int(time.time())})
+    # Peaks that show in two measurements in a row are taken to be real.
+    if noisy := not was_noisy and bool((measured.verify.seconds > _NOISY_PEAK * measured.verify.without_peaks()).any()):
+        log.info("The timings are uneven, as on a busy machine. They will be taken again in an hour or later.")
+    costs = replace(measured, about=about | {"measured_at": int(time.time()), "noisy": noisy})
     try:
         costs.save(path)
     except OSError as error:

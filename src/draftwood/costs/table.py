@@ -47,6 +47,10 @@ class Curve:
         """Seconds for `rows` rows in all, spread over `batch` requests with `context` tokens each."""
         return self.at(batch, context)(rows)
 
+    def without_peaks(self) -> Floats:
+        """`seconds`, with each time lowered to the least of any larger pass."""
+        return np.minimum.accumulate(np.array(self.seconds, float)[:, ::-1], axis=1)[:, ::-1]
+
     def __mul__(self, factor: float) -> "Curve":
         seconds = [[factor * each for each in times] for times in self.seconds]
         return Curve(self.rows, self.contexts, seconds, factor * self.per_request, factor * self.per_request_token)

@@ -35,7 +35,7 @@ class BlockDrafter(NetworkDrafter):
         return parse_block(raw, checkpoint.name, target) if is_block_drafter(raw) else None
 
     def __init__(self, checkpoint: Checkpoint, config: BlockConfig, target: LanguageModel, dtype: str) -> None:
-        backend, weights, quantized = target.backend, WeightSource(checkpoint), drafter_format(dtype)
+        backend, weights, quantized = target.backend, WeightSource.of(checkpoint), drafter_format(dtype)
         weights.drop_prefix("logit_head.")
         table = (config.backbone.vocab_size, config.backbone.hidden_size)
         own = {name: table for name in ("embed_tokens.weight", "lm_head.weight") if name in weights.shapes}

@@ -24,7 +24,7 @@ class Eagle3Drafter(AutoregressiveDrafter):
         return parse_eagle3(checkpoint, target, target_name)
 
     def __init__(self, checkpoint: Checkpoint, config: Eagle3Config, target: LanguageModel, dtype: str) -> None:
-        backend, weights, backbone = target.backend, WeightSource(checkpoint), config.backbone
+        backend, weights, backbone = target.backend, WeightSource.of(checkpoint), config.backbone
         shapes, quantized = eagle3_shapes(config), drafter_format(dtype)
         if "embed_tokens.weight" in weights.shapes or backbone.hidden_size != config.feature_size:
             shapes["embed_tokens.weight"] = (backbone.vocab_size, backbone.hidden_size)

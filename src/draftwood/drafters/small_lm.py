@@ -52,7 +52,7 @@ class SmallLMDrafter(AutoregressiveDrafter):
                 f"{model.name} cannot draft a tree: {model.plain_only}. Use another drafter, or 'lookup'."
             )
         super().__init__(checkpoint, model.backend, model.new_cache, model.page_bytes, target.config)
-        self.hidden_size = model.hidden_size
+        self.hidden_size, self._shares_backend = model.hidden_size, model.backend is target.backend
         # One tokenizer can be padded to different sizes. We neither propose nor embed ids past the smaller.
         self.draft_vocab_size = min(config.vocab_size, target.config.vocab_size)
         self.window = self._first_window = target.config.context
@@ -75,7 +75,8 @@ class SmallLMDrafter(AutoregressiveDrafter):
         self.window = min(self.window, context - int(_DRAFT_SHARE * context))
 
     def identity(self) -> object:
-        return self.model.identity()
+        own_backend = [] if self._shares_backend else [self.backend.describe(), self.backend.build_id()]
+        return [self.model.identity(), *own_backend]
 
     def open(self) -> _WindowState:
         return _WindowState(self.cache.new_sequence())

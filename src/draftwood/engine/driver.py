@@ -1,111 +1,138 @@
 """Feeding one engine from many threads, for the library and the server alike.
 
-Requests join and leave only between steps. In the library, whichever caller is waiting takes the next step, and that
-step serves everyone's requests. The server gives the stepping a thread of its own.
+Requests join and leave only between steps. The engine steps while a caller waits for a request or a listener follows
+one, and each step serves everyone's requests. So a stream that nobody reads costs no time.
 """
 
-import queue
-import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, NoReturn
 
 from draftwood.core.errors import brief, warn
 from draftwood.engine.engine import Engine, StepOutput
 from draftwood.engine.request import Request
+from draftwood.engine.thread import EngineThread, Reply, Result
 
-# Called after every step that a request took part in, and when it is cancelled. It runs under the driver's lock.
+# Called on the engine's thread, after every step that a request took part in, and when it is cancelled.
 Listener = Callable[[Request], None]
+
+
+@dataclass(eq=False)
+class _Waiter:
+    requests: Sequence[Request]  # all of the caller's
+    condition: Callable[[], object]
+    reply: Reply[Any] = field(default_factory=Reply)
 
 
 class Driver:
     def __init__(self, engine: Engine, on_step: Callable[[StepOutput], None] | None = None) -> None:
         self.engine, self._on_step = engine, on_step
-        self._lock = threading.Lock()
-        # Held while waiting for `_lock`, so that the thread that has `_lock` cannot take it again first.
-        self._turnstile = threading.Lock()
-        # Posting to a SimpleQueue never blocks, so the garbage collector may close a stream even inside a step.
-        self._inbox = queue.SimpleQueue[Callable[[], None]]()
+        self.thread = EngineThread(after_fork=self._cancel_waiters)
+        # Only that thread touches these.
         self._listeners: dict[Request, Listener] = {}
-        self._stopped = False
+        self._waiters: list[_Waiter] = []
+        self._paused: set[Request] = set()
+        self._step_posted = False
 
     def submit(self, requests: Sequence[Request], listener: Listener | None = None) -> None:
-        self._inbox.put(partial(self._add, requests, listener))
+        """They count as one when the batch is shared out."""
+        self.thread.post(partial(self._add, requests, listener))
 
-    def cancel(self, requests: Sequence[Request]) -> None:
-        self._inbox.put(partial(self._remove, requests))
+    def cancel(self, requests: Sequence[Request], wait: bool = False) -> None:
+        run = self.thread.call if wait and self.thread.can_be_awaited else self.thread.post
+        run(partial(self._remove, requests))
 
-    @contextmanager
-    def submitted(self, requests: Sequence[Request]) -> Iterator[None]:
-        """For a caller that steps: whatever has not finished at the end of the block is cancelled."""
-        self.submit(requests)
-        try:
-            yield
-        finally:
-            self.cancel([request for request in requests if not request.finish_reason])
-            if self._lock.acquire(blocking=False):  # otherwise the next turn applies the cancellation
-                try:
-                    self._read_inbox()
-                finally:
-                    self._lock.release()
+    def pause(self, requests: Sequence[Request]) -> None:
+        """They leave the batch until `resume`. Their KV caches go to the prefix cache, if there is one."""
+        self.thread.post(partial(self._pause, requests))
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Sole use of the engine and its requests."""
-        with ExitStack() as held:
-            with self._turnstile:
-                held.enter_context(self._lock)
-            self._read_inbox()
-            yield
+    def resume(self, requests: Sequence[Request]) -> None:
+        self.thread.post(partial(self._resume, requests))
 
-    def advance(self, request: Request, own: Collection[Request]) -> bool:
-        """Take a step unless `request` has finished, and say whether it has now. `own` are all of the caller's."""
-        with self.turn():
-            if not request.finish_reason and (error := self._step(own)) and len(self.engine.interrupted) > 1:
-                warn(f"A round of several callers' requests failed ({brief(error)}). Each tries again alone.")
-            return request.finish_reason is not None
-
-    def run_until_stopped(self) -> None:
-        while not self._stopped:
-            if not self.engine.busy:
-                task = self._inbox.get()
-                with self._lock:
-                    task()
-            with self.turn():
-                if self.engine.busy and not self._stopped:
-                    self._step()
-
-    def stop(self) -> None:
-        self._inbox.put(partial(setattr, self, "_stopped", True))
-
-    def _step(self, own: Collection[Request] = ()) -> Exception | None:
-        """A failure among `own` requests alone is raised. Any other is returned, and its requests are isolated."""
-        try:
-            step = self.engine.step()
-        except Exception as error:
-            if own and set(self.engine.interrupted) <= set(own):
-                raise
-            self._notify(self.engine.isolate(error))
-            return error
-        if self._on_step:
-            self._on_step(step)
-        self._notify(step.scheduled.requests)
-        return None
-
-    def _read_inbox(self) -> None:
-        while not self._inbox.empty():
-            self._inbox.get()()
+    def wait(self, requests: Sequence[Request], condition: Callable[[], Result | None]) -> Result:
+        """Step until `condition`, which runs on the engine's thread, gives something other than None. Return that."""
+        waiter = _Waiter(requests, condition)
+        self.thread.post(partial(self._add_waiter, waiter))
+        result: Result = waiter.reply.get()
+        return result
 
     def _add(self, requests: Sequence[Request], listener: Listener | None) -> None:
+        group = object()
         for request in requests:
+            request.group = group
             self.engine.add(request)
             if listener:
                 self._listeners[request] = listener
+        self._proceed()
+
+    def _add_waiter(self, waiter: _Waiter) -> None:
+        self._waiters.append(waiter)
+        self._proceed()
 
     def _remove(self, requests: Sequence[Request]) -> None:
+        self._waiters = [waiter for waiter in self._waiters if waiter.requests is not requests]
+        self._paused.difference_update(requests)
         for request in requests:
             self.engine.cancel(request)
         self._notify(requests)
+
+    def _cancel_waiters(self) -> None:
+        """After a fork, the threads that were waiting are gone."""
+        for waiter in self._waiters:
+            self._remove(waiter.requests)
+
+    def _pause(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            if not request.finish_reason:
+                self.engine.scheduler.remove(request)
+                self._paused.add(request)
+
+    def _resume(self, requests: Sequence[Request]) -> None:
+        for request in filter(self._paused.__contains__, requests):
+            self._paused.remove(request)
+            self.engine.add(request)
+        self._proceed()
+
+    def _proceed(self) -> None:
+        """Answer the waiters whose conditions hold, and post a step if anyone still wants one."""
+        self._waiters = [waiter for waiter in self._waiters if not _answer(waiter)]
+        if self._wanted and not self._step_posted:
+            self._step_posted = True
+            self.thread.post(self._step)
+
+    @property
+    def _wanted(self) -> bool:
+        return bool(self._waiters or self._listeners) and self.engine.busy
+
+    def _step(self) -> None:
+        self._step_posted = False
+        try:
+            step = self.engine.step() if self._wanted else None
+        except BaseException as error:
+            self._recover(error)
+        else:
+            if step and self._on_step:
+                self._on_step(step)
+            self._notify(step.scheduled.requests if step else ())
+        self._proceed()
+
+    def _recover(self, error: BaseException) -> None:
+        """A failure among one waiter's requests is raised there. After any other, each request tries again alone."""
+        failed = set(self.engine.interrupted)
+        owners = [waiter for waiter in self._waiters if failed <= set(waiter.requests)]
+        if isinstance(error, Exception) and not owners:
+            try:
+                if self._waiters and len(failed) > 1:
+                    warn(f"A round of several callers' requests failed ({brief(error)}). Each tries again alone.")
+                return self._notify(self.engine.isolate(error))
+            except Exception as other:  # such as a warning that the program has made an error
+                error = other
+        if not self._waiters:
+            raise error
+        waiter = (owners or self._waiters)[0]
+        self._waiters.remove(waiter)
+        return waiter.reply.set(partial(_raise, error))
 
     def _notify(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -114,3 +141,17 @@ class Driver:
                 if request.finish_reason:  # the listener itself may have failed it
                     self.engine.cancel(request)
                     del self._listeners[request]
+
+
+def _answer(waiter: _Waiter) -> bool:
+    try:
+        if (result := waiter.condition()) is not None:
+            waiter.reply.set(lambda: result)
+        return result is not None
+    except Exception as error:
+        waiter.reply.set(partial(_raise, error))
+        return True
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error

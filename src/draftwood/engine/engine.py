@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, count, islice
+from itertools import accumulate, count
 
 from draftwood.cache.prefixes import PrefixCache
 from draftwood.core.acceptance import accept
@@ -21,6 +21,7 @@ from draftwood.engine.request import Request
 from draftwood.engine.scheduler import Scheduler, SchedulerOutput
 
 STAGES = ("draft", "build", "verify", "commit")
+_IDLE_SECONDS = 0.001  # while every request waits for its grammar's mask
 
 
 @dataclass
@@ -81,9 +82,12 @@ class Engine:
         started, step = time.perf_counter(), None
         try:
             step = StepOutput(self.scheduler.schedule(prefill_first))
-            return self._run(step, started)
+            if step.scheduled.requests:
+                return self._run(step, started)
+            time.sleep(_IDLE_SECONDS)
+            return step
         except BaseException:
-            self.interrupted = step.scheduled.requests if step else list(islice(self.scheduler.waiting, 1))
+            self.interrupted = step.scheduled.requests if step else self.scheduler.suspects()
             # The step may have been applied in part, so every request starts again from a clean prefill.
             self.scheduler.preempt_all()
             raise

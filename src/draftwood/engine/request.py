@@ -1,6 +1,6 @@
 """One generation's state."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,7 @@ class Request:
     ) -> None:
         """`on_token` sees each token other than an end token, and returns true to stop there."""
         self.tokens = list(prompt)  # the output is appended
+        self.group: Hashable = None  # the same for all that came in one call, such as a request's `n` choices
         self.logprobs: list[dict[int, float]] = []
         self.finish_reason: str | None = None
         self.error: Exception | None = None  # if the reason is "error"
@@ -103,7 +104,7 @@ class Request:
         self.finish_reason, self.error, self.failed_in_engine = "error", error, in_engine
 
     def emit(self, sampled: SamplerOutput, first_row: int, node: int = 0) -> int | None:
-        """Append the target's token at this node of the request's tree. Returns it, or None if it was the last."""
+        """Append the target's token at this node of the request's tree. Returns it, or None if the round ends here."""
         try:
             token, logprobs = sampled.choose(first_row + node, self.sampler)
             self.sampler.advance(token)
@@ -117,4 +118,4 @@ class Request:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"
-        return None if self.finish_reason else token
+        return token if self.sampler.ready and not self.finish_reason else None

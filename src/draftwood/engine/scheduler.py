@@ -1,8 +1,13 @@
-"""Which requests run in the next pass. They are served in order of arrival; there are no tensors here."""
+"""Which requests run in the next pass. There are no tensors here.
 
-from collections import deque
-from collections.abc import Iterable
+The batch is shared evenly among groups of requests, and otherwise given out in order of arrival. So the group with the
+fewest running is admitted first, and the group with the most gives way when places or pages run out.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -11,6 +16,7 @@ from draftwood.cache.prefixes import Prefix, PrefixCache
 from draftwood.core.batch import MAX_BATCH, PAGE_SIZE
 from draftwood.core.drafting import Drafter
 from draftwood.engine.request import Request
+from draftwood.engine.waiting import WaitingQueue
 
 _SHARED_PREFILL = 8  # while others decode, prefill chunks are this many times smaller
 
@@ -27,12 +33,13 @@ class SchedulerOutput:
 
 class Scheduler:
     def __init__(self, cache: KVCache, drafter: Drafter, prefill_rows: int, max_batch: int = MAX_BATCH) -> None:
-        self.waiting: deque[Request] = deque()
+        self.waiting = WaitingQueue()
         self.running: list[Request] = []  # oldest first; each has pages for all of its tokens
         self.prefixes: PrefixCache | None = None
         self.preemptions, self.prefill_rows, self._max_batch = 0, prefill_rows, max_batch
         self._isolated: dict[Request, int] = {}  # each runs alone until it has this many tokens
         self._refused: Request | None = None  # it cannot fit until another leaves, and every try costs a fork
+        self._admitting: Request | None = None
         self._cache, self._drafter = cache, drafter
 
     def schedule(self, prefill_first: bool = False) -> SchedulerOutput:
@@ -43,6 +50,7 @@ class Scheduler:
             each: end for each, end in self._isolated.items() if len(each.tokens) < end and not each.finish_reason
         }
         chosen = [request for request in self.running if request in self._isolated][:1] or self.running
+        chosen = [request for request in chosen if request.sampler.ready]
         prompts = [request for request in chosen if not request.decoding]
         decoding = [] if prefill_first and prompts else [request for request in chosen if request.decoding]
         prefilling, budget = [], self.prefill_rows // (_SHARED_PREFILL if decoding else 1)
@@ -73,46 +81,68 @@ class Scheduler:
         """Have each of these prefill and decode one round alone, so that a failure points at one of them."""
         self._isolated |= {request: len(request.tokens) + 2 for request in requests}
 
+    def suspects(self) -> list[Request]:
+        """After `schedule` has raised: the request that it was admitting, or else the next in line."""
+        return [self._admitting] if self._admitting else list(islice(self.waiting, 1))
+
     def preempt_all(self) -> None:
         while self.running:
-            self._preempt_youngest()
+            self._preempt(self.running[-1])
 
-    def _preempt_youngest(self) -> None:
+    def _preempt(self, request: Request, reusable: bool = False) -> None:
         """It waits to be prefilled again, which gives the same bits."""
-        youngest = self.running[-1]
-        self.remove(youngest, reusable=False)
-        if not youngest.finish_reason:
-            self.waiting.appendleft(youngest)
+        self.remove(request, reusable)
+        if not request.finish_reason:
+            self.waiting.prepend(request)
             self.preemptions += 1
 
+    def _next_to_preempt(self) -> tuple[Request, int]:
+        """The youngest of the largest group, and how many of that group are running."""
+        sizes = Counter(request.group for request in self.running)
+        request = max(reversed(self.running), key=lambda each: sizes[each.group])
+        return request, sizes[request.group]
+
     def _make_room(self) -> None:
+        self._admitting = None
         for request in list(self.running):
             while request in self.running and not request.sequence.reserve(len(request.tokens)):
-                self._preempt_youngest()
+                self._preempt(self._next_to_preempt()[0])
         if self.prefixes:
             self.prefixes.drop_evicted()
 
     def _admit(self) -> None:
-        held_back = 0  # each has its place in the batch saved
-        while held_back < len(self.waiting) and len(self.running) + held_back < self._max_batch:
-            request = self.waiting[held_back]
-            if request is self._refused and self.running:
+        held_back: set[Request] = set()  # each has its place in the batch saved
+        while len(held_back) < len(self.waiting):
+            places = Counter[Hashable](request.group for request in (*self.running, *held_back))
+            heads = (next((r for r in queue if r not in held_back), None) for queue in self.waiting.groups.values())
+            request = self._admitting = min(filter(None, heads), key=lambda each: places[each.group])
+            if places.total() < self._max_batch and (request is not self._refused or not self.running):
+                if self.prefixes and self._prefix_is_coming(request):
+                    held_back.add(request)
+                    continue
+                if self._start(request):
+                    continue
+            if not self.running:
                 return
-            if self.prefixes and self._prefix_is_coming(request):
-                held_back += 1
-                continue
-            self._attach(request)
-            # Leave every running request a page to grow into, or the newcomer would soon be preempted.
-            wanted = len(request.tokens) + PAGE_SIZE * len(self.running)
-            if request.sequence.room(wanted) < wanted:
-                self._release(request)
-                self._refused = request
+            other, size = self._next_to_preempt()
+            if size <= places[request.group] + 1:  # taking its place would make the shares no more even
                 return
-            self.waiting.remove(request)
-            self.running.append(request)
-            request.sequence.reserve(len(request.tokens))
-            if not request.stats.tokens:
-                request.stats.reused_tokens = request.cached
+            self._preempt(other, reusable=True)
+
+    def _start(self, request: Request) -> bool:
+        self._attach(request)
+        # Leave every running request a page to grow into, or the newcomer would soon be preempted.
+        wanted = len(request.tokens) + PAGE_SIZE * len(self.running)
+        if request.sequence.room(wanted) < wanted:
+            self._release(request)
+            self._refused = request
+            return False
+        self.waiting.remove(request)
+        self.running.append(request)
+        request.sequence.reserve(len(request.tokens))
+        if not request.stats.tokens:
+            request.stats.reused_tokens = request.cached
+        return True
 
     def _prefix_is_coming(self, request: Request) -> bool:
         """Whether to wait, because a prompt that is being prefilled will give this one a much longer prefix."""

@@ -51,7 +51,7 @@ class Suggestion(NamedTuple):
 def suggestions(target: ModelSource, device: str, bytes_per_weight: float) -> Iterator[Suggestion]:
     """Best first. There are none for a model too small to gain from another."""
     parameters = target.config.parameters
-    if drafter := made_for(target.name):
+    if not target.adapter and (drafter := made_for(target.name)):
         yield Suggestion(drafter, "made for this model")
     sibling = _SIBLINGS.get((target.model_type, tuple(target.tokenizer.encode("Hello world", 16, False))))
     if sibling and target.model_type == "qwen2" and "coder" in target.name.lower():  # only the name tells

@@ -1,22 +1,72 @@
-"""From a model's name to its checkpoint and tokenizer, in either format."""
+"""From a model's name to its checkpoint and tokenizer, in either format, with any LoRA adapter."""
 
 import os
 
+from draftwood.core.errors import DraftwoodError, brief, warn
+from draftwood.loading.options import Location
 from draftwood.models.gguf_checkpoint import GgufCheckpoint
 from draftwood.text.gguf_tokenizer import gguf_tokenizer
 from draftwood.text.tokenizer import Tokenizer
-from draftwood.text.tokenizer_backends import read_tokenizer
+from draftwood.text.tokenizer_backends import VOCABULARY_FILES, read_tokenizer
 from draftwood.weights.gguf_location import fetched_gguf, local_gguf
-from draftwood.weights.hub import Checkpoint
+from draftwood.weights.hub import ADAPTER_CONFIG, WEIGHT_ENTRIES, Checkpoint, Repository, weights_in
+from draftwood.weights.lora import LoraAdapter
 
 
-def open_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
-    if paths := (local := local_gguf(name)) or fetched_gguf(name):
-        return GgufCheckpoint(os.fspath(name), paths, bool(local))
-    return Checkpoint(name)
+def open_checkpoint(name: Location, lora: Location | None = None) -> Checkpoint:
+    """The name may be an adapter's, or that of a model with an adapter beside it."""
+    checkpoint = _open(name)
+    if lora is None:
+        return checkpoint
+    if checkpoint.adapter:
+        raise DraftwoodError(
+            f"{os.fspath(name)} has an adapter already, and two cannot be combined. Give its base model."
+        )
+    return _with_adapter(checkpoint, LoraAdapter(Repository(lora)))
 
 
 def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    """One that was saved with an adapter is what that was trained with."""
+    if checkpoint.adapter and any((checkpoint.adapter.files.folder / name).is_file() for name in VOCABULARY_FILES):
+        return read_tokenizer(checkpoint.adapter.files)
     if isinstance(checkpoint, GgufCheckpoint):
         return gguf_tokenizer(checkpoint.name, checkpoint.metadata)
     return read_tokenizer(checkpoint)
+
+
+def _open(name: Location, is_base: bool = False) -> Checkpoint:
+    if paths := (local := local_gguf(name)) or fetched_gguf(name):
+        return GgufCheckpoint(os.fspath(name), paths, bool(local))
+    files = Repository(name)
+    if not (files.folder / ADAPTER_CONFIG).is_file():
+        return Checkpoint(name)
+    if is_base:
+        raise DraftwoodError(f"{files.name} has an adapter too, and two cannot be combined")
+    adapter, beside = LoraAdapter(files), _base_beside(files)
+    if beside and not adapter.path:
+        warn(f"{files.name} has an {ADAPTER_CONFIG} but no adapter's weights, so it runs with no adapter.")
+        return beside
+    base_name = "" if beside else adapter.base_name
+    try:
+        checkpoint = beside or _open(base_name, is_base=True)
+    except DraftwoodError as error:
+        raise DraftwoodError(
+            f"Cannot open the base of the adapter {files.name}: {brief(error)}. "
+            "Or give the base as the model, and the adapter as its lora."
+        ) from error
+    return _with_adapter(checkpoint, adapter)
+
+
+def _base_beside(files: Repository) -> Checkpoint | None:
+    """Some trainers save the base's config with an adapter, but not its weights."""
+    if not (files.folder / "config.json").is_file():
+        return None
+    has_weights = weights_in(files.folder) or files.has_any(WEIGHT_ENTRIES, WEIGHT_ENTRIES)
+    return Checkpoint(files.name) if has_weights else None
+
+
+def _with_adapter(checkpoint: Checkpoint, adapter: LoraAdapter) -> Checkpoint:
+    checkpoint.adapter = adapter
+    if size := adapter.vocab_size:
+        checkpoint.config = checkpoint.config | {"vocab_size": size}
+    return checkpoint

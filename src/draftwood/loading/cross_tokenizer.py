@@ -11,7 +11,7 @@ from draftwood.weights.hub import Checkpoint
 
 def translator_for(target: Tokenizer, target_size: int, drafter: Checkpoint, drafter_size: int) -> Translator | None:
     """None if the two have the same tokenizer. The sizes are those of the models' vocabularies."""
-    same_file = drafter.owns_folder and target.has_same_file(drafter.folder)
+    same_file = drafter.owns_folder and not drafter.adapter and target.has_same_file(drafter.folder)
     if same_file or target.has_same_vocabulary(own := open_tokenizer(drafter)):
         return None
     vocabularies = byte_vocabulary(target, target_size), byte_vocabulary(own, drafter_size)

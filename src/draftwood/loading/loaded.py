@@ -1,7 +1,7 @@
 """A model with everything around it, loaded and wired together."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -26,6 +26,7 @@ from draftwood.loading.source import ModelSource
 from draftwood.methods.plain import Plain
 from draftwood.text.detokenizer import Detokenizer
 from draftwood.text.output import Generation
+from draftwood.text.tokenizer import ChatPrompt
 
 log = logging.getLogger("draftwood")
 
@@ -42,6 +43,8 @@ class LoadedModel:
         target = self.target = source.load(options)
         backend = target.backend
         log.info("Model: %s (%s)", target.name, backend.describe() + ", through transformers" * source.config.wrapped)
+        if source.adapter:
+            log.info("Adapter: %s", source.adapter)
         if target.plain_only and choice:
             warn(f"{target.name} decodes plainly, with no speedup, because {target.plain_only}.")
         self.drafter = choice.load(target, options.dtype) if choice and not target.plain_only else LookupDrafter()
@@ -93,7 +96,9 @@ class LoadedModel:
         params: SamplingParams | None,
         choice: int = 0,
         constraint: Constraint | None = None,
+        shown: Collection[str] = (),
     ) -> Generation:
+        """`shown` are special tokens that the text should keep."""
         if not isinstance(params, SamplingParams | None):
             raise DraftwoodError(f"params must be a SamplingParams, not {type(params).__name__}.")
         source = self.source
@@ -101,9 +106,12 @@ class LoadedModel:
         self.check_prompt(prompt)
         source.check_tokens("logit_bias", params.logit_bias or ())
         source.check_tokens("stop_token_ids", params.stop_token_ids or ())
-        ends = {token for token in source.end_tokens if not params.ignore_eos and 0 <= token < source.config.vocab_size}
+        declared = {*source.end_tokens}
+        if isinstance(prompt, ChatPrompt) and self.tokenizer.end_token is not None:
+            declared.add(self.tokenizer.end_token)
+        ends = {token for token in declared if not params.ignore_eos and 0 <= token < source.config.vocab_size}
         ends.update(params.stop_token_ids or ())
-        detokenizer = Detokenizer(self.tokenizer.decode, prompt, params.stop or (), params.min_tokens or 0)
+        detokenizer = Detokenizer(self.tokenizer.decode, prompt, params.stop or (), params.min_tokens or 0, shown)
         return Generation(
             Request(prompt, params, ends, self.context, detokenizer.push, choice, constraint), detokenizer
         )

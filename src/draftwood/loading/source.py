@@ -1,7 +1,7 @@
 """All of a model but its weights: quick to get, and enough to refuse bad input."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, cast
 
@@ -29,15 +29,17 @@ if TYPE_CHECKING:
 
 
 class ModelSource:
-    def __init__(self, model: "Location | Module", tokenizer: Any = None) -> None:
+    def __init__(self, model: "Location | Module", tokenizer: Any = None, lora: Location | None = None) -> None:
         """A model that is already loaded comes with its tokenizer."""
         self.checkpoint: Checkpoint | None = None
         self.live: Any = None
         self.tokenizer: Tokenizer
         if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+            if lora is not None:
+                raise DraftwoodError("A loaded model takes no lora. Load the adapter with PEFT, and give that model.")
             self._take(model, tokenizer)
         else:
-            self._open(open_checkpoint(cast(Location, model)), tokenizer)
+            self._open(open_checkpoint(cast(Location, model), lora), tokenizer)
 
     def _open(self, checkpoint: Checkpoint, tokenizer: Any) -> None:
         self.checkpoint, self.name = checkpoint, checkpoint.name
@@ -69,6 +71,11 @@ class ModelSource:
         self.defaults, self.end_tokens = generation_defaults(
             model.generation_config.to_diff_dict(), ends, f"the generation config of {self.name}"
         )
+
+    @property
+    def adapter(self) -> str | None:
+        """The name of its LoRA adapter."""
+        return self.checkpoint.adapter.name if self.checkpoint and self.checkpoint.adapter else None
 
     @property
     def files(self) -> Checkpoint:
@@ -140,8 +147,8 @@ class ModelSource:
             )
         self.check_tokens("The prompt", prompt)
 
-    def check_tokens(self, where: str, tokens: Iterable[int]) -> None:
-        for token in tokens:
+    def check_tokens(self, where: str, tokens: Collection[int]) -> None:
+        for token in (max(tokens), min(tokens)) if tokens else ():
             if not 0 <= token < self.config.vocab_size:
                 raise DraftwoodError(
                     f"{where} has the token id {token}. Use ids from 0 to {self.config.vocab_size - 1}."

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from draftwood.backends.base import Backend, Matrix, Ops, Program, Value
 from draftwood.cache.kv_cache import KVCache
@@ -13,9 +14,10 @@ from draftwood.core.errors import warn
 from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel, ModelOutput
 from draftwood.models.loader import BackendLoader, format_for, require_memory
+from draftwood.models.lora import LoraLoader, LoraOps
 from draftwood.weights.formats import BLOCK_FORMATS, FLOAT_FORMATS, WeightFormat, block_format
 from draftwood.weights.hub import Checkpoint
-from draftwood.weights.source import WeightSource
+from draftwood.weights.source import EMBEDDING, HEAD, WeightSource
 
 
 def decoder_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
@@ -57,26 +59,36 @@ class Decoder(LanguageModel):
         kv_dtype: str | None = None,
     ) -> None:
         shapes = decoder_shapes(config)
+        if checkpoint.adapter:
+            checkpoint.adapter.require_supported(shapes)
         self.format = _overall_format(checkpoint, config, backend, quantized)
         self.kv_dtype = kv_dtype if kv_dtype in backend.kv_dtypes[1:] else None
         self._cache_specs = [replace(spec, dtype=self.kv_dtype) for spec in config.cache_specs]
         require_memory(checkpoint.name, shapes, self.format, backend)
-        self.weights = WeightSource(checkpoint)
+        self.weights = WeightSource.of(checkpoint)
         # Like transformers, use a stored head that differs from the embedding even if the config ties them.
         own_head = not config.tied_head or self._stores_another_head()
         self.weights.check(shapes, ignored=("rotary_emb.inv_freq", "lm_head.weight"))
         self.name, self.config, self.backend = checkpoint.name, config, backend
-        load = BackendLoader(self.weights, backend, quantized)
+        base, load = (
+            BackendLoader(self.weights, backend, quantized),
+            LoraLoader(self.weights, backend, quantized, checkpoint.adapter),
+        )
         self._layers = [layer.build(load, f"model.layers.{index}", index) for index, layer in enumerate(config.layers)]
         self._norm = load.vector("model.norm")
         self._head_name = "lm_head" if own_head else "model.embed_tokens"
-        self.head = load.matrix(self._head_name)
-        self.embedding = load.matrix("model.embed_tokens") if own_head else self.head
+        self.head = base.matrix(self._head_name)  # drafters use these two, without the adapter's products
+        self.embedding = base.matrix("model.embed_tokens") if own_head else self.head
+        self._head = load.adapted("lm_head", self.head, self._head_name)
+        self._embedding = load.adapted("model.embed_tokens", self.embedding, embedding=True)
+        self._adapter_weights = (
+            sum(map(math.prod, checkpoint.adapter.weights.shapes.values())) if checkpoint.adapter else 0
+        )
         self.page_bytes, self.hidden_size = backend.page_bytes(self._cache_specs), config.hidden_size
         self._programs: dict[tuple[int, ...], Program] = {}
 
     def _stores_another_head(self) -> bool:
-        head, table, shapes = "lm_head.weight", "model.embed_tokens.weight", self.weights.shapes
+        head, table, shapes = HEAD, EMBEDDING, self.weights.shapes
         if head not in shapes or shapes[head] != shapes.get(table):
             return False
         return not self.weights.read_weight(head).equals(self.weights.read_weight(table))
@@ -88,7 +100,8 @@ class Decoder(LanguageModel):
         return ModelOutput(logits, features[0] if features else None, hidden)
 
     def network(self, ops: Ops, aux_layers: Sequence[int] = ()) -> list[Value]:
-        x = ops.embed(self.embedding)
+        ops = cast(Ops, LoraOps(ops))
+        x = ops.embed(self._embedding)
         hidden_states = {0: x}
         *layers, last = self._layers
         for done, layer in enumerate(layers, 1):
@@ -101,7 +114,7 @@ class Decoder(LanguageModel):
         else:  # the last MLP is needed only for the rows that get logits
             x = last.mlp_block(ops, ops.select(last.attention_block(ops, x)))
         hidden = ops.norm(x, self._norm, self.config.eps)
-        outputs = [*ops.linear(hidden, [self.head]), hidden]
+        outputs = [*ops.linear(hidden, [self._head]), hidden]
         return [*outputs, ops.concat([hidden_states[index] for index in aux_layers])] if aux_layers else outputs
 
     def new_cache(self, pages: int) -> KVCache:
@@ -114,4 +127,10 @@ class Decoder(LanguageModel):
         return BackendLoader(self.weights, self.backend, quantized).matrix(self._head_name)
 
     def identity(self) -> object:
-        return [*self.config.sizes, self.format.bytes_per_weight, self.format.name, self.kv_dtype]
+        return [
+            *self.config.sizes,
+            self.format.bytes_per_weight,
+            self.format.name,
+            self.kv_dtype,
+            self._adapter_weights,
+        ]

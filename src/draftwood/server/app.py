@@ -1,19 +1,19 @@
 """The routes."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from draftwood.server.errors import ApiError, no_engine, unsupported
+from draftwood.server.errors import ApiError, no_engine
 from draftwood.server.guard import Guard
+from draftwood.server.parsing import ParsingRoute
 from draftwood.server.replies import Reply, error_response
 from draftwood.server.responses import Json
 from draftwood.server.schema import ChatRequest, CompletionRequest
@@ -36,6 +36,7 @@ class _Collected(Collector):
 def create_app(service: Service, name: str, api_key: str | None) -> ASGIApp:
     # The interactive pages are left out: they load scripts from other hosts.
     app = FastAPI(title="Draftwood", version=version("draftwood"), docs_url=None, redoc_url=None, responses=_ERRORS)
+    app.router.route_class = ParsingRoute
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "draftwood"}
 
     def require_model(asked: str | None) -> None:
@@ -81,25 +82,4 @@ def create_app(service: Service, name: str, api_key: str | None) -> ASGIApp:
         response.headers.update(error.headers or {})
         return response
 
-    @app.exception_handler(RequestValidationError)
-    async def invalid(_: Request, error: RequestValidationError) -> Response:
-        return error_response(_explain(error.errors()))
-
     return Guard(app, api_key)
-
-
-def _explain(problems: Sequence[Mapping[str, Any]]) -> ApiError:
-    """A union field fails once per alternative. Report the deepest failure, whose alternative was probably meant."""
-    problem = max(
-        (each for each in problems[:100] if each["loc"][:2] == problems[0]["loc"][:2]),
-        key=lambda each: len(each["loc"]),
-    )
-    if problem["type"] == "json_invalid":
-        return ApiError(
-            400, f"The body is not valid JSON: {problem['ctx']['error']} at character {problem['loc'][-1]}."
-        )
-    steps = [str(step)[:80] for step in problem["loc"][1:]]
-    if problem["type"] == "extra_forbidden":
-        return unsupported(".".join(steps))
-    place = ".".join(step for step in steps if "[" not in step and step not in ("str", "constrained-str"))
-    return ApiError(400, f"{place or 'The body'}: {problem['msg']}.", place or None)

@@ -3,25 +3,16 @@
 import asyncio
 import hashlib
 import hmac
+from collections.abc import Callable
 
-import numpy as np
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftwood.server import limits
-from draftwood.server.errors import ApiError
+from draftwood.server.errors import ApiError, overloaded
 from draftwood.server.replies import error_response
 
 _PUBLIC_ROUTE = "/health"
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_DEPTH_CHANGE = np.zeros(256, np.int8)
-_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
-
-
-def json_depth(body: bytes) -> int:
-    marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
-    in_string = np.logical_xor.accumulate(marks == ord('"'))
-    return int((_DEPTH_CHANGE[marks] * ~in_string).cumsum(dtype=np.int32).max(initial=0))
 
 
 def _digest(key: bytes) -> bytes:
@@ -32,10 +23,26 @@ def _digest(key: bytes) -> bytes:
 class Guard:
     def __init__(self, app: ASGIApp, api_key: str | None) -> None:
         self._app, self._key = app, None if api_key is None else _digest(api_key.encode())
+        self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        held = 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            if size > limits.SMALL_BODY_BYTES:
+                self._held_bytes, held = self._held_bytes + size - held, size
+                if self._held_bytes > limits.HELD_BODY_BYTES:
+                    raise overloaded()
+
+        try:
+            await self._serve(scope, receive, send, hold)
+        finally:
+            self._held_bytes -= held
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send, hold: Callable[[int], None]) -> None:
         headers = Headers(scope=scope)
         try:
             if self._key and scope["path"] != _PUBLIC_ROUTE:
@@ -45,10 +52,9 @@ class Guard:
                     or scheme.lower() != "bearer"
                 ):
                     raise ApiError(401, "Send the server's key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
-            body = await _read_body(headers, receive)
+            unread: list[Message] = [{"type": "http.request", "body": await _read_body(headers, receive, hold)}]
         except ApiError as error:
             return await error_response(error)(scope, receive, send)
-        unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def receive_again() -> Message:
             return unread.pop() if unread else await receive()
@@ -56,7 +62,7 @@ class Guard:
         return await self._app(scope, receive_again, send)
 
 
-async def _read_body(headers: Headers, receive: Receive) -> bytes:
+async def _read_body(headers: Headers, receive: Receive, hold: Callable[[int], None]) -> bytes:
     too_large = ApiError(413, f"The body is over the limit of {limits.BODY_BYTES >> 20} MiB. Send less.")
     if int(headers.get("content-length", 0)) > limits.BODY_BYTES:
         raise too_large
@@ -71,11 +77,10 @@ async def _read_body(headers: Headers, receive: Receive) -> bytes:
                 more = message.get("more_body", False)
                 if len(body) > limits.BODY_BYTES:
                     raise too_large
+                hold(len(body))
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {limits.BODY_SECONDS} seconds.") from None
     # This content type needs a CORS preflight, so a web page cannot make a browser use a local server.
     if body and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "Send the body as JSON, with the header 'Content-Type: application/json'.")
-    if json_depth(bytes(body)) > limits.JSON_DEPTH:
-        raise ApiError(400, f"The JSON is nested deeper than the limit of {limits.JSON_DEPTH}.")
     return bytes(body)

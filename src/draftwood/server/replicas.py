@@ -139,8 +139,12 @@ class ReplicatedService:
         self._relay, self._closing = threading.Thread(target=self._keep_relaying, daemon=True), threading.Event()
         if address is None:
             options = replace(settings.options, drafter=expanduser(str(settings.options.drafter)))  # noqa: PTH111
-            settings = replace(settings, model=expanduser(settings.model), options=options)  # noqa: PTH111
+            lora = settings.lora and expanduser(settings.lora)  # noqa: PTH111
+            settings = replace(settings, model=expanduser(settings.model), options=options, lora=lora)  # noqa: PTH111
             _confine_local_ray(Path(self._home.name), max(1, usable_cores() // replicas))
+        os.environ.setdefault(
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0"
+        )  # under `uv run`, Ray would ship and install this folder
         import ray  # reads the environment as it loads
         from ray import serve
 

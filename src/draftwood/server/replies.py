@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from draftwood.server.errors import ApiError, as_api_error
 from draftwood.server.responses import Json
@@ -25,6 +25,14 @@ def _encode(value: object) -> bytes:
 def error_response(error: ApiError) -> Response:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(error.status)
     return Response(_encode(error.body()), error.status, headers, "application/json")
+
+
+def last_events(error: ApiError | None = None) -> Message:
+    return {"type": "http.response.body", "body": _events([error.body()] if error else []) + b"data: [DONE]\n\n"}
+
+
+def _events(events: list[Json]) -> bytes:
+    return b"".join(b"data: %s\n\n" % _encode(event) for event in events)
 
 
 class Reply(Response):
@@ -57,8 +65,7 @@ class Reply(Response):
                 return await Response(_encode(first[0]), media_type="application/json")(scope, receive, send)
 
             async def send_events(events: list[Json]) -> None:
-                body = b"".join(b"data: %s\n\n" % _encode(event) for event in events)
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+                await send({"type": "http.response.body", "body": _events(events), "more_body": True})
 
             await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
             try:
@@ -66,5 +73,5 @@ class Reply(Response):
                 async for chunks in self._answer:
                     await send_events(chunks)
             except Exception as error:
-                await send_events([as_api_error(error).body()])
-            return await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+                return await send(last_events(as_api_error(error)))
+            return await send(last_events())

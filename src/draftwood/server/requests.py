@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
-from draftwood.core.errors import DraftwoodError, PromptTooLong
+from draftwood.core.errors import DraftwoodError, PromptTooLong, naming_prompt
 from draftwood.core.params import SamplingParams, with_defaults
 from draftwood.core.sampling import Constraint
 from draftwood.loading.loaded import LoadedModel
@@ -17,6 +17,7 @@ from draftwood.server.tools import ToolFormat, template_message
 from draftwood.text.chat_template import RESERVED_OPTIONS
 from draftwood.text.grammar import Grammar, TriggeredGrammar, Vocabulary
 from draftwood.text.output import Generation
+from draftwood.text.reasoning import END_THINK, THINK, opens_reasoning
 from draftwood.text.tool_calls import OPEN, ToolCallParser
 
 _TRANSLATED = ("logit_bias", "logprobs", "max_tokens")  # sampling fields that are not copied from the body as they are
@@ -58,7 +59,8 @@ class RequestPreparer:
                 400, f"n times the number of prompts is over the limit of {limits.CHOICES}. Split them.", "n"
             )
         prompts = [
-            self._checked("prompt", partial(self._tokenizer.encode, each, self._loaded.context)) for each in given
+            self._checked("prompt", partial(self._tokenizer.encode, each, self._loaded.context), index, len(given))
+            for index, each in enumerate(given)
         ]
         generations = self._generations(body, prompts, body.max_tokens, body.logprobs, self._format(body))
         echoes = [each if isinstance(each, str) else self._tokenizer.decode(each) for each in given if body.echo]
@@ -76,27 +78,29 @@ class RequestPreparer:
         tools = [] if body.tool_choice == "none" else body.tools
         messages, opening = list(map(template_message, body.messages)), ""
         options = self._defaults.template_options | body.chat_template_kwargs
-        constraint, parser = self._format(body), None
+        constraint, tool_format = self._format(body), None
         if tools or any(message.tool_calls or message.role == "tool" for message in body.messages):
             tool_format = ToolFormat.of(self._tokenizer.chat_template, "tools" if tools else "messages")
             messages, tool_options = tool_format.present(messages, tools, forced)
             options |= tool_options
-            if tools:
-                if constraint and not forced:
-                    raise unsupported("response_format", "With tools, it needs a tool_choice other than auto.")
-                constraint, opening = self._call_constraint(body, tool_format, forced), tool_format.opening * forced
-                parser = partial(ToolCallParser, forced, body.parallel_tool_calls)
+            if tools and constraint and not forced:
+                raise unsupported("response_format", "With tools, it needs a tool_choice other than auto.")
+            opening = tool_format.opening * forced
         encode = partial(self._tokenizer.encode_chat, messages, self._loaded.context, options, opening)
-        max_tokens = body.max_completion_tokens or body.max_tokens
+        prompt, max_tokens = self._checked("messages", encode), body.max_completion_tokens or body.max_tokens
+        generations = partial(self._generations, body, [prompt], max_tokens, body.top_logprobs)
+        if not (tools and tool_format):
+            return PreparedRequest(generations(constraint))
+        reasoning = opens_reasoning(self._tokenizer, prompt)
         return PreparedRequest(
-            self._generations(body, [self._checked("messages", encode)], max_tokens, body.top_logprobs, constraint),
-            parser,
+            generations(self._call_constraint(body, tool_format, forced, reasoning), shown=(THINK, END_THINK)),
+            partial(ToolCallParser, forced, body.parallel_tool_calls, reasoning),
         )
 
-    def _checked(self, param: str, encode: Callable[[], list[int]]) -> list[int]:
+    def _checked(self, param: str, encode: Callable[[], list[int]], index: int = 0, count: int = 1) -> list[int]:
         try:
-            tokens = encode()
-            self._loaded.check_prompt(tokens)
+            with naming_prompt(index, count):
+                self._loaded.check_prompt(tokens := encode())
         except DraftwoodError as error:
             code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
             raise ApiError(400, str(error), param, code) from error
@@ -123,7 +127,9 @@ class RequestPreparer:
         except DraftwoodError as error:
             raise ApiError(400, f"Cannot use {param}. {error}", param, "invalid_schema") from error
 
-    def _call_constraint(self, body: ChatRequest, tool_format: ToolFormat, forced: bool) -> _MakeConstraint:
+    def _call_constraint(
+        self, body: ChatRequest, tool_format: ToolFormat, forced: bool, reasoning: bool
+    ) -> _MakeConstraint:
         functions = [tool.function for tool in body.tools]
         if isinstance(choice := body.tool_choice, NamedTool):
             functions = [each for each in functions if each.name == choice.function.name]
@@ -134,7 +140,7 @@ class RequestPreparer:
             return None
         parallel = body.parallel_tool_calls and not isinstance(choice, NamedTool)
         grammar = self._compile(tool_format.schema(functions, parallel, not forced), "tools", strict, not forced)
-        return grammar.copy if forced else partial(TriggeredGrammar, grammar, OPEN, self.vocabulary)
+        return grammar.copy if forced else partial(TriggeredGrammar, grammar, OPEN, self.vocabulary, reasoning)
 
     def _generations(
         self,
@@ -143,6 +149,7 @@ class RequestPreparer:
         max_tokens: int | None,
         logprobs: int | None,
         constraint: _MakeConstraint,
+        shown: Sequence[str] = (),
     ) -> list[Generation]:
         if constraint and body.ignore_eos:
             raise unsupported("ignore_eos", "Output that follows a schema must stop at the end token.")
@@ -154,7 +161,7 @@ class RequestPreparer:
         )
         params = with_defaults(params, self._defaults.params)
         return [
-            self._loaded.generation(prompt, params, choice, constraint() if constraint else None)
+            self._loaded.generation(prompt, params, choice, constraint() if constraint else None, shown)
             for prompt in prompts
             for choice in range(body.n)
         ]

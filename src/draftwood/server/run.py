@@ -1,19 +1,62 @@
 """Binding the port, running uvicorn, and shutting down gracefully."""
 
+import asyncio
+import gc
 import ipaddress
 import logging
 import signal
 import socket
+import time
 from collections.abc import Callable
 from contextlib import closing
+from types import FrameType
 
 import uvicorn
 
 from draftwood.core.errors import DraftwoodError, warn
+from draftwood.server import limits
 from draftwood.server.app import create_app
+from draftwood.server.connections import WatchedConnection
+from draftwood.server.drain import Drain
 from draftwood.server.service import Service
 
 log = logging.getLogger("draftwood")
+_FLUSH_SECONDS = 1  # for the last errors to reach their clients
+
+
+class _DrainingServer(uvicorn.Server):
+    def __init__(self, app: Drain, drain_seconds: int) -> None:
+        # No access log: a URL can hold anything.
+        super().__init__(
+            uvicorn.Config(app, http=WatchedConnection, log_level="warning", access_log=False, lifespan="off")
+        )
+        self._app, self._drain_seconds = app, drain_seconds
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if not self.should_exit:
+            super().handle_exit(sig, frame)
+        elif sig == signal.SIGINT:
+            self._drain_seconds = 0
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if count := self._app.in_flight:
+            log.info(
+                "Stopping. The requests in flight (%d) get up to %d seconds; Ctrl-C ends them now.",
+                count,
+                self._drain_seconds,
+            )
+        deadline = asyncio.create_task(self._end_requests_when_due())
+        await super().shutdown(sockets)
+        deadline.cancel()
+
+    async def _end_requests_when_due(self) -> None:
+        started = time.monotonic()
+        while time.monotonic() - started < self._drain_seconds:
+            await asyncio.sleep(0.1)
+        self._app.end_requests()
+        await asyncio.sleep(_FLUSH_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -21,6 +64,7 @@ def _bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, limits.SOCKET_BYTES)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or "that is no host name"
@@ -38,17 +82,10 @@ def run_server(
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             warn(f"Anyone who can reach {address} can use this server. Set --api-key.")
-        # No access log: a URL can hold anything.
-        config = uvicorn.Config(
-            create_app(service, name, api_key),
-            log_level="warning",
-            access_log=False,
-            lifespan="off",
-            timeout_graceful_shutdown=drain_seconds,
-        )
-        server = uvicorn.Server(config)
+        server = _DrainingServer(Drain(create_app(service, name, api_key)), drain_seconds)
         # uvicorn drains on SIGTERM, then raises it again for the handler that it found. That is a clean exit.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        listener.listen(config.backlog)
+        listener.listen(server.config.backlog)
         log.info("Serving %s at http://%s:%d/v1", name, f"[{address}]" if ":" in address else address, port)
+        gc.freeze()  # a large body sets off full collections, which need not visit all that is loaded
         server.run([listener])

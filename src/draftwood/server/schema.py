@@ -97,7 +97,7 @@ class JsonSchema(Body):
     name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
-    strict: bool = True  # if not, keywords that cannot be enforced are ignored
+    strict: bool = False  # if not, keywords that cannot be enforced are passed over
 
 
 class ResponseFormat(Body):
@@ -111,6 +111,7 @@ class StreamOptions(Body):
 
 
 class GenerationRequest(Body):
+    _size: int = 0  # of the body, in bytes
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,13 +15,18 @@ from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions
 from draftwood.loading.source import ModelSource
 from draftwood.methods import parse_method
+from draftwood.server import limits
 from draftwood.server.errors import ApiError, as_api_error, no_engine
 from draftwood.server.requests import RequestDefaults, RequestPreparer
 from draftwood.server.responses import ChatResponseBuilder, CompletionResponseBuilder, Json, ResponseBuilder
 from draftwood.server.schema import ChatRequest, CompletionRequest
+from draftwood.server.threads import off_loop
 from draftwood.server.worker import ChoiceUpdate, Worker
+from draftwood.text.output import Generation
 
+_SWITCH_SECONDS = 0.0005
 _WATCH_SECONDS = 2  # how soon a waiting request learns that the engine's thread has died
+_ROUND_TOKENS = 16  # what one round may add to a choice, which is no lag yet
 log = logging.getLogger("draftwood")
 
 
@@ -34,6 +40,7 @@ class ServerConfig:
     max_queue: int
     prefixes: int
     defaults: RequestDefaults
+    lora: str | None = None
 
 
 class Service(Protocol):
@@ -50,10 +57,45 @@ class Service(Protocol):
     def close(self) -> None: ...
 
 
+class _Updates:
+    """One request's output, on its way from the engine to the client. The request is paused while its reader lags."""
+
+    def __init__(self, worker: Worker, generations: list[Generation]) -> None:
+        self._worker, self._generations, self._loop = worker, generations, asyncio.get_running_loop()
+        self._queue, self._unread_tokens, self._paused = asyncio.Queue[ChoiceUpdate | ApiError](), 0, False
+
+    def deliver(self, update: ChoiceUpdate | ApiError) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._put, update)
+
+    async def next(self) -> ChoiceUpdate:
+        if self._paused and self._queue.empty():
+            self._set_paused(False)
+        while self._worker.alive:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_WATCH_SECONDS):
+                    update = await self._queue.get()
+                if isinstance(update, ApiError):
+                    raise update
+                self._unread_tokens -= len(update.tokens)
+                return update
+        raise no_engine()
+
+    def _put(self, update: ChoiceUpdate | ApiError) -> None:
+        self._queue.put_nowait(update)
+        self._unread_tokens += 0 if isinstance(update, ApiError) else len(update.tokens)
+        if self._unread_tokens > limits.UNREAD_TOKENS + len(self._generations) * _ROUND_TOKENS and not self._paused:
+            self._set_paused(True)
+
+    def _set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        self._worker.set_paused(self._generations, paused)
+
+
 class LocalService:
     def __init__(self, settings: ServerConfig, sharers: int = 1) -> None:
         """`sharers` is how many services share this machine's memory."""
-        method, source = parse_method(settings.method), ModelSource(settings.model)
+        method, source = parse_method(settings.method), ModelSource(settings.model, lora=settings.lora)
         loaded = LoadedModel(source, [method], settings.options, sharers)
         engine = loaded.engine(method, settings.max_batch)
         if settings.prefixes:
@@ -62,18 +104,14 @@ class LocalService:
         size = pages * loaded.target.page_bytes
         log.info("KV cache: %d tokens, up to %.2f GB. Context: %d", pages * PAGE_SIZE, size / 1e9, loaded.context)
         self._name, self._preparer = settings.name, RequestPreparer(loaded, settings.defaults)
+        # The engine gives up the GIL many times a round, and must get it back soon from a thread that parses.
+        sys.setswitchinterval(_SWITCH_SECONDS)
         self._worker = Worker(engine, settings.max_batch + settings.max_queue)
 
     async def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json], None]:
-        loop, updates = asyncio.get_running_loop(), asyncio.Queue[ChoiceUpdate | ApiError]()
-
-        def deliver(update: ChoiceUpdate | ApiError) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(updates.put_nowait, update)
-
         self._worker.require_room(body.n)
         try:
-            prepared = await asyncio.to_thread(self._preparer.prepare, body)
+            prepared = await off_loop(body._size, self._preparer.prepare, body)
         except Exception as error:
             raise as_api_error(error) from None
         token_bytes = self._preparer.vocabulary.token_bytes
@@ -82,14 +120,20 @@ class LocalService:
             if isinstance(body, ChatRequest)
             else CompletionResponseBuilder(body, prepared, self._name, token_bytes)
         )
-        self._worker.submit(prepared.generations, deliver)
+        updates = _Updates(self._worker, prepared.generations)
+        self._worker.submit(prepared.generations, updates.deliver)
         try:
+            listed = 0  # log-probabilities
             deltas = builder.opening()
             if body.stream:
                 yield [chunk for delta in deltas for chunk in builder.chunks(delta)]
             while not builder.done:
-                if isinstance(update := await self._next(updates), ApiError):
-                    raise update
+                update = await updates.next()
+                listed += sum(map(len, update.logprobs)) * (body.logprobs is not None and body.logprobs is not False)
+                if listed > limits.WHOLE_LOGPROBS and not body.stream:
+                    raise ApiError(
+                        400, f"The answer has over {limits.WHOLE_LOGPROBS:,} log-probabilities. Stream it.", "logprobs"
+                    )
                 if (delta := builder.take(update)) and body.stream:
                     yield builder.chunks(delta)
                 elif delta:
@@ -98,13 +142,6 @@ class LocalService:
                 yield [builder.whole(deltas)]
         finally:
             self._worker.cancel(prepared.generations)
-
-    async def _next(self, updates: asyncio.Queue[ChoiceUpdate | ApiError]) -> ChoiceUpdate | ApiError:
-        while self._worker.alive:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_WATCH_SECONDS):
-                    return await updates.get()
-        return no_engine()
 
     async def healthy(self) -> bool:
         return self._worker.alive

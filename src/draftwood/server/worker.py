@@ -1,6 +1,5 @@
-"""The engine's thread, and what the server adds to the driver: a bounded queue, metrics, and streamed updates."""
+"""What the server adds to the driver: a bounded queue, metrics, and streamed updates."""
 
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -43,12 +42,10 @@ class Worker:
         self._capacity, self.metrics = capacity, Metrics(engine)
         self._driver = Driver(engine, self.metrics.record_step)
         self._submitted = self._released = 0  # each is written by one thread only
-        self._thread = threading.Thread(target=self._driver.run_until_stopped, name="draftwood engine", daemon=True)
-        self._thread.start()
 
     @property
     def alive(self) -> bool:
-        return self._thread.is_alive()
+        return self._driver.thread.alive
 
     def require_room(self, count: int) -> None:
         if count > self._capacity:
@@ -68,9 +65,11 @@ class Worker:
     def cancel(self, generations: list[Generation]) -> None:
         self._driver.cancel([generation.request for generation in generations])
 
+    def set_paused(self, generations: list[Generation], paused: bool) -> None:
+        (self._driver.pause if paused else self._driver.resume)([generation.request for generation in generations])
+
     def stop(self) -> None:
-        self._driver.stop()
-        self._thread.join()
+        self._driver.thread.stop()
 
     def _report(self, stream: _Stream) -> None:
         request = stream.generation.request
@@ -94,4 +93,5 @@ class Worker:
         except Exception as error:
             request.finish_reason = "error"
             return as_api_error(error, status=500 if request.failed_in_engine else 400)
-        return ChoiceUpdate(stream.choice, text, new, request.logprobs[sent:], request.finish_reason, request.stats)
+        logprobs, request.logprobs = request.logprobs, []
+        return ChoiceUpdate(stream.choice, text, new, logprobs, request.finish_reason, request.stats)

@@ -8,7 +8,8 @@ _METHODS = ("encode", "_encode_plus", "decode", "_decode", "apply_chat_template"
 def load_tokenizer(folder: str) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # If mistral-common is installed, transformers would prefer its tokenizer, which has no chat template.
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
 
 
 def resolve_tokenizer(folder: str) -> dict[str, Any]:

@@ -40,22 +40,35 @@ class Generation:
 
 
 def run_all(driver: Driver, generations: Sequence[Generation]) -> list[Output]:
-    requests, outputs = [generation.request for generation in generations], []
-    with driver.submitted(requests):
-        for generation in generations:
-            while not driver.advance(generation.request, requests):
-                pass
-            outputs.append(generation.output())
-    return outputs
+    requests, outputs = [generation.request for generation in generations], list[Output]()
+
+    def collect() -> list[Output] | None:
+        while len(outputs) < len(requests) and requests[len(outputs)].finish_reason:
+            outputs.append(generations[len(outputs)].output())
+        return outputs if len(outputs) == len(requests) else None
+
+    try:
+        driver.submit(requests)
+        return driver.wait(requests, collect)
+    except BaseException:
+        driver.cancel(requests, wait=True)
+        raise
 
 
 def stream_text(driver: Driver, generation: Generation) -> Generator[str, None, None]:
     """Closing the iterator cancels the request."""
-    request, finished = generation.request, False
-    with driver.submitted([request]):
+    requests, finished = [generation.request], False
+
+    def next_piece() -> tuple[str, bool] | None:
+        piece = generation.take_text(), generation.request.finish_reason is not None
+        return piece if any(piece) else None
+
+    try:
+        driver.submit(requests)
         while not finished:
-            driver.advance(request, [request])
-            with driver.turn():
-                text, finished = generation.take_text(), request.finish_reason is not None
+            text, finished = driver.wait(requests, next_piece)
             if text:
                 yield text
+    except BaseException:
+        driver.cancel(requests, wait=True)
+        raise

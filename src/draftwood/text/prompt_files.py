@@ -1,18 +1,18 @@
-"""Prompt files: JSON Lines, JSON, CSV or plain text."""
+"""Prompt files: JSON Lines, JSON, CSV, TSV, Parquet or plain text."""
 
-import csv
-import io
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from draftwood.core.errors import DraftwoodError, brief
+from draftwood.text.tables import Rows, delimited_rows, parquet_rows
+from draftwood.text.text_files import decode_text, read_bytes
 
-MAX_BYTES = 256 * 2**20
-_KEYS = ("turns", "prompt", "messages")
-_Rows = Iterator[tuple[str, Any]]  # where in the file, and the record
+_KEYS = ("turns", "prompt", "messages", "conversations", "instruction")  # the last two are ShareGPT's and Alpaca's
+_OTHER_KEYS = ("category", "system", "history", "input", "context")
+_SHAREGPT_ROLES = {"human": "user", "observation": "tool"}
+_SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
 
 
 @dataclass(frozen=True)
@@ -23,32 +23,25 @@ class FilePrompt:
 
 
 def read_prompts(path: Path) -> list[FilePrompt]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise DraftwoodError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Split it.")
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        raise DraftwoodError(f"Cannot read the prompt file {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise DraftwoodError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from error
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        rows = _csv_rows(text, path)
-    elif suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".txt" and text.lstrip().startswith(("{", "["))):
-        rows = _json_rows(text, path)
-    else:
-        rows = ((f"line {number}", line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-    prompts = [_prompt(record, f"{path}, {where}") for where, record in rows]
+    prompts = [_prompt(record, f"{path}, {where}") for where, record in _rows(path)]
     if not prompts:
         raise DraftwoodError(f"{path} holds no prompts. Add some, one per line.")
     return prompts
 
 
-def _json_rows(text: str, path: Path) -> _Rows:
+def _rows(path: Path) -> Rows:
+    data, suffix = read_bytes(path), path.suffix.lower()
+    if suffix == ".parquet" or data[:4] == data[-4:] == b"PAR1":
+        return parquet_rows(data, path, _KEYS + _OTHER_KEYS)
+    text = decode_text(data, path).replace("\r\n", "\n").replace("\r", "\n")
+    if suffix in (".csv", ".tsv"):
+        return delimited_rows(text, path)
+    if suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".txt" and text.lstrip().startswith(("{", "["))):
+        return _json_rows(text, path)
+    return ((f"line {number}", line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def _json_rows(text: str, path: Path) -> Rows:
     """Any run of JSON values: one per line, one array, or indented objects one after another."""
     decoder, position, line = json.JSONDecoder(), 0, 1
     while (start := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
@@ -69,57 +62,58 @@ def _json_rows(text: str, path: Path) -> _Rows:
         line += text.count("\n", start, position)
 
 
-def _csv_rows(text: str, path: Path) -> _Rows:
-    csv.field_size_limit(MAX_BYTES)
-    lines = text.split("\n")
-    for skipped, line in enumerate(lines[:20]):  # spreadsheets put titles and blank rows above the header
-        for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            header = [name.strip().lower() for name in cells]
-            if "prompt" in header:
-                yield from _csv_records("\n".join(lines[skipped + 1 :]), header, delimiter, skipped + 1, path)
-                return
-    raise DraftwoodError(f"{path}, line 1: no column is named 'prompt'. Add a header row that has one.")
-
-
-def _csv_records(body: str, header: list[str], delimiter: str, lines_above: int, path: Path) -> _Rows:
-    reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
-    where = f"line {lines_above + 1}"
-    try:
-        for cells in reader:
-            values = [cell.strip() for cell in cells]
-            if any(values[len(header) :]):
-                raise csv.Error(f"{len(values)} cells under {len(header)} headings")
-            if any(values) and [value.lower() for value in values] != header:
-                yield where, dict(zip(header, values, strict=False))
-            where = f"line {lines_above + reader.line_num + 1}"
-    except csv.Error as error:
-        raise DraftwoodError(
-            f"{path}, {where}: {error}. Put text that holds {delimiter!r} in double quotes."
-        ) from error
-
-
 def _prompt(record: Any, where: str) -> FilePrompt:
     record = {"prompt": record} if isinstance(record, str) else record
     key = next((key for key in _KEYS if record.get(key)), None) if isinstance(record, dict) else None
     if key is None:
         raise DraftwoodError(f"{where}: no prompt here. Give text in one of the fields {', '.join(_KEYS)}.")
     value = record[key]
-    if isinstance(value, list) and isinstance(value[0], dict):
-        messages = list(value)
-        for message in messages:
-            if not (
-                isinstance(message, dict) and all(isinstance(message.get(part), str) for part in ("role", "content"))
-            ):
-                raise DraftwoodError(f"{where}: each message needs a role and content, both text.")
+    if key == "instruction":
+        messages = _alpaca_messages(record, where)
+    elif isinstance(value, list) and isinstance(value[0], dict):
+        messages = [_message(each, where) for each in value]
         while messages and messages[-1]["role"] == "assistant":  # a stored answer is not part of the prompt
             messages.pop()
     else:
-        text = value[0] if isinstance(value, list) and key == "turns" else value
-        if not isinstance(text, str):
-            raise DraftwoodError(f"{where}: {key} must hold text, not {type(text).__name__}.")
-        messages = [{"role": "user", "content": text}]
+        messages = [
+            {
+                "role": "user",
+                "content": _text(value[0] if key == "turns" and isinstance(value, list) else value, key, where),
+            }
+        ]
     if not any(message["content"].strip() for message in messages):
         raise DraftwoodError(f"{where}: the prompt is empty. Give it text, or remove it.")
+    if record.get("system") and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": _text(record["system"], "system", where)})
     category = record.get("category")
     return FilePrompt(messages, "uncategorised" if category in (None, "") else str(category), where)
+
+
+def _text(value: Any, key: str, where: str) -> str:
+    if not isinstance(value, str):
+        raise DraftwoodError(f"{where}: {key} must hold text, not {type(value).__name__}.")
+    return value
+
+
+def _message(given: Any, where: str) -> dict[str, Any]:
+    # Parquet fills the fields that a message lacks with nulls.
+    message = {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
+    if isinstance(speaker := message.get("from"), str) and "role" not in message:
+        message = {"role": _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower()), "content": message.get("value")}
+    if not all(isinstance(message.get(part), str) for part in ("role", "content")):
+        raise DraftwoodError(f"{where}: each message needs a role and content (or from and value), both text.")
+    return message
+
+
+def _alpaca_messages(record: dict[str, Any], where: str) -> list[dict[str, Any]]:
+    """`history` holds earlier pairs of a question and its answer. Dolly has `context` in place of `input`."""
+    history = record.get("history") or []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise DraftwoodError(f"{where}: history must be a list of pairs, each a question and its answer.")
+    parts = [
+        _text(record[key], key, where)
+        for key in ("instruction", "input", "context")
+        if record.get(key) not in (None, "")
+    ]
+    texts = [*(_text(text, "history", where) for pair in history for text in pair), "\n\n".join(parts)]
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]

@@ -13,6 +13,10 @@ from draftwood.core.errors import DraftwoodError, PromptTooLong, brief
 from draftwood.text.chat_template import Conversation
 
 
+class ChatPrompt(list[int]):
+    """Ids from a chat template. Their answer also ends at the tokenizer's end token, whatever the configs say."""
+
+
 class Tokenizer(ABC):
     def __init__(self, name: str, folder: Path | None, end_token: int | None, chat_template: str) -> None:
         self.name, self.end_token, self._folder, self._chat_template = name, end_token, folder, chat_template
@@ -45,10 +49,11 @@ class Tokenizer(ABC):
     def encode(self, prompt: object, limit: int, add_special_tokens: bool = True) -> list[int]:
         """Text, or ids as they are. Text that cannot fit in `limit` tokens is refused before the work is done."""
         if not isinstance(prompt, str):
-            ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-            if not isinstance(ids, list | tuple) or not all(is_token_id(token) for token in ids):
+            ids: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+            one_of_each_type = dict(zip(map(type, ids), ids, strict=True)) if isinstance(ids, list | tuple) else None
+            if one_of_each_type is None or not all(map(is_token_id, one_of_each_type.values())):
                 raise DraftwoodError("A prompt is a string or a list of token ids. For messages, use `chat`.")
-            return [int(token) for token in ids]
+            return list(map(int, ids))
         if len(prompt) > 8 * limit and len(prompt) > limit * self._longest_token:
             raise PromptTooLong(
                 f"The prompt has {len(prompt)} characters, far past the context of {limit} tokens. Shorten it."
@@ -87,7 +92,7 @@ class Tokenizer(ABC):
             text = self.render(messages, {"add_generation_prompt": True, **(template_options or {})}, now)
         except Exception as error:  # a template can raise anything
             raise DraftwoodError(f"The model's chat template refused the conversation: {brief(error)}.") from error
-        return self.encode(text + opening, limit, add_special_tokens=False)
+        return ChatPrompt(self.encode(text + opening, limit, add_special_tokens=False))
 
     def has_same_file(self, folder: Path) -> bool:
         """Whether the folder's tokenizer.json is this one's, which spares loading it."""

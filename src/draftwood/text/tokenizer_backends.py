@@ -12,9 +12,9 @@ from draftwood.core.first_use import cached_call
 from draftwood.text.chat_template import ChatTemplate, Conversation
 from draftwood.text.hf_resolve import load_tokenizer, resolve_tokenizer
 from draftwood.text.tokenizer import Tokenizer
-from draftwood.weights.hub import Checkpoint
+from draftwood.weights.hub import Repository
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 _DECIDING_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "additional_chat_templates/*")
 
 
@@ -96,9 +96,9 @@ class TransformersTokenizer(Tokenizer):
         )
 
 
-def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+def read_tokenizer(checkpoint: Repository) -> Tokenizer:
     """transformers does not always follow tokenizer.json, so it is asked once what these files mean."""
-    if not checkpoint.has_any(_VOCABULARY_FILES):
+    if not checkpoint.has_any(VOCABULARY_FILES):
         raise DraftwoodError(f"{checkpoint.name} has no tokenizer.json. Copy the model's tokenizer files there.")
     name, folder = checkpoint.name, checkpoint.folder
     try:

@@ -4,6 +4,8 @@ import json
 import secrets
 from typing import Any
 
+from draftwood.text.reasoning import END_THINK, THINK
+
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 
@@ -15,9 +17,14 @@ def parse_json(text: object) -> object:
 
 
 class ToolCallParser:
-    """Splits one answer into content and calls, however its text is chunked. A malformed call stays content."""
+    """Splits one answer into content and calls, however its text is chunked.
 
-    def __init__(self, opened: bool, parallel: bool) -> None:
+    A malformed call stays content, and so does one that the model only considers in its reasoning.
+    """
+
+    def __init__(self, opened: bool, parallel: bool, reasoning: bool = False) -> None:
+        """The prompt may have `opened` a call, or begun the `reasoning`."""
+        self._reasoning = reasoning
         self.count = 0
         self._inside, self._parallel = opened, parallel
         self._buffer = ""  # inside a call, its text so far; outside, a suffix that may start one
@@ -36,14 +43,18 @@ class ToolCallParser:
                 content += self._opening + body + closing if found is None else ""
                 calls += found or []
                 self._buffer, self._inside = self._buffer[len(body + closing) :], False
-            before, tag, after = self._buffer.partition(OPEN)
+            tags = (END_THINK,) if self._reasoning else (OPEN, THINK)
+            before, tag, after = min(map(self._buffer.partition, tags), key=lambda parts: len(parts[0]))
             if not tag:
                 break
+            if tag != OPEN:
+                content, self._buffer, self._reasoning = content + before + tag, after, not self._reasoning
+                continue
             content += before.rstrip()
             self._opening, self._buffer, self._inside, searched = before[len(before.rstrip()) :] + tag, after, True, 0
         if last:
             return content + (self._buffer.rstrip() if self.count else self._buffer), calls
-        partial = next((size for size in range(len(OPEN) - 1, 0, -1) if self._buffer.endswith(OPEN[:size])), 0)
+        partial = max(size for tag in tags for size in range(len(tag)) if self._buffer.endswith(tag[:size]))
         safe = self._buffer[: len(self._buffer) - partial].rstrip()
         self._buffer = self._buffer[len(safe) :]
         return content + safe, calls

@@ -54,8 +54,12 @@ class AnswerStore:
         self.token_bytes = 2 * len(aux_layers) * source.config.hidden_size + 12 * TOP_K + 8
         # A folder's weights can be replaced under the same name; a hub snapshot's path holds its revision.
         weights = [
-            (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns * source.files.local)
-            for path in source.files.weight_files()
+            (
+                str(path.resolve()),
+                path.stat().st_size,
+                path.stat().st_mtime_ns * bool(source.files.local or source.files.adapter),
+            )
+            for path in source.files.all_weight_files()
         ]
         self.folder = root / digest(weights, aux_layers, max_tokens, temperature)
 

@@ -35,7 +35,7 @@ class TargetTables:
             last = model.forward(text, 1, use_cache=False, output_hidden_states=True).hidden_states[-1]
             norm = torch.full((source.config.hidden_size,), float(rms(last)))
             return cls(model.embedding.weight, model.draft_head(None).weight, norm)
-        weights = WeightSource(source.files)
+        weights = WeightSource.of(source.files)
         embedding = to_torch(weights.read_weight("model.embed_tokens.weight")).to(device)
         head = (
             to_torch(weights.read_weight("lm_head.weight")).to(device)

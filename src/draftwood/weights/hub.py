@@ -17,12 +17,16 @@ from draftwood.core.files import expanded
 from draftwood.weights.safetensors import SafetensorsFile
 
 if TYPE_CHECKING:
+    from draftwood.weights.lora import LoraAdapter
     from draftwood.weights.source import TensorFile
 
 SCORER_FILE = "taps.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", SCORER_FILE]
 # In order of preference. Some repositories hold the same weights again under other names.
 _WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
+_SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
+WEIGHT_ENTRIES = [name + suffix for name in _SINGLE_FILES for suffix in ("", ".index.json")]
 _REPLY_SECONDS = 1.5  # how long a download that is optional waits for the hub's first reply
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
@@ -51,29 +55,64 @@ def local_folder(name: str | os.PathLike[str]) -> Path | None:
     return None
 
 
-class Checkpoint:
-    """A model's files. The weights are fetched only when asked for, so a config can be refused cheaply."""
-
-    config_name = "config.json"  # for messages
-    owns_folder = True  # whether the other files in its folder, such as a tokenizer, are this model's
-    encodings: Mapping[str, str] = {}  # by tensor, if they differ from one to the next
+class Repository:
+    """A folder, or the cached snapshot of a hub id. Weights are fetched only when asked for."""
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         folder = local_folder(name)
         self.name, self.local = os.fspath(name), folder is not None
         self.folder = folder or self._fetch_small_files()
+
+    def has_any(self, names: Sequence[str], patterns: list[str] = _SMALL_FILES) -> bool:
+        """Another program may have cached the model without these, so the hub is asked before the answer is no."""
+        if not self.local and not any((self.folder / name).is_file() for name in names):
+            self._download(patterns, revision=self.folder.name)
+        return any((self.folder / name).is_file() for name in names)
+
+    def open_weights(self, path: Path) -> "TensorFile":
+        if path.suffix == ".safetensors":
+            return SafetensorsFile(path)
+        from draftwood.weights.pickles import PickleFile  # imports PyTorch
+
+        return PickleFile(path)
+
+    def _fetch_small_files(self) -> Path:
+        if (folder := _cached_folder(self.name)) is None:
+            return self._download(_SMALL_FILES)
+        if (
+            not weights_in(folder) and not (folder / ADAPTER_WEIGHTS[0]).is_file()
+        ):  # then other files may be missing too
+            with suppress(DraftwoodError):
+                return self._download(_SMALL_FILES)
+        return folder
+
+    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                )
+            )
+        except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
+            raise cannot_fetch(self.name, error) from error
+
+
+class Checkpoint(Repository):
+    """A model's files."""
+
+    config_name = "config.json"  # for messages
+    owns_folder = True  # whether the other files in its folder, such as a tokenizer, are this model's
+    encodings: Mapping[str, str] = {}  # by tensor, if they differ from one to the next
+    adapter: "LoraAdapter | None" = None
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        super().__init__(name)
         if not (self.folder / "config.json").is_file():
             raise DraftwoodError(
                 f"{self.name} has no config.json. Give a model in the Hugging Face format, or name a GGUF file in it, "
                 "as in 'org/repo:Q4_K_M'."
             )
         self.config = read_json(self.folder / "config.json")
-
-    def has_any(self, names: Sequence[str]) -> bool:
-        """Another program may have cached the model without these, so the hub is asked before the answer is no."""
-        if not self.local and not any((self.folder / name).is_file() for name in names):
-            self._download(_SMALL_FILES, revision=self.folder.name)
-        return any((self.folder / name).is_file() for name in names)
 
     def weight_files(self) -> list[Path]:
         found = weights_in(self.folder)
@@ -88,46 +127,27 @@ class Checkpoint:
                 raise DraftwoodError(f"The weights file {path} is missing. Download the model again.")
         return found
 
-    def open_weights(self, path: Path) -> "TensorFile":
-        if path.suffix == ".safetensors":
-            return SafetensorsFile(path)
-        from draftwood.weights.pickles import PickleFile  # imports PyTorch
-
-        return PickleFile(path)
-
     def generation_config(self) -> tuple[dict[str, Any], str]:
         """Its settings, and where they come from."""
         path = self.folder / "generation_config.json"
+        if self.adapter and (self.adapter.files.folder / path.name).is_file():
+            path = self.adapter.files.folder / path.name
         path = path if path.is_file() else self.folder / "config.json"  # where older models keep them
         return read_json(path), str(path)
+
+    def all_weight_files(self) -> list[Path]:
+        """With its adapter's."""
+        return self.weight_files() + ([self.adapter.path] if self.adapter and self.adapter.path else [])
 
     def fingerprint(self) -> str:
         """Of samples from all over the weights. It changes with training, and not with copying."""
         samples = hashlib.sha256()
-        for path in self.weight_files():
+        for path in self.all_weight_files():
             with path.open("rb") as file:
                 for place in range(_SAMPLES):
                     file.seek(path.stat().st_size * place // _SAMPLES)
                     samples.update(file.read(_SAMPLE_BYTES))
         return samples.hexdigest()[:24]
-
-    def _fetch_small_files(self) -> Path:
-        if (folder := _cached_folder(self.name)) is None:
-            return self._download(_SMALL_FILES)
-        if not weights_in(folder):  # then the generation config may be missing too
-            with suppress(DraftwoodError):
-                return self._download(_SMALL_FILES)
-        return folder
-
-    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
-        try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
-                )
-            )
-        except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
-            raise cannot_fetch(self.name, error) from error
 
 
 class DownloadSizes:
@@ -172,20 +192,18 @@ class DownloadSizes:
 
 
 def _cached_folder(name: str) -> Path | None:
+    """Whatever else the snapshot lacks. Other programs fetch only the files that they need."""
     with suppress(OSError, ValueError):
-        folder = Path(
-            huggingface_hub.snapshot_download(
-                name, allow_patterns=_SMALL_FILES, ignore_patterns="*/*", local_files_only=True
-            )
-        )
-        return folder if (folder / "config.json").is_file() else None
+        for config in ("config.json", ADAPTER_CONFIG):
+            if isinstance(path := huggingface_hub.try_to_load_from_cache(name, config), str):
+                return Path(path).parent
     return None
 
 
 def weights_in(folder: Path) -> list[Path]:
     """The files of the best format present, some of which may still be missing."""
     listed: list[Path] = []
-    for single in ("model.safetensors", "pytorch_model.bin"):
+    for single in _SINGLE_FILES:
         if (folder / single).is_file():
             return [folder / single]
         if (index := folder / f"{single}.index.json").is_file():

@@ -1,7 +1,7 @@
 """A checkpoint's tensors by name, whatever files they are in."""
 
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
@@ -10,9 +10,10 @@ from safetensors import SafetensorError
 
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.weights.formats import StoredTensor
-from draftwood.weights.hub import Checkpoint
+from draftwood.weights.hub import Checkpoint, Repository
 
 Shapes = Mapping[str, tuple[int, ...]]
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class TensorFile(Protocol):
@@ -41,15 +42,26 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 class WeightSource:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.name, self._config_name = checkpoint.name, checkpoint.config_name
+    def __init__(self, files: Repository, paths: Sequence[Path], config_name: str) -> None:
+        self.name, self._config_name = files.name, config_name
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, tuple[Path, TensorFile, str]] = {}  # with the tensor's name in that file
-        for path in checkpoint.weight_files():
+        for path in paths:
             with _reading(path):
-                file = checkpoint.open_weights(path)
+                file = files.open_weights(path)
             self.shapes |= file.shapes
             self._places |= {name: (path, file, name) for name in file.shapes}
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "WeightSource":
+        """With the tensors that its adapter replaces."""
+        weights = cls(checkpoint, checkpoint.weight_files(), checkpoint.config_name)
+        if checkpoint.adapter:
+            checkpoint.adapter.replace_in(weights)
+        return weights
+
+    def take(self, name: str, other: "WeightSource", name_there: str) -> None:
+        self.shapes[name], self._places[name] = other.shapes[name_there], other._places[name_there]
 
     def drop_prefix(self, prefix: str) -> None:
         for name in [name for name in self.shapes if name.startswith(prefix)]:

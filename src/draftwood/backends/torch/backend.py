@@ -40,6 +40,8 @@ def to_torch(tensor: StoredTensor) -> Tensor:
 class TorchBackend(Backend):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.device_name, self.dtype = device, str(device), dtype
+        if torch.get_num_threads() > (cores := machine.allowed_cores()):  # PyTorch counts the host's
+            torch.set_num_threads(cores)
         self.prefill_rows = 256 if device.type == "cpu" else 2048
         self.kv_dtypes = (str(dtype).removeprefix("torch."),)
 

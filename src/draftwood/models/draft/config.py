@@ -92,7 +92,7 @@ def _require_verifier(settings: "_DrafterJson", target_name: str) -> None:
 
 
 def _has_eagle3_tensors(checkpoint: Checkpoint) -> bool:
-    names = WeightSource(checkpoint).shapes
+    names = WeightSource.of(checkpoint).shapes
     found = any(name.startswith("midlayer.") for name in names)
     if "fc.weight" in names and not found:
         raise DraftwoodError(f"{checkpoint.name} is an EAGLE-1 or EAGLE-2 drafter. Use an EAGLE-3 one.")

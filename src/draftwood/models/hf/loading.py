@@ -1,5 +1,6 @@
 """Loading a transformers model, and choosing the fastest wrapper that passes its self-check."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from draftwood.models.hf.self_check import check_steps, check_tree
 from draftwood.models.hf.sequential import SequentialModel
 from draftwood.models.loader import require_memory
 from draftwood.weights.hub import Checkpoint
+from draftwood.weights.lora import PEFT_PREFIX, LoraAdapter
 from draftwood.weights.source import WeightSource
 
 _ALORA_REASON = "its aLoRA adapter looks for its invocation tokens in each pass, so each must hold the whole text"
@@ -23,7 +25,12 @@ _RECURRENT = ("rwkv", "xlstm", "recurrent_gemma")  # their configs list no kinds
 
 def load_pretrained(checkpoint: Checkpoint, config: ModelConfig, device: str, dtype: str) -> Any:
     backend = torch_backend(device, dtype, config.stored)
-    shapes, quantized = WeightSource(checkpoint).shapes, bool(checkpoint.config.get("quantization_config"))
+    if checkpoint.adapter and not find_spec("peft"):
+        raise DraftwoodError(
+            f"{checkpoint.name} runs through transformers, so its adapter needs PEFT. "
+            "Install the extra: `pip install '.[peft]'` in a clone."
+        )
+    shapes, quantized = WeightSource.of(checkpoint).shapes, bool(checkpoint.config.get("quantization_config"))
     if not quantized:
         require_memory(checkpoint.name, shapes, backend.weight_format(config.stored), backend)
     options: dict[str, Any] = {"device_map": {"": backend.device}} if quantized else {}  # quantized weights cannot move
@@ -39,7 +46,28 @@ def load_pretrained(checkpoint: Checkpoint, config: ModelConfig, device: str, dt
             f"The weights of {checkpoint.name} do not match its config.json: the tensor {missing[0]} is missing. "
             "Check that both come from the same model."
         )
+    if checkpoint.adapter and not getattr(model, "peft_config", None):  # transformers loads one beside the weights
+        model = _with_adapter(model, checkpoint.adapter)
     return model if quantized else model.to(backend.device)
+
+
+def _with_adapter(model: Any, adapter: LoraAdapter) -> Any:
+    from peft import PeftModel, get_peft_model_state_dict
+
+    try:
+        if adapter.vocab_size:
+            model.resize_token_embeddings(adapter.vocab_size, mean_resizing=False)
+        adapted = PeftModel.from_pretrained(model, adapter.files.folder)
+    except Exception as error:  # each method raises its own
+        raise DraftwoodError(f"PEFT cannot load the adapter {adapter.name}: {brief(error)}.") from error
+    if adapted.active_peft_config.is_prompt_learning:
+        raise DraftwoodError(f"The adapter {adapter.name} adds virtual tokens to the prompt, which is unsupported.")
+    # PEFT passes over the tensors that fit no module.
+    wanted = get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    differing = {name.removeprefix(PEFT_PREFIX) for name in wanted} ^ adapter.weights.shapes.keys()
+    if stray := sorted(name for name in differing if ".lora_" in name):
+        raise adapter.mismatch(f"its tensor {stray[0]} is missing or has no place")
+    return adapted
 
 
 def wrap(model: Any, name: str, config: ModelConfig) -> HFModel:

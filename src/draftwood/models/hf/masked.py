@@ -1,6 +1,7 @@
 """A transformers model that verifies trees: it is given our masks, positions and KV cache, and is not modified."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -65,19 +66,20 @@ class MaskedModel(HFModel):
         written = np.concatenate([mask.slots[mask.kv_indices] for mask in slice_masks])
         pass_cache = PassCache(cache, np.flatnonzero(np.stack(sources) >= 0), written, read)
         pass_cache.past = length - width
-        output = self.forward(
-            tokens,
-            max(1, *(seq.num_logits for seq in slices)),
-            attention_mask=masks if len(masks) > 1 else masks.popitem()[1],
-            # A drafter's own context may be shorter than its target's.
-            position_ids=torch.as_tensor(positions.clip(max=self.config.context - 1), device=device),
-            cache=pass_cache,
-            use_cache=True,
-            output_hidden_states=bool(aux_layers),
-        )
+        with self._last_layers_output(aux_layers) as replaced:
+            output = self.forward(
+                tokens,
+                max(1, *(seq.num_logits for seq in slices)),
+                attention_mask=masks if len(masks) > 1 else masks.popitem()[1],
+                # A drafter's own context may be shorter than its target's.
+                position_ids=torch.as_tensor(positions.clip(max=self.config.context - 1), device=device),
+                cache=pass_cache,
+                use_cache=True,
+                output_hidden_states=bool(aux_layers),
+            )
         logits = output.logits.to(device)
         # Gemma 3n keeps several streams, of which the first is the residual one.
-        streams = [output.hidden_states[layer].to(device) for layer in aux_layers]
+        streams = [replaced.get(layer, output.hidden_states[layer]).to(device) for layer in aux_layers]
         features = torch.cat([each[0] if each.ndim == 4 else each for each in streams], -1) if aux_layers else None
         return [
             ModelOutput(
@@ -86,6 +88,21 @@ class MaskedModel(HFModel):
             )
             for index, seq in enumerate(slices)
         ]
+
+    @contextmanager
+    def _last_layers_output(self, aux_layers: tuple[int, ...]) -> Iterator[dict[int, Tensor]]:
+        """Captures it if it is wanted, since `hidden_states` has it only after the final norm."""
+        count, captured = self.config.num_layers, dict[int, Tensor]()
+
+        def capture(_module: Any, _inputs: Any, output: Any) -> None:
+            captured[count] = output[0] if isinstance(output, tuple) else output
+
+        with ExitStack() as hooks:
+            if count in aux_layers:
+                modules = self.model.get_decoder().modules()
+                layers = next(each for each in modules if isinstance(each, torch.nn.ModuleList) and len(each) == count)
+                hooks.enter_context(layers[-1].register_forward_hook(capture))
+            yield captured
 
     def _mask(self, kind: str, visible: Bools, positions: Ints, key_positions: Ints) -> Tensor:
         """[sequences, 1, rows, keys], to be added to the scores."""

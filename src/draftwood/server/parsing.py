@@ -1,0 +1,78 @@
+"""Parsing and validating a body off the event loop.
+
+A parser holds the GIL until it has finished, so a body's values are counted before any is parsed.
+"""
+
+import json
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, get_type_hints
+
+import numpy as np
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from pydantic import ValidationError
+
+from draftwood.server import limits
+from draftwood.server.errors import ApiError, unsupported
+from draftwood.server.schema import GenerationRequest
+from draftwood.server.threads import off_loop
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
+_DEPTH_CHANGE = np.zeros(256, np.int8)
+_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+
+
+class ParsingRoute(APIRoute):
+    """An endpoint's one argument, `body`, still describes it in the OpenAPI document."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        if (model := get_type_hints(self.endpoint).get("body")) is None:
+            return super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            data = await request.body()
+            response: Response = await self.endpoint(await off_loop(len(data), parse_body, model, data))
+            return response
+
+        return handle
+
+
+def parse_body(model: type[GenerationRequest], data: bytes) -> GenerationRequest:
+    _require_modest_structure(data)
+    try:
+        body = model.model_validate(json.loads(data))
+    except ValidationError as error:
+        raise _explain(error.errors(include_input=False)) from None
+    except json.JSONDecodeError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error.msg} at character {error.pos}.") from None
+    except ValueError:
+        raise ApiError(400, "The body is not valid JSON: it is not UTF-8, or a number has too many digits.") from None
+    body._size = len(data)
+    return body
+
+
+def _require_modest_structure(data: bytes) -> None:
+    marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
+    changes = _DEPTH_CHANGE[marks]
+    if changes.cumsum(dtype=np.int32).max(initial=0) > limits.JSON_DEPTH:
+        raise ApiError(400, f"The JSON is nested deeper than the limit of {limits.JSON_DEPTH}.")
+    for what, count, most in (
+        ("values", np.count_nonzero(marks == ord(",")), limits.JSON_VALUES),
+        ("objects, lists and keys", np.count_nonzero((changes > 0) | (marks == ord(":"))), limits.JSON_OBJECTS),
+    ):
+        if count > most:
+            raise ApiError(400, f"The JSON has {count:,} {what}, over the limit of {most:,}. Send less.")
+
+
+def _explain(problems: Sequence[Mapping[str, Any]]) -> ApiError:
+    """A union field fails once per alternative. Report the deepest failure, whose alternative was probably meant."""
+    problem = max(
+        (each for each in problems[:100] if each["loc"][:1] == problems[0]["loc"][:1]),
+        key=lambda each: len(each["loc"]),
+    )
+    steps = [str(step)[:80] for step in problem["loc"]]
+    if problem["type"] == "extra_forbidden":
+        return unsupported(".".join(steps))
+    place = ".".join(step for step in steps if "[" not in step and step not in ("str", "constrained-str"))
+    return ApiError(400, f"{place or 'The body'}: {problem['msg']}.", place or None)

@@ -1,0 +1,39 @@
+"""Reading a user's file as text."""
+
+from pathlib import Path
+from typing import BinaryIO
+
+from draftwood.core.errors import DraftwoodError
+
+MAX_BYTES = 256 * 2**20
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return read_stream(file, path)
+    except OSError as error:
+        raise DraftwoodError(f"Cannot read the prompt file {path}: {error.strerror}. Check the path.") from error
+
+
+def read_stream(file: BinaryIO, name: object) -> bytes:
+    if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+        raise too_large(name)
+    return data
+
+
+def too_large(name: object) -> DraftwoodError:
+    return DraftwoodError(f"{name} is over the limit of {MAX_BYTES >> 20} MiB. Split it.")
+
+
+def decode_text(data: bytes, name: object) -> str:
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise DraftwoodError(f"{name}, line {line}: not UTF-8. Save the file as UTF-8.") from error
+    if "\0" in text:
+        raise DraftwoodError(
+            f"{name} has NUL characters, so it is not text, or is UTF-16 with no byte-order mark. Save it as UTF-8."
+        )
+    return text

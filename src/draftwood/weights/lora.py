@@ -1,0 +1,147 @@
+"""A LoRA adapter's files, as PEFT saves them."""
+
+import math
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from draftwood.core.errors import DraftwoodError, brief
+from draftwood.core.params import checked_number
+from draftwood.weights.formats import StoredTensor
+from draftwood.weights.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Repository, read_json
+from draftwood.weights.source import EMBEDDING, HEAD, Shapes, WeightSource
+
+PEFT_PREFIX = "base_model.model."
+_ORIGINAL = ".original_module."
+_FACTOR = re.compile(r"(.+)\.lora_(?:[AB]\.weight|B\.bias|embedding_[AB])")
+_VARIANTS = {
+    "use_dora": "DoRA",
+    "alora_invocation_tokens": "aLoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "BD-LoRA",
+    "arrow_config": "Arrow",
+    "kasa_config": "KaSA",
+    "monteclora_config": "MonteCLoRA",
+    "layer_replication": "replicated layers",
+    "trainable_token_indices": "trainable tokens",
+    "target_parameters": "LoRA on parameters",
+}
+# Other initializations, such as PiSSA, change the base model's weights.
+_PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class LoraFactors(NamedTuple):
+    """A module's output gains `up(down(x)) + bias`. The adapter's scale is part of the last two."""
+
+    down: StoredTensor  # [rank, inputs]; for an embedding, [tokens, rank]
+    up: StoredTensor  # [outputs, rank]
+    bias: StoredTensor | None
+
+
+class LoraAdapter:
+    def __init__(self, files: Repository) -> None:
+        self.files, self.name = files, files.name
+        if not files.has_any([ADAPTER_CONFIG]):
+            raise DraftwoodError(f"{self.name} has no {ADAPTER_CONFIG}. Give a LoRA adapter as PEFT saves it.")
+        self.config = read_json(files.folder / ADAPTER_CONFIG)
+
+    @property
+    def base_name(self) -> str:
+        if not isinstance(name := self.config.get("base_model_name_or_path"), str) or not name:
+            raise DraftwoodError(f"{self.name} names no base model. Give the base as the model, and this as its lora.")
+        return name
+
+    @cached_property
+    def path(self) -> Path | None:
+        """Of its weights."""
+        present = (name for name in ADAPTER_WEIGHTS if self.files.has_any([name], [name]))
+        return next((self.files.folder / name for name in present), None)
+
+    @cached_property
+    def weights(self) -> WeightSource:
+        if self.path is None:
+            raise DraftwoodError(f"{self.name} has no {ADAPTER_WEIGHTS[0]}. Give the whole adapter.")
+        weights = WeightSource(self.files, [self.path], ADAPTER_CONFIG)
+        weights.drop_prefix(PEFT_PREFIX)
+        return weights
+
+    @property
+    def vocab_size(self) -> int | None:
+        """Set if it has an embedding of its own, which may have more tokens than the base's."""
+        tables = (shape for name, shape in self.weights.shapes.items() if _base_name(name) == EMBEDDING)
+        return next((shape[0] for shape in tables if shape), None)
+
+    def require_supported(self, base: Shapes) -> None:
+        variants = [f"{variant} ({key})" for key, variant in _VARIANTS.items() if self.config.get(key)]
+        if (kind := self.config.get("peft_type", "LORA")) != "LORA":
+            variants.insert(0, f"the method {kind}")
+        if (start := self.config.get("init_lora_weights", True)) not in _PLAIN_INITIALIZATIONS:
+            variants.append(f"the initialization {start!r}, which changes its base")
+        if variants:
+            raise DraftwoodError(
+                f"The adapter {self.name} uses {variants[0]}, and only plain LoRA and rsLoRA are supported. "
+                "Merge it into its base with PEFT's `merge_and_unload`."
+            )
+        for name in self.weights.shapes:
+            found = _FACTOR.fullmatch(name)
+            wanted = f"{found[1]}.weight" if found else _base_name(name)
+            if wanted != HEAD and (wanted not in base or (found and len(base[wanted]) != 2)):
+                raise self.mismatch(f"the base has no place for its tensor {name}")
+        if not self.weights.shapes:
+            raise self.mismatch("it has no tensors")
+
+    def replace_in(self, base: WeightSource) -> None:
+        """Put the whole tensors that it saved, such as those of `modules_to_save`, in place of the base's."""
+        whole = [name for name in self.weights.shapes if not _FACTOR.fullmatch(name)]
+        for name in filter(lambda name: _ORIGINAL in name, whole):  # saved if the embedding was resized
+            base.take(_base_name(name), self.weights, name)
+        saved = {_base_name(name): name for name in whole if _ORIGINAL not in name}
+        # PEFT trains a copy of a saved module, so a head that was tied to the embedding keeps the original.
+        copied = any(EMBEDDING.endswith(f"{module}.weight") for module in self.config.get("modules_to_save") or ())
+        if EMBEDDING in saved and HEAD not in base.shapes and copied and not self.config.get("ensure_weight_tying"):
+            base.take(HEAD, base, EMBEDDING)
+        for name, stored in saved.items():
+            base.take(name, self.weights, stored)
+        if HEAD in base.shapes and (head := base.shapes[HEAD]) != (table := base.shapes.get(EMBEDDING, head)):
+            raise self.mismatch(f"with it the LM head has shape {list(head)}, and the embedding {list(table)}")
+
+    def factors(self, module: str, shape: tuple[int, ...], embedding: bool = False) -> LoraFactors | None:
+        """For a module whose weight has this shape. None if the adapter leaves it alone."""
+        names = [f"{module}.lora_embedding_{part}" if embedding else f"{module}.lora_{part}.weight" for part in "AB"]
+        if not any(name in self.weights.shapes for name in names):
+            return None
+        rank = int(self._setting(module, "r", "rank_pattern", int, 1))
+        outputs, inputs = shape[::-1] if embedding else shape
+        expected: dict[str, tuple[int, ...]] = dict(zip(names, [(rank, inputs), (outputs, rank)], strict=True))
+        if (bias := f"{module}.lora_B.bias") in self.weights.shapes:
+            expected[bias] = (outputs,)
+        for name, wanted in expected.items():
+            if (found := self.weights.shapes.get(name)) != wanted:
+                raise self.mismatch(
+                    f"its tensor {name} " + (f"has shape {list(found)}, not {list(wanted)}" if found else "is missing")
+                )
+        alpha = self._setting(module, "lora_alpha", "alpha_pattern", float, -1e9)
+        scale = np.float32(alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank))
+        down, *scaled = map(self.weights.read_weight, expected)
+        up, *biases = (StoredTensor.of(scale * each.numpy().astype(np.float32)) for each in scaled)
+        return LoraFactors(StoredTensor.of(down.numpy().T) if embedding else down, up, next(iter(biases), None))
+
+    def _setting(self, module: str, key: str, patterns_key: str, kind: Any, least: float) -> float:
+        """That of the first pattern that matches the end of the module's name, or else the adapter's own."""
+        patterns: Mapping[str, Any] = self.config.get(patterns_key) or {}
+        try:
+            values = (value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+            return float(checked_number(key, next(values, self.config.get(key, 8)), kind, least, 10**9))
+        except (re.error, AttributeError, DraftwoodError) as error:
+            raise DraftwoodError(f"Cannot use {key} and {patterns_key} of {self.name}: {brief(error)}.") from error
+
+    def mismatch(self, cause: str) -> DraftwoodError:
+        return DraftwoodError(f"The adapter {self.name} does not fit: {cause}. Check that it was made for this model.")
+
+
+def _base_name(name: str) -> str:
+    return re.sub(r"\.(base_layer|modules_to_save|original_module)\.", ".", name)

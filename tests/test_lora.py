@@ -1,0 +1,153 @@
+"""LoRA adapters, against PEFT."""
+
+import json
+import shutil
+
+import gguf_files
+import internals
+import numpy as np
+import peft
+import pytest
+import tiny
+import torch
+from command import call
+from fake_drafters import RandomTrees
+from serving import serve
+from transformers import AutoModelForCausalLM
+
+from draftwood import LLM, DraftwoodError, DraftwoodWarning, SamplingParams
+from draftwood.core.batch import SequenceSlice
+from draftwood.loading.source import ModelSource
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+TOKENS = list(range(3, 250, 9))
+SHORT = SamplingParams(max_tokens=16, ignore_eos=True)
+ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
+SETTINGS = {
+    "all layers": {"target_modules": "all-linear", "lora_alpha": 6},
+    "patterns": ATTENTION | {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"layers\.1\..*q_proj": 20}},
+    "rsLoRA": ATTENTION | {"use_rslora": True, "layers_to_transform": [1]},
+    "biases": ATTENTION | {"bias": "all", "lora_bias": True},
+    "saved head": ATTENTION | {"modules_to_save": ["lm_head", "input_layernorm"]},
+    "saved embedding": ATTENTION | {"modules_to_save": ["embed_tokens"]},
+    "tied and saved": ATTENTION | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    "on both tables": {"target_modules": ["embed_tokens", "lm_head"]},
+    "tied and adapted": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+}
+
+
+def write_adapter(folder, base, vocab_size=None, **settings):
+    """Returns PEFT's logits for TOKENS."""
+    torch.manual_seed(1)
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    if vocab_size:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "task_type": "CAUSAL_LM"} | settings)).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
+        model.save_pretrained(folder)
+        return model(torch.tensor([TOKENS])).logits[0].numpy()
+
+
+def logits(model, lora=None, **options):
+    loaded = internals.load(ModelSource(model, lora=lora), **options)
+    output = internals.forward(loaded, SequenceSlice([0], 0, TOKENS, len(TOKENS)))
+    return loaded.target.backend.to_host(output.logits)
+
+
+@pytest.fixture(scope="module")
+def adapter(tmp_path_factory, target):
+    folder = tmp_path_factory.mktemp("adapter")
+    return folder, write_adapter(folder, target, **SETTINGS["all layers"])
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("name", SETTINGS)
+def test_logits_are_pefts(tmp_path, name, tied):
+    base = tiny.write_model(tmp_path / "base", "qwen2", tie_word_embeddings=tied)
+    expected = write_adapter(tmp_path / "adapter", base, **SETTINGS[name])
+    np.testing.assert_allclose(logits(base, tmp_path / "adapter"), expected, atol=2e-4)
+    assert np.abs(logits(base) - expected).max() > 0.1
+
+
+@pytest.mark.parametrize("kind", ["auto", "pytorch", "static"])
+def test_every_back_end_and_way_to_name_it(adapter, target, target_copy, monkeypatch, kind):
+    monkeypatch.setenv("DRAFTWOOD_BACKEND", kind)
+    folder, expected = adapter
+    shutil.copytree(folder, target_copy, dirs_exist_ok=True)
+    for names in ((target, folder), (folder,), (target_copy,)):
+        np.testing.assert_allclose(logits(*names), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("saved", [["embed_tokens", "lm_head"], ["embed_tokens"], None], ids=str)
+def test_an_adapter_with_new_tokens_its_own_tokenizer_and_the_bases_config(tmp_path, saved, tied):
+    base = tiny.write_model(tmp_path / "base", tie_word_embeddings=tied)
+    expected = write_adapter(tmp_path, base, 264, **ATTENTION, modules_to_save=saved)
+    shutil.copy(base / "config.json", tmp_path)
+    tiny.write_tokenizer(tmp_path, template="own")
+    np.testing.assert_allclose(logits(tmp_path), expected, atol=2e-4)
+    assert ModelSource(tmp_path).tokenizer.chat_template == "own"
+
+
+def test_over_quantized_bases_with_trees(adapter, target, make, tmp_path):
+    folder, expected = adapter
+    file = gguf_files.write(tmp_path / "base.gguf", target)
+    np.testing.assert_allclose(logits(file, folder, kv_dtype="float32"), expected, atol=2e-4)
+    assert np.linalg.norm(logits(folder, quantize="int8") - expected) < 0.1 * np.linalg.norm(logits(target) - expected)
+    for drafter, options in (("self", {}), (target, {"quantize": "int4"})):
+        [output] = make(drafter, RandomTrees(0), lora=folder, **options).generate(TOKENS, SHORT)
+        assert [output] == make("lookup", "plain", lora=folder, **options).generate(TOKENS, SHORT)
+
+
+def test_a_model_that_runs_through_transformers(tmp_path):
+    base = tiny.write_model(tmp_path / "base", "gemma2", head_dim=10)
+    expected = write_adapter(tmp_path / "adapter", base, **ATTENTION)
+    np.testing.assert_allclose(logits(tmp_path / "adapter"), expected, atol=2e-4)
+    shutil.copytree(tmp_path / "adapter", base, dirs_exist_ok=True)
+    np.testing.assert_allclose(logits(base), expected, atol=2e-4)
+
+
+def test_the_commands(adapter, target, plain, tmp_path, capsys):
+    options, greedy = ["--lora", adapter[0], "--method", "plain", "--max-tokens", 9], SamplingParams(max_tokens=9)
+    [expected] = LLM(adapter[0], method="plain", device="cpu").generate("Hi", greedy)
+    assert expected != plain.generate("Hi", greedy)[0]
+    printed = call(capsys, "generate", target, "Hi", "--raw", "--json", *options)[1]
+    assert json.loads(printed)["token_ids"] == expected.token_ids
+    with serve(tmp_path, target, *options) as server:
+        assert server.complete("Hi").choices[0].text == expected.text
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"use_dora": True}, "DoRA"),
+        ({"peft_type": "IA3"}, "IA3"),
+        ({"alora_invocation_tokens": [3]}, "aLoRA"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"r": 5}, r"has shape \[4, 60\], not \[5, 60\]"),
+        ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
+        ({"lora_alpha": "big"}, "lora_alpha"),
+        ({"base_model_name_or_path": "./gone"}, "base of the adapter .*gone"),
+        ({"base_model_name_or_path": None}, "names no base"),
+    ],
+    ids=str,
+)
+def test_what_is_not_supported_is_named(adapter, tmp_path, change, message):
+    shutil.copytree(adapter[0], tmp_path, dirs_exist_ok=True)
+    tiny.edit_json(tmp_path / "adapter_config.json", **change)
+    with pytest.raises(DraftwoodError, match=message):
+        logits(tmp_path)
+
+
+def test_an_adapter_for_another_model_a_second_one_or_half_of_one(adapter, target, target_copy, tmp_path):
+    with pytest.raises(DraftwoodError, match=r"no place for its tensor model\.layers\.1"):
+        logits(tiny.write_model(tmp_path / "short", num_hidden_layers=1), adapter[0])
+    with pytest.raises(DraftwoodError, match="two cannot be combined"):
+        logits(adapter[0], adapter[0])
+    with pytest.raises(DraftwoodError, match="no adapter_config"):
+        logits(target, target)
+    shutil.copy(adapter[0] / "adapter_config.json", target_copy)
+    with pytest.warns(DraftwoodWarning, match="no adapter's weights"):
+        assert np.array_equal(logits(target_copy), logits(target))
