@@ -60,7 +60,8 @@ def test_a_fork_while_another_thread_generates(make, similar):
             if not (child := os.fork()):
                 signal.alarm(60)
                 try:
-                    os._exit(int(llm.generate("a", SHORT) != expected))
+                    outputs = ThreadPoolExecutor(4).map(llm.generate, "aaaa", [SHORT] * 4)
+                    os._exit(int(list(outputs) != [expected] * 4))
                 finally:
                     os._exit(2)
             statuses.append(os.waitpid(child, 0)[1])
@@ -91,6 +92,18 @@ def test_a_large_group_gives_way_to_a_small_one(make, plain, monkeypatch, pages)
     while engine.busy:
         engine.step()
     assert [each.output for each in many] == [each.token_ids for each in plain.generate([[i] for i in range(20)], long)]
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_groups_with_one_place_each_take_turns_with_a_newcomer(make, groups):
+    llm = make("lookup")
+    engine = internals.loaded(llm).engine(Plain(), max_batch=groups)
+    many = [add_group(llm, engine, [[index] for index in range(9)], SHORT) for _ in range(groups)]
+    engine.step()
+    [newcomer] = add_group(llm, engine, [[30]], SHORT)
+    while not newcomer.output:
+        engine.step()
+    assert max(sum(bool(each.finish_reason) for each in group) for group in many) <= 2
 
 
 def test_a_slow_grammar_sits_out_while_the_others_decode(plain, make, monkeypatch):

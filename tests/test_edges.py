@@ -90,8 +90,21 @@ def test_long_runs_of_special_tokens_or_broken_bytes_take_linear_work(kind):
         for token in tokens:
             detokenizer.push(token)
         detokenizer.finish()
-        assert max(work) < 40
+        assert max(work) < 64
         assert detokenizer.text == tokenizer.decode(tokens)
+
+
+def test_shortening_a_run_of_broken_bytes_joins_no_new_character():
+    def decode(tokens, special=False):
+        return bytes(tokens).decode(errors="replace")
+
+    draw, pieces = random.Random(0), ["\ufffd".encode()] * 3 + [b"\x80", b"\xe2", b"\xf0\x9f", b"\xf0\x9f\x98"]
+    for _ in range(300):
+        detokenizer, tokens = Detokenizer(decode, [], [], 0), b"".join(draw.choices(pieces, k=draw.randint(5, 60)))
+        for token in tokens:
+            detokenizer.push(token)
+        detokenizer.finish()
+        assert detokenizer.text == decode(tokens)
 
 
 def test_a_bad_row_of_a_batch_is_named(plain):

@@ -101,12 +101,39 @@ def test_over_quantized_bases_with_trees(adapter, target, make, tmp_path):
         assert [output] == make("lookup", "plain", lora=folder, **options).generate(TOKENS, SHORT)
 
 
-def test_a_model_that_runs_through_transformers(tmp_path):
+@pytest.mark.parametrize("variant", [{}, {"use_dora": True}], ids=str)
+def test_a_model_that_runs_through_transformers(tmp_path, variant):
     base = tiny.write_model(tmp_path / "base", "gemma2", head_dim=10)
-    expected = write_adapter(tmp_path / "adapter", base, **ATTENTION)
+    expected = write_adapter(tmp_path / "adapter", base, **ATTENTION, **variant)
     np.testing.assert_allclose(logits(tmp_path / "adapter"), expected, atol=2e-4)
     shutil.copytree(tmp_path / "adapter", base, dirs_exist_ok=True)
     np.testing.assert_allclose(logits(base), expected, atol=2e-4)
+
+
+def test_no_file_of_an_adapter_is_passed_over_in_silence(adapter, target, target_copy, tmp_path):
+    shutil.copy(adapter[0] / "adapter_model.safetensors", target_copy)
+    with pytest.warns(DraftwoodWarning, match="no adapter_config"):
+        logits(target_copy)
+    folder = shutil.copytree(adapter[0], tmp_path / "adapter")
+    (folder / "chat_template.jinja").write_text("own")
+    with pytest.warns(DraftwoodWarning, match="jinja is not used"):
+        assert ModelSource(folder).tokenizer.chat_template != "own"
+    gguf_files.write(folder / "base.gguf", target)
+    with pytest.raises(DraftwoodError, match=r"both an adapter and base\.gguf"):
+        logits(folder)
+
+
+def test_the_base_is_the_revision_that_the_adapter_names(adapter, target, tmp_path, monkeypatch):
+    repository = tmp_path / "hub" / "models--org--base"
+    shutil.copytree(target, repository / "snapshots" / ("a" * 40))
+    tiny.write_model(repository / "snapshots" / ("b" * 40), num_hidden_layers=1)
+    (repository / "refs").mkdir()
+    for name, commit in (("v1", "a"), ("main", "b")):
+        (repository / "refs" / name).write_text(commit * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    folder = shutil.copytree(adapter[0], tmp_path / "adapter")
+    tiny.edit_json(folder / "adapter_config.json", base_model_name_or_path="org/base", revision="v1")
+    np.testing.assert_allclose(logits(folder), adapter[1], atol=2e-4)
 
 
 def test_the_commands(adapter, target, plain, tmp_path, capsys):

@@ -52,6 +52,24 @@ def test_a_parquet_file_that_is_cut_short_or_has_no_prompt(tmp_path):
         read_prompts(path)
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.tsv", 'prompt\tanswer\n"Open\tx\nTwo\tHe said hi"\nThree\ty\n', ['"Open', "Two", "Three"]),
+        ("a.tsv", 'prompt\tsize in "\n"Open\t1\nTwo"\t2\n', ['"Open', 'Two"']),
+        ("a.csv", "Instruction,,\nid,prompt,category\n1,Hello,qa\n", ["Hello"]),
+        ("a.csv", "instruction,input,history\nDefine,prompt,[]\n,Only this,\n", ["Define\n\nprompt", "Only this"]),
+        ("a.json", '{"instruction": "Double", "input": 0}', ["Double\n\n0"]),
+        ("a.json", '{"prompt": "Hi", "system": {"os": "Linux"}}', ["Hi"]),
+        ("a.json", '{"turns": 2, "conversations": [{"from": "human", "value": "Hi"}]}', ["Hi"]),
+        ("a.json", '{"conversations": [{"role": "human", "content": "Hi"}, {"role": "gpt", "content": "A"}]}', ["Hi"]),
+        ("a.json", '[{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "A"}]', ["Hi"]),
+    ],
+)
+def test_files_that_resemble_another_form(tmp_path, name, content, expected):
+    assert texts(tmp_path / name, content) == expected
+
+
 def test_tsv_rows_are_read_as_typed(tmp_path):
     rows = ['"To be" is from which play?', '"An open quote', "Plain", 'A nail of 5"', '"Whole"']
     assert texts(tmp_path / "a.tsv", "prompt\tcategory\n" + "".join(f"{row}\tx\n" for row in rows)) == rows

@@ -129,12 +129,20 @@ def test_a_call_that_was_only_considered_is_content(opened_by_template):
         assert ("".join(each for each, _ in parts), parser.count) == (thought, bool(answer))
 
 
+@pytest.mark.parametrize("size", [1, 3, 999])
+def test_a_quoted_tag_opens_no_reasoning(size):
+    said = "<think>Fine.</think>I will strip the `<think>` tag."
+    parser, text = ToolCallParser(False, True), f"{said}\n<tool_call>{CALL}</tool_call>"
+    parts = [parser.read(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
+    assert ("".join(each for each, _ in parts), parser.count) == (said, 1)
+
+
 def test_a_strict_tool_does_not_constrain_the_reasoning(plain):
     vocabulary, tokenizer = internals.vocabulary(plain), internals.loaded(plain).tokenizer
     assert opens_reasoning(tokenizer, tokenizer.encode("<|start|>assistant\n<think>\n", 99))
     assert not opens_reasoning(tokenizer, tokenizer.encode("<think>\n</think>\n", 99))
     constraint = TriggeredGrammar(vocabulary.compile({"const": 1}), OPEN, vocabulary, reasoning=True)
-    for text, free in ((OPEN, True), (f"</think><think>{OPEN}", True), (f"</think>{OPEN}", False)):
+    for text, free in ((OPEN, True), (f"</think><think>{OPEN}", True), (f"</think>`<think>` tags{OPEN}", False)):
         for token in tokenizer.encode(text, 99):
             constraint.advance(token)
         assert (constraint.allowed() is None) == free

@@ -1,6 +1,6 @@
 """Which requests run in the next pass. There are no tensors here.
 
-The batch is shared evenly among groups of requests, and otherwise given out in order of arrival. So the group with the
+The batch is shared evenly among groups of requests, and groups with equal shares take turns. So the group with the
 fewest running is admitted first, and the group with the most gives way when places or pages run out.
 """
 
@@ -137,7 +137,7 @@ class Scheduler:
             self._release(request)
             self._refused = request
             return False
-        self.waiting.remove(request)
+        self.waiting.admit(request)
         self.running.append(request)
         request.sequence.reserve(len(request.tokens))
         if not request.stats.tokens:

@@ -4,6 +4,7 @@ Python raises KeyboardInterrupt in the main thread, between any two bytecodes. S
 no lock. They post tasks to a SimpleQueue, whose operations are atomic, and wait on another.
 """
 
+import atexit
 import os
 import sys
 import threading
@@ -42,7 +43,8 @@ class EngineThread:
     def __init__(self, after_fork: Task) -> None:
         """The method `after_fork` is the first task in a child process."""
         self._tasks, self._after_fork = SimpleQueue[Task | None](), weakref.WeakMethod(after_fork)
-        weakref.finalize(self, self._tasks.put, None)
+        weakref.finalize(self, self._tasks.put, None).atexit = False  # an exit handler may still generate
+        self._new_thread()
         self._start()
         _threads.add(self)
 
@@ -56,10 +58,7 @@ class EngineThread:
         return self.alive and threading.current_thread() is not self._thread and not sys.is_finalizing()
 
     def post(self, task: Task) -> None:
-        if self._forked:
-            self._start()
-            if after_fork := self._after_fork():
-                self._tasks.put(after_fork)
+        self._start()
         self._tasks.put(task)
 
     def call(self, task: Callable[[], Result]) -> Result:
@@ -71,10 +70,19 @@ class EngineThread:
         self._tasks.put(None)
         self._thread.join()
 
-    def _start(self) -> None:
-        self._forked = False
+    def _new_thread(self) -> None:
         self._thread = threading.Thread(target=_run, args=[self._tasks], name="draftwood engine", daemon=True)
-        self._thread.start()
+        self._unstarted = [self._thread]
+
+    def _start(self) -> None:
+        with suppress(IndexError):  # `pop` is atomic, so only one caller starts it
+            self._unstarted.pop().start()
+
+    def _restart_in_child(self) -> None:
+        """The new thread starts with the first task, since most children never generate."""
+        self._new_thread()
+        if after_fork := self._after_fork():
+            self._tasks.put(after_fork)
 
 
 def _run(tasks: "SimpleQueue[Task | None]") -> None:
@@ -102,10 +110,17 @@ def _resume_engines() -> None:
         resume.put(None)
 
 
-def _mark_forked() -> None:
+def _restart_engines() -> None:
     for thread in _threads:
-        thread._forked = True
+        thread._restart_in_child()
+
+
+@atexit.register
+def _finish_tasks() -> None:
+    """The process would abort if Python shut down during a native pass."""
+    for thread in [each for each in _threads if each.can_be_awaited]:
+        thread.call(lambda: None)
 
 
 with suppress(AttributeError):  # Windows has no fork
-    os.register_at_fork(before=_pause_engines, after_in_parent=_resume_engines, after_in_child=_mark_forked)
+    os.register_at_fork(before=_pause_engines, after_in_parent=_resume_engines, after_in_child=_restart_engines)

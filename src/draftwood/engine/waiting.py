@@ -7,7 +7,7 @@ from draftwood.engine.request import Request
 
 
 class WaitingQueue:
-    """A queue for each group of requests. The groups are in order of arrival."""
+    """A queue for each group of requests. The groups take turns, in order of arrival."""
 
     def __init__(self) -> None:
         self.groups: dict[Hashable, dict[Request, None]] = {}  # ordered sets
@@ -29,6 +29,11 @@ class WaitingQueue:
     def prepend(self, request: Request) -> None:
         self.groups = {request.group: {request: None} | self.groups.pop(request.group, {})} | self.groups
         self._count += 1
+
+    def admit(self, request: Request) -> None:
+        """Remove it, and send the rest of its group to the back."""
+        self.groups[request.group] = self.groups.pop(request.group)
+        self.remove(request)
 
     def remove(self, request: Request) -> None:
         del self.groups[request.group][request]

@@ -3,13 +3,14 @@
 import os
 
 from draftwood.core.errors import DraftwoodError, brief, warn
+from draftwood.core.files import expanded
 from draftwood.loading.options import Location
 from draftwood.models.gguf_checkpoint import GgufCheckpoint
 from draftwood.text.gguf_tokenizer import gguf_tokenizer
 from draftwood.text.tokenizer import Tokenizer
 from draftwood.text.tokenizer_backends import VOCABULARY_FILES, read_tokenizer
 from draftwood.weights.gguf_location import fetched_gguf, local_gguf
-from draftwood.weights.hub import ADAPTER_CONFIG, WEIGHT_ENTRIES, Checkpoint, Repository, weights_in
+from draftwood.weights.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_ENTRIES, Checkpoint, Repository, weights_in
 from draftwood.weights.lora import LoraAdapter
 
 
@@ -29,17 +30,26 @@ def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     """One that was saved with an adapter is what that was trained with."""
     if checkpoint.adapter and any((checkpoint.adapter.files.folder / name).is_file() for name in VOCABULARY_FILES):
         return read_tokenizer(checkpoint.adapter.files)
+    if checkpoint.adapter and (template := checkpoint.adapter.files.folder / "chat_template.jinja").is_file():
+        warn(f"{template} is not used, since no tokenizer is beside it. Save the whole tokenizer with the adapter.")
     if isinstance(checkpoint, GgufCheckpoint):
         return gguf_tokenizer(checkpoint.name, checkpoint.metadata)
     return read_tokenizer(checkpoint)
 
 
-def _open(name: Location, is_base: bool = False) -> Checkpoint:
+def _open(name: Location, is_base: bool = False, revision: str | None = None) -> Checkpoint:
     if paths := (local := local_gguf(name)) or fetched_gguf(name):
+        if os.path.isfile(expanded(os.fspath(name)) / ADAPTER_CONFIG):  # noqa: PTH113 - a name may be too long
+            raise DraftwoodError(
+                f"{os.fspath(name)} has both an adapter and {paths[0].name}, which may or may not include it. "
+                "Give that file as the model; if it is the base, give the folder as its lora."
+            )
         return GgufCheckpoint(os.fspath(name), paths, bool(local))
-    files = Repository(name)
+    files = Repository(name, revision)
     if not (files.folder / ADAPTER_CONFIG).is_file():
-        return Checkpoint(name)
+        if stray := [each for each in ADAPTER_WEIGHTS if (files.folder / each).is_file()]:
+            warn(f"{files.name} has {stray[0]} but no {ADAPTER_CONFIG}, so that adapter is not used.")
+        return Checkpoint(name, revision)
     if is_base:
         raise DraftwoodError(f"{files.name} has an adapter too, and two cannot be combined")
     adapter, beside = LoraAdapter(files), _base_beside(files)
@@ -48,7 +58,7 @@ def _open(name: Location, is_base: bool = False) -> Checkpoint:
         return beside
     base_name = "" if beside else adapter.base_name
     try:
-        checkpoint = beside or _open(base_name, is_base=True)
+        checkpoint = beside or _open(base_name, is_base=True, revision=adapter.config.get("revision"))
     except DraftwoodError as error:
         raise DraftwoodError(
             f"Cannot open the base of the adapter {files.name}: {brief(error)}. "

@@ -6,7 +6,7 @@ from typing import Protocol
 _REPLACEMENT = "\ufffd"
 _CONTEXT = 4  # tokens
 _LONGEST_CHARACTER = 4  # bytes
-_KEPT_TOKENS = 8  # at each end of a long run of tokens that never ends in a whole character
+_KEPT_TOKENS = 16  # at each end of a long run of tokens that never ends in a whole character
 _SURROGATES = range(0xD800, 0xE000)  # no decoded text has these, so they can stand for special tokens
 _WITHOUT_SURROGATES = dict.fromkeys(_SURROGATES)
 

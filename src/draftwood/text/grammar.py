@@ -20,7 +20,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from draftwood.core.arrays import Bools
 from draftwood.core.errors import DraftwoodError, brief, warn
-from draftwood.text.reasoning import END_THINK, THINK
+from draftwood.text.reasoning import END_THINK, next_tag
 from draftwood.text.schemas import enforceable, require_few_optional_properties
 from draftwood.text.tokenizer import Tokenizer
 
@@ -106,9 +106,10 @@ class TriggeredGrammar:
         if self._active and not self._active.complete:
             self._active.advance(token)
             return
-        self._recent = self._recent[-len(self._trigger + END_THINK) :] + self._vocabulary.token_bytes(token)
-        while (tag := (END_THINK if self._reasoning else THINK).encode()) in self._recent:
-            self._recent, self._reasoning = self._recent.partition(tag)[2], not self._reasoning
+        known = self._recent[-len(self._trigger + END_THINK) :]
+        self._recent, start = known + self._vocabulary.token_bytes(token), max(0, len(known) - len(END_THINK))
+        while tag := next_tag(self._recent.decode("latin-1"), self._reasoning, start):  # a character for each byte
+            self._recent, self._reasoning, start = self._recent[tag.end() :], not self._reasoning, 0
         _, found, rest = self._recent.partition(self._trigger.encode())
         if found:
             # The token that ends the trigger may hold more text. If that breaks the grammar, this was no call.

@@ -1,6 +1,7 @@
 """Prompt files: JSON Lines, JSON, CSV, TSV, Parquet or plain text."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,8 @@ def _json_rows(text: str, path: Path) -> Rows:
             yield f"line {line}", value
         elif value and all(isinstance(item, dict) and "role" in item and "content" in item for item in value):
             yield f"line {line}", {"messages": value}
+        elif value and all(isinstance(item, dict) and "from" in item and "value" in item for item in value):
+            yield f"line {line}", {"conversations": value}
         else:
             yield from ((f"item {number} of the list on line {line}", item) for number, item in enumerate(value, 1))
         line += text.count("\n", start, position)
@@ -64,14 +67,13 @@ def _json_rows(text: str, path: Path) -> Rows:
 
 def _prompt(record: Any, where: str) -> FilePrompt:
     record = {"prompt": record} if isinstance(record, str) else record
-    key = next((key for key in _KEYS if record.get(key)), None) if isinstance(record, dict) else None
-    if key is None:
+    if (key := _prompt_key(record) if isinstance(record, dict) else None) is None:
         raise DraftwoodError(f"{where}: no prompt here. Give text in one of the fields {', '.join(_KEYS)}.")
     value = record[key]
     if key == "instruction":
         messages = _alpaca_messages(record, where)
     elif isinstance(value, list) and isinstance(value[0], dict):
-        messages = [_message(each, where) for each in value]
+        messages = [_message(each, key == "conversations", where) for each in value]
         while messages and messages[-1]["role"] == "assistant":  # a stored answer is not part of the prompt
             messages.pop()
     else:
@@ -81,12 +83,20 @@ def _prompt(record: Any, where: str) -> FilePrompt:
                 "content": _text(value[0] if key == "turns" and isinstance(value, list) else value, key, where),
             }
         ]
-    if not any(message["content"].strip() for message in messages):
+    spoken = (message for message in messages if key != "conversations" or message["role"] != "system")
+    if not any(message["content"].strip() for message in spoken):
         raise DraftwoodError(f"{where}: the prompt is empty. Give it text, or remove it.")
-    if record.get("system") and messages[0]["role"] != "system":
+    if key in ("conversations", "instruction") and record.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _text(record["system"], "system", where)})
     category = record.get("category")
     return FilePrompt(messages, "uncategorised" if category in (None, "") else str(category), where)
+
+
+def _prompt_key(record: dict[str, Any]) -> str | None:
+    given = [
+        key for key in _KEYS if record.get(key) or (key == "instruction" and key in record and record.get("input"))
+    ]
+    return min(given, key=lambda key: isinstance(record[key], int), default=None)  # `turns` may be a count
 
 
 def _text(value: Any, key: str, where: str) -> str:
@@ -95,23 +105,28 @@ def _text(value: Any, key: str, where: str) -> str:
     return value
 
 
-def _message(given: Any, where: str) -> dict[str, Any]:
+def _message(given: Any, sharegpt: bool, where: str) -> dict[str, Any]:
     # Parquet fills the fields that a message lacks with nulls.
     message = {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
     if isinstance(speaker := message.get("from"), str) and "role" not in message:
-        message = {"role": _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower()), "content": message.get("value")}
+        message, sharegpt = {"role": speaker, "content": message.get("value")}, True
     if not all(isinstance(message.get(part), str) for part in ("role", "content")):
         raise DraftwoodError(f"{where}: each message needs a role and content (or from and value), both text.")
+    if sharegpt:
+        message["role"] = _SHAREGPT_ROLES.get(role := message["role"].lower(), role)
     return message
 
 
 def _alpaca_messages(record: dict[str, Any], where: str) -> list[dict[str, Any]]:
     """`history` holds earlier pairs of a question and its answer. Dolly has `context` in place of `input`."""
     history = record.get("history") or []
+    if isinstance(history, str):  # a cell of a table
+        with suppress(ValueError, RecursionError):
+            history = json.loads(history)
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise DraftwoodError(f"{where}: history must be a list of pairs, each a question and its answer.")
     parts = [
-        _text(record[key], key, where)
+        str(record[key]) if type(record[key]) in (int, float) else _text(record[key], key, where)
         for key in ("instruction", "input", "context")
         if record.get(key) not in (None, "")
     ]

@@ -1,11 +1,19 @@
 """Telling a model's reasoning from its answer."""
 
+import re
 from collections.abc import Sequence
 
 from draftwood.text.tokenizer import Tokenizer
 
 THINK, END_THINK = "<think>", "</think>"
 _TAIL_TOKENS = 32
+_OPENING = re.compile(f"(?<![`'\"]){THINK}")  # a quoted tag is only mentioned
+_CLOSING = re.compile(END_THINK)
+
+
+def next_tag(text: str, reasoning: bool, start: int = 0) -> re.Match[str] | None:
+    """The tag that ends the `reasoning`, or else the one that begins it."""
+    return (_CLOSING if reasoning else _OPENING).search(text, start)
 
 
 def opens_reasoning(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:

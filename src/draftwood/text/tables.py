@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ from draftwood.text.text_files import MAX_BYTES, too_large
 
 Rows = Iterator[tuple[str, Any]]  # where in the file, and the record
 _Cells = Iterator[tuple[int, list[str]]]  # the number of lines up to the end of a row, and its cells
-_PROMPT_COLUMNS = {"prompt", "instruction"}
 _QUOTED = re.compile(r' *"((?:[^"]++|"")*+)" *(?=[\t\n]|\Z)')
 _TYPED = re.compile(r"[^\t\n]*")
 
@@ -20,14 +20,23 @@ _TYPED = re.compile(r"[^\t\n]*")
 def delimited_rows(text: str, path: Path) -> Rows:
     csv.field_size_limit(MAX_BYTES)
     lines = text.split("\n")
-    for skipped, line in enumerate(lines[:20]):  # spreadsheets put titles and blank rows above the header
-        for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            if _PROMPT_COLUMNS & set(header := [name.strip().lower() for name in cells]):
-                body = "\n".join(lines[skipped + 1 :])
-                rows = _tsv_cells(body, len(header), '"' in line) if delimiter == "\t" else _csv_cells(body, delimiter)
-                return _records(rows, header, delimiter, skipped + 2, path)
-    raise DraftwoodError(f"{path}, line 1: no column is named 'prompt'. Add a header row that has one.")
+    headers = list(_possible_headers(lines[:20], "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"))
+    if not headers:
+        raise DraftwoodError(f"{path}, line 1: no column is named 'prompt'. Add a header row that has one.")
+    # "Instruction" alone in its row may be a title.
+    skipped, delimiter, header = min(headers, key=lambda each: set(each[2]) <= {"instruction", ""})
+    body = "\n".join(lines[skipped + 1 :])
+    quotes_all = all(_QUOTED.fullmatch(cell) for cell in lines[skipped].split("\t") if cell)
+    rows = _tsv_cells(body, len(header), quotes_all) if delimiter == "\t" else _csv_cells(body, delimiter)
+    return _records(rows, header, delimiter, skipped + 2, path)
+
+
+def _possible_headers(lines: list[str], delimiters: str) -> Iterator[tuple[int, str, list[str]]]:
+    """Each with the number of lines above it, where spreadsheets put titles and blank rows, and its delimiter."""
+    for (skipped, line), delimiter in product(enumerate(lines), delimiters):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        if {"prompt", "instruction"} & set(header := [name.strip().lower() for name in cells]):
+            yield skipped, delimiter, header
 
 
 def _records(rows: _Cells, header: list[str], delimiter: str, first_line: int, path: Path) -> Rows:
@@ -79,6 +88,8 @@ def _needed_quotes(cell: re.Match[str], column: int, columns: int) -> bool:
             f"The TSV row that starts with {first[:30]!r} opens a quote that a later row closes. They are read as "
             "separate rows; for a prompt of several lines, use CSV or JSON Lines."
         )
+    if cell.string.startswith("\t", cell.end()) != (column + 1 < columns):  # a spreadsheet writes every column
+        return False
     return column + first.count("\t") + 1 != columns or others[-1].count("\t") != column  # else they are whole rows
 
 

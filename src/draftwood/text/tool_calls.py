@@ -4,7 +4,7 @@ import json
 import secrets
 from typing import Any
 
-from draftwood.text.reasoning import END_THINK, THINK
+from draftwood.text.reasoning import END_THINK, THINK, next_tag
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
@@ -29,6 +29,7 @@ class ToolCallParser:
         self._inside, self._parallel = opened, parallel
         self._buffer = ""  # inside a call, its text so far; outside, a suffix that may start one
         self._opening = ""  # the spaces and tag that opened the call
+        self._previous = " "  # the character before the buffer
 
     def read(self, text: str, last: bool) -> tuple[str, list[dict[str, Any]]]:
         content, calls, searched = "", list[dict[str, Any]](), max(0, len(self._buffer) - len(CLOSE))
@@ -42,22 +43,27 @@ class ToolCallParser:
                 found = self._calls(body)
                 content += self._opening + body + closing if found is None else ""
                 calls += found or []
-                self._buffer, self._inside = self._buffer[len(body + closing) :], False
-            tags = (END_THINK,) if self._reasoning else (OPEN, THINK)
-            before, tag, after = min(map(self._buffer.partition, tags), key=lambda parts: len(parts[0]))
+                self._take(len(body + closing))
+                self._inside = False
+            before, tag, after = (self._buffer, "", "") if self._reasoning else self._buffer.partition(OPEN)
+            if switch := next_tag(self._previous + before, self._reasoning, 1):
+                content += self._take(switch.end() - 1)
+                self._reasoning = not self._reasoning
+                continue
             if not tag:
                 break
-            if tag != OPEN:
-                content, self._buffer, self._reasoning = content + before + tag, after, not self._reasoning
-                continue
             content += before.rstrip()
             self._opening, self._buffer, self._inside, searched = before[len(before.rstrip()) :] + tag, after, True, 0
         if last:
             return content + (self._buffer.rstrip() if self.count else self._buffer), calls
+        tags = (END_THINK,) if self._reasoning else (OPEN, THINK)
         partial = max(size for tag in tags for size in range(len(tag)) if self._buffer.endswith(tag[:size]))
-        safe = self._buffer[: len(self._buffer) - partial].rstrip()
-        self._buffer = self._buffer[len(safe) :]
-        return content + safe, calls
+        return content + self._take(len(self._buffer[: len(self._buffer) - partial].rstrip())), calls
+
+    def _take(self, length: int) -> str:
+        taken, self._buffer = self._buffer[:length], self._buffer[length:]
+        self._previous = taken[-1:] or self._previous
+        return taken
 
     def _end_of_call(self, start: int) -> int:
         """A closing tag inside a JSON string closes nothing."""

@@ -58,9 +58,9 @@ def local_folder(name: str | os.PathLike[str]) -> Path | None:
 class Repository:
     """A folder, or the cached snapshot of a hub id. Weights are fetched only when asked for."""
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         folder = local_folder(name)
-        self.name, self.local = os.fspath(name), folder is not None
+        self.name, self.local, self._revision = os.fspath(name), folder is not None, revision
         self.folder = folder or self._fetch_small_files()
 
     def has_any(self, names: Sequence[str], patterns: list[str] = _SMALL_FILES) -> bool:
@@ -77,7 +77,7 @@ class Repository:
         return PickleFile(path)
 
     def _fetch_small_files(self) -> Path:
-        if (folder := _cached_folder(self.name)) is None:
+        if (folder := _cached_folder(self.name, self._revision)) is None:
             return self._download(_SMALL_FILES)
         if (
             not weights_in(folder) and not (folder / ADAPTER_WEIGHTS[0]).is_file()
@@ -90,7 +90,7 @@ class Repository:
         try:
             return Path(
                 huggingface_hub.snapshot_download(
-                    self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                    self.name, revision=revision or self._revision, allow_patterns=patterns, ignore_patterns="*/*"
                 )
             )
         except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
@@ -105,8 +105,8 @@ class Checkpoint(Repository):
     encodings: Mapping[str, str] = {}  # by tensor, if they differ from one to the next
     adapter: "LoraAdapter | None" = None
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        super().__init__(name)
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+        super().__init__(name, revision)
         if not (self.folder / "config.json").is_file():
             raise DraftwoodError(
                 f"{self.name} has no config.json. Give a model in the Hugging Face format, or name a GGUF file in it, "
@@ -191,11 +191,11 @@ class DownloadSizes:
             raise error
 
 
-def _cached_folder(name: str) -> Path | None:
+def _cached_folder(name: str, revision: str | None = None) -> Path | None:
     """Whatever else the snapshot lacks. Other programs fetch only the files that they need."""
     with suppress(OSError, ValueError):
         for config in ("config.json", ADAPTER_CONFIG):
-            if isinstance(path := huggingface_hub.try_to_load_from_cache(name, config), str):
+            if isinstance(path := huggingface_hub.try_to_load_from_cache(name, config, revision=revision), str):
                 return Path(path).parent
     return None
 

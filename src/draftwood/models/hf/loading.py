@@ -1,6 +1,10 @@
 """Loading a transformers model, and choosing the fastest wrapper that passes its self-check."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -15,7 +19,7 @@ from draftwood.models.hf.masked import MASKED_KINDS, MaskedModel
 from draftwood.models.hf.self_check import check_steps, check_tree
 from draftwood.models.hf.sequential import SequentialModel
 from draftwood.models.loader import require_memory
-from draftwood.weights.hub import Checkpoint
+from draftwood.weights.hub import ADAPTER_CONFIG, Checkpoint
 from draftwood.weights.lora import PEFT_PREFIX, LoraAdapter
 from draftwood.weights.source import WeightSource
 
@@ -35,9 +39,10 @@ def load_pretrained(checkpoint: Checkpoint, config: ModelConfig, device: str, dt
         require_memory(checkpoint.name, shapes, backend.weight_format(config.stored), backend)
     options: dict[str, Any] = {"device_map": {"": backend.device}} if quantized else {}  # quantized weights cannot move
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True, **options
-        )
+        with _without_adapter(checkpoint.folder) as folder:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                folder, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True, **options
+            )
     except Exception as error:  # each architecture and quantizer raises its own
         raise DraftwoodError(f"transformers cannot load {checkpoint.name}: {brief(error)}.") from error
     model, report = loaded
@@ -46,9 +51,22 @@ def load_pretrained(checkpoint: Checkpoint, config: ModelConfig, device: str, dt
             f"The weights of {checkpoint.name} do not match its config.json: the tensor {missing[0]} is missing. "
             "Check that both come from the same model."
         )
-    if checkpoint.adapter and not getattr(model, "peft_config", None):  # transformers loads one beside the weights
+    if checkpoint.adapter:
         model = _with_adapter(model, checkpoint.adapter)
     return model if quantized else model.to(backend.device)
+
+
+@contextmanager
+def _without_adapter(folder: Path) -> Iterator[Path]:
+    """transformers would load an adapter that it finds there, but supports fewer kinds than PEFT."""
+    if not (folder / ADAPTER_CONFIG).is_file():
+        yield folder
+        return
+    with TemporaryDirectory() as links:
+        for path in folder.iterdir():
+            if path.name != ADAPTER_CONFIG:
+                Path(links, path.name).symlink_to(path.resolve())
+        yield Path(links)
 
 
 def _with_adapter(model: Any, adapter: LoraAdapter) -> Any:
