@@ -57,6 +57,7 @@ def test_a_parquet_file_that_is_cut_short_or_has_no_prompt(tmp_path):
     [
         ("a.tsv", 'prompt\tanswer\n"Open\tx\nTwo\tHe said hi"\nThree\ty\n', ['"Open', "Two", "Three"]),
         ("a.tsv", 'prompt\tsize in "\n"Open\t1\nTwo"\t2\n', ['"Open', 'Two"']),
+        ("a.csv", "```csv\nprompt\nHello\n```\n", ["Hello"]),
         ("a.csv", "Instruction,,\nid,prompt,category\n1,Hello,qa\n", ["Hello"]),
         ("a.csv", "instruction,input,history\nDefine,prompt,[]\n,Only this,\n", ["Define\n\nprompt", "Only this"]),
         ("a.json", '{"instruction": "Double", "input": 0}', ["Double\n\n0"]),

@@ -26,6 +26,8 @@ def delimited_rows(text: str, path: Path) -> Rows:
     # "Instruction" alone in its row may be a title.
     skipped, delimiter, header = min(headers, key=lambda each: set(each[2]) <= {"instruction", ""})
     body = "\n".join(lines[skipped + 1 :])
+    if lines[0].startswith("```"):  # pasted from Markdown
+        body = body.rstrip().removesuffix("```")
     quotes_all = all(_QUOTED.fullmatch(cell) for cell in lines[skipped].split("\t") if cell)
     rows = _tsv_cells(body, len(header), quotes_all) if delimiter == "\t" else _csv_cells(body, delimiter)
     return _records(rows, header, delimiter, skipped + 2, path)
