@@ -9,6 +9,11 @@ from torch.utils._pytree import tree_leaves
 _READS = {"numpy", "tolist", "item", "__bool__", "__int__", "__float__", "__index__", "__array__"}
 _FROM_HOST = {"tensor", "as_tensor", "from_numpy"}
 
+# With a CUDA build and no GPU, the first thread to enter this mode installs a device guard that is freed when that
+# thread ends. It must not be an engine's thread.
+with FakeTensorMode():
+    pass
+
 
 class HostReads(TorchFunctionMode):
     """Counts the calls that would wait for a device."""

@@ -38,9 +38,8 @@ def test_sharegpt_and_alpaca_in_json_and_parquet(tmp_path, form):
     (tmp_path / "a.json").write_text(json.dumps([RECORDS[form]] * 2))
     parquet.write_table(pyarrow.Table.from_pylist([RECORDS[form]] * 2), tmp_path / "shard-0")
     for name in ("a.json", "shard-0"):
-        assert [[tuple(each.values()) for each in prompt.messages] for prompt in read_prompts(tmp_path / name)] == [
-            TURNS
-        ] * 2
+        expected = [{"role": role, "content": content} for role, content in TURNS]
+        assert [prompt.messages for prompt in read_prompts(tmp_path / name)] == [expected] * 2
 
 
 def test_a_parquet_file_that_is_cut_short_or_has_no_prompt(tmp_path):
