@@ -16,6 +16,7 @@ from draftwood import SamplingParams
 @pytest.mark.parametrize("compiler", [True, False], ids=["with a compiler", "without one"])
 def test_the_wheel_runs(plain, target, tmp_path, compiler):
     build = [sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", "--outdir", tmp_path]
+    build.append("-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0")  # optimizing the kernels takes minutes
     environment = os.environ | ({} if compiler else {"CXX": str(tmp_path / "no-compiler")})
     subprocess.run([*build, Path(__file__).parents[1]], env=environment, check=True, capture_output=True)
     [wheel] = tmp_path.glob("*.whl")

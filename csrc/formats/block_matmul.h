@@ -113,8 +113,14 @@ INLINE void block_tile(const Chunk& weights, const InputChunk* x, float* __restr
   }
 }
 
+// An emulated dot product takes a dozen instructions, so a tile of several rows takes minutes to compile.
+#ifdef DOT_EMULATED
+template <int Bits>
+constexpr int kFittingRows = 1;
+#else
 template <int Bits>
 constexpr int kFittingRows = kAccumulators / kTileVectors / DotProduct<Bits>::kRegisters;
+#endif
 
 template <int Bits, int Parts, bool Mins, int Rows>
 INLINE void block_tiles(const UnpackedChunk& weights, const InputChunk* x, int rows, float* sums) {
@@ -156,7 +162,9 @@ template <class Format>
 void block_panel(const Matmul& job, const char* weights, float* sums) {
   constexpr int kFewRows = kFittingRows<Format::kBits> < 10 ? kFittingRows<Format::kBits> - 1 : 10;
   memset(sums, 0, job.rows * kPanel * sizeof(float));
-  if (job.rows <= kFewRows) return few_rows_panel<Format, kFewRows>(job, weights, sums);
+  if constexpr (kFewRows > 0) {
+    if (job.rows <= kFewRows) return few_rows_panel<Format, kFewRows>(job, weights, sums);
+  }
   const Tiling tiling(job.rows, kBlockTileRows);
   for (int tile = 0; tile < tiling.count; tile++) {
     const size_t first = tiling.first(tile), rows = tiling.size(tile);

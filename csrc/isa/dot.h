@@ -8,6 +8,8 @@
 #define DOT_VNNI
 #elif defined(__AVX2__)
 #define DOT_IN_PAIRS  // products are added in pairs to 16 bits, and must then be widened
+#elif !defined(__ARM_FEATURE_DOTPROD)
+#define DOT_EMULATED
 #endif
 
 namespace draftwood {
