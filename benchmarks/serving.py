@@ -146,7 +146,7 @@ def heavy(model):
 
 
 def soak(model=SMALL):
-    """2,000 requests from 16 clients. 10% are cancelled midway, 10% malformed, 1% never read, and 0.5% heavy."""
+    """10,000 requests from 16 clients. 10% are cancelled midway, 10% malformed, 1% never read, and 0.5% heavy."""
     bodies, stalled = [body for name, body in heavy_requests().items() if name != "n=128"], []
     with serve(model) as (client, process):
 
@@ -186,9 +186,9 @@ def soak(model=SMALL):
 
         outcomes = Counter()
         with ThreadPoolExecutor(16) as clients:
-            for done, outcome in enumerate(clients.map(ask, range(2000)), 1):
+            for done, outcome in enumerate(clients.map(ask, range(10_000)), 1):
                 outcomes[outcome] += 1
-                if done % 250 == 0:
+                if done % 1000 == 0:
                     print(f"{done}: {psutil.Process(process.pid).memory_info().rss / 1e6:.0f} MB", flush=True)
         time.sleep(3 * limits.STALL_SECONDS)  # for the last stalled readers to be dropped
         families = text_string_to_metric_families(client.get(str(client.base_url.join("/metrics")), cast_to=str))
