@@ -140,7 +140,7 @@ def test_ctrl_c_ends_an_answer_and_not_the_chat(plain, target, capsys, monkeypat
     monkeypatch.setattr("sys.stdin", typed)
     monkeypatch.setattr(Engine, "step", interrupted_once)
     status, out, err = call(capsys, "chat", target, "--method", "plain", "--max-tokens", 8)
-    assert (status, err.count("8 tokens")) == (0, 1)
+    assert (status, err.count("8 tokens, the first")) == (0, 1)
     assert out.endswith(f"\n{expected}\n")
 
 

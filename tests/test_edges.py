@@ -220,7 +220,7 @@ def test_the_cache_respects_a_limit_on_the_address_space(tmp_path):
     process = start(
         "generate", model, "Hi", "--method", "plain", "--max-tokens", 2, "--device", "cpu", preexec_fn=limit
     )
-    assert (process.communicate(timeout=120)[1].count("2 tokens"), process.returncode) == (1, 0)
+    assert (process.communicate(timeout=120)[1].count("2 tokens, the first"), process.returncode) == (1, 0)
 
 
 def test_every_pool_stays_within_a_cpu_quota(tmp_path, monkeypatch):
