@@ -9,8 +9,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-ffp-contract=off -fno-math-errno)
 include_directories(csrc)
 
-set(RUNTIME csrc/isa/dispatch.cpp csrc/runtime/matrix.cpp csrc/runtime/pass.cpp csrc/runtime/program.cpp
-            csrc/runtime/thread_pool.cpp)
+set(RUNTIME csrc/isa/dispatch.cpp csrc/runtime/experts.cpp csrc/runtime/matrix.cpp csrc/runtime/pass.cpp
+            csrc/runtime/program.cpp csrc/runtime/recurrent.cpp csrc/runtime/thread_pool.cpp)
 if(KERNEL_CHECK)
   set(PRODUCT check_kernels)
   add_executable(check_kernels tests/check_kernels.cpp ${RUNTIME})

@@ -31,8 +31,8 @@ from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions
 from draftwood.loading.source import ModelSource
 from draftwood.methods import parse_method
-from draftwood.models.decoder import decoder_shapes
 from draftwood.models.hf.masked import MaskedModel
+from draftwood.models.tensors import decoder_shapes
 
 METHODS = {
     "domino": ["plain", "chain", "dominotree", "dartree", "auto"],

@@ -1,6 +1,7 @@
 // The Python binding. Arguments are checked here or in the constructors called here, before any kernel runs.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -27,6 +28,32 @@ Result<Element> to_numpy(std::unique_ptr<Element[]> data, size_t rows, size_t co
   return Result<Element>(data.release(), {rows, columns}, owner);
 }
 
+template <class Type>
+Type attribute(nb::handle object, const char* name) {
+  return nb::cast<Type>(object.attr(name));
+}
+
+// It points into the plan's arrays, which the caller keeps alive.
+StatePlan state_plan(nb::handle given, int first_row) {
+  using State = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  const auto records =
+      nb::cast<nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>>(given.attr("records"), false);
+  StatePlan plan{
+      {}, {}, 0, attribute<int>(given, "scratch_states"), records.data(), records.shape(0), records.shape(1)};
+  for (nb::handle each : given.attr("states")) {
+    const State state = nb::cast<State>(each, false);
+    require(plan.states.empty() || state.size() == plan.state_size, "the recurrent states differ in size");
+    plan.states.push_back(state.data());
+    plan.state_size = state.size();
+  }
+  for (const auto& [row, record, source, target] :
+       attribute<std::vector<std::tuple<int, int, int, int>>>(given, "steps")) {
+    require(row < (1 << 20), "a recurrent step is out of range");
+    plan.steps.push_back({row < 0 ? row : first_row + row, record, source, target});
+  }
+  return plan;
+}
+
 class Runtime {
  public:
   Runtime(const std::string& instructions, int threads) : threads_(threads) {
@@ -49,12 +76,19 @@ class Runtime {
                                     encoding, bytes.shape(0), bytes.shape(1), std::move(bias), arena_, turn.pool);
   }
 
-  KVCache cache(const std::string& format, int layers, int heads, int head_dim, int pages) const {
-    return {find(kernels_->kv_formats, format), layers, heads, head_dim, pages};
+  KVCache cache(const std::string& format, const std::vector<std::pair<int, int>>& shapes, int pages) const {
+    std::vector<KVCache::Layer> layers;
+    for (const auto& [heads, head_dim] : shapes) layers.push_back({heads, head_dim});
+    return {find(kernels_->kv_formats, format), std::move(layers), pages};
   }
 
-  std::vector<Result<float>> run(const Program& program, const std::vector<Rows<float>>& inputs, const Batch* batch,
-                                 const KVCache* cache) {
+  std::vector<Result<float>> run(const Program& program, const std::vector<Rows<float>>& inputs, Batch* batch,
+                                 const KVCache* cache, const nb::list& plans) {
+    if (batch) {
+      require(plans.size() == 0 || int(plans.size()) == batch->sequences(), "each sequence needs a recurrent state");
+      batch->plans.clear();
+      for (size_t i = 0; i < plans.size(); i++) batch->plans.push_back(state_plan(plans[i], batch->row_offsets[i]));
+    }
     require(inputs.size() == program.inputs.size() && (batch || !inputs.empty()), "wrong number of inputs");
     const size_t rows = batch ? batch->tokens.size() : inputs[0].shape(0);
     std::vector<std::unique_ptr<float[]>> outputs;
@@ -85,6 +119,28 @@ class Runtime {
     require(sources.size() == targets.size(), "sources and targets differ in length");
     Turn turn(threads_);
     cache.copy(sources.data(), targets.data(), sources.size(), turn.pool);
+  }
+
+  Result<float> linear_panels(Rows<float> x, const Matrix& matrix, const Indices& panels) {
+    require(x.shape(1) == size_t(matrix.inputs), "an input has the wrong shape");
+    require(x.shape(0) < (1 << 20) && panels.size() < (1 << 20), "too many rows");
+    for (int panel : panels) require(panel >= 0 && panel < matrix.panels(), "panel out of range");
+    const size_t width = panels.size() * kPanel;
+    std::unique_ptr<float[]> out(new float[x.shape(0) * width]);
+    {
+      Turn turn(threads_);
+      for (size_t first = 0; first < x.shape(0); first += kMaxMatmulRows) {
+        const int count = std::min(kMaxMatmulRows, int(x.shape(0) - first));
+        float* packed = workspace_.packed.reserve(count * matrix.packed_row_floats());
+        for (int row = 0; row < count; row++)
+          matrix.format.pack_input(x.data() + (first + row) * matrix.inputs, matrix.inputs, row, count, packed);
+        std::vector<PanelProduct> products;
+        for (size_t i = 0; i < panels.size(); i++)
+          products.push_back({&matrix, panels[i], 1, packed, count, &out[first * width + i * kPanel], width});
+        multiply(products, turn.pool);
+      }
+    }
+    return to_numpy(std::move(out), x.shape(0), width);
   }
 
   Result<float> lookup(const Matrix& table, const Indices& ids) {
@@ -142,6 +198,7 @@ NB_MODULE(_native, module) {
   using namespace draftwood;
   nb::set_leak_warnings(false);  // a model that lives until exit is no leak
   module.attr("PAGE_SIZE") = kPageSize;
+  module.attr("PANEL_SIZE") = kPanel;
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
@@ -170,13 +227,39 @@ NB_MODULE(_native, module) {
            })
       .def("rope",
            [](Program& program, int x, nb::handle spec) {
-             return program.rope(
-                 x, {nb::cast<std::vector<float>>(spec.attr("frequencies")), nb::cast<float>(spec.attr("scale"))});
+             return program.rope(x, {attribute<std::vector<float>>(spec, "frequencies"),
+                                     attribute<float>(spec, "scale"), attribute<int>(spec, "head_dim"),
+                                     attribute<float>(spec, "growth"), attribute<int>(spec, "growth_interval")});
            })
+      .def("experts",
+           [](Program& program, int x, int router_logits, nb::handle experts) {
+             std::vector<std::shared_ptr<Matrix>> matrices;
+             for (nb::handle expert : experts.attr("matrices")) {
+               for (nb::handle matrix : expert) matrices.push_back(nb::cast<std::shared_ptr<Matrix>>(matrix));
+             }
+             return program.experts(x, router_logits, std::move(matrices),
+                                    attribute<std::string>(experts, "activation"),
+                                    {attribute<int>(experts, "top_k"), attribute<bool>(experts, "normalize"),
+                                     attribute<std::vector<float>>(experts, "scales")});
+           })
+      .def(
+          "delta_rule",
+          [](Program& program, int queries, int keys, int values, int decay_inputs, int beta_inputs, nb::handle heads) {
+            return program.delta_rule(
+                queries, keys, values, decay_inputs, beta_inputs,
+                {attribute<int>(heads, "key_dim"), attribute<std::vector<int>>(heads, "key_heads"),
+                 attribute<std::vector<float>>(heads, "decay_rates"),
+                 attribute<std::vector<float>>(heads, "decay_biases")});
+          })
+      .def("convolve", &Program::convolve)
+      .def("block_convolve", &Program::block_convolve)
+      .def("scale", &Program::scale)
+      .def("gate_rows", &Program::gate_rows)
+      .def("split", &Program::split)
       .def("concat", &Program::concat)
       .def("select", &Program::select)
       .def("store", &Program::store)
-      .def("attend", &Program::attend, "queries"_a, "layer"_a, "scale"_a, "window"_a = 0)
+      .def("attend", &Program::attend, "queries"_a, "layer"_a, "scale"_a, "window"_a = 0, "causal"_a = false)
       .def("finish", &Program::finish);
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>())
@@ -184,8 +267,10 @@ NB_MODULE(_native, module) {
       .def("program", &Runtime::program)
       .def("matrix", &Runtime::matrix)
       .def("cache", &Runtime::cache)
-      .def("run", &Runtime::run, "program"_a, "inputs"_a, "batch"_a.none() = nb::none(), "cache"_a.none() = nb::none())
+      .def("run", &Runtime::run, "program"_a, "inputs"_a, "batch"_a.none() = nb::none(), "cache"_a.none() = nb::none(),
+           "plans"_a)
       .def("copy", &Runtime::copy)
+      .def("linear_panels", &Runtime::linear_panels)
       .def("lookup", &Runtime::lookup)
       .def("top", &Runtime::top);
 }

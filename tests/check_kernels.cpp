@@ -106,11 +106,11 @@ void check_tree(const Kernels& kernels, const std::shared_ptr<Matrix>& matrix, c
   Program program(kernels);
   const int normed = program.norm(program.input(kInputs), std::vector<float>(kInputs, 0.05f), 1e-6f, 0);
   const int values = program.elementwise("silu", program.linear(normed, {matrix}));
-  const int keys = program.rope(values, {std::vector<float>(kHeadDim / 2, 0.3f), 1});
+  const int keys = program.rope(values, {std::vector<float>(kHeadDim / 2, 0.3f), 1, kHeadDim});
   program.store(keys, values, 0);
-  program.finish({program.attend(keys, 0, 0.1f, 0)});
+  program.finish({program.attend(keys, 0, 0.1f, 0, false)});
 
-  const KVCache cache(format, 1, kOutputs / kHeadDim, kHeadDim, 3);
+  const KVCache cache(format, {{kOutputs / kHeadDim, kHeadDim}}, 3);
   const Rows x = random_rows(kRows + 4, 2);
   Rows plain;
   for (int i = 0; i < kRows + 2; i++) {

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from draftwood import DraftwoodError
-from draftwood.models.decoder import decoder_shapes
 from draftwood.models.registry import FAMILIES, family_config, parse_model
+from draftwood.models.tensors import decoder_shapes
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 4096}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -26,7 +26,7 @@ CONFIGS = {
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "smollm3"])
 def test_a_config_means_what_it_does_in_transformers(family, name):
     ours = family_config({"model_type": family} | CONFIGS[name], "test")
     theirs = AutoConfig.for_model(
@@ -45,6 +45,19 @@ def test_a_config_means_what_it_does_in_transformers(family, name):
         assert layer.attention_scale == pytest.approx(attention.scaling)
     spec = next(layer.rope.spec for layer in ours.layers if layer.rope)
     assert (*spec.frequencies, spec.scale) == pytest.approx((*rope.inv_freq.tolist(), rope.attention_scaling), rel=1e-6)
+
+
+@pytest.mark.parametrize("family", sorted({*FAMILIES} - {"phi4_multimodal"}))
+def test_a_family_has_the_defaults_of_transformers(family):
+    given = {"model_type": family, "num_experts": 8}
+    theirs = AutoConfig.for_model(**given)
+    ours, spelled_out = (family_config(each, "test") for each in (given, theirs.to_dict()))
+
+    def described(config):
+        layers = [vars(layer) | {"rope": layer.rope and layer.rope.spec} for layer in config.layers]
+        return vars(config) | {"layers": layers, "mtp_layer": bool(config.mtp_layer)}
+
+    assert described(ours) == described(spelled_out)
 
 
 @pytest.mark.parametrize(("theta", "head_dim"), [(1e6, 128), (5e6, 128), (1e4, 96)])

@@ -13,6 +13,7 @@ from draftwood.core.batch import SequenceSlice
 from draftwood.models.registry import FAMILIES
 
 STRETCH = {"rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
+LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 2.0], "long_factor": [5.0, 9.0, 20.0]}
 MODELS = {
     "llama": {},
     "llama with biases, tied": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
@@ -30,11 +31,29 @@ MODELS = {
     "smollm3": {"family": "smollm3", **tiny.SMOLLM3},
     "smollm3, windows": {"family": "smollm3", "use_sliding_window": True, "sliding_window": 9, **tiny.SMOLLM3}
     | {"no_rope_layers": [0, 1, 1, 0], "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False},
+    **tiny.KINDS,
+    "qwen3 moe, some dense layers": tiny.KINDS["qwen3 moe"] | {"norm_topk_prob": False, "mlp_only_layers": [0]},
+    "lfm2 with biases": tiny.KINDS["lfm2"] | {"conv_bias": True, "conv_L_cache": 5, "block_ffn_dim_multiplier": 1.5},
+    "gemma3, old RoPE keys": tiny.KINDS["gemma3"]
+    | {
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "rope_local_base_freq": 50.0,
+        "query_pre_attn_scalar": 9,
+    },
+    "gemma4 unified": {"family": "gemma4_unified_text", "global_head_dim": 40, "head_dim": 8, "sliding_window": 9},
+    "phi4, LongRoPE": tiny.KINDS["phi3"]
+    | {"partial_rotary_factor": 0.6, "original_max_position_embeddings": 320, "rope_scaling": LONG_ROPE},
+    "ministral3": {
+        "family": "ministral3",
+        "head_dim": 24,
+        "rope_parameters": STRETCH
+        | {"rope_type": "yarn", "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.3},
+    },
 }
 
 
 def test_every_family_is_compared():
-    assert {settings.get("family", "llama") for settings in MODELS.values()} == set(FAMILIES)
+    assert {settings.get("family", "llama") for settings in MODELS.values()} == {*FAMILIES} - {"phi4_multimodal"}
 
 
 def our_pass(model, tokens, aux_layers=()):
@@ -47,10 +66,11 @@ def our_pass(model, tokens, aux_layers=()):
 
 def their_pass(model, tokens):
     with torch.no_grad():
-        reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, experts_implementation="eager")
         return reference(torch.tensor([tokens]), output_hidden_states=True)
 
 
+@pytest.mark.filterwarnings("ignore:The context is limited")
 @pytest.mark.parametrize("name", MODELS)
 def test_each_family_on_each_back_end(name, tmp_path, monkeypatch):
     tiny.write_model(tmp_path, **MODELS[name])

@@ -174,7 +174,7 @@ def test_bad_shapes_are_refused(native, plain):
     with pytest.raises(ValueError, match="number of operands"):
         native.compile(lambda ops, x: [ops.elementwise("add", x)], [6])
     with pytest.raises(ValueError, match="do not fit the heads"):
-        native.compile(lambda ops, x: [ops.rope(x, RopeSpec((1.0, 0.5)))], [6])
+        native.compile(lambda ops, x: [ops.rope(x, RopeSpec((1.0, 0.5), 4))], [6])
     with pytest.raises(ValueError, match="slot out of range"):
         internals.loaded(plain).cache.copy([0], [2**30])
 

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, written by transformers."""
 
+import copy
 import json
 
 import torch
@@ -28,6 +29,40 @@ SIZES = {
     "eos_token_id": END,
 }
 SMOLLM3 = {"num_hidden_layers": 4, "pad_token_id": None}  # the fourth layer has no RoPE
+_QWEN35 = {
+    "num_hidden_layers": 4,
+    "full_attention_interval": 3,
+    "head_dim": 40,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 13,
+    "linear_value_head_dim": 38,
+}
+_EXPERTS = {"num_experts": 7, "moe_intermediate_size": 42}
+_GEMMA = {"head_dim": 24, "sliding_window": 9, "final_logit_softcapping": 5.0, "pad_token_id": None}
+_GEMMA4 = _GEMMA | {
+    "family": "gemma4_text",
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "global_head_dim": 40,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+# The arguments of `write_model` for the families whose layers are not Llama's.
+KINDS = {
+    "qwen3.5": {"family": "qwen3_5_text", **_QWEN35},
+    "qwen3.5 moe": {"family": "qwen3_5_moe_text", "num_experts_per_tok": 3, "shared_expert_intermediate_size": 34}
+    | _QWEN35
+    | _EXPERTS,
+    "qwen3 moe": {"family": "qwen3_moe", "num_experts_per_tok": 3, "norm_topk_prob": True, **_EXPERTS},
+    "lfm2": {"family": "lfm2", "num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 7},
+    "gemma3": {"family": "gemma3_text", "sliding_window_pattern": 2, "query_pre_attn_scalar": 24, **_GEMMA},
+    "gemma4": _GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 10},
+    "gemma4 moe": {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | _GEMMA4
+    | _EXPERTS,
+    "phi3": {"family": "phi3", "pad_token_id": None, "sliding_window": 37, "original_max_position_embeddings": 512},
+}
 # Rows are cheap here, as on a GPU.
 COSTS = Costs(Curve([1, 16, 64], [0], [[1.0, 1.1, 2.5]]), Curve.constant(0.02), Curve([1, 64], [0], [[0.02, 0.05]]))
 
@@ -41,16 +76,27 @@ def write_tokenizer(folder, reverse=False, template=TEMPLATE):
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **specials).save_pretrained(folder)
 
 
+@torch.no_grad()
+def randomize(model, noise=0.0):
+    """Norms and scales start at 1, and biases and some routers at 0, which would hide mistakes."""
+    for parameter in model.parameters():
+        if parameter.ndim == 1 or not parameter.any():
+            parameter += 0.2 * torch.randn_like(parameter)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("layer_scalar"):
+            tensor += 0.2 * torch.randn_like(tensor)
+        elif name.endswith(("A_log", "dt_bias")):  # some heads must remember for long
+            tensor.uniform_(-3, 1)
+    for parameter in model.parameters():
+        parameter += noise * torch.randn_like(parameter)
+
+
 def write_model(folder, family="llama", seed=0, dtype=torch.bfloat16, noise=0.0, shard="1GB", **settings):
     """With `noise`, a model that often agrees with the one of the same seed."""
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | settings), dtype=torch.float32)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # norms start at 1 and biases at 0, which would hide mistakes
-                parameter += 0.2 * torch.randn_like(parameter)
-        for parameter in model.parameters():
-            parameter += noise * torch.randn_like(parameter)
+    config = AutoConfig.for_model(family, **copy.deepcopy(SIZES | settings))
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    randomize(model, noise)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     write_tokenizer(folder)
     return folder

@@ -4,6 +4,7 @@
 #include "formats/int8.h"
 #include "ops/attention.h"
 #include "ops/elementwise.h"
+#include "ops/recurrent.h"
 #include "ops/rowwise.h"
 
 namespace draftwood {
@@ -33,6 +34,7 @@ constexpr Table<Entry> table(const Entry (&entries)[Size]) {
 }  // namespace
 
 extern const Kernels KERNELS_TABLE = {
-    KERNELS_NAME, table(kFormats), table(kElementwise), table(kKVFormats), rms_norm, center, rope, log_sum_exp};
+    KERNELS_NAME, table(kFormats), table(kElementwise), table(kKVFormats), rms_norm, center,
+    rope,         convolve,        delta_rule,          log_sum_exp};
 
 }  // namespace draftwood

@@ -82,14 +82,14 @@ struct Attention {
   size_t page_stride;  // in bytes
   const int32_t* pages;
   int head_dim;
-  int window;  // 0: unlimited
   float scale;
   int count;
   const float* queries[kMaxQueries];
   float* outputs[kMaxQueries];
   MaskRow masks[kMaxQueries];
-  int visible_pages;  // pages [0, visible_pages) hold every token that a query attends to
-  float* scratch;     // count * (visible_pages * kPageSize + 2 * padded(head_dim)) floats
+  int window_starts[kMaxQueries];  // the first position that each query attends to
+  int visible_pages;               // pages [0, visible_pages) hold every token that a query attends to
+  float* scratch;                  // count * (visible_pages * kPageSize + 2 * padded(head_dim)) floats
 };
 
 // All that depends on how the KV cache keeps a number.
@@ -100,6 +100,46 @@ struct KVFormat {
   void (*store)(const float* key, const float* value, int head_dim, int token, char* page);
   void (*attend)(const Attention&);
 };
+
+// One token's update of a recurrent state. `draftwood.cache.recurrent.StateStep` documents the fields.
+struct StateStep {
+  int32_t row, record, source, target;
+};
+
+// One sequence's steps through one recurrent layer. A state is stored as strips of kPanel columns, which never
+// interact.
+struct Recurrence {
+  const StateStep* steps;
+  int step_count;
+  float* const* states;
+  int state_count;  // a step's higher numbers mean strips in `scratch`
+  float* scratch;
+  float* records;
+  size_t record_stride;
+  size_t state_offset, record_offset;  // of this task's first strip, and of its part of a record
+};
+
+// Some columns of a value in a pass.
+struct Columns {
+  float* data;
+  size_t stride;
+};
+
+// Whole strips of a causal convolution. A state holds the last `width - 1` inputs, and a record one input.
+struct Convolution {
+  Columns x, out;
+  const float* weights;  // [strip][the `width` taps, then the bias][kPanel]
+  int width, strips;
+};
+
+// One head of a Gated DeltaNet. A state is [strip][key_dim][kPanel]. A record holds the update, the key and the decay.
+struct DeltaRule {
+  Columns queries, keys, values, decay_inputs, beta_inputs, out;
+  int key_dim, value_dim;
+  float decay_rate, decay_bias;
+};
+
+static constexpr int delta_record_size(int key_dim, int value_dim) { return padded(value_dim) + padded(key_dim + 1); }
 
 template <class Entry>
 struct Table {
@@ -116,8 +156,10 @@ struct Kernels {
   Table<KVFormat> kv_formats;
   void (*rms_norm)(const float* x, const float* weight, int width, float eps, float* out);
   void (*center)(const float* x, int width, float* out);
-  // Rotates each head of a row. `rotation` holds head_dim / 2 cosines, then the sines.
-  void (*rope)(const float* x, const float* rotation, int width, int head_dim, float* out);
+  // Rotates the first 2 * pairs channels of each head of a row. `rotation` holds the cosines, then the sines.
+  void (*rope)(const float* x, const float* rotation, int width, int head_dim, int pairs, float* out);
+  void (*convolve)(const Recurrence&, const Convolution&);
+  void (*delta_rule)(const Recurrence&, const DeltaRule&);
   // log(sum(exp(x))). Also gives the largest x of every kPanel, and the entropy of softmax(x).
   float (*log_sum_exp)(const float* x, int width, float* peaks, float* entropy);
 };

@@ -59,7 +59,7 @@ class AttentionTask {
   const char* keys(int page) const { return job_.head + job_.pages[page] * job_.page_stride; }
   const char* values(int page) const { return keys(page) + dim_chunks_ * kChunkBytes; }
   int length(int query) const { return job_.masks[query].prefix_length + job_.masks[query].branch_size; }
-  int window_start(int query) const { return job_.window ? greater(0, length(query) - job_.window) : 0; }
+  int window_start(int query) const { return job_.window_starts[query]; }
   // All three buffers are [index / 32][query][index % 32].
   float& at(float* buffer, int query, unsigned index) const {
     return buffer[index / kBlock * stride_ + query * kBlock + index % kBlock];

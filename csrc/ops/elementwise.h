@@ -12,6 +12,13 @@ INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 INLINE Floats add(const Floats* x) { return x[0] + x[1]; }
 INLINE Floats silu(const Floats* x) { return x[0] / (1 + exponential(-x[0])); }
 INLINE Floats swiglu(const Floats* x) { return silu(x) * x[1]; }
+INLINE Floats multiply(const Floats* x) { return x[0] * x[1]; }
+INLINE Floats sigmoid_gate(const Floats* x) { return sigmoid(x[0]) * x[1] + nan_unless_finite(x[0]); }
+INLINE Floats tanh(const Floats* x) { return 2 * sigmoid(2 * x[0]) - 1 + nan_unless_finite(x[0]); }
+
+INLINE Floats geglu(const Floats* x) {
+  return x[0] * sigmoid(1.5957691216f * (x[0] + 0.044715f * x[0] * x[0] * x[0])) * x[1];
+}
 
 INLINE Floats gru(const Floats* x) {
   const Floats reset = sigmoid(x[0] + x[3]), update = sigmoid(x[1] + x[4]);
@@ -38,6 +45,10 @@ constexpr Elementwise kElementwise[] = {
     entry<add, 2>("add"),
     entry<silu, 1>("silu"),
     entry<swiglu, 2>("swiglu"),
+    entry<multiply, 2>("multiply"),
+    entry<sigmoid_gate, 2>("sigmoid_gate"),
+    entry<tanh, 1>("tanh"),
+    entry<geglu, 2>("geglu"),
     entry<gru, 7>("gru"),
 };
 

@@ -26,12 +26,12 @@ void center(const float* x, int width, float* out) {
   for (int i = 0; i < width; i++) out[i] = x[i] - mean;
 }
 
-void rope(const float* x, const float* rotation, int width, int head_dim, float* out) {
-  const int half = head_dim / 2;
+void rope(const float* x, const float* rotation, int width, int head_dim, int half, float* out) {
   const float *cosines = rotation, *sines = rotation + half;
   for (int start = 0; start < width; start += head_dim, x += head_dim, out += head_dim) {
     for (int i = 0; i < half; i++) out[i] = x[i] * cosines[i] - x[half + i] * sines[i];
     for (int i = 0; i < half; i++) out[half + i] = x[half + i] * cosines[i] + x[i] * sines[i];
+    for (int i = 2 * half; i < head_dim; i++) out[i] = x[i];
   }
 }
 

@@ -8,9 +8,31 @@
 
 namespace draftwood {
 
+// One sequence's work in the recurrent layers, as in `draftwood.cache.recurrent.StatePlan`.
+struct StatePlan {
+  std::vector<StateStep> steps;  // their rows count from the batch's first
+  std::vector<float*> states;
+  size_t state_size;
+  int scratch_states;
+  float* records;
+  size_t record_count, record_size;
+
+  void check(int rows, size_t state_floats, size_t record_floats) const {
+    require(state_size == state_floats && record_size == record_floats, "a recurrent state does not fit the program");
+    require(scratch_states >= 0 && scratch_states <= int(steps.size()), "scratch state count out of range");
+    const int count = int(states.size()) + scratch_states;
+    for (const StateStep& step : steps) {
+      require(step.row < rows && step.record < int64_t(record_count) && step.source >= 0 && step.source < count &&
+                  step.target < count && (step.row >= 0 || (step.record >= 0 && step.target >= 0)),
+              "a recurrent step is out of range");
+    }
+  }
+};
+
 struct Batch {
   std::vector<int32_t> tokens, positions, kv_indices, prefix_lengths, branch_offsets, branches, row_offsets,
       page_offsets, pages, logits_indices;
+  std::vector<StatePlan> plans = {};  // one for each sequence, if the program has recurrent layers
 
   int rows() const { return int(tokens.size()); }
   int sequences() const { return int(row_offsets.size()) - 1; }

@@ -30,4 +30,14 @@ Matrix::Matrix(const WeightFormat& format, const char* source, Encoding encoding
   });
 }
 
+void multiply(const std::vector<PanelProduct>& products, ThreadPool& pool) {
+  pool.run(int(products.size()), [&](size_t task, int) {
+    const PanelProduct &product = products[task], &next = products[std::min(task + 1, products.size() - 1)];
+    const Matrix& matrix = *product.matrix;
+    matrix.format.matmul({matrix.panel(product.panel), product.panels, matrix.chunks(), product.packed, product.rows,
+                          matrix.panel_bias(product.panel), product.out, product.out_stride,
+                          next.matrix->panel(next.panel)});
+  });
+}
+
 }  // namespace draftwood

@@ -9,6 +9,8 @@
 
 namespace draftwood {
 
+constexpr size_t kTaskBytes = 32768;  // weights per task: small enough for threads to end together
+
 class Matrix {
  public:
   // `source` is row-major [outputs][row_bytes]. `bias` is empty or has one entry per output.
@@ -21,6 +23,8 @@ class Matrix {
   int panels() const { return ceil_div(outputs, kPanel); }
   int chunks() const { return ceil_div(inputs, kGroup); }
   size_t panel_bytes() const { return chunks() * format.chunk_bytes; }
+  int panels_per_task() const { return int(std::max<size_t>(1, kTaskBytes / panel_bytes())); }
+  size_t packed_row_floats() const { return size_t(chunks()) * kGroup; }  // the room that an input row takes
   const char* panel(int index) const { return data_.get() + index * panel_bytes(); }
   const float* panel_bias(int index) const { return bias_.empty() ? nullptr : bias_.data() + index * kPanel; }
 
@@ -31,5 +35,17 @@ class Matrix {
   std::vector<float> bias_;
   std::shared_ptr<char> data_;
 };
+
+// Some panels of a matrix times at most kMaxMatmulRows packed rows: one thread's task.
+struct PanelProduct {
+  const Matrix* matrix;
+  int panel, panels;
+  const float* packed;
+  int rows;
+  float* out;  // for the first of those panels
+  size_t out_stride;
+};
+
+void multiply(const std::vector<PanelProduct>& products, ThreadPool& pool);
 
 }  // namespace draftwood

@@ -1,12 +1,10 @@
 #include "runtime/pass.h"
 
 #include <cmath>
+#include <functional>
 
 namespace draftwood {
 namespace {
-
-constexpr int kTaskElements = 16384;  // less row-wise work than this is not worth another thread
-constexpr size_t kTaskBytes = 32768;  // weights per task: small enough for threads to end together
 
 // A linear node's matrices, cut into tasks of neighbouring panels.
 class Products {
@@ -15,8 +13,7 @@ class Products {
     int matrix, panel, panels;
   };
 
-  explicit Products(const Node& node)
-      : node_(node), panels_per_task_(int(std::max<size_t>(1, kTaskBytes / node.matrices[0]->panel_bytes()))) {
+  explicit Products(const Node& node) : node_(node), panels_per_task_(node.matrices[0]->panels_per_task()) {
     for (size_t which = 0; which < node.matrices.size(); which++) tasks += tasks_of(which);
   }
 
@@ -59,6 +56,10 @@ Pass::Pass(const Program& program, int rows, const Batch* batch, const KVCache* 
     require(batch->rows() == rows, "the batch and the inputs differ in rows");
     batch->check(cache->pages);
   }
+  if (program.state_size) {
+    require(batch && int(batch->plans.size()) == batch->sequences(), "each sequence needs a recurrent state");
+    for (const StatePlan& plan : batch->plans) plan.check(rows, program.state_size, program.record_size);
+  }
   for (const Node& node : program.nodes) check(node);
 
   size_t floats = 0;
@@ -80,8 +81,7 @@ void Pass::check(const Node& node) const {
     for (int token : batch_->tokens) require(token >= 0 && token < node.matrices[0]->outputs, "token id out of range");
   }
   if (!caches) return;
-  require(node.layer >= 0 && node.layer < cache_->layers, "layer out of range");
-  const int cached_width = cache_->heads * cache_->head_dim;
+  const int cached_width = cache_->layer(node.layer).heads * cache_->layer(node.layer).head_dim;
   for (int input : node.inputs) {
     require(operation == Operation::store ? width(input) == cached_width : width(input) % cached_width == 0,
             "the heads do not fit the cache");
@@ -95,6 +95,12 @@ void Pass::run() {
       store(node);
     } else if (node.operation == Operation::attend) {
       attend(node);
+    } else if (node.operation == Operation::convolve) {
+      convolve(node);
+    } else if (node.operation == Operation::delta_rule) {
+      delta_rule(node);
+    } else if (node.operation == Operation::experts) {
+      experts(node);
     } else if (node.operation == Operation::linear) {
       const int count = rows(node.inputs[0]);
       for (int first = 0; first < count; first += kMaxMatmulRows)
@@ -103,14 +109,6 @@ void Pass::run() {
       for_rows(rows(node.outputs[0]), width(node.outputs[0]), [&](int index) { rowwise(node, index); });
     }
   }
-}
-
-template <class Action>
-void Pass::for_rows(int count, int width, const Action& action) {
-  const int per_task = (kTaskElements + width - 1) / width;
-  pool_.run((count + per_task - 1) / per_task, [&](int task, int) {
-    for (int index = task * per_task; index < std::min(count, (task + 1) * per_task); index++) action(index);
-  });
 }
 
 void Pass::rowwise(const Node& node, int index) const {
@@ -131,10 +129,26 @@ void Pass::rowwise(const Node& node, int index) const {
       kernels_.center(in(0), size, out);
       break;
     case Operation::rope: {
-      const int head_dim = program_.ropes[node.rope].head_dim();
-      kernels_.rope(in(0), rotations_[node.rope] + size_t(index) * head_dim, size, head_dim, out);
+      const Rope& rope = program_.ropes[node.rope];
+      kernels_.rope(in(0), rotations_[node.rope] + size_t(index) * rope.rotated(), size, rope.head_dim,
+                    rope.rotated() / 2, out);
       break;
     }
+    case Operation::scale:
+      std::transform(in(0), in(0) + size, node.weight.data(), out, std::multiplies<>());
+      break;
+    case Operation::gate_rows: {
+      const float gate = 1 / (1 + std::exp(-*in(1)));
+      std::transform(in(0), in(0) + size, out, [gate](float value) { return value * gate; });
+      break;
+    }
+    case Operation::split:
+      for (int start = node.start; start < width(node.inputs[0]); start += node.period)
+        out = std::copy_n(in(0) + start, node.group, out);
+      break;
+    case Operation::block_convolve:
+      block_convolve(node, index);
+      break;
     case Operation::select:
       std::copy_n(row(node.inputs[0], batch_->logits_indices[index]), size, out);
       break;
@@ -152,10 +166,23 @@ void Pass::rowwise(const Node& node, int index) const {
   }
 }
 
+void Pass::block_convolve(const Node& node, int index) const {
+  const int size = width(node.outputs[0]), groups = width(node.inputs[1]) / node.taps, group = size / groups;
+  float* out = row(node.outputs[0], index);
+  std::fill_n(out, size, 0.f);
+  for (int tap = 0; tap < std::min(node.taps, index % node.block_size + 1); tap++) {
+    const float *x = row(node.inputs[0], index - tap), *weight = node.weight.data() + size_t(tap) * size;
+    for (int each = 0; each < groups; each++) {
+      const float dynamic = row(node.inputs[1], index)[tap * groups + each];
+      for (int i = each * group; i < (each + 1) * group; i++) out[i] += (weight[i] + dynamic) * x[i];
+    }
+  }
+}
+
 void Pass::linear(const Node& node, int first_row, int count) {
   const int x = node.inputs[0];
   const Matrix& leading = *node.matrices[0];
-  float* packed = workspace_.packed.reserve(size_t(count) * leading.chunks() * kGroup);
+  float* packed = workspace_.packed.reserve(count * leading.packed_row_floats());
   for_rows(count, width(x),
            [&](int index) { leading.format.pack_input(row(x, first_row + index), width(x), index, count, packed); });
 
@@ -177,37 +204,40 @@ void Pass::linear(const Node& node, int first_row, int count) {
 
 void Pass::prepare_rotations() {
   size_t floats = 0;
-  for (const Rope& rope : program_.ropes) floats += size_t(rows_) * rope.head_dim();
+  for (const Rope& rope : program_.ropes) floats += size_t(rows_) * rope.rotated();
   float* next = workspace_.rotations.reserve(floats);
   for (const Rope& rope : program_.ropes) {
     rotations_.push_back(next);
-    const int half = rope.head_dim() / 2;
+    const int half = rope.rotated() / 2;
     for (int index = 0; index < rows_; index++, next += 2 * half) {
+      const int position = batch_->positions[index];
+      const float scale = rope.scale * (1 + rope.growth * std::log1p(float(position / rope.growth_interval)));
       for (int pair = 0; pair < half; pair++) {
-        const float angle = float(batch_->positions[index]) * rope.frequencies[pair];
-        next[pair] = std::cos(angle) * rope.scale;
-        next[half + pair] = std::sin(angle) * rope.scale;
+        const float angle = float(position) * rope.frequencies[pair];
+        next[pair] = std::cos(angle) * scale;
+        next[half + pair] = std::sin(angle) * scale;
       }
     }
   }
 }
 
 void Pass::store(const Node& node) {
-  pool_.run(cache_->heads, [&](int head, int) {
-    const int column = head * cache_->head_dim;
+  const KVCache::Layer& layer = cache_->layer(node.layer);
+  pool_.run(layer.heads, [&](int head, int) {
+    const int column = head * layer.head_dim;
     for (int sequence = 0; sequence < batch_->sequences(); sequence++) {
       for (int index = batch_->row_offsets[sequence]; index < batch_->row_offsets[sequence + 1]; index++) {
-        cache_->write(cache_->head(node.layer, head), batch_->slot(sequence, index),
-                      row(node.inputs[0], index) + column, row(node.inputs[1], index) + column);
+        cache_->write(layer, head, batch_->slot(sequence, index), row(node.inputs[0], index) + column,
+                      row(node.inputs[1], index) + column);
       }
     }
   });
 }
 
-std::vector<Pass::QueryRun> Pass::split_queries(int group) const {
+std::vector<Pass::QueryRun> Pass::split_queries(int heads, int group) const {
   std::vector<QueryRun> runs;
   // Longer runs read the cache fewer times; shorter ones keep every thread busy.
-  const int splits = (pool_.threads() + cache_->heads - 1) / cache_->heads;
+  const int splits = ceil_div(pool_.threads(), heads);
   const int most = std::min(kMaxQueries, (rows_ * group + splits - 1) / splits);
   for (int sequence = 0; sequence < batch_->sequences(); sequence++) {
     const int end = batch_->row_offsets[sequence + 1] * group;
@@ -225,22 +255,22 @@ std::vector<Pass::QueryRun> Pass::split_queries(int group) const {
 }
 
 void Pass::attend(const Node& node) {
-  const int head_dim = cache_->head_dim, group = width(node.inputs[0]) / (cache_->heads * head_dim);
-  const std::vector<QueryRun> runs = split_queries(group);
+  const KVCache::Layer& layer = cache_->layer(node.layer);
+  const int head_dim = layer.head_dim, group = width(node.inputs[0]) / (layer.heads * head_dim);
+  const std::vector<QueryRun> runs = split_queries(layer.heads, group);
   size_t thread_floats = 0;
   for (const QueryRun& run : runs) {
     thread_floats = std::max(thread_floats, size_t(run.count) * (run.visible_pages * kPageSize + 2 * padded(head_dim)));
   }
   float* scratch = workspace_.attention.reserve(pool_.threads() * thread_floats);
-  pool_.run(cache_->heads * int(runs.size()), [&](int task, int thread) {
+  pool_.run(layer.heads * int(runs.size()), [&](int task, int thread) {
     const int head = task / int(runs.size());
     const QueryRun& run = runs[task % runs.size()];
     Attention job;
-    job.head = cache_->head(node.layer, head);
+    job.head = cache_->head(layer, head);
     job.page_stride = cache_->page_stride();
     job.pages = batch_->pages.data() + batch_->page_offsets[run.sequence];
     job.head_dim = head_dim;
-    job.window = node.window;
     job.scale = node.scale;
     job.count = run.count;
     job.visible_pages = run.visible_pages;
@@ -249,7 +279,13 @@ void Pass::attend(const Node& node) {
       const int index = (run.first + i) / group, column = (head * group + (run.first + i) % group) * head_dim;
       job.outputs[i] = row(node.outputs[0], index) + column;
       job.queries[i] = row(node.inputs[0], index) + column;
-      job.masks[i] = batch_->mask_row(index);
+      MaskRow& mask = job.masks[i] = batch_->mask_row(index);
+      const int64_t position = std::max(0, batch_->positions[index]);
+      if (const int ahead = node.causal ? 1 : node.window; ahead && !mask.branch_size) {
+        mask.prefix_length = int(std::min<int64_t>(mask.prefix_length, position + ahead));
+      }
+      const int last = mask.prefix_length + mask.branch_size - 1;
+      job.window_starts[i] = node.window ? int(std::clamp<int64_t>(position + 1 - node.window, 0, last)) : 0;
     }
     cache_->format.attend(job);
   });

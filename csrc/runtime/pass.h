@@ -7,9 +7,11 @@
 
 namespace draftwood {
 
+constexpr int kTaskElements = 16384;  // less row-wise work than this is not worth another thread
+
 // Reused from pass to pass, while the thread pool's lock is held.
 struct Workspace {
-  Scratch values, packed, rotations, attention;
+  Scratch values, packed, rotations, attention, states, experts;
 };
 
 class Pass {
@@ -34,13 +36,26 @@ class Pass {
   int rows(const Value& value) const { return value.selected ? int(batch_->logits_indices.size()) : rows_; }
   void check(const Node& node) const;
   template <class Action>
-  void for_rows(int count, int width, const Action& action);
+  void for_rows(int count, int width, const Action& action) {
+    const int per_task = (kTaskElements + width - 1) / width;
+    pool_.run((count + per_task - 1) / per_task, [&](int task, int) {
+      for (int index = task * per_task; index < std::min(count, (task + 1) * per_task); index++) action(index);
+    });
+  }
   void rowwise(const Node& node, int index) const;
   void linear(const Node& node, int first_row, int count);
   void prepare_rotations();
   void store(const Node& node);
-  std::vector<QueryRun> split_queries(int group) const;
+  std::vector<QueryRun> split_queries(int heads, int group) const;
   void attend(const Node& node);
+  void block_convolve(const Node& node, int index) const;
+  void experts(const Node& node);  // in experts.cpp
+  // In recurrent.cpp.
+  Columns columns(int value, int first) const { return {row(value, 0) + first, size_t(padded(width(value)))}; }
+  template <class Task>
+  void run_recurrent(const Node& node, int parts, size_t strip_size, const Task& task);
+  void convolve(const Node& node);
+  void delta_rule(const Node& node);
 
   const Program& program_;
   const int rows_;

@@ -1,5 +1,7 @@
 #include "runtime/program.h"
 
+#include <utility>
+
 namespace draftwood {
 
 int Program::make(int width, bool selected) {
@@ -63,6 +65,43 @@ Node& Program::add_like_input(Operation operation, std::vector<int> operands) {
   return nodes.emplace_back(Node{operation, std::move(operands), {out}});
 }
 
+int Program::scale(int x, std::vector<float> weight) {
+  require(!weight.empty() && known(x).width % weight.size() == 0, "the scale's weight must divide the width");
+  Node& node = add_like_input(Operation::scale, {x});
+  while (int(node.weight.size()) < values[x].width) node.weight.insert(node.weight.end(), weight.begin(), weight.end());
+  return node.outputs[0];
+}
+
+int Program::gate_rows(int x, int gate) {
+  require(known(gate).width == 1 && known(gate).selected == known(x).selected, "the gate needs one number per row");
+  Node& node = add_like_input(Operation::gate_rows, {x});
+  node.inputs.push_back(gate);
+  return node.outputs[0];
+}
+
+int Program::experts(int x, int router_logits, std::vector<std::shared_ptr<Matrix>> matrices,
+                     const std::string& activation, Routing routing) {
+  const Elementwise& function = find(kernels.elementwise, activation);
+  const Value in = known(x), logits = known(router_logits);
+  const size_t count = logits.width;
+  require(function.operands == 2 && logits.selected == in.selected && matrices.size() == 3 * count &&
+              routing.scales.size() == count && routing.top_k > 0 && routing.top_k <= logits.width,
+          "the router does not fit the experts");
+  for (size_t i = 0; i < matrices.size(); i++) {
+    require(matrices[i] != nullptr, "an expert needs three matrices");
+    const auto [inputs, outputs] = std::pair(matrices[i]->inputs, matrices[i]->outputs);
+    const int inner = matrices[0]->outputs;
+    require(i % 3 == 2 ? inputs == inner && outputs == in.width : inputs == in.width && outputs == inner,
+            "an expert does not fit its input");
+  }
+  Node& node = add_like_input(Operation::experts, {x});
+  node.inputs.push_back(router_logits);
+  node.matrices = std::move(matrices);
+  node.function = &function;
+  node.routing = std::move(routing);
+  return node.outputs[0];
+}
+
 int Program::center(int x) { return add_like_input(Operation::center, {x}).outputs[0]; }
 
 int Program::elementwise(const std::string& name, std::vector<int> operands) {
@@ -75,9 +114,14 @@ int Program::elementwise(const std::string& name, std::vector<int> operands) {
 
 int Program::rope(int x, Rope spec) {
   require(!known(x).selected, "RoPE needs every row");
-  require(spec.head_dim() > 0 && known(x).width % spec.head_dim() == 0, "the RoPE frequencies do not fit the heads");
+  require(spec.rotated() > 0 && spec.rotated() <= spec.head_dim && known(x).width % spec.head_dim == 0 &&
+              spec.growth_interval > 0,
+          "the RoPE frequencies do not fit the heads");
   Node& node = add_like_input(Operation::rope, {x});
-  auto same = [&](const Rope& other) { return other.frequencies == spec.frequencies && other.scale == spec.scale; };
+  auto same = [&](const Rope& other) {
+    return other.frequencies == spec.frequencies && other.scale == spec.scale && other.head_dim == spec.head_dim &&
+           other.growth == spec.growth && other.growth_interval == spec.growth_interval;
+  };
   node.rope = int(std::find_if(ropes.begin(), ropes.end(), same) - ropes.begin());
   if (node.rope == int(ropes.size())) ropes.push_back(std::move(spec));
   return node.outputs[0];
@@ -95,6 +139,27 @@ int Program::concat(std::vector<int> parts) {
   return out;
 }
 
+std::vector<int> Program::split(int x, std::vector<int> widths) {
+  const Value in = known(x);
+  int64_t period = 0;
+  for (int width : widths) {
+    require(width > 0, "width out of range");
+    period += width;
+  }
+  require(period > 0 && in.width % period == 0, "the parts must divide the width");
+  std::vector<int> results;
+  int start = 0;
+  for (int width : widths) {
+    Node& node = nodes.emplace_back(Node{Operation::split, {x}, {make(int(in.width / period) * width, in.selected)}});
+    node.start = start;
+    node.group = width;
+    node.period = int(period);
+    start += width;
+    results.push_back(node.outputs[0]);
+  }
+  return results;
+}
+
 int Program::select(int x) {
   require(!known(x).selected, "the rows are selected already");
   const int out = make(known(x).width, true);
@@ -107,13 +172,68 @@ void Program::store(int keys, int new_values, int layer) {
   nodes.emplace_back(Node{Operation::store, {keys, new_values}, {}}).layer = layer;
 }
 
-int Program::attend(int queries, int layer, float scale, int window) {
+int Program::attend(int queries, int layer, float scale, int window, bool causal) {
   require(!known(queries).selected, "attention needs every row");
   require(window >= 0, "the window cannot be negative");
   Node& node = add_like_input(Operation::attend, {queries});
   node.layer = layer;
   node.scale = scale;
   node.window = window;
+  node.causal = causal;
+  return node.outputs[0];
+}
+
+void Program::add_state(Node& node, size_t state_floats, size_t record_floats) {
+  node.state_offset = std::exchange(state_size, state_size + state_floats);
+  node.record_offset = std::exchange(record_size, record_size + record_floats);
+}
+
+int Program::convolve(int x, std::vector<float> weight, std::vector<float> bias) {
+  const size_t channels = known(x).width, taps = weight.size() / channels;
+  require(!known(x).selected, "a recurrent layer needs every row");
+  require(taps > 1 && taps < 1024 && weight.size() == taps * channels && bias.size() == channels,
+          "the convolution does not fit its input");
+  Node& node = add_like_input(Operation::convolve, {x});
+  node.taps = int(taps);
+  node.weight.resize(padded(channels) * (taps + 1));
+  for (size_t channel = 0; channel < channels; channel++) {
+    float* packed = &node.weight[channel / kPanel * (taps + 1) * kPanel + channel % kPanel];
+    for (size_t tap = 0; tap < taps; tap++) packed[tap * kPanel] = weight[channel * taps + tap];
+    packed[taps * kPanel] = bias[channel];
+  }
+  add_state(node, padded(channels) * (taps - 1), padded(channels));
+  return node.outputs[0];
+}
+
+int Program::delta_rule(int queries, int keys, int new_values, int decay_inputs, int beta_inputs, DeltaHeads heads) {
+  const std::vector<int> operands{queries, keys, new_values, decay_inputs, beta_inputs};
+  for (int operand : operands) require(!known(operand).selected, "a recurrent layer needs every row");
+  const size_t count = known(decay_inputs).width;
+  bool fits = heads.key_dim > 0 && known(queries).width == known(keys).width && known(new_values).width % count == 0 &&
+              known(beta_inputs).width == int(count) && heads.key_heads.size() == count &&
+              heads.decay_rates.size() == count && heads.decay_biases.size() == count;
+  for (int head : heads.key_heads) fits = fits && head >= 0 && head < known(keys).width / heads.key_dim;
+  require(fits, "the delta rule's heads do not fit its inputs");
+  const int value_dim = int(known(new_values).width / count);
+  Node& node = add_like_input(Operation::delta_rule, {new_values});
+  node.inputs = operands;
+  add_state(node, count * heads.key_dim * padded(value_dim), count * delta_record_size(heads.key_dim, value_dim));
+  node.delta = std::move(heads);
+  return node.outputs[0];
+}
+
+int Program::block_convolve(int x, int dynamic_weight, std::vector<float> weight, int block_size) {
+  const Value in = known(x), dynamic = known(dynamic_weight);
+  const int taps = int(weight.size() / in.width);
+  require(!in.selected && !dynamic.selected, "a convolution needs every row");
+  require(block_size > 0 && taps > 0 && weight.size() % in.width == 0 && dynamic.width % taps == 0 &&
+              in.width % (dynamic.width / taps) == 0,
+          "the convolution does not fit its input");
+  Node& node = add_like_input(Operation::block_convolve, {x});
+  node.inputs.push_back(dynamic_weight);
+  node.weight = std::move(weight);
+  node.taps = taps;
+  node.block_size = block_size;
   return node.outputs[0];
 }
 

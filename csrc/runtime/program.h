@@ -17,26 +17,66 @@ struct Value {
 };
 
 struct Rope {
-  std::vector<float> frequencies;  // [head_dim / 2]
+  std::vector<float> frequencies;  // one for each pair of channels that is rotated
   float scale;
-  int head_dim() const { return 2 * int(frequencies.size()); }
+  int head_dim;
+  float growth = 0;  // as in `RopeSpec`
+  int growth_interval = 1;
+  int rotated() const { return 2 * int(frequencies.size()); }
 };
 
-enum class Operation { embed, norm, linear, center, elementwise, rope, concat, select, store, attend };
+struct DeltaHeads {
+  int key_dim;
+  std::vector<int> key_heads;  // this and the next two have an entry for each value head
+  std::vector<float> decay_rates, decay_biases;
+};
+
+struct Routing {
+  int top_k;
+  bool normalize;
+  std::vector<float> scales;  // one for each expert
+};
+
+enum class Operation {
+  embed,
+  norm,
+  scale,
+  gate_rows,
+  linear,
+  experts,
+  center,
+  elementwise,
+  rope,
+  concat,
+  split,
+  select,
+  store,
+  attend,
+  convolve,
+  delta_rule,
+  block_convolve
+};
 
 struct Node {
   Operation operation;
   std::vector<int> inputs, outputs;
   // Each remaining field is used only by the operations named beside it.
-  std::vector<std::shared_ptr<Matrix>> matrices = {};  // embed, linear
-  std::vector<float> weight = {};                      // norm
+  std::vector<std::shared_ptr<Matrix>> matrices = {};  // embed, linear; experts: the gate, up and down of each
+  std::vector<float> weight = {};                      // norm, scale, convolve, block_convolve
   float eps = 0;                                       // norm
-  int group = 0;                                       // norm
-  const Elementwise* function = nullptr;               // elementwise
+  int group = 0;                                       // norm; split: the columns that it takes of each period
+  int start = 0, period = 0;                           // split
+  const Elementwise* function = nullptr;               // elementwise, experts
   int rope = 0;                                        // rope: an index into the program's `ropes`
   int layer = 0;                                       // store, attend
   int window = 0;                                      // attend
+  bool causal = false;                                 // attend
   float scale = 0;                                     // attend
+  Routing routing = {};                                // experts
+  DeltaHeads delta = {};                               // delta_rule
+  int taps = 0;                                        // convolve, block_convolve
+  int block_size = 0;                                  // block_convolve
+  size_t state_offset = 0, record_offset = 0;          // convolve, delta_rule
 };
 
 template <class Entry>
@@ -55,13 +95,21 @@ class Program {
   int embed(std::shared_ptr<Matrix> table);
   int norm(int x, std::vector<float> weight, float eps, int group);
   std::vector<int> linear(int x, std::vector<std::shared_ptr<Matrix>> matrices);
+  int scale(int x, std::vector<float> weight);
+  int experts(int x, int router_logits, std::vector<std::shared_ptr<Matrix>> matrices, const std::string& activation,
+              Routing routing);
+  int gate_rows(int x, int gate);
   int center(int x);
   int elementwise(const std::string& name, std::vector<int> operands);
   int rope(int x, Rope spec);
   int concat(std::vector<int> parts);
+  std::vector<int> split(int x, std::vector<int> widths);
   int select(int x);
   void store(int keys, int values, int layer);
-  int attend(int queries, int layer, float scale, int window);
+  int attend(int queries, int layer, float scale, int window, bool causal);
+  int convolve(int x, std::vector<float> weight, std::vector<float> bias);
+  int delta_rule(int queries, int keys, int values, int decay_inputs, int beta_inputs, DeltaHeads heads);
+  int block_convolve(int x, int dynamic_weight, std::vector<float> weight, int block_size);
   // Ends the recording, and gives values whose lifetimes do not overlap the same buffer.
   void finish(std::vector<int> results);
 
@@ -71,12 +119,14 @@ class Program {
   std::vector<Node> nodes;
   std::vector<int> inputs, outputs;
   std::vector<Value> buffers;
+  size_t state_size = 0, record_size = 0;  // in floats, over all recurrent layers
   bool finished = false;
 
  private:
   int make(int width, bool selected);
   Value known(int value) const;
   Node& add_like_input(Operation operation, std::vector<int> operands);  // all of one shape, as is the result
+  void add_state(Node& node, size_t state_floats, size_t record_floats);
 };
 
 }  // namespace draftwood

@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
 from draftwood.cache.kv_cache import KVCache
-from draftwood.cache.specs import KVSpec
+from draftwood.cache.specs import CacheSpec
 from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.core.batch import MAX_BATCH, ForwardBatch, pages_for
 from draftwood.core.sampler_output import SamplerOutput, SamplingMetadata
@@ -20,14 +22,38 @@ Value: TypeAlias = Any  # [rows, width] inside a network
 Matrix: TypeAlias = Any  # from `Backend.matrix`
 Vector: TypeAlias = Any  # from `Backend.vector`
 MatrixParts: TypeAlias = tuple[StoredTensor, StoredTensor | None, WeightFormat | None]  # for `Backend.matrix`
+OUTPUT_BLOCK = 32  # neighbouring outputs of a matrix that `Backend.linear_blocks` takes together
 
 
 @dataclass(frozen=True)
 class RopeSpec:
-    """Channel i of a head pairs with channel i + head_dim / 2."""
+    """Channel i of a head pairs with channel i + len(frequencies). The channels after those pairs are not rotated."""
 
-    frequencies: tuple[float, ...]  # [head_dim / 2], in radians per position
+    frequencies: tuple[float, ...]  # in radians per position
+    head_dim: int
     scale: float = 1.0  # on the cosines and sines
+    # The scale is also multiplied by 1 + growth * log(1 + position // growth_interval).
+    growth: float = 0.0
+    growth_interval: int = 1
+
+
+@dataclass(frozen=True)
+class Experts:
+    matrices: Sequence[Sequence[Matrix]]  # each expert's gate, up and down
+    activation: str  # an element-wise function of the gate's and the up's products
+    top_k: int
+    normalize: bool  # whether the router's softmax is over the chosen experts alone
+    scales: Vector  # on each expert's result
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    """Of a Gated DeltaNet layer. The last three fields have an entry for each value head."""
+
+    key_dim: int
+    key_heads: Sequence[int]  # the query and key head that it uses
+    decay_rates: Vector  # its state decays by exp(-rate * softplus(decay input + bias))
+    decay_biases: Vector
 
 
 class Ops(Protocol):
@@ -37,16 +63,28 @@ class Ops(Protocol):
     def norm(self, x: Value, weight: Vector, eps: float, group: int = 0) -> Value:
         """RMS norm over each run of `group` columns, by default `len(weight)`. The weight repeats along the row."""
 
+    def scale(self, x: Value, weight: Vector) -> Value:
+        """Multiply by the weight, which repeats along the row."""
+
+    def gate_rows(self, x: Value, gate: Value) -> Value:
+        """Multiply each row by the sigmoid of the gate, which has one column."""
+
     def center(self, x: Value) -> Value:
         """Subtract each row's mean. With `norm`, this makes a layer norm."""
 
     def linear(self, x: Value, matrices: Sequence[Matrix]) -> list[Value]:
         """One product per matrix, bias included."""
 
+    def experts(self, x: Value, router_logits: Value, experts: Experts) -> Value:
+        """The sum of each row's best experts, weighted by the softmax of their logits."""
+
     def elementwise(self, name: str, *operands: Value) -> Value:
         """One of the functions in `backends.torch.ops.ELEMENTWISE`, on operands of one shape."""
 
     def concat(self, parts: Sequence[Value]) -> Value: ...
+
+    def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
+        """Cut each row into parts. If the widths add up to less than the row, they repeat along it."""
 
     def select(self, x: Value) -> Value:
         """Only the rows that need logits."""
@@ -57,8 +95,28 @@ class Ops(Protocol):
     def store(self, keys: Value, values: Value, layer: int) -> None:
         """Write both to the rows' slots in the KV cache."""
 
-    def attend(self, queries: Value, layer: int, scale: float, window: int = 0) -> Value:
-        """Attention over the KV cache under the batch's mask, and over the last `window` positions only if not 0."""
+    def attend(self, queries: Value, layer: int, scale: float, window: int = 0, causal: bool = False) -> Value:
+        """Attention over the KV cache under the batch's mask.
+
+        It also hides keys that are `window` or more positions away, unless that is 0, and if `causal` all later ones.
+        """
+
+    def convolve(self, x: Value, weight: Vector, bias: Vector) -> Value:
+        """A causal convolution of each channel, over a row and its ancestors. The weight is [channels][taps].
+
+        This and `delta_rule` keep a recurrent state. Each call takes the next part of the sequence's.
+        """
+
+    def delta_rule(
+        self, queries: Value, keys: Value, values: Value, decay_inputs: Value, beta_inputs: Value, heads: DeltaHeads
+    ) -> Value:
+        """For each token and head: S *= decay; S += key * sigmoid(beta input) * (value - key @ S); output query @ S."""
+
+    def block_convolve(self, x: Value, dynamic_weight: Value, weight: Vector, block_size: int) -> Value:
+        """A causal convolution inside each run of `block_size` rows, with tap 0 on the row itself.
+
+        Its weight is the sum of `weight`, [taps][channels], and the row's `dynamic_weight`, [taps][groups of channels].
+        """
 
 
 Network: TypeAlias = Callable[..., Sequence[Value]]  # (ops, *inputs) -> outputs
@@ -115,10 +173,14 @@ class Backend(ABC):
     def vector(self, weight: StoredTensor) -> Vector: ...
 
     @abstractmethod
-    def page_bytes(self, specs: Sequence[KVSpec]) -> int: ...
+    def constant(self, numbers: np.ndarray) -> Vector:
+        """A flat vector that stays in float32, whatever the back end computes in."""
 
     @abstractmethod
-    def cache(self, specs: Sequence[KVSpec], pages: int) -> KVCache:
+    def page_bytes(self, specs: Sequence[CacheSpec]) -> int: ...
+
+    @abstractmethod
+    def cache(self, specs: Sequence[CacheSpec], pages: int) -> KVCache:
         """With one spec per layer."""
 
     @abstractmethod
@@ -127,6 +189,10 @@ class Backend(ABC):
     @abstractmethod
     def lookup(self, table: Matrix, ids: Ints) -> Activations:
         """The matrix's rows for a flat array of ids."""
+
+    @abstractmethod
+    def linear_blocks(self, x: Activations, matrix: Matrix, blocks: Ints) -> Activations:
+        """Only these blocks of a product's outputs, side by side. Past the matrix's last output, they hold anything."""
 
     @abstractmethod
     def stack(self, parts: Sequence[Activations]) -> Activations:
@@ -159,6 +225,10 @@ class Backend(ABC):
     def padded_rows(self, rows: int) -> int:
         """The rows that a pass over `rows` really computes."""
         return rows
+
+    def without_graphs(self) -> "Backend":
+        """The back end on this device for a network whose shapes depend on its input."""
+        return self
 
     def for_host_work(self) -> "Backend":
         """The back end for a small network whose inputs and outputs are on the host."""

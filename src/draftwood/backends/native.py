@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import numpy as np
 from draftwood.backends import machine
 from draftwood.backends.base import Backend, Matrix, Network, Program, TopLogprobs, Vector
 from draftwood.cache.kv_cache import KVCache
-from draftwood.cache.specs import KVSpec, common_spec
+from draftwood.cache.recurrent import StatePool, plan_states
+from draftwood.cache.specs import CacheSpec, kv_specs, padded
 from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.core.batch import PAGE_SIZE, ForwardBatch
 from draftwood.core.errors import DraftwoodError, unknown
@@ -27,10 +29,11 @@ def instruction_sets() -> list[str]:
 
 
 class NativeCache(KVCache):
-    def __init__(self, runtime: Any, specs: Sequence[KVSpec], pages: int) -> None:
-        super().__init__(pages)
-        self._runtime, spec = runtime, common_spec(specs)
-        self.storage = runtime.cache(spec.dtype or "float32", len(specs), spec.heads, spec.head_dim, pages)
+    def __init__(self, runtime: Any, specs: Sequence[CacheSpec], pages: int) -> None:
+        super().__init__(pages, StatePool.of(specs, partial(np.zeros, dtype=np.float32), machine.free_memory))
+        self._runtime, kv = runtime, kv_specs(specs)
+        shapes = [(kv[layer].heads, kv[layer].head_dim) if layer in kv else (0, 1) for layer in range(len(specs))]
+        self.storage = runtime.cache(kv[min(kv)].dtype or "float32", shapes, pages)
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._runtime.copy(self.storage, sources, targets)
@@ -81,12 +84,15 @@ class NativeBackend(Backend):
     def vector(self, weight: StoredTensor) -> Vector:
         return weight.numpy().tolist()
 
-    def page_bytes(self, specs: Sequence[KVSpec]) -> int:
-        spec = common_spec(specs)  # with the spare head and the padding of csrc/runtime/kv_cache.h
-        size = np.dtype(spec.dtype or "float32").itemsize
-        return 2 * (len(specs) * spec.heads + 1) * -(-spec.head_dim // 32) * 32 * PAGE_SIZE * size
+    def constant(self, numbers: np.ndarray) -> Vector:
+        return numbers.astype(np.float32).ravel().tolist()
 
-    def cache(self, specs: Sequence[KVSpec], pages: int) -> KVCache:
+    def page_bytes(self, specs: Sequence[CacheSpec]) -> int:
+        *_, last = kv = kv_specs(specs).values()  # with the spare head and the padding of csrc/runtime/kv_cache.h
+        width = sum(spec.heads * padded(spec.head_dim) for spec in kv) + padded(last.head_dim)
+        return 2 * width * PAGE_SIZE * np.dtype(last.dtype or "float32").itemsize
+
+    def cache(self, specs: Sequence[CacheSpec], pages: int) -> KVCache:
         return NativeCache(self._runtime, specs, pages)
 
     def compile(self, network: Network, input_widths: Sequence[int] = ()) -> Program:
@@ -95,13 +101,18 @@ class NativeBackend(Backend):
         runtime = self._runtime
 
         def run(*inputs: Activations, batch: ForwardBatch | None = None, cache: Any = None) -> list[Activations]:
-            batch_and_cache = () if batch is None else (_native.Batch(**vars(batch.flat())), cache.storage)
-            return list(runtime.run(recording, inputs, *batch_and_cache))
+            if batch is None:
+                return list(runtime.run(recording, inputs, None, None, []))
+            plans = plan_states(batch.slices, cache.states) if cache.states else []
+            return list(runtime.run(recording, inputs, _native.Batch(**vars(batch.flat())), cache.storage, plans))
 
         return run
 
     def lookup(self, table: Matrix, ids: Ints) -> Activations:
         return self._runtime.lookup(table, ids.tolist())
+
+    def linear_blocks(self, x: Activations, matrix: Matrix, blocks: Ints) -> Activations:
+        return self._runtime.linear_panels(x, matrix, blocks.tolist())
 
     def stack(self, parts: Sequence[Activations]) -> Activations:
         return np.concatenate(parts)

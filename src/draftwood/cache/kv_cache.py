@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from draftwood.cache.pages import PagePool
+from draftwood.cache.recurrent import RecurrentState, StatePool
 from draftwood.core.batch import PAGE_SIZE, SequenceSlice, pages_for, slots_of
 
 
 class KVCache(ABC):
     """When pages run short, it evicts the sequences that were marked evictable, least recently used first."""
 
-    def __init__(self, pages: int) -> None:
-        self.pool = PagePool(pages)
+    def __init__(self, pages: int, states: StatePool | None = None) -> None:
+        """`states` is for a model with recurrent layers."""
+        self.pool, self.states = PagePool(pages), states
         self._evictable: dict[SequenceCache, None] = {}  # an ordered set
         self._evictable_references = Counter[int]()  # by page
 
@@ -67,7 +69,8 @@ class SequenceCache:
         self.pages: list[int] = []
         self.length = 0
         self.evicted = False
-        self.state: Any = None  # whatever the model keeps per sequence rather than per token
+        self.recurrent = RecurrentState(cache.states) if cache.states else None
+        self.state: Any = self.recurrent  # whatever the model keeps per sequence rather than per token
 
     @property
     def cache(self) -> KVCache:
@@ -100,24 +103,41 @@ class SequenceCache:
         moves = [(self.length + row, self.length + place) for place, row in enumerate(path) if row != place]
         if moves and not compacted:
             self._cache.copy(*(slots_of(self.pages, indices) for indices in zip(*moves, strict=True)))
+        if self.recurrent:
+            self.recurrent.commit(self.length, path)
         self.length += len(path)
+
+    def skip_to(self, length: int) -> None:
+        """For timing a pass: count this many tokens as committed, whatever their reserved pages hold."""
+        self.length = length
+        if self.recurrent:
+            self.recurrent.skip_to(length)
+
+    def resumable(self, length: int) -> int:
+        """How many of the first `length` tokens `fork` can keep."""
+        length = min(length, self.length)
+        return self.recurrent.resumable(length) if self.recurrent else length
 
     def truncate(self, length: int) -> None:
         """Keep at most `length` committed tokens, and free the pages after them.
 
-        A shared page is kept whole or not at all, since the next pass would overwrite the rest of it.
+        A shared page is kept whole or not at all, since the next pass would overwrite the rest of it. Recurrent
+        layers that have absorbed more tokens go back to a saved state.
         """
-        if length < self.length:
+        while length < self.length:
             shared = self._cache.pool.references[self.pages[length // PAGE_SIZE]] > 1
-            self.length = length - shared * (length % PAGE_SIZE)
+            length = self.length = length - shared * (length % PAGE_SIZE)
+            if self.recurrent and self.recurrent.length > length:
+                self.recurrent.resume(self.recurrent, length)
+                length = self.recurrent.length
         self.reserve(self.length)
 
     def fork(self, length: int) -> "SequenceCache":
-        """A new sequence with the first `length` tokens of this one.
+        """A new sequence with this one's first `resumable(length)` tokens.
 
         Full pages are shared. A last, partial page is copied, or left out if there is no room for it.
         """
-        forked, length = self._cache.new_sequence(), min(length, self.length)
+        forked, length = self._cache.new_sequence(), self.resumable(length)
         forked.pages = [self._cache.pool.share(page) for page in self.pages[: length // PAGE_SIZE]]
         forked.length = len(forked.pages) * PAGE_SIZE
         evictable = self._cache.set_evictable(self, False)  # it must outlast the copy
@@ -127,14 +147,19 @@ class SequenceCache:
                 forked.length = length
         finally:
             self._cache.set_evictable(self, evictable)
+        if forked.recurrent and self.recurrent:
+            forked.recurrent.resume(self.recurrent, forked.length)
+            forked.truncate(forked.recurrent.length)
         return forked
 
     def mark_evictable(self) -> None:
         """Its request has ended. It may still be forked, until the cache needs its pages and sets `evicted`."""
         self.truncate(self.length)
         self._cache.set_evictable(self, True)
+        if self.recurrent:
+            self.recurrent.retire()
 
     def release(self) -> None:
         self._cache.set_evictable(self, False)
+        self.state = self.recurrent = None
         self.truncate(0)
-        self.state = None

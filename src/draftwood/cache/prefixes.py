@@ -28,8 +28,8 @@ class Prefix:
         differing = np.flatnonzero(self.tokens[:length] != tokens[:length])
         return max(0, int(differing[0] if len(differing) else length) - 1)
 
-    def reusable(self, tokens: Ints) -> int:
-        return min(self.sequence.length, self.common_length(tokens))
+    def reusable(self, tokens: Ints, most: int) -> int:
+        return self.sequence.resumable(min(self.common_length(tokens), most))
 
 
 class PrefixCache:
@@ -51,8 +51,8 @@ class PrefixCache:
 
     def fork_longest(self, tokens: Ints, running: Sequence[Prefix], most: int) -> Prefix | None:
         """A copy of the longest cached prefix of `tokens`, cut to `most`. None if there is none to be had."""
-        best = max([*self._finished, *running], key=lambda each: each.reusable(tokens), default=None)
-        if best is None or (length := min(best.reusable(tokens), most)) <= 0:
+        best = max([*self._finished, *running], key=lambda each: each.reusable(tokens, most), default=None)
+        if best is None or (length := best.reusable(tokens, most)) <= 0:
             return None
         if finished := best in self._finished:
             self._finished.remove(best)
@@ -68,6 +68,10 @@ class PrefixCache:
         except BaseException:
             sequence.release()
             raise
+
+    def longest_common(self, tokens: Ints, running: Sequence[Prefix]) -> int:
+        """With any cached text, whether or not a sequence can be forked there."""
+        return max((each.common_length(tokens) for each in (*self._finished, *running)), default=0)
 
     def drop_evicted(self) -> None:
         """Free the drafter's state for the prefixes that the target's cache has evicted."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,47 @@ class KVSpec:
         return 2 * self.heads * self.head_dim
 
 
-def common_spec(specs: Sequence[KVSpec]) -> KVSpec:
-    """For a back end that stores all layers in one block."""
-    if len(set(specs)) > 1:
-        raise NotImplementedError("this back end needs the same KV shape in every layer")
-    return specs[0]
+@dataclass(frozen=True)
+class StateSpec:
+    """A recurrent layer's, in float32 numbers: a state per sequence, and a record per token that it has yet to absorb.
+
+    The sizes include the padding of csrc/ops/recurrent.h.
+    """
+
+    state_size: int
+    record_size: int
+
+    @classmethod
+    def convolution(cls, channels: int, taps: int) -> "StateSpec":
+        return cls((taps - 1) * padded(channels), padded(channels))
+
+    @classmethod
+    def delta_rule(cls, heads: int, key_dim: int, value_dim: int) -> "StateSpec":
+        return cls(heads * key_dim * padded(value_dim), heads * (padded(value_dim) + padded(key_dim + 1)))
+
+    def __add__(self, other: "StateSpec") -> "StateSpec":
+        return StateSpec(self.state_size + other.state_size, self.record_size + other.record_size)
+
+
+CacheSpec: TypeAlias = KVSpec | StateSpec | None  # None for a layer that reads another layer's keys and values
+
+
+def padded(width: int) -> int:
+    """To whole panels of the native kernels."""
+    return -(-width // 32) * 32
+
+
+def kv_specs(specs: Sequence[CacheSpec]) -> dict[int, KVSpec]:
+    """By layer."""
+    return {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, KVSpec)}
+
+
+def state_spec(specs: Sequence[CacheSpec]) -> StateSpec | None:
+    """Of all recurrent layers together."""
+    recurrent = [spec for spec in specs if isinstance(spec, StateSpec)]
+    return sum(recurrent[1:], recurrent[0]) if recurrent else None
+
+
+def common_spec(specs: Sequence[CacheSpec]) -> KVSpec | None:
+    """That of every layer, if all have the same keys and values."""
+    return specs[0] if isinstance(specs[0], KVSpec) and len(set(specs)) == 1 else None

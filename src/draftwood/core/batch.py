@@ -37,6 +37,7 @@ class SequenceSlice:
     parents: Sequence[int] = ()
     causal: bool = True  # if not, every row attends to the whole sequence
     state: Any = None  # `SequenceCache.state`
+    stores: bool = True  # if not, every row stands at the position `start`, and attends only to the tokens before it
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class SliceMask:
 
     tokens: Ints  # [rows]
     kv_indices: Ints  # [rows]
+    row_positions: Ints  # [rows]
     slots: Ints  # [columns]
     positions: Ints  # [columns]; meaningless for a column that no row attends to
     visible: Bools  # [rows, columns]
@@ -72,7 +74,9 @@ class SliceMask:
             visible[row, branch] = True
             positions[branch] = prefix_length + np.arange(len(branch))
         slots = np.array(seq.pages)[columns // PAGE_SIZE] * PAGE_SIZE + columns % PAGE_SIZE
-        return cls(np.array(flat.tokens), np.array(flat.kv_indices), slots, positions, visible)
+        return cls(
+            np.array(flat.tokens), np.array(flat.kv_indices), np.array(flat.positions), slots, positions, visible
+        )
 
 
 @dataclass
@@ -91,9 +95,22 @@ class FlatBatch:
     logits_indices: list[int] = field(default_factory=list)  # the rows that need logits
 
     def append(self, seq: SequenceSlice) -> None:
+        self.tokens += seq.tokens
+        if seq.stores:
+            self._place_rows(seq)
+        else:
+            self.kv_indices += [seq.start - 1] * len(seq.tokens)  # any valid one
+            self.positions += [seq.start] * len(seq.tokens)
+            self.prefix_lengths += [seq.start] * len(seq.tokens)
+            self.branch_offsets += [len(self.branches)] * len(seq.tokens)
+        self.row_offsets.append(len(self.tokens))
+        self.pages += seq.pages
+        self.page_offsets.append(len(self.pages))
+        self.logits_indices += range(len(self.tokens) - seq.num_logits, len(self.tokens))
+
+    def _place_rows(self, seq: SequenceSlice) -> None:
         end = seq.start + len(seq.tokens)
         committed = end - len(seq.parents)
-        self.tokens += seq.tokens
         self.kv_indices += range(seq.start, end)
 
         plain = range(seq.start, committed)
@@ -110,8 +127,3 @@ class FlatBatch:
             self.prefix_lengths.append(committed)
             self.branches += reversed(branch)
             self.branch_offsets.append(len(self.branches))
-
-        self.row_offsets.append(len(self.tokens))
-        self.pages += seq.pages
-        self.page_offsets.append(len(self.pages))
-        self.logits_indices += range(len(self.tokens) - seq.num_logits, len(self.tokens))

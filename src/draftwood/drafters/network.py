@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _SCRATCH_TOKENS = 8192  # room for a round's draft nodes
 _SHORT_BACKLOG = 24  # tokens; more than a round usually commits
+_REVISABLE = 8  # last tokens that recurrent layers leave unabsorbed, since a drafter runs some of them again
 
 
 def drafter_format(dtype: str) -> WeightFormat | None:
@@ -138,7 +139,12 @@ class NetworkDrafter(Drafter):
         draft this round.
         """
         for request in requests:  # free the last round's draft nodes
-            request.state.sequence.truncate(self._kv_length(request))
+            sequence, end = request.state.sequence, self._kv_length(request)
+            sequence.truncate(end)
+            if sequence.recurrent:
+                sequence.recurrent.revisable = _REVISABLE
+                if sequence.recurrent.length == end > 0:  # the last token must run again, for its logits
+                    sequence.truncate(end - 1)
         # In a batch, long backlogs are spread over several rounds, so that the other requests do not stall.
         # The budget grows with the batch, as a round's own time does.
         chunk = self.backend.prefill_rows
@@ -158,10 +164,13 @@ class NetworkDrafter(Drafter):
                 tokens = self.input_tokens(request, first, last)
                 rows = None if features is None else features[first - start : last - start]
                 if last < end:
-                    self.prefill(ForwardBatch([SequenceSlice(sequence.pages, first, tokens)]), rows)
+                    self.prefill(
+                        ForwardBatch([SequenceSlice(sequence.pages, first, tokens, state=sequence.state)]), rows
+                    )
                 else:
+                    count, parents = self.root_logits + len(chain), range(-1, len(chain) - 1)
                     slices.append(
-                        SequenceSlice(sequence.pages, first, [*tokens, *chain], self.root_logits + len(chain))
+                        SequenceSlice(sequence.pages, first, [*tokens, *chain], count, parents, state=sequence.state)
                     )
                     slice_features.append(rows)
             sequence.commit(range(stop - sequence.length), compacted=True)

@@ -16,7 +16,7 @@ from draftwood.core.tree import Tree
 from draftwood.costs.live import LiveCosts
 from draftwood.costs.table import Costs
 from draftwood.engine.hit_rate import HitRateMonitor
-from draftwood.engine.model_runner import ModelRunner, RunnerOutput
+from draftwood.engine.model_runner import ModelRunner, Prefilling, RunnerOutput
 from draftwood.engine.request import Request
 from draftwood.engine.scheduler import Scheduler, SchedulerOutput
 
@@ -121,11 +121,12 @@ class Engine:
     def _run(self, step: StepOutput, started: float) -> StepOutput:
         self._build_trees(step)
         built = time.perf_counter()
-        output = self._verify(step)
-        if not output.sampled.finite() and self._drop_overflowing_trees(step, output):
-            output = self._verify(step)
+        output = self._verify(step, step.scheduled.prefilling)
         verified = time.perf_counter()
-        self._commit(step, output)
+        self._commit_prefills(step, output)
+        if not output.sampled.finite() and self._drop_overflowing_trees(step, output):
+            output = self._verify(step, [])
+        self._commit_trees(step, output)
         ended, drafting = time.perf_counter(), step.round.draft_wall_seconds if step.round else 0.0
         step.seconds = dict(
             zip(STAGES, (drafting, built - started - drafting, verified - built, ended - verified), strict=True)
@@ -158,12 +159,10 @@ class Engine:
                 raise DraftwoodError(f"{builder} built a bad tree: {fault}.")
         return trees
 
-    def _verify(self, step: StepOutput) -> RunnerOutput:
+    def _verify(self, step: StepOutput, prefilling: Prefilling) -> RunnerOutput:
         decoding = list(zip(step.scheduled.decoding, step.trees, strict=True))
         top_k = self.drafter.target_top_k if decoding and self.method.needs_drafter else 0
-        return self.runner.run(
-            decoding, step.scheduled.prefilling, self.drafter.feature_layers, top_k, self.keep_logits
-        )
+        return self.runner.run(decoding, prefilling, self.drafter.feature_layers, top_k, self.keep_logits)
 
     def _drop_overflowing_trees(self, step: StepOutput, output: RunnerOutput) -> bool:
         """On PyTorch a mask does not hide a NaN, so one draft token that overflows would fail its whole request."""
@@ -174,7 +173,7 @@ class Engine:
         ]
         return step.trees != trees
 
-    def _commit(self, step: StepOutput, output: RunnerOutput) -> None:
+    def _commit_trees(self, step: StepOutput, output: RunnerOutput) -> None:
         sampled, row, emitted = output.sampled, 0, []
         for request, tree in zip(step.scheduled.decoding, step.trees, strict=True):
             nodes = slice(row, row + len(tree))
@@ -191,10 +190,13 @@ class Engine:
             step.round.review(emitted)
             self.method.review(emitted)
             self._hit_rate.note(step.round, [tokens[0] for tokens in emitted])
+
+    def _commit_prefills(self, step: StepOutput, output: RunnerOutput) -> None:
+        row = sum(map(len, step.trees))
         logits_rows = count(row)
         for request, rows in step.scheduled.prefilling:
             if request.cached + rows == len(request.tokens):
-                request.emit(sampled, next(logits_rows))
+                request.emit(output.sampled, next(logits_rows))
             self._commit_rows(request, range(rows), output, row)
             row += rows
 

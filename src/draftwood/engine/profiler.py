@@ -85,20 +85,18 @@ class _TargetBench:
     def time(self, rows: int, batch: int, context: int) -> float:
         """Seconds to verify a batch of binary trees, sampling included."""
         runner, nodes = self._runner, np.arange(rows // batch)
-        tokens, depths, scores = (
-            7 * nodes % runner.model.config.vocab_size,
-            np.log2(nodes + 1).astype(np.int64),
-            0.0 * nodes,
-        )
-        tree = Tree(tokens, (nodes - 1) // 2, depths, scores, scores)
+        depths, scores = np.log2(nodes + 1).astype(np.int64), 0.0 * nodes
+        # No two rows have the same token, or a mixture of experts would send them to the same experts for free.
+        tokens = 7 * np.arange(batch * len(nodes)).reshape(batch, -1) % runner.model.config.vocab_size
+        trees = [Tree(each, (nodes - 1) // 2, depths, scores, scores) for each in tokens]
         requests = [Request([0] * (context + 1), SamplingParams(), (), context + rows) for _ in range(batch)]
         for request in requests:
             request.attach(runner.cache.new_sequence(), None)
-            request.sequence.reserve(context + len(tree))
-            request.sequence.commit(range(context))
+            request.sequence.reserve(context + len(nodes))
+            request.sequence.skip_to(context)
         started = time.perf_counter()
         runner.run(
-            [(request, tree) for request in requests], [], self._drafter.feature_layers, self._drafter.target_top_k
+            list(zip(requests, trees, strict=True)), [], self._drafter.feature_layers, self._drafter.target_top_k
         )
         seconds = time.perf_counter() - started
         for request in requests:

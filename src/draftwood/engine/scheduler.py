@@ -11,7 +11,7 @@ from itertools import islice
 
 import numpy as np
 
-from draftwood.cache.kv_cache import KVCache
+from draftwood.cache.kv_cache import KVCache, SequenceCache
 from draftwood.cache.prefixes import Prefix, PrefixCache
 from draftwood.core.batch import MAX_BATCH, PAGE_SIZE
 from draftwood.core.drafting import Drafter
@@ -19,6 +19,9 @@ from draftwood.engine.request import Request
 from draftwood.engine.waiting import WaitingQueue
 
 _SHARED_PREFILL = 8  # while others decode, prefill chunks are this many times smaller
+# A recurrent state is saved this many tokens before a prompt's end. The next turn's prompt often leaves out the last
+# few, such as a `<think>` that the chat template added.
+_UNSTABLE_TAIL = 8
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,8 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: list[Request] = []  # oldest first; each has pages for all of its tokens
         self.prefixes: PrefixCache | None = None
-        self.preemptions, self.prefill_rows, self._max_batch = 0, prefill_rows, max_batch
+        self.preemptions, self.prefill_rows = 0, prefill_rows
+        self._max_batch = min(max_batch, cache.states.max_sequences) if cache.states else max_batch
         self._isolated: dict[Request, int] = {}  # each runs alone until it has this many tokens
         self._refused: Request | None = None  # it cannot fit until another leaves, and every try costs a fork
         self._admitting: Request | None = None
@@ -147,23 +151,41 @@ class Scheduler:
     def _prefix_is_coming(self, request: Request) -> bool:
         """Whether to wait, because a prompt that is being prefilled will give this one a much longer prefix."""
         tokens = np.array(request.tokens)
-        prefilling = (_prefix_of(each) for each in self.running if not each.decoding)
-        return any(each.common_length(tokens) - each.sequence.length >= PAGE_SIZE for each in prefilling)
+        for prefix in (_prefix_of(each) for each in self.running if not each.decoding):
+            sequence, common = prefix.sequence, prefix.common_length(tokens)
+            if sequence.length < common and common - sequence.resumable(common) >= PAGE_SIZE:
+                _save_state_near(sequence, common)
+                return True
+        return False
 
     def _attach(self, request: Request) -> None:
         """Give it a KV cache and a drafter state: those of its longest cached prefix, or else empty ones."""
         # A preempted request must prefill at least one token, or it would decode before its drafter had any features.
         most = len(request.tokens) - 1 - bool(request.stats.tokens)
-        running = map(_prefix_of, self.running)
-        if self.prefixes and (found := self.prefixes.fork_longest(np.array(request.tokens), list(running), most)):
+        if not self.prefixes:
+            request.attach(self._cache.new_sequence(), self._drafter.open())
+            return
+        tokens, running = np.array(request.tokens), list(map(_prefix_of, self.running))
+        if found := self.prefixes.fork_longest(tokens, running, most):
             request.attach(found.sequence, found.draft_state)
         else:
             request.attach(self._cache.new_sequence(), self._drafter.open())
+        if state := request.sequence.recurrent:
+            state.save_at.add(request.stats.prompt_tokens - _UNSTABLE_TAIL)
+            # Where two texts part, as after a system prompt, a third probably will.
+            if (common := self.prefixes.longest_common(tokens, running)) - request.cached >= PAGE_SIZE:
+                _save_state_near(request.sequence, common)
 
     def _release(self, request: Request) -> None:
         sequence, draft_state = request.detach()
         sequence.release()
         self._drafter.close(draft_state)
+
+
+def _save_state_near(sequence: SequenceCache, length: int) -> None:
+    """Have its recurrent layers save their state at `length` tokens, unless they will just before."""
+    if (state := sequence.recurrent) and not any(0 <= length - each < PAGE_SIZE for each in state.save_at):
+        state.save_at.add(length)
 
 
 def _prefix_of(request: Request) -> Prefix:

@@ -16,7 +16,7 @@ from draftwood.models.config import reading_config
 from draftwood.models.draft.config import is_draft_network
 from draftwood.models.gguf_checkpoint import GgufCheckpoint
 from draftwood.models.language_model import LanguageModel
-from draftwood.models.registry import FAMILIES, load_model, parse_model
+from draftwood.models.registry import FAMILIES, load_model, parse_model, text_config
 from draftwood.text.chat_template import Conversation
 from draftwood.text.prompt_files import FilePrompt
 from draftwood.text.tokenizer import Tokenizer
@@ -52,7 +52,10 @@ class ModelSource:
             open_tokenizer(checkpoint) if tokenizer is None else TransformersTokenizer(tokenizer, self.name)
         )
         settings, where = checkpoint.generation_config()
-        ends = [checkpoint.config.get("eos_token_id"), self.tokenizer.end_tokens or self.tokenizer.end_token]
+        ends = [
+            text_config(checkpoint.config).get("eos_token_id"),
+            self.tokenizer.end_tokens or self.tokenizer.end_token,
+        ]
         self.defaults, self.end_tokens = generation_defaults(settings, ends, where)
 
     def _take(self, model: Any, tokenizer: Any) -> None:

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from draftwood.cache.specs import KVSpec
 from draftwood.core.errors import DraftwoodError, Unsupported
 from draftwood.core.params import checked_number
 from draftwood.models.config import MAX_CONTEXT, MAX_LAYERS, MAX_SIZE, ModelConfig
+from draftwood.models.experts import ExpertsConfig
 from draftwood.models.layers import LayerConfig
-from draftwood.models.rope import RopeConfig, stretched_context
+from draftwood.models.rope import RopeConfig
 
 _LLAMA_DEFAULTS = {
     "vocab_size": 32000,
@@ -20,6 +22,8 @@ _LLAMA_DEFAULTS = {
     "rms_norm_eps": 1e-6,
     "rope_theta": 10000.0,
 }
+_MAX_EXPERTS = 2**17  # in all layers together
+FROM_GGUF = "_from_gguf"  # set in a config that was made from GGUF's metadata, whose converter changes some tensors
 _HALF_DTYPES = {"bfloat16": "bfloat16", "float16": "float16", "half": "float16"}
 
 
@@ -33,6 +37,13 @@ class ConfigJson:
 
     def get(self, key: str) -> Any:
         return self._values.get(key)
+
+    def changed(self, **values: Any) -> "ConfigJson":
+        return ConfigJson(self._values | values, self._defaults)
+
+    def number(self, key: str) -> float:
+        """One that cannot be negative. Null is 0."""
+        return float(checked_number(key, self.get(key) or 0, float, 0, 1e9))
 
     def size(self, key: str, if_null: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
         value = self.get(key)
@@ -49,6 +60,19 @@ class ConfigJson:
             raise DraftwoodError(f"{key} must be a list with an entry for each of the {self.num_layers} layers")
         return values[: self.num_layers]
 
+    def layer_types(self, usual: str, period: int) -> Sequence[str]:
+        """Each is `usual` or "full_attention". Unless they are listed, every `period`th is the latter."""
+        default = [usual if (index + 1) % period else "full_attention" for index in range(self.num_layers)]
+        kinds = self.per_layer("layer_types", default)
+        if others := [kind for kind in kinds if kind not in (usual, "full_attention")]:
+            raise Unsupported(f"the layer type {others[0]!r} is unsupported")
+        return kinds
+
+    def experts(self, top_k_key: str, normalize: bool) -> ExpertsConfig:
+        key = "num_local_experts" if self.get("num_local_experts") else "num_experts"
+        count = self.size(key, most=_MAX_EXPERTS // self.num_layers)
+        return ExpertsConfig(count, self.size(top_k_key, most=count), self.size("moe_intermediate_size"), normalize)
+
     def windows(self, sliding: Sequence[bool]) -> list[int]:
         """Each layer's sliding window, or 0. `sliding` says which layers have one, unless `layer_types` does."""
         if not self.get("sliding_window"):
@@ -58,7 +82,7 @@ class ConfigJson:
             raise Unsupported(f"the layer type {others[0]!r} is unsupported")
         return [self.size("sliding_window", most=MAX_CONTEXT) * (kind == "sliding_attention") for kind in kinds]
 
-    def llama_layer(self) -> LayerConfig:
+    def llama_layer(self, partial_rope: bool = False) -> LayerConfig:
         """With RoPE, full attention and no biases. A family changes what differs."""
         hidden, heads = self.size("hidden_size"), self.size("num_attention_heads")
         kv_heads, head_dim = self.size("num_key_value_heads", heads), self.size("head_dim", hidden // heads, most=2**14)
@@ -66,16 +90,21 @@ class ConfigJson:
             raise DraftwoodError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
         if self.get("hidden_act") not in ("silu", "swish"):
             raise Unsupported(f"the activation {self.get('hidden_act')!r} is unsupported; use a model with 'silu'")
-        rope = RopeConfig(self._rope_parameters(), head_dim, self._context())
+        settings = self._rope_parameters()
+        if settings["partial_rotary_factor"] != 1 and not partial_rope:
+            raise Unsupported("partial RoPE is unsupported; use a model that rotates whole heads")
+        rope = RopeConfig(settings, head_dim, self._context())
         return LayerConfig(hidden, self.size("intermediate_size"), heads, kv_heads, head_dim, self._eps(), rope)
 
     def model(self, layers: Sequence[LayerConfig]) -> ModelConfig:
         stored = self.get("dtype") or self.get("torch_dtype")
+        if not any(isinstance(layer.cache_spec, KVSpec) for layer in layers):
+            raise Unsupported("a model with no attention layer is unsupported")
         return ModelConfig(
             vocab_size=self.size("vocab_size"),
             hidden_size=self.size("hidden_size"),
             layers=tuple(layers),
-            context=stretched_context(self._rope_parameters(), self._context()),
+            context=max((rope.context for rope in {layer.rope for layer in layers} if rope), default=self._context()),
             eps=self._eps(),
             tied_head=self.flag("tie_word_embeddings"),
             stored=_HALF_DTYPES.get(str(stored), "float32"),
@@ -99,7 +128,7 @@ class ConfigJson:
             "rope_theta": self._defaults["rope_theta"] if self.get("rope_theta") is None else self.get("rope_theta"),
             "partial_rotary_factor": self.get("partial_rotary_factor") or 1,
         } | given
-        if parameters["rope_type"] in ("llama3", "yarn"):
+        if parameters["rope_type"] in ("llama3", "yarn", "longrope"):
             key = "original_max_position_embeddings"
             parameters[key] = self.get(key) or parameters.get(key, self._context())
         return parameters

@@ -9,23 +9,18 @@ from typing import cast
 
 from draftwood.backends.base import Backend, Matrix, Ops, Program, Value
 from draftwood.cache.kv_cache import KVCache
+from draftwood.cache.specs import KVSpec
 from draftwood.core.batch import ForwardBatch
 from draftwood.core.errors import warn
 from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel, ModelOutput
-from draftwood.models.loader import BackendLoader, format_for, require_memory
+from draftwood.models.layers import Softcap
+from draftwood.models.loader import BackendLoader, format_for, norm_weight, require_memory
 from draftwood.models.lora import LoraLoader, LoraOps
+from draftwood.models.tensors import decoder_shapes, open_weights, rename_adapter, unused_tensors
 from draftwood.weights.formats import BLOCK_FORMATS, FLOAT_FORMATS, WeightFormat, block_format
 from draftwood.weights.hub import Checkpoint
-from draftwood.weights.source import EMBEDDING, HEAD, WeightSource
-
-
-def decoder_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    table = (config.vocab_size, config.hidden_size)
-    shapes = {"model.embed_tokens.weight": table, "model.norm.weight": table[1:]}
-    for index, layer in enumerate(config.layers):
-        shapes |= layer.shapes(f"model.layers.{index}")
-    return shapes if config.tied_head else shapes | {"lm_head.weight": table}
+from draftwood.weights.source import EMBEDDING, HEAD
 
 
 def _overall_format(
@@ -33,9 +28,13 @@ def _overall_format(
 ) -> WeightFormat:
     """The name of the matrices' commonest format, and their mean size. Warns of those that must be widened."""
     weights, widened = Counter[WeightFormat](), Counter[str]()
+    # Other checkpoints have one encoding, so they can be refused for their size before they are downloaded.
+    mixed = open_weights(checkpoint, config) if checkpoint.encodings else None
     for name, shape in decoder_shapes(config).items():
         if len(shape) == 2:
-            encoding = checkpoint.encodings.get(name, config.stored)
+            encoding = (
+                checkpoint.encodings[mixed.stored_name(name)] if mixed and name in mixed.shapes else config.stored
+            )
             format = block_format(backend.weight_format(encoding, format_for(name, quantized)), shape[1])
             weights[format] += math.prod(shape)
             if encoding not in FLOAT_FORMATS and format.name not in BLOCK_FORMATS:
@@ -58,24 +57,30 @@ class Decoder(LanguageModel):
         quantized: WeightFormat | None,
         kv_dtype: str | None = None,
     ) -> None:
-        shapes = decoder_shapes(config)
+        shapes, backend = decoder_shapes(config), backend if config.has_static_shapes else backend.without_graphs()
+        rename_adapter(checkpoint, config)
         if checkpoint.adapter:
-            checkpoint.adapter.require_supported(shapes)
+            checkpoint.adapter.require_supported(shapes, config.reordered_modules)
         self.format = _overall_format(checkpoint, config, backend, quantized)
         self.kv_dtype = kv_dtype if kv_dtype in backend.kv_dtypes[1:] else None
-        self._cache_specs = [replace(spec, dtype=self.kv_dtype) for spec in config.cache_specs]
+        self._cache_specs = [
+            replace(spec, dtype=self.kv_dtype) if isinstance(spec, KVSpec) else spec for spec in config.cache_specs
+        ]
         require_memory(checkpoint.name, shapes, self.format, backend)
-        self.weights = WeightSource.of(checkpoint)
+        self.weights = open_weights(checkpoint, config)
         # Like transformers, use a stored head that differs from the embedding even if the config ties them.
         own_head = not config.tied_head or self._stores_another_head()
-        self.weights.check(shapes, ignored=("rotary_emb.inv_freq", "lm_head.weight"))
+        self.weights.check(shapes, ignored=unused_tensors(self.weights, config))
         self.name, self.config, self.backend = checkpoint.name, config, backend
         base, load = (
             BackendLoader(self.weights, backend, quantized),
             LoraLoader(self.weights, backend, quantized, checkpoint.adapter),
         )
+        self._layer_inputs = config.layer_inputs.build(load) if config.layer_inputs else None
         self._layers = [layer.build(load, f"model.layers.{index}", index) for index, layer in enumerate(config.layers)]
-        self._norm = load.vector("model.norm")
+        self.norm = norm_weight(load, "model.norm", config.layers[-1].norm_offset)
+        self._embedding_scale = None if config.embedding_scale == 1 else load.constant(config.embedding_scale)
+        self._softcap = Softcap(load, config.logit_softcap)
         self._head_name = "lm_head" if own_head else "model.embed_tokens"
         self.head = base.matrix(self._head_name)  # drafters use these two, without the adapter's products
         self.embedding = base.matrix("model.embed_tokens") if own_head else self.head
@@ -102,19 +107,21 @@ class Decoder(LanguageModel):
     def network(self, ops: Ops, aux_layers: Sequence[int] = ()) -> list[Value]:
         ops = cast(Ops, LoraOps(ops))
         x = ops.embed(self._embedding)
+        x = x if self._embedding_scale is None else ops.scale(x, self._embedding_scale)
         hidden_states = {0: x}
+        inputs = [[each] for each in self._layer_inputs(ops, x)] if self._layer_inputs else [[]] * len(self._layers)
         *layers, last = self._layers
-        for done, layer in enumerate(layers, 1):
-            x = layer(ops, x)
-            if done in aux_layers:
-                hidden_states[done] = x
+        for index, layer in enumerate(layers):
+            x = layer(ops, x, *inputs[index])
+            if index + 1 in aux_layers:
+                hidden_states[index + 1] = x
         if len(self._layers) in aux_layers:
-            x = hidden_states[len(self._layers)] = last(ops, x)
+            x = hidden_states[len(self._layers)] = last(ops, x, *inputs[-1])
             x = ops.select(x)
         else:  # the last MLP is needed only for the rows that get logits
-            x = last.mlp_block(ops, ops.select(last.attention_block(ops, x)))
-        hidden = ops.norm(x, self._norm, self.config.eps)
-        outputs = [*ops.linear(hidden, [self._head]), hidden]
+            x = last.mlp_block(ops, *map(ops.select, [last.mixer_block(ops, x), *inputs[-1]]))
+        hidden = ops.norm(x, self.norm, self.config.eps)
+        outputs = [self._softcap(ops, *ops.linear(hidden, [self._head])), hidden]
         return [*outputs, ops.concat([hidden_states[index] for index in aux_layers])] if aux_layers else outputs
 
     def new_cache(self, pages: int) -> KVCache:

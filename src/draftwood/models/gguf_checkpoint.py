@@ -6,13 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from draftwood.core.errors import DraftwoodError, warn
+from draftwood.models.config import reading_config
+from draftwood.models.config_json import FROM_GGUF
+from draftwood.models.gguf_layout import TENSOR_NAMES, GgufLayout
 from draftwood.models.registry import FAMILIES, family_config, family_module
+from draftwood.models.tensors import MTP, MTP_LAYER
 from draftwood.weights.formats import StoredTensor
 from draftwood.weights.gguf import GgufFile, unpermuted
 from draftwood.weights.hub import Checkpoint
 from draftwood.weights.source import Shapes
 
-_ROPE_FACTORS = "rope_freqs.weight"  # Llama 3's scaling, which the converter stores as a tensor
+# RoPE settings that the converter stores as tensors.
+_ROPE_FACTORS = {
+    "rope_freqs.weight": "frequency_factors",
+    "rope_factors_short.weight": "short_factor",
+    "rope_factors_long.weight": "long_factor",
+}
 _MODULES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -29,7 +38,7 @@ _MODULES = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
-_TENSOR = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
+_TENSOR = re.compile(r"(?:blk\.(\d{1,9})\.)?((.*?)(\.weight|\.bias)?)", re.DOTALL)
 # Keys after the architecture's name -> those of a config.json.
 _REQUIRED = {
     "block_count": "num_hidden_layers",
@@ -83,21 +92,24 @@ class GgufCheckpoint(Checkpoint):
         self.metadata = self._files[paths[0]].metadata
         self._require_one_whole_model()
         self._infos = {name: info for file in self._files.values() for name, info in file.tensors.items()}
-        self.encodings = {_our_name(name): info.encoding for name, info in self._infos.items()}
-        self.config = self._config()
-        for key in (each.format(self.config["model_type"]) for each in _NOT_FOLLOWED):
+        self._architecture = self.metadata.get("general.architecture")
+        model_type, self._layout = self._family()
+        self.config = {"model_type": model_type, **self._config()}
+        self.encodings = {self._our_name(name): info.encoding for name, info in self._infos.items()}
+        for key in (each.format(self._architecture) for each in _NOT_FOLLOWED):
             if self.metadata.get(key):
                 warn(f"Draftwood does not follow {key} in {name}.")
-        head_dim = family_config(self.config, name, self.config_name).layers[0].head_dim
-        if (rotated := self.metadata.get(f"{self.config['model_type']}.rope.dimension_count", head_dim)) != head_dim:
-            raise DraftwoodError(f"{name} applies RoPE to {rotated} of {head_dim} channels, which is unsupported.")
-        self._permuted = head_dim * getattr(family_module(self.config["model_type"]), "GGUF_PERMUTES_QK", False)
+        self._permuted = (
+            family_config(self.config, name, self.config_name).layers[0].head_dim * self._layout.permutes_qk
+        )
 
     def weight_files(self) -> list[Path]:
         return list(self._files)
 
     def open_weights(self, path: Path) -> "_RenamedFile":
-        return _RenamedFile(self._files[path], self._permuted)
+        file = self._files[path]
+        names = {self._our_name(name): name for name in file.tensors if name not in _ROPE_FACTORS}
+        return _RenamedFile(file, names, self._permuted)
 
     def generation_config(self) -> tuple[dict[str, Any], str]:
         """A model that names a temperature samples."""
@@ -116,69 +128,101 @@ class GgufCheckpoint(Checkpoint):
                     "Put every part in one folder, under its original name."
                 )
 
+    def _family(self) -> tuple[str, GgufLayout]:
+        layouts = {each: layout for each in FAMILIES if (layout := getattr(family_module(each), "GGUF", None))}
+        for model_type, layout in layouts.items():
+            if layout.architecture == self._architecture:
+                return model_type, layout
+        known = ", ".join(layout.architecture for layout in layouts.values())
+        raise DraftwoodError(
+            f"{self.name} has the architecture {self._architecture!r}, and from GGUF only {known} run. "
+            "Use the model's Hugging Face checkpoint."
+        )
+
     def _config(self) -> dict[str, Any]:
-        if (architecture := self.metadata.get("general.architecture")) not in FAMILIES:
-            raise DraftwoodError(
-                f"{self.name} has the architecture {architecture!r}, and from GGUF only {', '.join(FAMILIES)} run. "
-                "Use the model's Hugging Face checkpoint."
-            )
-        prefix = f"{architecture}."
+        prefix, layout = f"{self._architecture}.", self._layout
         own = {key.removeprefix(prefix): value for key, value in self.metadata.items() if key.startswith(prefix)}
-        lacking = [prefix + key for key in _REQUIRED if key not in own]
+        if "expert_feed_forward_length" in own:  # a model with experts may have no other MLP
+            own.setdefault("feed_forward_length", own["expert_feed_forward_length"])
+        lacking = [prefix + key for key in (*_REQUIRED, *layout.keys) if key not in own]
         if lacking := lacking + list({"token_embd.weight"} - self._infos.keys()):
             raise DraftwoodError(f"{self.name} has no {lacking[0]}. Download or convert it again.")
-        for key, neutral in _NEUTRAL.items():
-            if own.get(key, neutral) != neutral:
-                raise DraftwoodError(
-                    f"{self.name} sets {prefix}{key} to {own[key]}, which is unsupported in GGUF. "
-                    "Use the model's Hugging Face checkpoint."
-                )
-        qkv_bias_alone = "blk.0.attn_q.bias" in self._infos and "blk.0.attn_output.bias" not in self._infos
-        if "blk.0.attn_qkv.weight" in self._infos or (qkv_bias_alone and architecture != "qwen2"):
-            raise DraftwoodError(
-                f"{self.name} has fused attention projections, or biases on only some of them, which is unsupported "
-                f"for {architecture}. Use the model's Hugging Face checkpoint."
-            )
+        self._require_supported(own)
         embedding = self._infos["token_embd.weight"]
-        return {ours: own.get(key) for key, ours in (_REQUIRED | _OPTIONAL).items()} | {
-            "model_type": architecture,
+        config: dict[str, Any] = {
+            ours: own.get(key) for key, ours in {**_REQUIRED, **_OPTIONAL, **layout.keys}.items()
+        } | {
+            FROM_GGUF: True,
             "vocab_size": embedding.shape[0],
             "tie_word_embeddings": "output.weight" not in self._infos,
-            "attention_bias": "blk.0.attn_output.bias" in self._infos,
+            "attention_bias": any(name.endswith("attn_output.bias") for name in self._infos),
             "mlp_bias": "blk.0.ffn_down.bias" in self._infos,
             "sliding_window": None,
             "rope_parameters": self._rope_parameters(own),
             "dtype": embedding.encoding if embedding.encoding in ("float16", "float32") else "bfloat16",
         }
+        with reading_config(self.name, self.config_name):
+            config["num_hidden_layers"] -= own.get("nextn_predict_layers", 0)
+            if (rotated := own.get("rope.dimension_count")) is not None:
+                head_dim = config["head_dim"] or config["hidden_size"] // config["num_attention_heads"]
+                if rotated != head_dim and "rope.dimension_count" not in layout.follows:
+                    raise DraftwoodError(f"it applies RoPE to {rotated} of {head_dim} channels, which is unsupported")
+                config["rope_parameters"]["partial_rotary_factor"] = rotated / head_dim
+            try:
+                return config | dict(layout.config(own | {TENSOR_NAMES: self._infos.keys()}, config))
+            except KeyError as error:
+                raise DraftwoodError(f"it has no {prefix}{error.args[0]}") from error
+
+    def _require_supported(self, own: Mapping[str, Any]) -> None:
+        architecture, layout = self._architecture, self._layout
+        for key, neutral in _NEUTRAL.items():
+            if own.get(key, neutral) != neutral and key not in (*layout.keys, *layout.follows):
+                raise DraftwoodError(
+                    f"{self.name} sets {architecture}.{key} to {own[key]}, which is unsupported in GGUF. "
+                    "Use the model's Hugging Face checkpoint."
+                )
+        fused = "blk.0.attn_qkv.weight" in self._infos and "attn_qkv" not in layout.tensors
+        qkv_bias_alone = "blk.0.attn_q.bias" in self._infos and "blk.0.attn_output.bias" not in self._infos
+        if fused or (qkv_bias_alone and architecture != "qwen2"):
+            raise DraftwoodError(
+                f"{self.name} has fused attention projections, or biases on only some of them, which is unsupported "
+                f"for {architecture}. Use the model's Hugging Face checkpoint."
+            )
+
+    def _our_name(self, name: str) -> str:
+        """An unknown tensor keeps its name, under which it is refused. The layer after the last is the MTP head."""
+        found, names = _TENSOR.fullmatch(name), _MODULES | dict(self._layout.tensors)
+        assert found is not None
+        layer, tensor, module, suffix = found.groups("")
+        if tensor not in names and module not in names:
+            return name
+        ours = names.get(tensor) or names[module] + suffix
+        if not layer or ours.startswith(MTP):
+            return ours
+        is_mtp = int(layer) == self.config["num_hidden_layers"] < self.metadata[f"{self._architecture}.block_count"]
+        return f"{MTP_LAYER}.{ours}" if is_mtp else f"model.layers.{layer}.{ours}"
 
     def _rope_parameters(self, own: Mapping[str, Any]) -> dict[str, Any]:
         rope = {"rope_theta": 10000.0, "rope_type": "linear"} | {_ROPE[key]: own[key] for key in _ROPE if key in own}
         if rope["rope_type"] == "none" or (rope["rope_type"] == "linear" and not rope.get("factor")):
             rope["rope_type"] = "default"
         for file in self._files.values():
-            if _ROPE_FACTORS in file.tensors:
-                if file.tensors[_ROPE_FACTORS].size > 2**16:
-                    raise DraftwoodError(f"The tensor {_ROPE_FACTORS} of {self.name} is too large. Convert it again.")
-                rope["frequency_factors"] = file.read(_ROPE_FACTORS).numpy().tolist()
+            for name in file.tensors.keys() & _ROPE_FACTORS.keys():
+                if file.tensors[name].size > 2**16:
+                    raise DraftwoodError(f"The tensor {name} of {self.name} is too large. Convert it again.")
+                rope[_ROPE_FACTORS[name]] = file.read(name).numpy().tolist()
         return rope
 
 
 class _RenamedFile:
-    def __init__(self, file: GgufFile, permuted_head_dim: int) -> None:
-        self._file, self._head_dim = file, permuted_head_dim
-        self._names = {_our_name(name): name for name in file.tensors if name != _ROPE_FACTORS}
+    def __init__(self, file: GgufFile, names: Mapping[str, str], permuted_head_dim: int) -> None:
+        """`names` are the file's, by ours."""
+        self._file, self._names, self._head_dim = file, names, permuted_head_dim
         self.shapes: Shapes = {ours: file.tensors[name].shape for ours, name in self._names.items()}
 
     def read(self, name: str) -> StoredTensor:
         tensor = self._file.read(self._names[name])
         return unpermuted(tensor, self._head_dim) if self._head_dim and re.search(r"\.[qk]_proj\.", name) else tensor
-
-
-def _our_name(name: str) -> str:
-    """An unknown tensor keeps its name, under which it is refused."""
-    if not (found := _TENSOR.fullmatch(name)) or found[2] not in _MODULES:
-        return name
-    return f"model.layers.{found[1]}." * bool(found[1]) + f"{_MODULES[found[2]]}.{found[3]}"
 
 
 def _as_written(value: Any) -> Any:

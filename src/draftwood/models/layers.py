@@ -1,21 +1,23 @@
 """The transformer layer of Llama and its relatives, which the draft networks use too."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from draftwood.backends.base import Ops, Value, Vector
-from draftwood.cache.specs import KVSpec
-from draftwood.models.loader import Loader
+from draftwood.cache.specs import CacheSpec, KVSpec
+from draftwood.models.experts import ExpertsConfig, MixtureOfExperts, Mlp, mlp_shapes
+from draftwood.models.loader import Loader, TensorShapes, norm_weight, under
 from draftwood.models.rope import RopeConfig
 
 ATTENTION_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
-MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
 class LayerConfig:
-    """A family with another kind of layer subclasses this and `Layer`, and overrides `shapes` and `build`."""
+    """A family with another kind of layer subclasses this and `Layer`, and overrides the parts that differ."""
 
     hidden_size: int
     mlp_size: int
@@ -27,76 +29,128 @@ class LayerConfig:
     window: int = 0  # 0 is full attention
     qk_norm: bool = False
     biased: tuple[str, ...] = ()  # the projections that have a bias
+    causal: bool = False  # whether it stays causal in a block drafter's pass, which is not
+    scale: float | None = None  # on the attention scores, if not 1 / sqrt(head_dim)
+    norm_offset: float = 0.0  # added to the stored weights of its norms
+    activation: str = "swiglu"
+    experts: ExpertsConfig | None = None
 
     @property
-    def cache_spec(self) -> KVSpec:
+    def cache_spec(self) -> CacheSpec:
         return KVSpec(self.kv_heads, self.head_dim)
 
     @property
     def sizes(self) -> list[int]:
         """Those that decide speed."""
-        return [self.hidden_size, self.mlp_size, self.heads, self.kv_heads, self.head_dim, self.window]
+        experts = map(int, vars(self.experts).values()) if self.experts else ()
+        return [self.hidden_size, self.mlp_size, self.heads, self.kv_heads, self.head_dim, self.window, *experts]
+
+    @property
+    def parameters(self) -> int:
+        """Those that one token uses."""
+        idle = (
+            3 * self.hidden_size * self.experts.size * (self.experts.count - self.experts.top_k) if self.experts else 0
+        )
+        return sum(map(math.prod, self.shapes("").values())) - idle
 
     @property
     def attention_scale(self) -> float:
-        return float(1 / np.sqrt(np.float32(self.head_dim)))  # each step rounded to float32
+        return self.scale or float(1 / np.sqrt(np.float32(self.head_dim)))  # each step rounded to float32
 
-    def shapes(self, prefix: str, attention_inputs: int | None = None) -> dict[str, tuple[int, ...]]:
-        hidden, queries, keys = self.hidden_size, self.heads * self.head_dim, self.kv_heads * self.head_dim
-        inputs = attention_inputs or hidden
-        modules: dict[str, tuple[int, ...]] = {
-            "input_layernorm": (hidden,),
-            "self_attn.q_proj": (queries, inputs),
-            "self_attn.k_proj": (keys, inputs),
-            "self_attn.v_proj": (keys, inputs),
-            "self_attn.o_proj": (hidden, queries),
-            "post_attention_layernorm": (hidden,),
-            "mlp.gate_proj": (self.mlp_size, hidden),
-            "mlp.up_proj": (self.mlp_size, hidden),
-            "mlp.down_proj": (hidden, self.mlp_size),
+    def shapes(self, prefix: str, attention_inputs: int | None = None) -> TensorShapes:
+        shapes = {
+            "input_layernorm.weight": (self.hidden_size,),
+            **self.mixer_shapes(attention_inputs or self.hidden_size),
+        }
+        shapes |= {"post_attention_layernorm.weight": (self.hidden_size,), **self.mlp_shapes()}
+        modules = {name.removesuffix(".weight"): shape for name, shape in shapes.items()}
+        biases = {f"{name}.bias": shape[:1] for name, shape in modules.items() if name.endswith(self.biased)}
+        return under(prefix, shapes | biases)
+
+    def mixer_shapes(self, inputs: int) -> TensorShapes:
+        """Of the part that mixes tokens: attention, or what a family has in its place."""
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        shapes: TensorShapes = {
+            "q_proj.weight": (queries, inputs),
+            "k_proj.weight": (keys, inputs),
+            "v_proj.weight": (keys, inputs),
+            "o_proj.weight": (self.hidden_size, queries),
         }
         if self.qk_norm:
-            modules |= {"self_attn.q_norm": (self.head_dim,), "self_attn.k_norm": (self.head_dim,)}
-        biases = {f"{prefix}.{name}.bias": shape[:1] for name, shape in modules.items() if name.endswith(self.biased)}
-        return {f"{prefix}.{name}.weight": shape for name, shape in modules.items()} | biases
+            shapes |= {"q_norm.weight": (self.head_dim,), "k_norm.weight": (self.head_dim,)}
+        return under("self_attn", shapes)
+
+    def mlp_shapes(self) -> TensorShapes:
+        hidden = self.hidden_size
+        return under("mlp", self.experts.block_shapes(hidden) if self.experts else mlp_shapes(hidden, self.mlp_size))
+
+    def fused(self, prefix: str) -> dict[str, list[str]]:
+        """Tensors that a checkpoint may store in place of several of `shapes`, with those in row order."""
+        return self.experts.fused(f"{prefix}.mlp") if self.experts else {}
+
+    def unused(self, prefix: str) -> list[str]:
+        """Tensors that a checkpoint may store although the layer does not read them."""
+        return []
 
     def build(self, load: Loader, prefix: str, index: int) -> "Layer":
         return Layer(self, load, prefix, index)
 
 
+class Softcap:
+    """Bounds logits smoothly, as cap * tanh(logits / cap). A cap of 0 leaves them alone."""
+
+    def __init__(self, load: Loader, cap: float) -> None:
+        self._factors = (load.constant(1 / cap), load.constant(cap)) if cap else None
+
+    def __call__(self, ops: Ops, logits: Value) -> Value:
+        if self._factors is None:
+            return logits
+        return ops.scale(ops.elementwise("tanh", ops.scale(logits, self._factors[0])), self._factors[1])
+
+
 class Layer:
     def __init__(self, config: LayerConfig, load: Loader, prefix: str, index: int) -> None:
         self.config, self.index, self.eps = config, index, config.eps
-        self.rope = config.rope.spec if config.rope else None
+        self.rope = self.query_rope = config.rope.spec if config.rope else None
         # Matrices load in the order of use, which is then their order in memory.
-        self.input_norm = load.vector(f"{prefix}.input_layernorm")
+        self.input_norm = self.load_norm(load, f"{prefix}.input_layernorm")
+        self.load_mixer(load, prefix)
+        self.mlp_norm = self.load_norm(load, f"{prefix}.post_attention_layernorm")
+        self.mlp = self.load_mlp(load, f"{prefix}.mlp")
+
+    def load_norm(self, load: Loader, module: str) -> Vector:
+        return norm_weight(load, module, self.config.norm_offset)
+
+    def load_mixer(self, load: Loader, prefix: str) -> None:
         self.q, self.k, self.v = load.matrices(*(f"{prefix}.self_attn.{name}_proj" for name in "qkv"))
         self.o = load.matrix(f"{prefix}.self_attn.o_proj")
-        self.q_norm = load.vector(f"{prefix}.self_attn.q_norm") if config.qk_norm else None
-        self.k_norm = load.vector(f"{prefix}.self_attn.k_norm") if config.qk_norm else None
-        self.mlp_norm = load.vector(f"{prefix}.post_attention_layernorm")
-        self.gate, self.up = load.matrices(f"{prefix}.mlp.gate_proj", f"{prefix}.mlp.up_proj")
-        self.down = load.matrix(f"{prefix}.mlp.down_proj")
+        self.q_norm = self.load_norm(load, f"{prefix}.self_attn.q_norm") if self.config.qk_norm else None
+        self.k_norm = self.load_norm(load, f"{prefix}.self_attn.k_norm") if self.config.qk_norm else None
 
-    def __call__(self, ops: Ops, x: Value) -> Value:
-        return self.mlp_block(ops, self.attention_block(ops, x))
+    def load_mlp(self, load: Loader, prefix: str) -> Callable[[Ops, Value], Value]:
+        experts, activation = self.config.experts, self.config.activation
+        return MixtureOfExperts(experts, load, prefix, activation) if experts else Mlp(load, prefix, activation)
 
-    def attention_block(self, ops: Ops, x: Value) -> Value:
-        return ops.elementwise("add", x, self.attention(ops, ops.norm(x, self.input_norm, self.eps)))
+    def __call__(self, ops: Ops, x: Value, *inputs: Value) -> Value:
+        return self.mlp_block(ops, self.mixer_block(ops, x), *inputs)
 
-    def mlp_block(self, ops: Ops, x: Value) -> Value:
-        gate, up = ops.linear(ops.norm(x, self.mlp_norm, self.eps), [self.gate, self.up])
-        return ops.elementwise("add", x, *ops.linear(ops.elementwise("swiglu", gate, up), [self.down]))
+    def mixer_block(self, ops: Ops, x: Value) -> Value:
+        return ops.elementwise("add", x, self.mixer(ops, ops.norm(x, self.input_norm, self.eps)))
 
-    def attention(self, ops: Ops, normed: Value) -> Value:
+    def mlp_block(self, ops: Ops, x: Value, *inputs: Value) -> Value:
+        """The rest of the layer, which treats each row alone. `inputs` come from the model's `layer_inputs`."""
+        return ops.elementwise("add", x, self.mlp(ops, ops.norm(x, self.mlp_norm, self.eps)))
+
+    def mixer(self, ops: Ops, normed: Value) -> Value:
         queries, keys, values = ops.linear(normed, [self.q, self.k, self.v])
         self.store(ops, keys, values)
-        queries = self._norm_and_rope(ops, queries, self.q_norm)
-        return ops.linear(ops.attend(queries, self.index, self.config.attention_scale, self.config.window), [self.o])[0]
+        return ops.linear(self.attend(ops, queries), [self.o])[0]
 
     def store(self, ops: Ops, keys: Value, values: Value) -> None:
-        ops.store(self._norm_and_rope(ops, keys, self.k_norm), values, self.index)
+        keys = keys if self.k_norm is None else ops.norm(keys, self.k_norm, self.eps)
+        ops.store(keys if self.rope is None else ops.rope(keys, self.rope), values, self.index)
 
-    def _norm_and_rope(self, ops: Ops, heads: Value, norm: Vector | None) -> Value:
-        heads = heads if norm is None else ops.norm(heads, norm, self.eps)
-        return heads if self.rope is None else ops.rope(heads, self.rope)
+    def attend(self, ops: Ops, queries: Value) -> Value:
+        queries = queries if self.q_norm is None else ops.norm(queries, self.q_norm, self.eps)
+        queries = queries if self.query_rope is None else ops.rope(queries, self.query_rope)
+        return ops.attend(queries, self.index, self.config.attention_scale, self.config.window, self.config.causal)

@@ -2,17 +2,23 @@
 
 import math
 import re
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from draftwood.backends.base import Backend, Matrix, MatrixParts, Vector
+from draftwood.core.arrays import Floats
 from draftwood.core.errors import DraftwoodError
 from draftwood.weights.formats import INT4, INT5, StoredTensor, WeightFormat
 from draftwood.weights.source import Shapes, WeightSource
 
 # Rounding these costs the most accuracy for its bytes, so `int4` gives them five bits.
 _SENSITIVE = re.compile(r"embed_tokens|lm_head|v_proj")
+# Routers and gates are tiny, and rounding them would change which experts a token gets and what a state keeps.
+_NEVER_QUANTIZED = re.compile(r"(mlp\.gate|router\.proj|shared_expert_gate|in_proj_[ab])(\.weight)?$")
+
+TensorShapes: TypeAlias = dict[str, tuple[int, ...]]
 
 
 class Loader(Protocol):
@@ -26,6 +32,11 @@ class Loader(Protocol):
 
     def vector(self, *modules: str) -> Vector:
         """Several are joined end to end."""
+
+    def numbers(self, tensor: str) -> Floats:
+        """For working out a constant."""
+
+    def constant(self, numbers: ArrayLike) -> Vector: ...
 
 
 class BackendLoader:
@@ -48,12 +59,29 @@ class BackendLoader:
         parts = [self._weights.read_weight(f"{module}.weight").numpy() for module in modules]
         return self._backend.vector(StoredTensor.of(np.concatenate(parts)))
 
+    def numbers(self, tensor: str) -> Floats:
+        return self._weights.read_weight(tensor).numpy().astype(np.float32)
+
+    def constant(self, numbers: ArrayLike) -> Vector:
+        return self._backend.constant(np.asarray(numbers))
+
     def _parts(self, module: str) -> MatrixParts:
         bias = self._weights.read_weight(f"{module}.bias") if f"{module}.bias" in self._weights.shapes else None
         return self._weights.read_weight(f"{module}.weight"), bias, format_for(module, self._quantized)
 
 
+def norm_weight(load: Loader, module: str, offset: float) -> Vector:
+    """Some families store a norm's weight as its difference from 1."""
+    return load.constant(load.numbers(f"{module}.weight") + offset) if offset else load.vector(module)
+
+
+def under(prefix: str, shapes: Shapes) -> TensorShapes:
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
 def format_for(module: str, quantized: WeightFormat | None) -> WeightFormat | None:
+    if _NEVER_QUANTIZED.search(module):
+        return None
     return INT5 if quantized == INT4 and _SENSITIVE.search(module) else quantized
 
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from draftwood.backends.base import RopeSpec
 from draftwood.core.arrays import Floats
-from draftwood.core.errors import DraftwoodError, Unsupported
+from draftwood.core.errors import DraftwoodError, Unsupported, warn
 from draftwood.core.first_use import cached_call
 from draftwood.core.params import checked_number
 from draftwood.models.torch_rope import rope_frequencies
 
-_SCALINGS = ("linear", "llama3", "yarn")
+_SCALINGS = ("linear", "llama3", "yarn", "longrope", "proportional")
 
 
 class RopeConfig:
@@ -22,32 +22,48 @@ class RopeConfig:
 
     def __init__(self, settings: Mapping[str, Any], head_dim: int, context: int) -> None:
         """`settings` are transformers' `rope_parameters`. Bad ones are refused at once."""
-        if settings["partial_rotary_factor"] != 1:
-            raise Unsupported("partial RoPE is unsupported; use a model that rotates whole heads")
         self._settings, self._head_dim, self._context = settings, head_dim, context
         self._theta = checked_number("rope_theta", settings["rope_theta"], float, 0, math.inf)
+        self._share = checked_number("partial_rotary_factor", settings["partial_rotary_factor"], float, 0, 1)
+        # Proportional RoPE pairs the channels of the whole head, and leaves the slowest pairs unturned.
+        self.rotated = head_dim if settings["rope_type"] == "proportional" else int(head_dim * self._share)
+        if self.rotated % 2 or not self.rotated:
+            raise Unsupported(f"RoPE on {self.rotated} channels of a head is unsupported")
         with np.errstate(all="ignore"):
-            exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+            exponents = np.arange(0, self.rotated, 2, dtype=np.float32) / self.rotated
             self._numpy_spec = self._scaled(1 / (self._theta ** exponents.astype(np.float64)).astype(np.float32))
         if not np.isfinite([*self._numpy_spec.frequencies, self._numpy_spec.scale]).all():
             raise DraftwoodError("its RoPE settings give frequencies that are not finite")
 
+    @property
+    def context(self) -> int:
+        return usable_context(self._settings, self._context)
+
     @cached_property
     def spec(self) -> RopeSpec:
         """PyTorch's `pow` and NumPy's differ in some frequencies' last bit, and transformers uses PyTorch's."""
-        frequencies = cached_call(rope_frequencies, [self._theta, self._head_dim], ["torch"])
+        frequencies = cached_call(rope_frequencies, [self._theta, self.rotated], ["torch"])
         return self._numpy_spec if frequencies is None else self._scaled(np.array(frequencies, np.float32))
 
     def _scaled(self, frequencies: Floats) -> RopeSpec:
         """Each kind of scaling keeps a share of each frequency, and divides the rest by `factor`."""
         settings, kind, scale = self._settings, self._settings["rope_type"], 1.0
-        if (factors := settings.get("frequency_factors")) is not None:  # how GGUF stores Llama 3's scaling
+        # GGUF stores Llama 3's scaling as such factors.
+        if (
+            factors := settings["short_factor"] if kind == "longrope" else settings.get("frequency_factors")
+        ) is not None:
             if np.shape(factors) != frequencies.shape:
                 raise DraftwoodError(f"it needs {len(frequencies)} RoPE frequency factors")
             frequencies = np.divide(frequencies, factors, dtype=np.float32)
-        if kind == "default":
-            return RopeSpec(tuple(frequencies.tolist()))
         trained = settings.get("original_max_position_embeddings") or self._context
+        if kind == "proportional":
+            frequencies = frequencies / np.float32(settings.get("factor", 1))
+            frequencies[int(self._share * self._head_dim // 2) :] = 0
+        elif kind == "longrope":
+            stretch = max(1, settings.get("factor") or self._context / trained)
+            scale = settings.get("attention_factor") or math.sqrt(1 + math.log(stretch) / math.log(trained))
+        if kind in ("default", "proportional", "longrope"):
+            return RopeSpec(tuple(frequencies.tolist()), self._head_dim, scale)
         if kind not in _SCALINGS:
             raise Unsupported(f"the RoPE type {kind!r} is none of default, {', '.join(_SCALINGS)}")
         factor = settings.get("factor") or (self._context / trained if kind == "yarn" else None)
@@ -58,9 +74,20 @@ class RopeConfig:
             low, high = settings["low_freq_factor"], settings["high_freq_factor"]
             kept = (trained * frequencies / (2 * math.pi) - low) / (high - low)
         else:
-            kept, scale = _yarn_kept(settings, self._head_dim, trained), _yarn_scale(settings, factor)
+            kept, scale = _yarn_kept(settings, self.rotated, trained), _yarn_scale(settings, factor)
         kept = kept.clip(0, 1)
-        return RopeSpec(tuple((frequencies / factor * (1 - kept) + frequencies * kept).tolist()), scale)
+        return RopeSpec(tuple((frequencies / factor * (1 - kept) + frequencies * kept).tolist()), self._head_dim, scale)
+
+
+def usable_context(settings: Mapping[str, Any], context: int) -> int:
+    """LongRoPE changes every position's rotation once a pass reaches past the original context."""
+    original = settings.get("original_max_position_embeddings") or context
+    if settings.get("rope_type") == "longrope" and original < context:
+        warn(
+            f"The context is limited to {original} tokens, since beyond that LongRoPE makes a text depend on its batch."
+        )
+        return int(original)
+    return stretched_context(settings, context)
 
 
 def stretched_context(settings: Mapping[str, Any], context: int) -> int:

@@ -1,5 +1,6 @@
 """The tokenizer, chat template and end tokens in a GGUF file's metadata. Text gets the ids that llama.cpp gives it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,13 +14,16 @@ _SPACE = "\u2581"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # token types
 # A file has room for few end tokens, so the usual ones are known by their text, whatever type it gives them.
 _ENDS = ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"]
-_ENDS += ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>"]
+_ENDS += ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<EOT>", "<turn|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"]
+_NO_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 _TEMPLATE = "tokenizer.chat_template"
 
 
 def gguf_tokenizer(name: str, metadata: Mapping[str, Any]) -> FastTokenizer:
     prefix = "tokenizer.ggml."
     settings = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    # Phi-3's special tokens swallow the whitespace after them, which only the model's name tells.
+    settings["strips_after_special"] = bool(re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE))
     templates = {
         key.removeprefix(_TEMPLATE)[1:] or "default": value
         for key, value in metadata.items()
@@ -38,15 +42,20 @@ def _tokenizer(name: str, settings: Mapping[str, Any], templates: Mapping[str, s
     typed = [(text, _CONTROL if text in _ENDS else type) for text, type in zip(tokens, types, strict=True)]
     vocabulary = {text: token for token, (text, type) in enumerate(typed) if text and type != _UNUSED}
     if kind == "llama":
-        tokenizer, adds_bos = _sentencepiece(vocabulary, settings), True
+        merges = _merges(vocabulary, settings.get("scores") or [0] * len(tokens))
+        tokenizer, adds_bos = _sentencepiece(vocabulary, settings, merges), True
         settings = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, **settings}
     elif kind == "gpt2":
         tokenizer, adds_bos = _byte_level(name, vocabulary, settings)
+    elif kind == "gemma4":
+        settings = {"add_space_prefix": False, **settings}
+        tokenizer, adds_bos = _sentencepiece(vocabulary, settings, _listed_merges(vocabulary, settings)), True
     else:
         raise ValueError(f"its kind {kind!r} is unsupported. Use the model's Hugging Face checkpoint")
+    strips = settings["strips_after_special"]
     tokenizer.add_tokens(
         [
-            AddedToken(text, normalized=False, special=type != _USER_DEFINED)
+            AddedToken(text, normalized=False, special=type != _USER_DEFINED, rstrip=strips and text not in _NO_STRIP)
             for text, type in typed
             if text and type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
@@ -80,9 +89,7 @@ def _byte_level(name: str, vocabulary: dict[str, int], settings: Mapping[str, An
         warn(f"{name} names no pre-tokenizer, so its answers may be poor. Use a file from a newer converter.")
     if (rules := PRE_TOKENIZERS.get(pre or "default")) is None:
         raise ValueError(f"its pre-tokenizer {pre!r} is unknown. Use the model's Hugging Face checkpoint")
-    pairs = (merge.partition(" ")[::2] for merge in settings["merges"])
-    merges = [(a, b) for a, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rules.whole_words))
+    tokenizer = Tokenizer(models.BPE(vocabulary, _listed_merges(vocabulary, settings), ignore_merges=rules.whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
@@ -91,10 +98,14 @@ def _byte_level(name: str, vocabulary: dict[str, int], settings: Mapping[str, An
     return tokenizer, rules.adds_bos
 
 
-def _sentencepiece(vocabulary: dict[str, int], settings: Mapping[str, Any]) -> Tokenizer:
-    scores = settings.get("scores") or [0] * len(settings["tokens"])
+def _listed_merges(vocabulary: Mapping[str, int], settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+    pairs = (merge.partition(" ")[::2] for merge in settings["merges"])
+    return [(a, b) for a, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
+
+
+def _sentencepiece(vocabulary: dict[str, int], settings: Mapping[str, Any], merges: list[tuple[str, str]]) -> Tokenizer:
     unknown = settings["tokens"][settings.get("unknown_token_id", 0)]
-    tokenizer = Tokenizer(models.BPE(vocabulary, _merges(vocabulary, scores), unk_token=unknown, byte_fallback=True))
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
     prefixed = bool(settings.get("add_space_prefix", True))
     escape = normalizers.Replace(" ", _SPACE)
     tokenizer.normalizer = normalizers.Sequence([*[normalizers.Prepend(_SPACE)] * prefixed, escape])

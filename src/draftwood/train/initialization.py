@@ -11,7 +11,8 @@ from draftwood.backends.torch.backend import to_torch
 from draftwood.loading.options import LoadOptions
 from draftwood.loading.source import ModelSource
 from draftwood.models.hf.base import HFModel
-from draftwood.weights.source import Shapes, WeightSource
+from draftwood.models.tensors import open_weights
+from draftwood.weights.source import Shapes
 
 CORRECTION_TABLE = "embed_proj.2.weight"
 _TABLE_SCALE = 0.3
@@ -35,14 +36,15 @@ class TargetTables:
             last = model.forward(text, 1, use_cache=False, output_hidden_states=True).hidden_states[-1]
             norm = torch.full((source.config.hidden_size,), float(rms(last)))
             return cls(model.embedding.weight, model.draft_head(None).weight, norm)
-        weights = WeightSource.of(source.files)
+        weights = open_weights(source.files, source.config)
         embedding = to_torch(weights.read_weight("model.embed_tokens.weight")).to(device)
         head = (
             to_torch(weights.read_weight("lm_head.weight")).to(device)
             if "lm_head.weight" in weights.shapes
             else embedding
         )
-        return cls(embedding, head, to_torch(weights.read_weight("model.norm.weight")).to(device))
+        norm = to_torch(weights.read_weight("model.norm.weight")).to(device)
+        return cls(embedding, head, norm + source.config.layers[-1].norm_offset)
 
 
 def rms(tensor: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ def choose_aux_layers(target: ModelConfig) -> tuple[int, ...]:
 def layer_config(source: ModelSource, settings: TrainingConfig) -> dict[str, Any]:
     """The keys that every kind's config.json has."""
     target, layer, raw = source.config, source.config.layers[0], source.files.config
-    copied = ("bos_token_id", "eos_token_id", *(() if target.wrapped else _POSITION_KEYS))
+    copied = ("bos_token_id", "eos_token_id", *(_POSITION_KEYS if target.llama_like and not target.wrapped else ()))
     return (
         {"max_position_embeddings": target.context}
         | {key: raw[key] for key in copied if key in raw}

@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from draftwood.backends.base import RopeSpec
 from draftwood.backends.torch.ops import Linear, Rotations, RowOps, attention
+from draftwood.core.arrays import Floats
 
 
 class TensorLoader:
@@ -25,6 +28,12 @@ class TensorLoader:
 
     def vector(self, *modules: str) -> Tensor:
         return torch.cat([self._tensors[f"{module}.weight"] for module in modules])
+
+    def numbers(self, tensor: str) -> Floats:
+        return self._tensors[tensor].detach().float().cpu().numpy()
+
+    def constant(self, numbers: ArrayLike) -> Tensor:
+        return torch.as_tensor(numbers, dtype=torch.float32, device=next(iter(self._tensors.values())).device).flatten()
 
 
 class SequenceOps(RowOps):
@@ -58,9 +67,14 @@ class SequenceOps(RowOps):
     def store(self, keys: Tensor, values: Tensor, layer: int) -> None:
         self._stored[layer].append((keys, values))
 
-    def attend(self, queries: Tensor, layer: int, scale: float, window: int = 0) -> Tensor:
+    def attend(self, queries: Tensor, layer: int, scale: float, window: int = 0, causal: bool = False) -> Tensor:
         assert self._visible is not None
         keys, values = (
             torch.cat(parts).unflatten(1, (-1, self._head_dim)) for parts in zip(*self._stored[layer], strict=True)
         )
         return attention(queries, keys, values, self._visible, scale)
+
+    def convolve(self, *_: Any, **__: Any) -> Tensor:
+        raise NotImplementedError("no draft network has recurrent layers")
+
+    delta_rule = convolve

@@ -75,7 +75,8 @@ class LoraAdapter:
         tables = (shape for name, shape in self.weights.shapes.items() if _base_name(name) == EMBEDDING)
         return next((shape[0] for shape in tables if shape), None)
 
-    def require_supported(self, base: Shapes) -> None:
+    def require_supported(self, base: Shapes, reordered: tuple[str, ...]) -> None:
+        """`reordered` are modules whose rows the base keeps in another order."""
         variants = [f"{variant} ({key})" for key, variant in _VARIANTS.items() if self.config.get(key)]
         if (kind := self.config.get("peft_type", "LORA")) != "LORA":
             variants.insert(0, f"the method {kind}")
@@ -89,6 +90,11 @@ class LoraAdapter:
         for name in self.weights.shapes:
             found = _FACTOR.fullmatch(name)
             wanted = f"{found[1]}.weight" if found else _base_name(name)
+            if fixed := [module for module in ("experts", *reordered) if f".{module}." in name]:
+                raise DraftwoodError(
+                    f"The adapter {self.name} changes the modules {fixed[0]!r}, which is unsupported on this base. "
+                    "Merge it into the model's Hugging Face checkpoint with PEFT's `merge_and_unload`."
+                )
             if wanted != HEAD and (wanted not in base or (found and len(base[wanted]) != 2)):
                 raise self.mismatch(f"the base has no place for its tensor {name}")
         if not self.weights.shapes:
@@ -114,7 +120,10 @@ class LoraAdapter:
         names = [f"{module}.lora_embedding_{part}" if embedding else f"{module}.lora_{part}.weight" for part in "AB"]
         if not any(name in self.weights.shapes for name in names):
             return None
-        rank = int(self._setting(module, "r", "rank_pattern", int, 1))
+        # Its settings name the module as its files do.
+        saved = self.weights.stored_name(next(filter(self.weights.shapes.__contains__, names)))
+        saved = saved.removeprefix(PEFT_PREFIX).rpartition(".lora_")[0]
+        rank = int(self._setting(saved, "r", "rank_pattern", int, 1))
         outputs, inputs = shape[::-1] if embedding else shape
         expected: dict[str, tuple[int, ...]] = dict(zip(names, [(rank, inputs), (outputs, rank)], strict=True))
         if (bias := f"{module}.lora_B.bias") in self.weights.shapes:
@@ -124,7 +133,7 @@ class LoraAdapter:
                 raise self.mismatch(
                     f"its tensor {name} " + (f"has shape {list(found)}, not {list(wanted)}" if found else "is missing")
                 )
-        alpha = self._setting(module, "lora_alpha", "alpha_pattern", float, -1e9)
+        alpha = self._setting(saved, "lora_alpha", "alpha_pattern", float, -1e9)
         scale = np.float32(alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank))
         down, *scaled = map(self.weights.read_weight, expected)
         up, *biases = (StoredTensor.of(scale * each.numpy().astype(np.float32)) for each in scaled)

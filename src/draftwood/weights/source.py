@@ -1,10 +1,12 @@
 """A checkpoint's tensors by name, whatever files they are in."""
 
+import math
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from safetensors import SafetensorError
 
@@ -21,6 +23,13 @@ class TensorFile(Protocol):
     def shapes(self) -> Shapes: ...
 
     def read(self, name: str) -> StoredTensor: ...
+
+
+class _Place(NamedTuple):
+    path: Path
+    file: TensorFile
+    name: str  # in that file
+    first: int = 0  # the numbers before it, if it is a part of that tensor
 
 
 @contextmanager
@@ -45,12 +54,12 @@ class WeightSource:
     def __init__(self, files: Repository, paths: Sequence[Path], config_name: str) -> None:
         self.name, self._config_name = files.name, config_name
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: dict[str, tuple[Path, TensorFile, str]] = {}  # with the tensor's name in that file
+        self._places: dict[str, _Place] = {}
         for path in paths:
             with _reading(path):
                 file = files.open_weights(path)
             self.shapes |= file.shapes
-            self._places |= {name: (path, file, name) for name in file.shapes}
+            self._places |= {name: _Place(path, file, name) for name in file.shapes}
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "WeightSource":
@@ -64,9 +73,24 @@ class WeightSource:
         self.shapes[name], self._places[name] = other.shapes[name_there], other._places[name_there]
 
     def drop_prefix(self, prefix: str) -> None:
-        for name in [name for name in self.shapes if name.startswith(prefix)]:
-            short = name.removeprefix(prefix)
-            self.shapes[short], self._places[short] = self.shapes.pop(name), self._places.pop(name)
+        self.rename(lambda name: name.removeprefix(prefix))
+
+    def rename(self, new_name: Callable[[str], str | None]) -> None:
+        """A tensor whose new name is None is left out."""
+        names = {new: old for old in self.shapes if (new := new_name(old))}
+        self.shapes = {new: self.shapes[old] for new, old in names.items()}
+        self._places = {new: self._places[old] for new, old in names.items()}
+
+    def split(self, name: str, parts: Shapes) -> None:
+        """Replace a tensor with the runs of its numbers that have these shapes."""
+        place, first = self._places.pop(name), 0
+        del self.shapes[name]
+        for part, shape in parts.items():
+            self.shapes[part], self._places[part] = shape, place._replace(first=place.first + first)
+            first += math.prod(shape)
+
+    def stored_name(self, name: str) -> str:
+        return self._places[name].name
 
     def check(self, expected: Shapes, ignored: tuple[str, ...] = ()) -> None:
         """Refuse any missing, extra or misshapen tensor. Extra ones may end in one of `ignored`."""
@@ -84,9 +108,13 @@ class WeightSource:
             )
 
     def read(self, name: str) -> StoredTensor:
-        path, file, stored_name = self._places[name]
+        (path, file, stored_name, first), shape = self._places[name], self.shapes[name]
         with _reading(path):
-            return file.read(stored_name)
+            whole = file.read(stored_name)
+        if shape == whole.shape:
+            return whole
+        start, stop = (each * len(whole.data) // math.prod(whole.shape) for each in (first, first + math.prod(shape)))
+        return replace(whole, data=whole.data[start:stop], shape=shape)
 
     def read_weight(self, name: str) -> StoredTensor:
         """`read`, for a tensor that must be in an encoding that the back ends take."""

@@ -21,7 +21,7 @@ from draftwood.backends.cuda.verify import verify
 from draftwood.backends.torch.backend import TorchBackend, to_torch
 from draftwood.backends.torch.ops import Linear
 from draftwood.cache.kv_cache import KVCache
-from draftwood.cache.specs import KVSpec
+from draftwood.cache.specs import CacheSpec, KVSpec
 from draftwood.core.arrays import Activations, Ints
 from draftwood.core.batch import ForwardBatch, SequenceSlice
 from draftwood.core.buckets import ROW_BUCKETS, row_bucket
@@ -88,6 +88,9 @@ class CudaGraphBackend(TorchBackend):
     def padded_rows(self, rows: int) -> int:
         return row_bucket(rows)
 
+    def without_graphs(self) -> Backend:
+        return TorchBackend(self.device, self.dtype)
+
     def for_host_work(self) -> Backend:
         return host_backend("float32")  # using the device would force a synchronisation for each call
 
@@ -99,7 +102,7 @@ class CudaGraphBackend(TorchBackend):
             return verify(self, cache, logits, requests, top_k)
         return self.sample_on_host(logits, top_k)
 
-    def cache(self, specs: Sequence[KVSpec], pages: int) -> KVCache:
+    def cache(self, specs: Sequence[CacheSpec], pages: int) -> KVCache:
         cache = CudaCache(specs, pages, self.device, self.dtype)
         weakref.finalize(cache, self.graphs.forget, cache.key)
         return cache

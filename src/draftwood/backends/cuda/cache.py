@@ -5,14 +5,16 @@ from collections.abc import Sequence
 import torch
 
 from draftwood.cache.kv_cache import KVCache
-from draftwood.cache.specs import KVSpec, common_spec
+from draftwood.cache.specs import CacheSpec, common_spec
 from draftwood.core.batch import PAGE_SIZE
 
 
 class CudaCache(KVCache):
-    def __init__(self, specs: Sequence[KVSpec], pages: int, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, specs: Sequence[CacheSpec], pages: int, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(pages)
-        self.spec, self.key = common_spec(specs), object()  # the key identifies the graphs that use this cache
+        if (spec := common_spec(specs)) is None:
+            raise NotImplementedError("this back end needs the same KV shape in every layer")
+        self.spec, self.key = spec, object()  # the key identifies the graphs that use this cache
         # Padding rows write to the spare slot, and read the blank one, which holds zeros.
         self.spare_slot, self.blank_slot = pages * PAGE_SIZE, pages * PAGE_SIZE + 1
         # [layers, slots, keys or values, heads, head_dim]

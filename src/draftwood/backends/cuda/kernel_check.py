@@ -33,7 +33,7 @@ def kernel_error(
         SequenceSlice(tables[3], 0, [0] * 9),
     ]
     first_level = [SequenceSlice(tables[0], context, [0] * 4, parents=parents[:4])]
-    rope_spec, results = RopeSpec(tuple(0.8**pair for pair in range(spec.head_dim // 2)), 1.1), []
+    rope_spec, results = RopeSpec(tuple(0.8**pair for pair in range(spec.head_dim // 2)), spec.head_dim, 1.1), []
     for kind in (kernel, SdpaAttention):
         cache, random = CudaCache([spec], 4 * pages, backend.device, backend.dtype), torch.Generator().manual_seed(0)
         cache.layers[:, : cache.spare_slot] = torch.nan

@@ -21,7 +21,7 @@ class LinearSlice(Linear):
 
 class FusedOps(RowOps):
     def norm(self, x: Tensor, weight: Tensor, eps: float, group: int = 0) -> Tensor:
-        if group and group != len(weight):
+        if (group and group != len(weight)) or weight.dtype != x.dtype:
             return super().norm(x, weight, eps, group)
         return functional.rms_norm(x.unflatten(-1, (-1, len(weight))), weight.shape, weight, eps).flatten(-2)
 

@@ -63,8 +63,11 @@ class TritonAttention:
     def __init__(self, metadata: AttentionMetadata, cache: CudaCache) -> None:
         self._metadata, self._cache, self._rotations = metadata, cache, Rotations(metadata.positions)
         self._dims = {"DIM": cache.spec.head_dim, "BLOCK_DIM": power_of_two(cache.spec.head_dim, 16)}
+        self._shortened: dict[int, Tensor] = {}  # prefix lengths, by how far past its own position a row may attend
 
-    def rope(self, x: Tensor, spec: RopeSpec) -> _Rotated:
+    def rope(self, x: Tensor, spec: RopeSpec) -> Tensor | _Rotated:
+        if 2 * len(spec.frequencies) < spec.head_dim:  # the kernels rotate whole heads
+            return self._rotations(x, spec)
         return _Rotated(x, self._rotations.table(spec))
 
     def store(self, keys: Tensor | _Rotated, values: Tensor, layer: int) -> None:
@@ -73,7 +76,9 @@ class TritonAttention:
         sizes = {"KV_HEADS": heads, "BLOCK_HEADS": power_of_two(heads), **self._dims}
         kernels.store[(len(keys),)](*tensors, keys.stride(0), values.stride(0), ROPE=rope, **sizes)
 
-    def attend(self, queries: Tensor | _Rotated, layer: int, scale: float, window: int = 0) -> Tensor:
+    def attend(
+        self, queries: Tensor | _Rotated, layer: int, scale: float, window: int = 0, causal: bool = False
+    ) -> Tensor:
         metadata, rows, spec = self._metadata, self._metadata.rows, self._cache.spec
         queries, rotations, rope = _with_rotations(queries)
         heads = queries.shape[1] // spec.head_dim
@@ -85,9 +90,14 @@ class TritonAttention:
         splits = _MAX_SPLITS if programs * _MAX_SPLITS <= 2 * _PROGRAMS else 4 if programs < _PROGRAMS else 1
         partials = queries.new_empty((len(queries), heads, splits, spec.head_dim), dtype=torch.float32)
         lse, output = partials.new_empty(partials.shape[:3]), queries.new_empty(queries.shape)
+        prefix_lengths = metadata.prefix_lengths
+        if ahead := 1 if causal else window:
+            if ahead not in self._shortened:
+                self._shortened[ahead] = prefix_lengths.minimum(metadata.positions + ahead)
+            prefix_lengths = self._shortened[ahead]
         kernels.attend[(len(rows.starts) * tiles, head_parts, splits)](
             *(queries, rotations, self._cache.layers[layer], rows.pages, rows.offsets, rows.committed),
-            *(metadata.positions, metadata.prefix_lengths, metadata.kv_ends, metadata.ranks, partials, lse),
+            *(metadata.positions, prefix_lengths, metadata.kv_ends, metadata.ranks, partials, lse),
             *(queries.stride(0), rows.pages.shape[1], metadata.ranks.shape[1], tiles),
             *(window or _NO_WINDOW, scale),
             KV_HEADS=spec.heads,

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 
 from draftwood.backends import machine
-from draftwood.backends.base import Backend, Matrix, Network, Program, TopLogprobs, Vector
+from draftwood.backends.base import OUTPUT_BLOCK, Backend, Matrix, Network, Program, TopLogprobs, Vector
 from draftwood.backends.torch.cache import TorchCache
 from draftwood.backends.torch.ops import BatchOps, Linear, RowOps, top_of
 from draftwood.cache.kv_cache import KVCache
-from draftwood.cache.specs import KVSpec
+from draftwood.cache.recurrent import StatePool
+from draftwood.cache.specs import CacheSpec, kv_specs
 from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.core.batch import PAGE_SIZE, ForwardBatch
 from draftwood.core.errors import DraftwoodError, brief
@@ -74,11 +76,15 @@ class TorchBackend(Backend):
     def vector(self, weight: StoredTensor) -> Vector:
         return to_torch(weight).to(self.device, self.dtype, copy=True)
 
-    def page_bytes(self, specs: Sequence[KVSpec]) -> int:
-        return sum(spec.numbers_per_token for spec in specs) * PAGE_SIZE * self.dtype.itemsize
+    def constant(self, numbers: np.ndarray) -> Vector:
+        return torch.tensor(numbers.ravel(), dtype=torch.float32, device=self.device)
 
-    def cache(self, specs: Sequence[KVSpec], pages: int) -> KVCache:
-        return TorchCache(specs, pages, self.device, self.dtype)
+    def page_bytes(self, specs: Sequence[CacheSpec]) -> int:
+        return sum(spec.numbers_per_token for spec in kv_specs(specs).values()) * PAGE_SIZE * self.dtype.itemsize
+
+    def cache(self, specs: Sequence[CacheSpec], pages: int) -> KVCache:
+        zeros = partial(torch.zeros, dtype=torch.float32, device=self.device)
+        return TorchCache(specs, pages, self.device, self.dtype, StatePool.of(specs, zeros, self.free_bytes))
 
     def compile(self, network: Network, input_widths: Sequence[int] = ()) -> Program:
         @torch.inference_mode()
@@ -89,6 +95,10 @@ class TorchBackend(Backend):
 
     def lookup(self, table: Matrix, ids: Ints) -> Activations:
         return table.weight[torch.tensor(ids, device=self.device)]
+
+    def linear_blocks(self, x: Activations, matrix: Matrix, blocks: Ints) -> Activations:
+        outputs = np.minimum(OUTPUT_BLOCK * blocks[:, None] + np.arange(OUTPUT_BLOCK), len(matrix.weight) - 1)
+        return RowOps().linear(x, [matrix])[0][:, torch.tensor(outputs.ravel(), device=self.device)]
 
     def stack(self, parts: Sequence[Activations]) -> Activations:
         return torch.cat(list(parts))

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from draftwood.cache.kv_cache import KVCache
-from draftwood.cache.specs import KVSpec
+from draftwood.cache.recurrent import StatePool
+from draftwood.cache.specs import CacheSpec, kv_specs
 from draftwood.core.batch import PAGE_SIZE
 
 
@@ -18,18 +19,23 @@ def grown(table: Tensor, slot: int, most: int) -> Tensor:
 
 
 class TorchCache(KVCache):
-    def __init__(self, specs: Sequence[KVSpec], pages: int, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(pages)
-        # Per layer: [slots, keys or values, heads, head_dim].
-        self.layers = [torch.zeros(0, 2, spec.heads, spec.head_dim, device=device, dtype=dtype) for spec in specs]
+    def __init__(
+        self, specs: Sequence[CacheSpec], pages: int, device: torch.device, dtype: torch.dtype, states: StatePool | None
+    ) -> None:
+        super().__init__(pages, states)
+        self.device = device
+        self.layers = {  # each [slots, keys or values, heads, head_dim]
+            layer: torch.zeros(0, 2, spec.heads, spec.head_dim, device=device, dtype=dtype)
+            for layer, spec in kv_specs(specs).items()
+        }
 
     def reach(self, slot: int) -> None:
-        for index, layer in enumerate(self.layers):
+        for index, layer in self.layers.items():
             self.layers[index] = grown(layer, slot, self.pool.capacity * PAGE_SIZE)
 
     @torch.inference_mode()
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self.reach(max(targets))
-        read, written = (torch.tensor(slots, device=self.layers[0].device) for slots in (sources, targets))
-        for layer in self.layers:
+        read, written = (torch.tensor(slots, device=self.device) for slots in (sources, targets))
+        for layer in self.layers.values():
             layer[written] = layer[read]

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftwood.backends.base import RopeSpec
+from draftwood.backends.base import DeltaHeads, Experts, RopeSpec
 from draftwood.backends.torch.cache import TorchCache
+from draftwood.backends.torch.recurrent import Convolution, DeltaRule, Recurrences
+from draftwood.cache.recurrent import plan_states
 from draftwood.core.arrays import Ints
 from draftwood.core.batch import PAGE_SIZE, ForwardBatch, SliceMask
 
@@ -35,6 +37,10 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "silu": functional.silu,
     "swiglu": lambda gate, up: functional.silu(gate) * up,
+    "multiply": torch.mul,
+    "sigmoid_gate": lambda gate, x: gate.sigmoid() * x,
+    "tanh": torch.tanh,
+    "geglu": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
     "gru": _gru,
 }
 
@@ -45,7 +51,13 @@ class RowOps:
     def norm(self, x: Tensor, weight: Tensor, eps: float, group: int = 0) -> Tensor:
         groups: Tensor = x.unflatten(-1, (-1, group or len(weight))).float()
         normed: Tensor = (groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps)).to(x.dtype).flatten(-2)
-        return torch.flatten(weight * normed.unflatten(-1, (-1, len(weight))), -2)
+        return self.scale(normed, weight)
+
+    def scale(self, x: Tensor, weight: Tensor) -> Tensor:
+        return torch.flatten(weight * x.unflatten(-1, (-1, len(weight))), -2).to(x.dtype)
+
+    def gate_rows(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * gate.sigmoid()
 
     def center(self, x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True)
@@ -53,11 +65,32 @@ class RowOps:
     def linear(self, x: Tensor, matrices: Sequence[Linear]) -> list[Tensor]:
         return [functional.linear(x, matrix.weight, matrix.bias) for matrix in matrices]
 
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        weights, chosen = router_logits.float().softmax(-1).topk(experts.top_k)
+        weights = weights / (weights.sum(-1, keepdim=True) if experts.normalize else 1) * experts.scales[chosen]
+        results, order = x.new_empty(chosen.numel(), x.shape[1]), chosen.flatten().argsort()
+        used, counts = (each.tolist() for each in chosen.unique(return_counts=True))
+        for expert, choices in zip(used, order.split(counts), strict=False):
+            *first, down = experts.matrices[expert]
+            inner = self.elementwise(experts.activation, *self.linear(x[choices // experts.top_k], first))
+            [results[choices]] = self.linear(inner, [down])
+        return torch.sum(results.view(*chosen.shape, x.shape[1]) * weights[..., None], 1).to(x.dtype)
+
     def elementwise(self, name: str, *operands: Tensor) -> Tensor:
         return ELEMENTWISE[name](*operands)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), -1)
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+        periods = x.unflatten(-1, (x.shape[-1] // sum(widths), sum(widths)))
+        return [part.flatten(-2) for part in periods.split(list(widths), -1)]
+
+    def block_convolve(self, x: Tensor, dynamic_weight: Tensor, weight: Tensor, block_size: int) -> Tensor:
+        taps, places = len(weight) // x.shape[1], torch.arange(len(x), device=x.device)[:, None] % block_size
+        dynamic = dynamic_weight.repeat_interleave(len(weight) // dynamic_weight.shape[1], 1)
+        inputs = torch.stack([x.roll(tap, 0).where(places >= tap, 0) for tap in range(taps)], 1)
+        return ((weight + dynamic).view(inputs.shape) * inputs).sum(1).to(x.dtype)
 
 
 @cache
@@ -75,16 +108,25 @@ class Rotations:
         self._tables: dict[RopeSpec, Tensor] = {}
 
     def table(self, spec: RopeSpec) -> Tensor:
-        """[rows, head_dim] in float32: the cosines, then the sines."""
+        """[rows, rotated channels] in float32: the cosines, then the sines."""
         if spec not in self._tables:
             angles = self._positions[:, None].float() * _frequencies(spec, self._positions.device)
             self._tables[spec] = torch.cat([angles.cos(), angles.sin()], 1) * spec.scale
+            if spec.growth:
+                self._tables[spec] *= 1 + spec.growth * (self._positions[:, None] // spec.growth_interval).log1p()
         return self._tables[spec]
 
     def __call__(self, x: Tensor, spec: RopeSpec) -> Tensor:
         cos, sin = self.table(spec)[:, None].to(x.dtype).chunk(2, -1)
-        first, second = x.unflatten(-1, (-1, 2 * len(spec.frequencies))).chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).flatten(-2)
+        pairs = len(spec.frequencies)
+        first, second, rest = x.unflatten(-1, (-1, spec.head_dim)).tensor_split([pairs, 2 * pairs], -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).flatten(-2)
+
+
+def within_reach(visible: Tensor, distances: Tensor, window: int, causal: bool) -> Tensor:
+    """The mask, less what `Ops.attend` hides. A distance is the query's position minus the key's."""
+    visible = visible & (distances.abs() < window) if window else visible
+    return visible & (distances >= 0) if causal else visible
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:
@@ -114,7 +156,7 @@ class _DeviceMask:
 
 class BatchOps(RowOps):
     def __init__(self, batch: ForwardBatch, cache: TorchCache) -> None:
-        self._cache, self._device = cache, cache.layers[0].device
+        self._cache, self._device = cache, cache.device
         cache.reach((max(max(seq.pages) for seq in batch.slices) + 1) * PAGE_SIZE - 1)
         masks = list(map(SliceMask.of, batch.slices))
         ends = list(accumulate(len(mask.tokens) for mask in masks))
@@ -122,10 +164,12 @@ class BatchOps(RowOps):
         self._logits_indices = [
             row for seq, end in zip(batch.slices, ends, strict=True) for row in range(end - seq.num_logits, end)
         ]
-        self._positions = self._tensor(np.concatenate([mask.positions[mask.kv_indices] for mask in masks]))
+        self._positions = self._tensor(np.concatenate([mask.row_positions for mask in masks]))
         self._masks = [self._upload(slice(*rows), mask) for rows, mask in zip(pairwise([0, *ends]), masks, strict=True)]
         self._slots = self._tensor(np.concatenate([mask.slots[mask.kv_indices] for mask in masks]))
         self.rope = Rotations(self._positions)
+        plans = plan_states(batch.slices, cache.states) if cache.states else []
+        self._recurrences = Recurrences(plans, [0, *ends])
 
     def _tensor(self, values: Sequence[int] | Ints) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self._device)
@@ -146,10 +190,25 @@ class BatchOps(RowOps):
         table = self._cache.layers[layer]
         table[self._slots] = torch.stack([keys, values], 1).unflatten(2, table.shape[2:])
 
-    def attend(self, queries: Tensor, layer: int, scale: float, window: int = 0) -> Tensor:
+    def attend(self, queries: Tensor, layer: int, scale: float, window: int = 0, causal: bool = False) -> Tensor:
         outputs = []
         for mask in self._masks:
             keys, values = self._cache.layers[layer][mask.slots].unbind(1)
-            visible = mask.visible & (mask.distances < window) if window else mask.visible
+            visible = within_reach(mask.visible, mask.distances, window, causal)
             outputs.append(attention(queries[mask.rows], keys, values, visible, scale))
         return torch.cat(outputs)
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return self._recurrences.run(Convolution(x, weight, bias)).to(x.dtype)
+
+    def delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        decay_inputs: Tensor,
+        beta_inputs: Tensor,
+        heads: DeltaHeads,
+    ) -> Tensor:
+        layer = DeltaRule(queries, keys, values, decay_inputs, beta_inputs, heads)
+        return self._recurrences.run(layer).to(values.dtype)

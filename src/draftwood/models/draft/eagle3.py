@@ -64,7 +64,7 @@ class Eagle3Network:
         config, layer = self._config, self._layer
         normed = ops.norm(feature, self._hidden_norm, self._eps)
         token = ops.norm(ops.embed(self._embedding), layer.input_norm, self._eps)
-        attended = layer.attention(ops, ops.concat([token, normed]))
+        attended = layer.mixer(ops, ops.concat([token, normed]))
         x = layer.mlp_block(
             ops, ops.select(ops.elementwise("add", normed if config.norm_before_residual else feature, attended))
         )

@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from draftwood.models.config_json import ConfigJson
-from draftwood.models.layers import ATTENTION_PROJECTIONS, MLP_PROJECTIONS, LayerConfig
+from draftwood.models.experts import MLP_PROJECTIONS
+from draftwood.models.gguf_layout import GgufLayout
+from draftwood.models.layers import ATTENTION_PROJECTIONS, LayerConfig
 
-GGUF_PERMUTES_QK = True
+GGUF = GgufLayout("llama", permutes_qk=True)
 DEFAULTS: dict[str, object] = {}
 
 

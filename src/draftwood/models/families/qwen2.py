@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from draftwood.models.config_json import ConfigJson
+from draftwood.models.gguf_layout import GgufLayout
 from draftwood.models.layers import LayerConfig
 
+GGUF = GgufLayout("qwen2")
 DEFAULTS = {
     "vocab_size": 151936,
     "intermediate_size": 22016,

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from draftwood.models.config_json import ConfigJson
 from draftwood.models.families import qwen2
+from draftwood.models.gguf_layout import GgufLayout
 from draftwood.models.layers import ATTENTION_PROJECTIONS, LayerConfig
 
+GGUF = GgufLayout("qwen3")
 DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}
 
 

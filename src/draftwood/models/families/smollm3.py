@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from draftwood.models.config_json import ConfigJson
 from draftwood.models.families import llama
+from draftwood.models.gguf_layout import GgufLayout
 from draftwood.models.layers import LayerConfig
 
-GGUF_PERMUTES_QK = True
+GGUF = GgufLayout("smollm3", permutes_qk=True)
 DEFAULTS = {
     "vocab_size": 128256,
     "hidden_size": 2048,

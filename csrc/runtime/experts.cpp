@@ -1,0 +1,130 @@
+// A mixture of experts. The rows are grouped by expert, so that a pass reads each expert that it uses once.
+// A row's results are summed from its best expert down, whatever the other rows chose.
+#include <cmath>
+#include <numeric>
+
+#include "runtime/pass.h"
+
+namespace draftwood {
+namespace {
+
+// One of the experts that a row is sent to.
+struct Choice {
+  int expert, row;
+  float weight;
+  int place;  // among all choices, when they are sorted by expert
+};
+
+// Neighbouring places that have the same expert.
+struct Group {
+  int expert, first, size;
+};
+
+// Writes the best `top_k`, best first. The lower index wins a tie.
+void route(const float* logits, const Routing& routing, int row, Choice* choices) {
+  const int count = int(routing.scales.size());
+  int filled = 0;
+  for (int expert = 0; expert < count; expert++) {
+    int rank = filled;
+    for (; rank > 0 && logits[expert] > logits[choices[rank - 1].expert]; rank--) {
+      if (rank < routing.top_k) choices[rank] = choices[rank - 1];
+    }
+    if (rank < routing.top_k) choices[rank] = {expert, row, 0, 0};
+    filled = std::min(filled + 1, routing.top_k);
+  }
+  const float peak = logits[choices[0].expert];
+  float total = 0;
+  for (int i = 0; i < (routing.normalize ? routing.top_k : count); i++) {
+    total += std::exp(logits[routing.normalize ? choices[i].expert : i] - peak);
+  }
+  for (Choice* each = choices; each < choices + routing.top_k; each++) {
+    each->weight = std::exp(logits[each->expert] - peak) / total * routing.scales[each->expert];
+  }
+}
+
+}  // namespace
+
+void Pass::experts(const Node& node) {
+  const int x = node.inputs[0], count = rows(x), top_k = node.routing.top_k, hidden = width(x);
+  const int inner = node.matrices[0]->outputs;
+  if (!count) return;
+  require(int64_t(count) * top_k < (1 << 26), "too many rows");
+  std::vector<Choice> choices(size_t(count) * top_k);
+  for_rows(count, 8 * width(node.inputs[1]),
+           [&](int index) { route(row(node.inputs[1], index), node.routing, index, &choices[index * top_k]); });
+
+  const int places = int(choices.size());
+  std::vector<int> order(places), group_of(places);
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return choices[a].expert < choices[b].expert; });
+  std::vector<Group> groups;
+  for (int place = 0; place < places; place++) {
+    Choice& choice = choices[order[place]];
+    if (groups.empty() || groups.back().expert != choice.expert || groups.back().size == kMaxMatmulRows) {
+      groups.push_back({choice.expert, place, 0});
+    }
+    groups.back().size++;
+    choice.place = place;
+    group_of[place] = int(groups.size()) - 1;
+  }
+
+  // By matrix of an expert (gate, up, down): its packed inputs and its outputs, with a row for each place.
+  const size_t in_strides[] = {size_t(padded(hidden)), size_t(padded(hidden)), size_t(padded(inner))};
+  const size_t out_strides[] = {size_t(padded(inner)), size_t(padded(inner)), size_t(padded(hidden))};
+  float *inputs[3], *outputs[3], *next = workspace_.experts.reserve(3 * places * (in_strides[0] + out_strides[0]));
+  for (int which = 0; which < 3; which++) {
+    inputs[which] = next;
+    outputs[which] = inputs[which] + places * in_strides[which];
+    next = outputs[which] + places * out_strides[which];
+  }
+  auto matrix = [&](const Group& group, int which) -> const Matrix& {
+    return *node.matrices[3 * group.expert + which];
+  };
+  auto packed = [&](const Group& group, int which) {
+    const bool shared = which == 1 && matrix(group, 1).format.pack_input == matrix(group, 0).format.pack_input;
+    return inputs[shared ? 0 : which] + group.first * in_strides[which];
+  };
+  auto pack = [&](int place, int which, const float* values) {
+    const Group& group = groups[group_of[place]];
+    if (which == 1 && packed(group, 1) == packed(group, 0)) return;
+    const Matrix& each = matrix(group, which);
+    each.format.pack_input(values, each.inputs, place - group.first, group.size, packed(group, which));
+  };
+  auto multiply_all = [&](std::initializer_list<int> matrices) {
+    std::vector<PanelProduct> products;
+    for (const Group& group : groups) {
+      for (int which : matrices) {
+        const Matrix& each = matrix(group, which);
+        for (int panel = 0; panel < each.panels(); panel += each.panels_per_task()) {
+          products.push_back({&each, panel, std::min(each.panels_per_task(), each.panels() - panel),
+                              packed(group, which), group.size,
+                              outputs[which] + group.first * out_strides[which] + panel * kPanel, out_strides[which]});
+        }
+      }
+    }
+    multiply(products, pool_);
+  };
+
+  for_rows(places, hidden, [&](int place) {
+    for (int which : {0, 1}) pack(place, which, row(x, choices[order[place]].row));
+  });
+  multiply_all({0, 1});
+  for_rows(places, inner, [&](int place) {
+    float* gate = outputs[0] + place * out_strides[0];
+    const float* operands[] = {gate, outputs[1] + place * out_strides[1]};
+    node.function->run(operands, inner, gate);
+    pack(place, 2, gate);
+  });
+  multiply_all({2});
+  for_rows(count, hidden * top_k, [&](int index) {
+    float* __restrict out = row(node.outputs[0], index);
+    std::fill_n(out, hidden, 0.f);
+    for (int rank = 0; rank < top_k; rank++) {
+      const Choice choice = choices[index * top_k + rank];
+      const float* result = outputs[2] + choice.place * out_strides[2];
+      for (int i = 0; i < hidden; i++) out[i] += choice.weight * result[i];
+    }
+  });
+}
+
+}  // namespace draftwood

@@ -1,0 +1,123 @@
+"""LFM2: most layers have a short gated convolution in place of attention."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from draftwood.backends.base import Ops, Value
+from draftwood.cache.specs import CacheSpec, StateSpec
+from draftwood.core.errors import DraftwoodError
+from draftwood.models.config_json import ConfigJson
+from draftwood.models.gguf_layout import TENSOR_NAMES, GgufLayout, Settings
+from draftwood.models.layers import Layer, LayerConfig
+from draftwood.models.loader import Loader, TensorShapes
+
+DEFAULTS = {
+    "vocab_size": 65536,
+    "hidden_size": 2560,
+    "intermediate_size": 12288,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 128000,
+    "norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+    "conv_L_cache": 3,
+    "block_multiple_of": 256,
+    "block_ffn_dim_multiplier": 1.0,
+    "block_auto_adjust_ff_dim": True,
+}
+_MODULE_NAMES = {
+    "embedding_norm": "norm",
+    "operator_norm": "input_layernorm",
+    "self_attn.q_layernorm": "self_attn.q_norm",
+    "self_attn.k_layernorm": "self_attn.k_norm",
+    "self_attn.out_proj": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w3": "mlp.up_proj",
+    "feed_forward.w2": "mlp.down_proj",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvolutionConfig(LayerConfig):
+    taps: int
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return StateSpec.convolution(self.hidden_size, self.taps)
+
+    @property
+    def sizes(self) -> list[int]:
+        return [*super().sizes, self.taps]
+
+    def mixer_shapes(self, inputs: int) -> TensorShapes:
+        return {
+            "conv.in_proj.weight": (3 * self.hidden_size, inputs),
+            "conv.conv.weight": (self.hidden_size, 1, self.taps),
+            "conv.out_proj.weight": (self.hidden_size, self.hidden_size),
+        }
+
+    def build(self, load: Loader, prefix: str, index: int) -> Layer:
+        return _Convolution(self, load, prefix, index)
+
+
+class _Convolution(Layer):
+    def load_mixer(self, load: Loader, prefix: str) -> None:
+        self._inputs, self.o = load.matrix(f"{prefix}.conv.in_proj"), load.matrix(f"{prefix}.conv.out_proj")
+        bias = load.numbers(f"{prefix}.conv.conv.bias") if self.config.biased else np.zeros(self.config.hidden_size)
+        self._taps, self._bias = load.constant(load.numbers(f"{prefix}.conv.conv.weight")), load.constant(bias)
+
+    def mixer(self, ops: Ops, normed: Value) -> Value:
+        input_gate, output_gate, x = ops.split(ops.linear(normed, [self._inputs])[0], [self.config.hidden_size] * 3)
+        mixed = ops.convolve(ops.elementwise("multiply", input_gate, x), self._taps, self._bias)
+        return ops.linear(ops.elementwise("multiply", output_gate, mixed), [self.o])[0]
+
+
+def layers(config: ConfigJson) -> list[LayerConfig]:
+    config = config.changed(rms_norm_eps=config.get("norm_eps"), intermediate_size=_mlp_size(config))
+    attention = replace(config.llama_layer(), qk_norm=True)
+    biased = ("in_proj", "conv", "out_proj") * config.flag("conv_bias")
+    taps = config.size("conv_L_cache", least=2, most=256)
+    convolution = ConvolutionConfig(**vars(replace(attention, rope=None, biased=biased)), taps=taps)
+    if config.get("layer_types") is None and (listed := config.get("full_attn_idxs")) is not None:
+        return [attention if index in listed else convolution for index in range(config.num_layers)]
+    return [convolution if kind == "conv" else attention for kind in config.layer_types("conv", period=1)]
+
+
+def model(config: ConfigJson) -> dict[str, Any]:
+    tied = config.flag("tie_word_embeddings" if config.get("tie_embedding") is None else "tie_embedding")
+    return {"eps": config.number("norm_eps"), "tied_head": tied, "module_names": _MODULE_NAMES}
+
+
+def _mlp_size(config: ConfigJson) -> int:
+    size = config.size("block_ff_dim", config.size("intermediate_size"))
+    if not config.flag("block_auto_adjust_ff_dim"):
+        return size
+    if config.get("block_ffn_dim_multiplier") is None:
+        return 2 * size // 3
+    multiple = config.size("block_multiple_of")
+    return -(-int(config.number("block_ffn_dim_multiplier") * (2 * size // 3)) // multiple) * multiple
+
+
+def _from_gguf(metadata: Settings, config: Settings) -> Settings:
+    if metadata.get("attention.sliding_window"):
+        raise DraftwoodError("it has sliding windows, which is unsupported for lfm2")
+    kv_heads = metadata["attention.head_count_kv"]  # by layer
+    return {
+        "layer_types": ["full_attention" if each else "conv" for each in kv_heads],
+        "num_key_value_heads": max(kv_heads),
+        "norm_eps": config["rms_norm_eps"],
+        "block_auto_adjust_ff_dim": False,
+        "conv_bias": any(name.endswith("shortconv.conv.bias") for name in metadata[TENSOR_NAMES]),
+    }
+
+
+GGUF = GgufLayout(
+    "lfm2",
+    tensors={"token_embd_norm": "model.norm"}
+    | {f"shortconv.{name}": f"conv.{name}" for name in ("conv", "in_proj", "out_proj")},
+    keys={"shortconv.l_cache": "conv_L_cache"},
+    config=_from_gguf,
+)

@@ -1,0 +1,61 @@
+"""Ministral 3: a Mistral whose queries grow with their position, as in Llama 4."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from draftwood.models.config_json import ConfigJson
+from draftwood.models.gguf_layout import GgufLayout, Settings
+from draftwood.models.layers import Layer, LayerConfig
+from draftwood.models.loader import Loader
+
+_DEFAULT_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
+DEFAULTS = {
+    "vocab_size": 131072,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 34,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": _DEFAULT_ROPE,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrowingQueryConfig(LayerConfig):
+    growth: float  # as in `RopeSpec`
+    growth_interval: int
+
+    def build(self, load: Loader, prefix: str, index: int) -> Layer:
+        layer = super().build(load, prefix, index)
+        layer.query_rope = layer.rope and replace(layer.rope, growth=self.growth, growth_interval=self.growth_interval)
+        return layer
+
+
+def layers(config: ConfigJson) -> list[LayerConfig]:
+    plain = config.llama_layer()
+    rope = config.changed(**config.get("rope_scaling") or config.get("rope_parameters") or {})
+    growth, interval = rope.number("llama_4_scaling_beta"), rope.size("original_max_position_embeddings", 1)
+    layer = GrowingQueryConfig(**vars(plain), growth=growth, growth_interval=interval)
+    return [replace(layer, window=window) for window in config.windows([True] * config.num_layers)]
+
+
+def model(config: ConfigJson) -> dict[str, Any]:
+    return {"llama_like": False}
+
+
+def _from_gguf(metadata: Settings, config: Settings) -> Settings:
+    scales = {"mscale": 1.0, "mscale_all_dim": metadata.get("rope.scaling.yarn_log_multiplier")}
+    growth = {"llama_4_scaling_beta": metadata.get("attention.temperature_scale")}
+    return {"rope_parameters": config["rope_parameters"] | scales | growth}
+
+
+GGUF = GgufLayout("mistral3", permutes_qk=True, follows=("rope.scaling.yarn_log_multiplier",), config=_from_gguf)

@@ -1,0 +1,75 @@
+"""A decoder's tensors under Llama's names, however its checkpoint names, nests and fuses them."""
+
+import math
+import re
+from functools import partial
+
+from draftwood.models.config import ModelConfig
+from draftwood.models.layers import LayerConfig
+from draftwood.models.loader import TensorShapes
+from draftwood.weights.hub import Checkpoint
+from draftwood.weights.source import EMBEDDING, HEAD, WeightSource
+
+MTP, MTP_LAYER = "mtp.", "mtp.layers.0"
+_NESTING = re.compile(
+    r"^(?:model\.(?=mtp\.)|(?:model\.)?language_model\.(?=model\.|lm_head\.)|(model\.)language_model\.)"
+)
+_TEXT_MODEL = re.compile(r"model\.(layers|embed_tokens|norm|embed_tokens_per_layer|per_layer_\w+)\.|lm_head\.|mtp\.")
+
+
+def decoder_shapes(config: ModelConfig) -> TensorShapes:
+    table = (config.vocab_size, config.hidden_size)
+    shapes = {EMBEDDING: table, "model.norm.weight": table[1:]}
+    shapes |= config.layer_inputs.shapes() if config.layer_inputs else {}
+    for prefix, layer in _layers(config).items():
+        shapes |= layer.shapes(prefix)
+    return shapes if config.tied_head else shapes | {HEAD: table}
+
+
+def unused_tensors(weights: WeightSource, config: ModelConfig) -> tuple[str, ...]:
+    """The endings of the names that a checkpoint may have beside `decoder_shapes`."""
+    unused = [name for prefix, layer in _layers(config).items() for name in layer.unused(prefix)]
+    mtp = [name for name in weights.shapes if config.mtp_layer and name.startswith(MTP)]
+    return ("rotary_emb.inv_freq", HEAD, *unused, *mtp)
+
+
+def rename_adapter(checkpoint: Checkpoint, config: ModelConfig) -> None:
+    if checkpoint.adapter:
+        checkpoint.adapter.weights.rename(partial(_llama_name, config))
+
+
+def open_weights(checkpoint: Checkpoint, config: ModelConfig) -> WeightSource:
+    """With the tensors that its adapter replaces."""
+    weights = WeightSource(checkpoint, checkpoint.weight_files(), checkpoint.config_name)
+    weights.rename(partial(_llama_name, config))
+    for prefix, layer in (_layers(config) | ({MTP_LAYER: config.mtp_layer} if config.mtp_layer else {})).items():
+        _unfuse(weights, layer, prefix)
+    rename_adapter(checkpoint, config)
+    if checkpoint.adapter:
+        checkpoint.adapter.replace_in(weights)
+    return weights
+
+
+def _layers(config: ModelConfig) -> dict[str, LayerConfig]:
+    return {f"model.layers.{index}": layer for index, layer in enumerate(config.layers)}
+
+
+def _llama_name(config: ModelConfig, name: str) -> str | None:
+    """None for a tensor of a vision or audio network."""
+    name = _NESTING.sub(lambda found: found[1] or "", name)
+    for theirs, ours in config.module_names.items():
+        name = name.replace(f".{theirs}.", f".{ours}.")
+    return name if not config.multimodal or _TEXT_MODEL.match(name) else None
+
+
+def _unfuse(weights: WeightSource, layer: LayerConfig, prefix: str) -> None:
+    """A tensor that does not fit is left for `WeightSource.check` to refuse."""
+    expected = layer.shapes(prefix)
+    for stem, names in layer.fused(prefix).items():
+        for name in filter(weights.shapes.__contains__, (stem, f"{stem}.weight")):
+            stored, parts = weights.shapes[name], {each: expected[each] for each in names}
+            if math.prod(stored) == sum(map(math.prod, parts.values())) and stored[-1:] == parts[names[0]][-1:]:
+                weights.split(name, parts)
+    for name, shape in expected.items():  # GGUF leaves out the axes of length 1
+        if (stored := weights.shapes.get(name, shape)) != shape and stored == tuple(n for n in shape if n != 1):
+            weights.split(name, {name: shape})
