@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from draftwood.backends.machine import usable_cores
-from draftwood.core.batch import ForwardBatch, SequenceSlice, pages_for
+from draftwood.core.batch import ForwardBatch
 from draftwood.core.drafting import DraftRequest, Level, Query
 from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions
@@ -44,13 +44,15 @@ def main(model="HuggingFaceTB/SmolLM2-1.7B-Instruct", quantize=None):
     loaded = LoadedModel(ModelSource(model), [Auto()], LoadOptions(quantize=quantize))
     target, drafter, config = loaded.target, loaded.drafter, loaded.target.config
     tokens = list(range(CONTEXT + max(ROWS)))
-    pages = range(pages_for(len(tokens)))
-    target(ForwardBatch([SequenceSlice(pages, 0, tokens)]), loaded.cache)
+    sequence = loaded.cache.new_sequence()
+    sequence.reserve(len(tokens))
+    target(ForwardBatch([sequence.slice(tokens[:CONTEXT])]), loaded.cache)
+    sequence.commit(range(CONTEXT))
     requests, query = [DraftRequest(tokens[:CONTEXT], drafter.open(), 8)], Query(top_k=8)
     level = Level(np.ones((1, 1, 1), np.int64), np.zeros((1, 1), np.int64), np.ones((1, 1), bool))
 
     def verify(rows):
-        target(ForwardBatch([SequenceSlice(pages, CONTEXT, tokens[:rows], rows)]), loaded.cache)
+        target(ForwardBatch([sequence.slice(tokens[:rows], rows, range(-1, rows - 1))]), loaded.cache)
 
     weights = config.parameters * target.format.bytes_per_weight
     tasks = {"read the weights": memory_reader(int(weights))}

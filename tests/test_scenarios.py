@@ -9,12 +9,32 @@ import tiny
 from fake_drafters import Oracle, RandomTrees, never
 from safetensors.torch import load_file, save_file
 
-from draftwood import DraftwoodWarning, SamplingParams
+from draftwood import LLM, DraftwoodWarning, SamplingParams
 from draftwood.core.batch import SequenceSlice
 
 PROMPT = [10, 20, 30, 40]
 LONG = SamplingParams(max_tokens=40, ignore_eos=True)
 LETTERS = dict.fromkeys(range(64, 90), 100.0)  # a to z in the tiny tokenizer
+
+
+@pytest.fixture(scope="module", params=[{}, tiny.KINDS["qwen3.5"]], ids=["llama", "hybrid"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def target(kind, tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("target"), **kind)
+
+
+@pytest.fixture(scope="module")
+def similar(kind, tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("similar"), noise=0.015, **kind)
+
+
+@pytest.fixture(scope="module")
+def plain(target):
+    return LLM(target, method="plain", device="cpu")
 
 
 @pytest.fixture

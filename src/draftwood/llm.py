@@ -30,7 +30,7 @@ class LLM:
     Args:
         model: a hub id, a folder, a GGUF file, "org/repo:Q4_K_M", or a causal language model of transformers that is
             already loaded.
-        drafter: "auto", "lookup", "self", a draft network, or a small language model with any tokenizer.
+        drafter: "auto", "lookup", "self", "mtp", a draft network, or a small language model with any tokenizer.
         method: a name with optional settings, such as "auto", "plain" or "chain:depth=4".
         device: "auto", or any PyTorch device.
         dtype: "auto", "bfloat16", "float16" or "float32". The last also leaves the drafter unquantized.

@@ -12,7 +12,7 @@ from draftwood.loading.options import LoadOptions
 
 Model = Annotated[str, Argument(help="A hub id, a folder, a GGUF file, or org/repo:Q4_K_M.", metavar="MODEL")]
 Prompt = Annotated[str, Argument(help="The prompt, or - to read it from stdin.", metavar="PROMPT")]
-Drafter = Annotated[str, Option(help="auto, lookup, self, another model, or your own as FILE.py::CLASS.")]
+Drafter = Annotated[str, Option(help="auto, lookup, self, mtp, another model, or your own as FILE.py::CLASS.")]
 Method = Annotated[
     str,
     Option(

@@ -1,7 +1,7 @@
 """Drafters that take one forward pass for each level of the tree: small language models and EAGLE-3."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,8 @@ from draftwood.drafters.network import DraftRound, NetworkDrafter
 if TYPE_CHECKING:
     from draftwood.drafters.device.steps import AutoregressiveGrower
 
+Ranker = Callable[[Activations, int], TopLogprobs]
+
 
 class AutoregressiveDrafter(NetworkDrafter):
     """Each of its passes gives logits and hidden states."""
@@ -29,13 +31,17 @@ class AutoregressiveDrafter(NetworkDrafter):
     def draft_level(self, batch: ForwardBatch, parent_hidden: Activations | None) -> list[Activations]:
         """One pass over draft nodes. A drafter that reads features gets each parent's hidden state in their place."""
 
-    @abstractmethod
     def level_network(self, ops: Ops, parent_hidden: Value) -> Sequence[Value]:
-        """`draft_level` as a function over `Ops`, for a device to capture."""
+        """`draft_level` as a function over `Ops`, if it `grows_on_device`."""
+        raise NotImplementedError
 
     def top(self, logits: Activations, count: int) -> TopLogprobs:
         top = self.backend.top_logprobs(logits, count, self.draft_vocab_size)
         return top if self.target_ids is None else top._replace(tokens=self.target_ids[top.tokens])
+
+    def ranker(self, requests: Sequence[DraftRequest]) -> Ranker:
+        """What takes the place of `top` in one round."""
+        return self.top
 
     def new_round(self, requests: Sequence[DraftRequest], query: Query) -> DraftRound:
         return _LevelRound(self, requests, query)
@@ -55,7 +61,7 @@ class AutoregressiveDrafter(NetworkDrafter):
 
 class _LevelRound(DraftRound):
     def __init__(self, drafter: AutoregressiveDrafter, requests: Sequence[DraftRequest], query: Query) -> None:
-        self._drafter, self._requests, self._query = drafter, requests, query
+        self._drafter, self._requests, self._query, self._rank = drafter, requests, query, drafter.ranker(requests)
         # By request: the nodes in the drafter's KV cache, as in `SequenceSlice.parents`, and which of them each column
         # of the last level is.
         self._parents: list[list[int]] = [[] for _ in requests]
@@ -96,4 +102,4 @@ class _LevelRound(DraftRound):
             return all_skipped(nodes)
         (logits, self._hidden), self._hidden_rows = outputs, row_numbers(nodes)
         hidden = self._drafter.backend.to_host(self._hidden) if self._query.hidden else None
-        return scatter(nodes, self._drafter.top(logits, self._query.top_k), hidden)
+        return scatter(nodes, self._rank(logits, self._query.top_k), hidden)

@@ -4,17 +4,19 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from draftwood.core.drafting import Drafter
+from draftwood.drafters.assistant import AssistantDrafter
 from draftwood.drafters.block import BlockDrafter
 from draftwood.drafters.cross.drafter import CrossTokenizerDrafter
 from draftwood.drafters.cross.translator import Translator
 from draftwood.drafters.eagle3 import Eagle3Drafter
+from draftwood.drafters.mtp import MtpDrafter
 from draftwood.drafters.small_lm import SmallLMDrafter
 from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel
 from draftwood.weights.hub import Checkpoint
 
 # Each is made with (checkpoint, config, target, dtype). The last takes whatever the others do not recognise.
-_KINDS: tuple[Any, ...] = (BlockDrafter, Eagle3Drafter, SmallLMDrafter)
+_KINDS: tuple[Any, ...] = (AssistantDrafter, MtpDrafter, BlockDrafter, Eagle3Drafter, SmallLMDrafter)
 
 
 @dataclass(frozen=True)

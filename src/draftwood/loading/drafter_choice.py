@@ -8,6 +8,7 @@ from draftwood.core.drafting import Drafter
 from draftwood.core.errors import DraftwoodError, brief, warn
 from draftwood.core.plugins import SEPARATOR, load_plugin
 from draftwood.drafters.lookup import LOOKUP, LookupDrafter
+from draftwood.drafters.mtp import MTP_HEAD, MtpDrafter, has_mtp_head
 from draftwood.drafters.registry import DrafterCheckpoint
 from draftwood.drafters.self_draft import SELF, SelfDrafter
 from draftwood.loading.auto_drafter import suggestions
@@ -30,7 +31,7 @@ class DrafterChoice:
             self._given = choice
         elif isinstance(choice, str) and SEPARATOR in choice:
             self._given = _plugin(choice)
-        elif choice in ("auto", SELF):
+        elif choice in ("auto", MTP_HEAD, SELF):
             self._given = str(choice)
         else:
             self._given = LookupDrafter() if choice == LOOKUP else _checked(open_checkpoint(choice), source)
@@ -38,7 +39,9 @@ class DrafterChoice:
     def load(self, target: LanguageModel, dtype: str) -> Drafter:
         if (drafter := self._given) == "auto":
             return self._load_best(target, dtype)
-        if isinstance(drafter, str):
+        if drafter == MTP_HEAD:
+            drafter = self._mtp_head(target, dtype)
+        elif isinstance(drafter, str):
             drafter = SelfDrafter(self._source.files, target)
         elif isinstance(drafter, DrafterCheckpoint):
             drafter = drafter.load(target, dtype)
@@ -50,7 +53,22 @@ class DrafterChoice:
         log.info("Drafter: %s", drafter.name)
         return drafter
 
+    def _mtp_head(self, target: LanguageModel, dtype: str) -> Drafter:
+        if not has_mtp_head(target):
+            raise DraftwoodError(
+                f"{target.name} has no MTP head that Draftwood runs. That takes the files of a Qwen3.5 or a successor, "
+                "with the tensors `mtp.*`. Use the drafter 'auto'."
+            )
+        return MtpDrafter(self._source.files, target.config, target, dtype)
+
     def _load_best(self, target: LanguageModel, dtype: str) -> Drafter:
+        if has_mtp_head(target):
+            try:
+                drafter = self._mtp_head(target, dtype)
+                log.info("Drafter: %s (the model's own head)", MTP_HEAD)
+                return drafter
+            except DraftwoodError as error:
+                warn(f"Not drafting with the MTP head, so decoding is slower than it could be. {error}")
         downloads, why_lookup = DownloadSizes(), "no draft model would pay for a model of this size"
         for name, reason in suggestions(self._source, target.backend.device_name, target.format.bytes_per_weight):
             try:

@@ -10,12 +10,13 @@ from draftwood.core.errors import unknown
 from draftwood.core.plugins import SEPARATOR
 from draftwood.costs.files import read_costs
 from draftwood.drafters.lookup import LOOKUP
+from draftwood.drafters.mtp import MTP_HEAD
 from draftwood.drafters.self_draft import SELF
 from draftwood.weights.formats import QUANTIZED_FORMATS, WeightFormat
 from draftwood.weights.gguf_location import check_location
 
 Location = str | os.PathLike[str]
-_KEYWORDS = ("auto", LOOKUP, SELF)  # drafters that are not files
+_KEYWORDS = ("auto", LOOKUP, MTP_HEAD, SELF)  # drafters that are not files
 _KV_DTYPES = ("auto", "float16", "float32")
 
 

@@ -13,6 +13,7 @@ from draftwood.loading.checkpoints import open_checkpoint, open_tokenizer
 from draftwood.loading.generation_config import generation_defaults
 from draftwood.loading.options import LoadOptions, Location
 from draftwood.models.config import reading_config
+from draftwood.models.draft.assistant import is_assistant
 from draftwood.models.draft.config import is_draft_network
 from draftwood.models.gguf_checkpoint import GgufCheckpoint
 from draftwood.models.language_model import LanguageModel
@@ -43,17 +44,18 @@ class ModelSource:
 
     def _open(self, checkpoint: Checkpoint, tokenizer: Any) -> None:
         self.checkpoint, self.name = checkpoint, checkpoint.name
-        if is_draft_network(checkpoint.config):
+        if is_draft_network(checkpoint.config) or is_assistant(checkpoint.config):
             raise DraftwoodError(
                 f"{self.name} is a drafter. Give the model that it was made for, and this as the drafter."
             )
-        self.config, self.model_type = parse_model(checkpoint.config, self.name), checkpoint.config["model_type"]
+        self.config, text_model = parse_model(checkpoint.config, self.name), text_config(checkpoint.config)
+        self.model_type = text_model["model_type"]
         self.tokenizer = (
             open_tokenizer(checkpoint) if tokenizer is None else TransformersTokenizer(tokenizer, self.name)
         )
         settings, where = checkpoint.generation_config()
         ends = [
-            text_config(checkpoint.config).get("eos_token_id"),
+            text_model.get("eos_token_id"),
             self.tokenizer.end_tokens or self.tokenizer.end_token,
         ]
         self.defaults, self.end_tokens = generation_defaults(settings, ends, where)

@@ -48,6 +48,8 @@ class RopeConfig:
     def _scaled(self, frequencies: Floats) -> RopeSpec:
         """Each kind of scaling keeps a share of each frequency, and divides the rest by `factor`."""
         settings, kind, scale = self._settings, self._settings["rope_type"], 1.0
+        if kind == "longrope" and "short_factor" not in settings:
+            raise DraftwoodError("the RoPE type 'longrope' needs a short_factor")
         # GGUF stores Llama 3's scaling as such factors.
         if (
             factors := settings["short_factor"] if kind == "longrope" else settings.get("frequency_factors")

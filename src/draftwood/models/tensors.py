@@ -15,6 +15,7 @@ _NESTING = re.compile(
     r"^(?:model\.(?=mtp\.)|(?:model\.)?language_model\.(?=model\.|lm_head\.)|(model\.)language_model\.)"
 )
 _TEXT_MODEL = re.compile(r"model\.(layers|embed_tokens|norm|embed_tokens_per_layer|per_layer_\w+)\.|lm_head\.|mtp\.")
+_LEFTOVERS = re.compile(r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector)\.")  # in text-only exports
 
 
 def decoder_shapes(config: ModelConfig) -> TensorShapes:
@@ -59,7 +60,8 @@ def _llama_name(config: ModelConfig, name: str) -> str | None:
     name = _NESTING.sub(lambda found: found[1] or "", name)
     for theirs, ours in config.module_names.items():
         name = name.replace(f".{theirs}.", f".{ours}.")
-    return name if not config.multimodal or _TEXT_MODEL.match(name) else None
+    is_text = _TEXT_MODEL.match(name) if config.multimodal else not _LEFTOVERS.match(name)
+    return name if is_text else None
 
 
 def _unfuse(weights: WeightSource, layer: LayerConfig, prefix: str) -> None:

@@ -14,7 +14,15 @@ _SPACE = "\u2581"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # token types
 # A file has room for few end tokens, so the usual ones are known by their text, whatever type it gives them.
 _ENDS = ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"]
-_ENDS += ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<EOT>", "<turn|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"]
+_ENDS += [
+    "<|fim_pad|>",
+    "<|repo_name|>",
+    "<|file_sep|>",
+    "<EOT>",
+    "<turn|>",
+    "<|tool_response>",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+]
 _NO_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 _TEMPLATE = "tokenizer.chat_template"
 
