@@ -79,10 +79,8 @@ def main(file: str, llama_bench: str, sweeps: str = "5") -> None:
     print(f"{loaded.target.backend.describe()}; medians of {sweeps} sweeps, with the range of the ratios")
 
     def show(name, what, ratios):
-        seconds = np.median([each[name] for each in ours])
-        print(
-            f"{name:20}{1e3 * seconds:9.1f} ms {np.median(ratios):6.3f}x {what} ({min(ratios):.3f} to {max(ratios):.3f})"
-        )
+        seconds, (low, middle, high) = np.median([each[name] for each in ours]), np.quantile(ratios, [0, 0.5, 1])
+        print(f"{name:20}{1e3 * seconds:9.1f} ms {middle:6.3f}x {what} ({low:.3f} to {high:.3f})")
 
     for name in theirs[0]:
         show(name, "llama.cpp's speed", [their[name] / our[name] for our, their in zip(ours, theirs, strict=True)])

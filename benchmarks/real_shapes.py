@@ -1,6 +1,6 @@
 """Writes a checkpoint of a public model's shape with random weights: python benchmarks/real_shapes.py SHAPE FOLDER
 
-It is for timing where the real weights are not at hand. It takes SmolLM2's tokenizer, so that its drafter pairs with it.
+It is for timing where the real weights are not at hand. It takes SmolLM2's tokenizer.
 """
 
 import json
