@@ -65,7 +65,8 @@ class SmallLMDrafter(AutoregressiveDrafter):
 
     def _load(self, checkpoint: Checkpoint, config: ModelConfig, target: LanguageModel, dtype: str) -> LanguageModel:
         # It takes nothing but tokens from its target, so each runs on the best back end for itself.
-        beside, format = None if target.config.wrapped else target.backend, drafter_format(dtype)
+        on_pytorch = target.config.wrapped and not target.backend.quantized_formats
+        beside, format = None if on_pytorch else target.backend, drafter_format(dtype)
         kv_dtype = "float16" if format else None
         return load_model(checkpoint, config, target.backend.device_name, dtype, format, beside, kv_dtype)
 

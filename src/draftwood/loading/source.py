@@ -85,11 +85,21 @@ class ModelSource:
 
     def load(self, options: LoadOptions) -> LanguageModel:
         device, dtype, quantized = options.device, options.dtype, options.quantized
-        backend = None if self.config.wrapped else choose_backend(device, dtype, self.config.stored)
+        backend = None
+        if not self.config.wrapped:
+            backend = choose_backend(device, dtype, self.config.stored)
+        elif self.checkpoint:
+            from draftwood.models.hf.loading import packing_backend
+
+            backend = packing_backend(self.checkpoint, device, dtype)
         if quantized:
             self._require_quantizable(f"quantize={quantized.name!r}", quantized, backend)
         if options.drafter == SELF:
             self._require_quantizable(f"The drafter {SELF!r}", INT4, backend)
+            if self.config.wrapped:
+                raise DraftwoodError(
+                    f"The drafter {SELF!r} needs a model of one of the types {', '.join(FAMILIES)}. Use another."
+                )
             if quantized == INT4:
                 raise DraftwoodError(f"With quantize='int4', the drafter {SELF!r} is the model again. Leave one out.")
         if (kv_dtype := options.kv_dtype) == "auto":
@@ -157,6 +167,6 @@ class ModelSource:
 
 def _needs_native(option: str) -> DraftwoodError:
     return DraftwoodError(
-        f"{option} needs the native CPU back end, and so the device 'cpu' and the files of a model of one of the types "
-        f"{', '.join(FAMILIES)}. Leave it out."
+        f"{option} needs the native CPU back end, and so the device 'cpu' and a model's files. If the model runs "
+        "through transformers, they must not be quantized already, and any adapter must be plain LoRA. Leave it out."
     )

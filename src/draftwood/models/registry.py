@@ -56,6 +56,6 @@ def load_model(
     """Only the native back end follows `quantized` and `kv_dtype`. Our own decoder runs on `beside`, if given."""
     if not config.wrapped:
         return Decoder(checkpoint, config, beside or choose_backend(device, dtype, config.stored), quantized, kv_dtype)
-    from draftwood.models.hf.loading import load_pretrained, wrap
+    from draftwood.models.hf.loading import load_wrapped
 
-    return wrap(load_pretrained(checkpoint, config, device, dtype), checkpoint.name, config)
+    return load_wrapped(checkpoint, config, device, dtype, quantized, beside, kv_dtype)

@@ -34,7 +34,7 @@ class TargetTables:
             text = [list(range(min(32, source.config.vocab_size)))]
             last = model.forward(text, 1, use_cache=False, output_hidden_states=True).hidden_states[-1]
             norm = torch.full((source.config.hidden_size,), float(rms(last)))
-            return cls(model.embedding.weight, model.draft_head(None).weight, norm)
+            return cls(*model.tables(), norm)
         weights = WeightSource.of(source.files)
         embedding = to_torch(weights.read_weight("model.embed_tokens.weight")).to(device)
         head = (

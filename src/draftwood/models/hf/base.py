@@ -1,66 +1,169 @@
-"""The base class of `MaskedModel` and `SequentialModel`, the two wrappers of a transformers model."""
+"""The base class of the wrappers of a transformers model."""
 
 import inspect
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from draftwood.backends.base import Matrix
+from draftwood.backends.base import Backend, Matrix
 from draftwood.backends.torch.backend import TorchBackend
 from draftwood.backends.torch.ops import Linear
+from draftwood.core.arrays import Activations
 from draftwood.core.errors import DraftwoodError
 from draftwood.models.config import ModelConfig
+from draftwood.models.hf.packed import PackedWeight, packed_matrix
 from draftwood.models.language_model import LanguageModel
-from draftwood.weights.formats import WeightFormat
+from draftwood.models.loader import format_for
+from draftwood.weights.formats import FLOAT_FORMATS, WeightFormat
+from draftwood.weights.pickles import from_torch
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by version and architecture
 
 
-class HFModel(LanguageModel):
-    backend: TorchBackend
+@dataclass(frozen=True)
+class Packing:
+    """Of a model whose matrices are packed. Its outputs, its sampler and its drafters are then that back end's."""
 
-    def __init__(self, model: Any, name: str, config: ModelConfig) -> None:
-        self.model, self.name, self.config = model, name, config
+    backend: Backend
+    kv_dtype: str | None = None
+
+
+class HFModel(LanguageModel):
+    def __init__(self, model: Any, name: str, config: ModelConfig, packing: Packing | None) -> None:
+        self.model, self.name, self.config, self._packing = model, name, config, packing
         # Weights that `device_map` has offloaded are on no device. Its hooks move the inputs wherever they are needed.
-        device = next((each.device for each in model.parameters() if not each.is_meta), torch.device("cpu"))
-        self.backend = TorchBackend(device, model.dtype)
+        self.device = next((each.device for each in model.parameters() if not each.is_meta), torch.device("cpu"))
+        self.dtype: torch.dtype = model.dtype
+        self.backend = packing.backend if packing else TorchBackend(self.device, self.dtype)
+        self.kv_dtype = packing.kv_dtype if packing and packing.kv_dtype in self.backend.kv_dtypes[1:] else None
+        self.formats = _count_formats(model)
+        size = sum(format.bytes_per_weight * count for format, count in self.formats.items())
+        self.format = WeightFormat(self.formats.most_common(1)[0][0].name, size / self.formats.total())
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # unwrap a PEFT adapter
         accepted = inspect.signature(inner.forward).parameters
-        self._trims_logits = "logits_to_keep" in accepted
+        self.trims_logits = "logits_to_keep" in accepted
         self._cache_name = next((name for name in CACHE_NAMES if name in accepted), "past_key_values")
 
     @property
     def embedding(self) -> Matrix:
-        return self._table(self.model.get_input_embeddings())
+        return self._matrix(self._table(self.model.get_input_embeddings()))
 
     def draft_head(self, quantized: WeightFormat | None) -> Matrix:
-        return self._table(self.model.get_output_embeddings())
+        """The LM head is most of a draft network's work, so a quantized copy is worth its memory."""
+        head = self._table(self.model.get_output_embeddings())
+        matrix = packed_matrix(head)
+        if matrix and matrix.format.name in FLOAT_FORMATS and quantized in self.backend.quantized_formats:
+            stored = from_torch(matrix.unpacked(getattr(torch, matrix.format.name)))
+            return self.backend.matrix(stored, None, format_for("lm_head", quantized))
+        return self._matrix(head)
 
-    def _table(self, module: Any) -> Linear:
+    def tables(self) -> tuple[Tensor, Tensor]:
+        """The embedding and the LM head as ordinary tensors, for training. They are one tensor if they are tied."""
+        embedding, head = map(self._table, (self.model.get_input_embeddings(), self.model.get_output_embeddings()))
+        dense = self._dense(embedding)
+        return dense, dense if head is embedding else self._dense(head)
+
+    def _table(self, module: Any) -> Tensor:
         weight, shape = getattr(module, "weight", None), (self.config.vocab_size, self.config.hidden_size)
-        if not isinstance(weight, torch.Tensor) or weight.is_meta or weight.shape != shape:
+        if not isinstance(weight, Tensor) or weight.is_meta or weight.shape != shape:
             raise DraftwoodError(
                 f"The embedding or head of {self.name} is offloaded, quantized or of an unusual shape, and draft "
                 "networks and the method 'taps' need them. Use a small language model or 'lookup' as the drafter."
             )
-        return Linear(weight.detach().to(self.backend.device, self.backend.dtype))
+        return weight
+
+    def _dense(self, table: Tensor) -> Tensor:
+        return matrix.unpacked() if (matrix := packed_matrix(table)) else table.detach().to(self.device, self.dtype)
+
+    def _matrix(self, table: Tensor) -> Matrix:
+        if matrix := packed_matrix(table):
+            return matrix.matrix
+        return self.backend.matrix(from_torch(table)) if self._packing else Linear(self._dense(table))
+
+    def activations(self, rows: Tensor) -> Activations:
+        """As the back end holds them."""
+        return self.backend.from_host(rows.numpy()) if self._packing else rows
 
     def identity(self) -> object:
         config, parameters = self.model.config, list(self.model.parameters())
         kinds = sorted({f"{each.device} {each.dtype}" for each in parameters})
-        return [config.model_type, config._attn_implementation, sum(each.numel() for each in parameters), kinds]
+        identity = [config.model_type, config._attn_implementation, sum(each.numel() for each in parameters), kinds]
+        if self._packing:  # PyTorch's version, since the back end's build does not cover it
+            formats = sorted([format.name, count] for format, count in self.formats.items())
+            identity += [type(self).__name__, formats, self.kv_dtype, str(torch.__version__)]
+        return identity
 
     @torch.inference_mode()
-    def forward(self, tokens: Any, last: int, cache: Any = None, **inputs: Any) -> Any:
-        """One pass over `tokens`, [sequences, rows], with logits for at least the `last` rows."""
-        inputs |= {"logits_to_keep": last} if self._trims_logits else {}
+    def forward(self, tokens: Any, keep: int | Tensor, cache: Any = None, **inputs: Any) -> Any:
+        """One pass over `tokens`, [sequences, rows]. If `trims_logits`, only the last `keep` rows, or the rows that it
+        lists, get logits."""
+        inputs |= {"logits_to_keep": keep} if self.trims_logits else {}
         inputs |= {} if cache is None else {self._cache_name: cache}
-        # Dropout would make every pass differ, but the model's owner may be training it between passes.
-        training = [module for module in self.model.modules() if module.training]
-        try:
-            for module in training:
-                module.training = False
-            return self.model(input_ids=torch.as_tensor(tokens, device=self.backend.device), return_dict=True, **inputs)
-        finally:
-            for module in training:
-                module.training = True
+        with _one_thread() if self._packing else _no_dropout(self.model):
+            return self.model(input_ids=torch.as_tensor(tokens, device=self.device), return_dict=True, **inputs)
+
+    def forward_with_features(
+        self, tokens: Any, keep: int | Tensor, aux_layers: tuple[int, ...], **inputs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """A cached pass's logits, and its features as [sequences, rows, layers * hidden]."""
+        with self._last_layers_output(aux_layers) as replaced:
+            output = self.forward(tokens, keep, use_cache=True, output_hidden_states=bool(aux_layers), **inputs)
+        # Gemma 3n keeps several streams, of which the first is the residual one.
+        streams = [replaced.get(layer, output.hidden_states[layer]).to(self.device) for layer in aux_layers]
+        features = torch.cat([each[0] if each.ndim == 4 else each for each in streams], -1) if aux_layers else None
+        return output.logits.to(self.device), None if features is None else features.to(self.dtype)
+
+    @contextmanager
+    def _last_layers_output(self, aux_layers: tuple[int, ...]) -> Iterator[dict[int, Tensor]]:
+        """Captures it if it is wanted, since `hidden_states` has it only after the final norm."""
+        count, captured = self.config.num_layers, dict[int, Tensor]()
+
+        def capture(_module: Any, _inputs: Any, output: Any) -> None:
+            captured[count] = output[0] if isinstance(output, tuple) else output
+
+        with ExitStack() as hooks:
+            if count in aux_layers:
+                modules = self.model.get_decoder().modules()
+                layers = next(each for each in modules if isinstance(each, torch.nn.ModuleList) and len(each) == count)
+                hooks.enter_context(layers[-1].register_forward_hook(capture))
+            yield captured
+
+
+def _count_formats(model: Any) -> Counter[WeightFormat]:
+    """How many of its matrices' weights are in each format."""
+    counts = Counter[WeightFormat]()
+    for weight in model.parameters():
+        if isinstance(weight, PackedWeight):
+            counts[weight.packed.matrices[0].format] += weight.numel()
+        elif weight.ndim > 1:
+            counts[WeightFormat(str(weight.dtype).removeprefix("torch."), weight.dtype.itemsize)] += weight.numel()
+    return counts
+
+
+@contextmanager
+def _no_dropout(model: Any) -> Iterator[None]:
+    """Dropout would make every pass differ, but the model's owner may be training it between passes."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """After each operation, PyTorch's other threads would spin on the cores that our next product needs."""
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        yield
+    finally:
+        torch.set_num_threads(threads)

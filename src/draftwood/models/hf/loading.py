@@ -1,7 +1,7 @@
 """Loading a transformers model, and choosing the fastest wrapper that passes its self-check."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,15 +10,21 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from draftwood.backends.torch.backend import torch_backend
+from draftwood.backends import choose_backend
+from draftwood.backends.base import Backend
+from draftwood.backends.torch.backend import torch_backend, usable_device
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.models.config import ModelConfig
-from draftwood.models.hf.base import HFModel
+from draftwood.models.hf.base import HFModel, Packing
 from draftwood.models.hf.config import attention_kinds
 from draftwood.models.hf.masked import MASKED_KINDS, MaskedModel
+from draftwood.models.hf.mxfp4 import is_mxfp4
+from draftwood.models.hf.native_attention import NativeAttentionModel
+from draftwood.models.hf.packing import load_packed
 from draftwood.models.hf.self_check import check_steps, check_tree
 from draftwood.models.hf.sequential import SequentialModel
 from draftwood.models.loader import require_memory
+from draftwood.weights.formats import WeightFormat
 from draftwood.weights.hub import ADAPTER_CONFIG, Checkpoint
 from draftwood.weights.lora import PEFT_PREFIX, LoraAdapter
 from draftwood.weights.source import WeightSource
@@ -27,33 +33,74 @@ _ALORA_REASON = "its aLoRA adapter looks for its invocation tokens in each pass,
 _RECURRENT = ("rwkv", "xlstm", "recurrent_gemma")  # their configs list no kinds of layers
 
 
-def load_pretrained(checkpoint: Checkpoint, config: ModelConfig, device: str, dtype: str) -> Any:
-    backend = torch_backend(device, dtype, config.stored)
+def packing_backend(checkpoint: Checkpoint, device: str, dtype: str, beside: Backend | None = None) -> Backend | None:
+    """The back end that can pack this model's matrices, if any: `beside`, or else the one for `device`."""
+    if checkpoint.config.get("quantization_config") and not is_mxfp4(checkpoint.config):
+        return None
+    if (checkpoint.adapter and not _leaves_weights_alone(checkpoint.adapter)) or usable_device(device).type != "cpu":
+        return None
+    backend = beside or choose_backend("cpu", dtype, "float32")
+    return backend if backend.quantized_formats else None  # only the native back end has kernels of its own
+
+
+def _leaves_weights_alone(adapter: LoraAdapter) -> bool:
+    """Whether it is plain LoRA on ordinary layers, which only adds to the base's products."""
+    modules = [name.partition(".lora_")[0] for name in adapter.weights.shapes if ".lora_" in name]
+    if len(modules) < len(adapter.weights.shapes) or any("experts" in module for module in modules):
+        return False
+    with suppress(DraftwoodError):
+        adapter.require_supported({f"{module}.weight": (1, 1) for module in modules})
+        return True
+    return False
+
+
+def load_wrapped(
+    checkpoint: Checkpoint,
+    config: ModelConfig,
+    device: str,
+    dtype: str,
+    quantized: WeightFormat | None,
+    beside: Backend | None,
+    kv_dtype: str | None,
+) -> HFModel:
     if checkpoint.adapter and not find_spec("peft"):
         raise DraftwoodError(
             f"{checkpoint.name} runs through transformers, so its adapter needs PEFT. "
             "Install the extra: `pip install '.[peft]'` in a clone."
         )
-    shapes, quantized = WeightSource.of(checkpoint).shapes, bool(checkpoint.config.get("quantization_config"))
-    if not quantized:
-        require_memory(checkpoint.name, shapes, backend.weight_format(config.stored), backend)
-    options: dict[str, Any] = {"device_map": {"": backend.device}} if quantized else {}  # quantized weights cannot move
+    backend = packing_backend(checkpoint, device, dtype, beside)
     try:
-        with _without_adapter(checkpoint.folder) as folder:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                folder, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True, **options
-            )
+        if backend:
+            model, report = load_packed(checkpoint, config, backend, quantized)
+        else:
+            model, report = _load_on_pytorch(checkpoint, config, device, dtype)
+    except DraftwoodError:
+        raise
     except Exception as error:  # each architecture and quantizer raises its own
         raise DraftwoodError(f"transformers cannot load {checkpoint.name}: {brief(error)}.") from error
-    model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
         raise DraftwoodError(
             f"The weights of {checkpoint.name} do not match its config.json: the tensor {missing[0]} is missing. "
             "Check that both come from the same model."
         )
     if checkpoint.adapter:
-        model = _with_adapter(model, checkpoint.adapter)
-    return model if quantized else model.to(backend.device)
+        model = _with_adapter(model, checkpoint.adapter).eval()
+    if not backend and not checkpoint.config.get("quantization_config"):
+        model = model.to(usable_device(device))
+    return wrap(model, checkpoint.name, config, Packing(backend, kv_dtype) if backend else None)
+
+
+def _load_on_pytorch(checkpoint: Checkpoint, config: ModelConfig, device: str, dtype: str) -> Any:
+    """The model, and transformers' report on the loading."""
+    backend = torch_backend(device, dtype, config.stored)
+    shapes, quantized = WeightSource.of(checkpoint).shapes, bool(checkpoint.config.get("quantization_config"))
+    if not quantized:
+        require_memory(checkpoint.name, shapes, backend.weight_format(config.stored), backend)
+    options: dict[str, Any] = {"device_map": {"": backend.device}} if quantized else {}  # quantized weights cannot move
+    with _without_adapter(checkpoint.folder) as folder:
+        return AutoModelForCausalLM.from_pretrained(
+            folder, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True, **options
+        )
 
 
 @contextmanager
@@ -88,12 +135,17 @@ def _with_adapter(model: Any, adapter: LoraAdapter) -> Any:
     return adapted
 
 
-def wrap(model: Any, name: str, config: ModelConfig) -> HFModel:
+def wrap(model: Any, name: str, config: ModelConfig, packing: Packing | None = None) -> HFModel:
     if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
-        return SequentialModel(model, name, config, _ALORA_REASON, cached=False)
+        return SequentialModel(model, name, config, packing, _ALORA_REASON, cached=False)
     if not (reason := _known_obstacle(model)):
+        if packing:
+            with suppress(Exception):  # the next wrapper leaves attention to the model
+                native = NativeAttentionModel(model, name, config, packing)
+                check_tree(native)
+                return native
         try:
-            masked = MaskedModel(model, name, config)
+            masked = MaskedModel(model, name, config, packing)
             check_tree(masked)
             return masked
         except torch.OutOfMemoryError:
@@ -101,12 +153,12 @@ def wrap(model: Any, name: str, config: ModelConfig) -> HFModel:
         except Exception as error:  # a model that takes no tree mask can fail in any way
             reason = f"it failed the self-check: {brief(error)}"
     try:
-        cached_model = SequentialModel(model, name, config, reason, cached=True)
+        cached_model = SequentialModel(model, name, config, packing, reason, cached=True)
         check_steps(cached_model)
         return cached_model
     except Exception as error:
         reason += f"; and it must prefill the whole text for each token, since its cache failed too: {brief(error)}"
-    uncached = SequentialModel(model, name, config, reason, cached=False)
+    uncached = SequentialModel(model, name, config, packing, reason, cached=False)
     try:
         uncached.forward([[0, 0]], 1, use_cache=False).logits[0, -1]
     except Exception as error:

@@ -1,7 +1,6 @@
 """A transformers model that verifies trees: it is given our masks, positions and KV cache, and is not modified."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from draftwood.cache.kv_cache import KVCache
 from draftwood.core.arrays import Bools, Ints
 from draftwood.core.batch import PAGE_SIZE, ForwardBatch, SequenceSlice, SliceMask
 from draftwood.models.config import ModelConfig
-from draftwood.models.hf.base import HFModel
+from draftwood.models.hf.base import HFModel, Packing
 from draftwood.models.hf.config import attention_kinds
 from draftwood.models.hf.paged import PagedCache, PassCache
 from draftwood.models.language_model import ModelOutput
@@ -22,16 +21,16 @@ _FREE_PADDING = np.array([16, 4096])  # this much padding, in rows and in keys, 
 
 
 class MaskedModel(HFModel):
-    def __init__(self, model: Any, name: str, config: ModelConfig) -> None:
-        super().__init__(model, name, config)
-        self._kinds, cache = attention_kinds(model.config), PagedCache(1)
+    def __init__(self, model: Any, name: str, config: ModelConfig, packing: Packing | None) -> None:
+        super().__init__(model, name, config, packing)
+        self._kinds, cache = attention_kinds(model.config), self.new_cache(1)
         self(ForwardBatch([SequenceSlice([0], 0, [0])]), cache)
         if not cache.tables:
             raise ValueError("it does not keep its keys and values in the cache that it is given")
         self.page_bytes = PAGE_SIZE * sum(table[0].nbytes for table in cache.tables.values())
 
-    def new_cache(self, pages: int) -> KVCache:
-        return PagedCache(pages)
+    def new_cache(self, pages: int) -> PagedCache:
+        return PagedCache(pages, getattr(torch, self.kv_dtype) if self.kv_dtype else None)
 
     def __call__(self, batch: ForwardBatch, cache: KVCache, aux_layers: tuple[int, ...] = ()) -> ModelOutput:
         assert isinstance(cache, PagedCache)
@@ -48,7 +47,7 @@ class MaskedModel(HFModel):
         self, slices: Sequence[SequenceSlice], cache: PagedCache, aux_layers: tuple[int, ...]
     ) -> list[ModelOutput]:
         """Run the slices as one batch, padded on the left by repeating each sequence's first row."""
-        slice_masks, device = list(map(SliceMask.of, slices)), self.backend.device
+        slice_masks = list(map(SliceMask.of, slices))
         width, length = max(len(mask.kv_indices) for mask in slice_masks), max(len(mask.slots) for mask in slice_masks)
         sources = [np.arange(len(mask.kv_indices) - width, len(mask.kv_indices)) for mask in slice_masks]
         rows = [each.clip(min=0) for each in sources]
@@ -66,51 +65,30 @@ class MaskedModel(HFModel):
         written = np.concatenate([mask.slots[mask.kv_indices] for mask in slice_masks])
         pass_cache = PassCache(cache, np.flatnonzero(np.stack(sources) >= 0), written, read)
         pass_cache.past = length - width
-        with self._last_layers_output(aux_layers) as replaced:
-            output = self.forward(
-                tokens,
-                max(1, *(seq.num_logits for seq in slices)),
-                attention_mask=masks if len(masks) > 1 else masks.popitem()[1],
-                # A drafter's own context may be shorter than its target's.
-                position_ids=torch.as_tensor(positions.clip(max=self.config.context - 1), device=device),
-                cache=pass_cache,
-                use_cache=True,
-                output_hidden_states=bool(aux_layers),
-            )
-        logits = output.logits.to(device)
-        # Gemma 3n keeps several streams, of which the first is the residual one.
-        streams = [replaced.get(layer, output.hidden_states[layer]).to(device) for layer in aux_layers]
-        features = torch.cat([each[0] if each.ndim == 4 else each for each in streams], -1) if aux_layers else None
+        logits, features = self.forward_with_features(
+            tokens,
+            max(1, *(seq.num_logits for seq in slices)),
+            aux_layers,
+            attention_mask=masks if len(masks) > 1 else masks.popitem()[1],
+            # A drafter's own context may be shorter than its target's.
+            position_ids=torch.as_tensor(positions.clip(max=self.config.context - 1), device=self.device),
+            cache=pass_cache,
+        )
         return [
             ModelOutput(
-                logits[index, logits.shape[1] - seq.num_logits :],
-                None if features is None else features[index, -len(seq.tokens) :].to(self.backend.dtype),
+                self.activations(logits[index, logits.shape[1] - seq.num_logits :]),
+                None if features is None else self.activations(features[index, -len(seq.tokens) :]),
             )
             for index, seq in enumerate(slices)
         ]
-
-    @contextmanager
-    def _last_layers_output(self, aux_layers: tuple[int, ...]) -> Iterator[dict[int, Tensor]]:
-        """Captures it if it is wanted, since `hidden_states` has it only after the final norm."""
-        count, captured = self.config.num_layers, dict[int, Tensor]()
-
-        def capture(_module: Any, _inputs: Any, output: Any) -> None:
-            captured[count] = output[0] if isinstance(output, tuple) else output
-
-        with ExitStack() as hooks:
-            if count in aux_layers:
-                modules = self.model.get_decoder().modules()
-                layers = next(each for each in modules if isinstance(each, torch.nn.ModuleList) and len(each) == count)
-                hooks.enter_context(layers[-1].register_forward_hook(capture))
-            yield captured
 
     def _mask(self, kind: str, visible: Bools, positions: Ints, key_positions: Ints) -> Tensor:
         """[sequences, 1, rows, keys], to be added to the scores."""
         size, own, others = self._kinds[kind], positions[:, :, None], key_positions[:, None, :]
         if size:
             visible = visible & (own - others < size if kind == "sliding_attention" else own // size == others // size)
-        masked = torch.as_tensor(~visible[:, None], device=self.backend.device)
-        return masked.to(self.backend.dtype) * torch.finfo(self.backend.dtype).min
+        masked = torch.as_tensor(~visible[:, None], device=self.device)
+        return masked.to(self.dtype) * torch.finfo(self.dtype).min
 
 
 def _pad_right(array: np.ndarray, width: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache
@@ -16,8 +17,9 @@ from draftwood.core.batch import PAGE_SIZE
 class PagedCache(KVCache):
     """It takes each layer's shapes and device from the first states that the layer stores."""
 
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, dtype: torch.dtype | None = None) -> None:
         super().__init__(pages)
+        self.dtype = dtype  # by default, that of the states
         self.tables: dict[tuple[int, int], Tensor] = {}  # by layer, then keys or values: [slots, heads, width]
 
     def reach(self, slot: int) -> None:
@@ -40,6 +42,9 @@ class PassCache(DynamicCache):
         super().__init__()
         self._cache, self._last_slot = cache, int(read.max())
         self._indices = [torch.as_tensor(each) for each in (real, written, read)]
+        # A lone sequence's slots are often one run, which attention can read in place.
+        first, run = int(read[0, 0]), len(read) == 1 and (np.diff(read) == 1).all()
+        self._run = slice(first, first + read.size) if run else None
         self.past = 0  # the past length that is reported to the model
 
     def update(
@@ -50,10 +55,11 @@ class PassCache(DynamicCache):
     def _store_and_gather(self, key: tuple[int, int], states: Tensor) -> Tensor:
         """Store `states`, [sequences, heads, rows, width], and return all cached ones in the same layout."""
         real, written, read = self._indices = [each.to(states.device) for each in self._indices]
-        rows, tables = states.transpose(1, 2).flatten(0, 1), self._cache.tables
+        rows, tables = states.transpose(1, 2).flatten(0, 1).to(self._cache.dtype), self._cache.tables
         table = tables[key] = grown(tables.get(key, rows[:0]), self._last_slot, self._cache.pool.capacity * PAGE_SIZE)
         table[written] = rows[real]
-        return table[read].transpose(1, 2)
+        cached = table[self._run] if self._run else table.index_select(0, read.flatten())
+        return cached.unflatten(0, read.shape).to(states.dtype).transpose(1, 2)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.past

@@ -9,7 +9,7 @@ import torch
 from draftwood.cache.kv_cache import KVCache, SequenceCache
 from draftwood.core.batch import ForwardBatch, SequenceSlice
 from draftwood.models.config import ModelConfig
-from draftwood.models.hf.base import CACHE_NAMES, HFModel
+from draftwood.models.hf.base import CACHE_NAMES, HFModel, Packing
 from draftwood.models.language_model import ModelOutput
 
 
@@ -33,9 +33,12 @@ class StateCache(KVCache):
 
 
 class SequentialModel(HFModel):
-    def __init__(self, model: Any, name: str, config: ModelConfig, reason: str, cached: bool) -> None:
+    def __init__(
+        self, model: Any, name: str, config: ModelConfig, packing: Packing | None, reason: str, cached: bool
+    ) -> None:
         """Unless `cached`, the whole text is prefilled again for each token."""
-        super().__init__(model, name, config)
+        super().__init__(model, name, config, packing)
+        self.kv_dtype = None  # the model keeps its own cache
         self.plain_only, self._cached = reason, cached
         self.page_bytes = self.backend.page_bytes(config.cache_specs)
 
@@ -44,7 +47,8 @@ class SequentialModel(HFModel):
 
     def __call__(self, batch: ForwardBatch, cache: KVCache, aux_layers: tuple[int, ...] = ()) -> ModelOutput:
         logits = [each for seq in batch.slices for each in self._run(seq.state, seq)]
-        return ModelOutput(torch.cat(logits) if logits else torch.zeros(0, self.config.vocab_size), None)
+        joined = torch.cat(logits) if logits else torch.zeros(0, self.config.vocab_size)
+        return ModelOutput(self.activations(joined), None)
 
     def _run(self, state: _SequenceState, seq: SequenceSlice) -> list[torch.Tensor]:
         assert len(state.tokens) == seq.start
@@ -55,4 +59,4 @@ class SequentialModel(HFModel):
         output = self.forward([state.tokens[state.cached :]], seq.num_logits, state.cache, use_cache=self._cached)
         state.cache = next((output[name] for name in CACHE_NAMES if self._cached and name in output), None)
         state.cached = 0 if state.cache is None else len(state.tokens)
-        return [output.logits[0, -seq.num_logits :].to(self.backend.device)]
+        return [output.logits[0, -seq.num_logits :].to(self.device)]
