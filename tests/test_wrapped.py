@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from draftwood import LLM, DraftwoodError, DraftwoodWarning, SamplingParams
 from draftwood.core.batch import ForwardBatch, SequenceSlice
 from draftwood.models.hf import loading
+from draftwood.models.hf.config import parse_with_transformers
 from draftwood.weights.hub import Checkpoint
 
 PROMPTS = [[5, 6, 7, 8, 5, 6, 7, 9, 5, 6, 7], list(range(30, 75)), [200]]
@@ -39,7 +40,7 @@ TREES = {
     "deepseek_v3": EXPERTS
     | {"num_key_value_heads": 6, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
     | {"kv_lora_rank": 12, "q_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 6, "v_head_dim": 8},
-    "llama": {"hidden_act": "gelu"},  # a supported family, with an activation that our decoder lacks
+    "llama": {"hidden_act": "gelu"},
 }
 PLAIN = {
     "mamba": ({"state_size": 4}, "recurrent"),
@@ -58,6 +59,12 @@ def write(folder, family, settings, **more):
     return tiny.write_model(folder, family, dtype=torch.float32, **sizes | settings, **more)
 
 
+def force_wrapping(monkeypatch):
+    """Targets and small drafters run through transformers even if they have a family file."""
+    for module in ("loading.source", "drafters.small_lm"):
+        monkeypatch.setattr(f"draftwood.{module}.parse_model", parse_with_transformers)
+
+
 def their_tokens(model, prompts=PROMPTS, count=24):
     options = {"do_sample": False, "max_new_tokens": count, "eos_token_id": [], "pad_token_id": 0}
     inputs = [torch.tensor([prompt]) for prompt in prompts]
@@ -73,7 +80,8 @@ def our_tokens(llm):
 
 @pytest.mark.filterwarnings("error::draftwood.DraftwoodWarning")
 @pytest.mark.parametrize("family", TREES)
-def test_trees_give_the_greedy_text_of_transformers(family, tmp_path):
+def test_trees_give_the_greedy_text_of_transformers(family, tmp_path, monkeypatch):
+    force_wrapping(monkeypatch)
     model = write(tmp_path / "model", family, TREES[family])
     drafter = write(tmp_path / "drafter", family, TREES[family], noise=0.01)
     llm = LLM(model, drafter, "ddtree:budget=12,depth=3", device="cpu")
@@ -84,7 +92,8 @@ def test_trees_give_the_greedy_text_of_transformers(family, tmp_path):
 
 
 @pytest.mark.parametrize("family", PLAIN)
-def test_a_model_that_cannot_verify_trees_says_why_and_decodes_plainly(family, tmp_path):
+def test_a_model_that_cannot_verify_trees_says_why_and_decodes_plainly(family, tmp_path, monkeypatch):
+    force_wrapping(monkeypatch)
     settings, reason = PLAIN[family]
     model = write(tmp_path, family, settings)
     with pytest.warns(DraftwoodWarning, match=f"decodes plainly.*{reason}") as caught:
@@ -191,7 +200,7 @@ def test_bad_wrapped_input_names_its_cause(target, tmp_path, monkeypatch):
         "needs its tokenizer": lambda: LLM(model),
         "tokenizer of transformers, not str": lambda: LLM(model, tokenizer="gpt2"),
         "runs where and as it is": lambda: LLM(model, tokenizer=tokenizer, dtype="float32"),
-        "needs the native CPU back end": lambda: LLM(folder, quantize="int8"),
+        "needs the native CPU back end": lambda: LLM(model, tokenizer=tokenizer, quantize="int8"),
     }.items():
         with pytest.raises(DraftwoodError, match=cause):
             load()

@@ -17,6 +17,7 @@ from draftwood.core.arrays import Activations
 from draftwood.core.errors import DraftwoodError
 from draftwood.models.config import ModelConfig
 from draftwood.models.hf.packed import PackedWeight, packed_matrix
+from draftwood.models.hf.threads import one_torch_thread
 from draftwood.models.language_model import LanguageModel
 from draftwood.models.loader import format_for
 from draftwood.weights.formats import FLOAT_FORMATS, WeightFormat
@@ -104,7 +105,7 @@ class HFModel(LanguageModel):
         lists, get logits."""
         inputs |= {"logits_to_keep": keep} if self.trims_logits else {}
         inputs |= {} if cache is None else {self._cache_name: cache}
-        with _one_thread() if self._packing else _no_dropout(self.model):
+        with one_torch_thread() if self._packing else _no_dropout(self.model):
             return self.model(input_ids=torch.as_tensor(tokens, device=self.device), return_dict=True, **inputs)
 
     def forward_with_features(
@@ -156,14 +157,3 @@ def _no_dropout(model: Any) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """After each operation, PyTorch's other threads would spin on the cores that our next product needs."""
-    threads = torch.get_num_threads()
-    try:
-        torch.set_num_threads(1)
-        yield
-    finally:
-        torch.set_num_threads(threads)

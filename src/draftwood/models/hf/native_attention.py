@@ -62,7 +62,7 @@ class NativeAttentionModel(HFModel):
         return self._run(batch, partial(self._attend, batch, cache), aux_layers)
 
     def _run(self, batch: ForwardBatch, attend: _Attend, aux_layers: tuple[int, ...]) -> ModelOutput:
-        flat, relay = batch.flat(), _Relay(attend)
+        flat, relay = batch.flat(), _Relay(attend, batch.slices[0].start)
         masks = {kind: relay.mask(window, len(flat.tokens)) for kind, window in self._windows.items()}
         wanted = torch.tensor(flat.logits_indices, dtype=torch.int64)
         with self._our_attention():
@@ -114,9 +114,9 @@ def _store_and_attend(layer: int, scale: float, window: int, ops: Ops, *states: 
 class _Relay(DynamicCache):
     """One pass's cache. It stores nothing, and checks that attention gets exactly what the layer meant to store."""
 
-    def __init__(self, attend: _Attend) -> None:
+    def __init__(self, attend: _Attend, past: int) -> None:
         super().__init__()
-        self._attend = attend
+        self._attend, self._past = attend, past
         self._waiting: tuple[int, Tensor, Tensor] | None = None
 
     def mask(self, window: int, rows: int) -> Tensor:
@@ -133,7 +133,7 @@ class _Relay(DynamicCache):
         return key_states, value_states
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return 0
+        return self._past
 
     def require_attended(self) -> None:
         if self._waiting:

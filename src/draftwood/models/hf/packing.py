@@ -9,6 +9,7 @@ import math
 import os
 import re
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -73,7 +74,7 @@ def load_packed(
             if buffer.is_floating_point():
                 setattr(module, name, buffer.float())
         if has_experts_interface(module) and isinstance(module.down_proj, PackedWeight):
-            module.forward = partial(experts_forward, module)
+            module.forward = partial(experts_forward, weakref.proxy(module))  # a cycle would delay freeing it
     return model, report
 
 
