@@ -119,7 +119,7 @@ class _Packer:
         with (
             _loading,
             register_module_module_registration_hook(self._note_name),
-            register_module_parameter_registration_hook(self._replacement),
+            register_module_parameter_registration_hook(self._replacement),  # type: ignore[arg-type]
         ):
             previous, os.environ[_SYNCHRONOUS] = os.environ.get(_SYNCHRONOUS), "1"
             try:

@@ -59,7 +59,7 @@ class PassCache(DynamicCache):
         table = tables[key] = grown(tables.get(key, rows[:0]), self._last_slot, self._cache.pool.capacity * PAGE_SIZE)
         table[written] = rows[real]
         cached = table[self._run] if self._run else table.index_select(0, read.flatten())
-        return cached.unflatten(0, read.shape).to(states.dtype).transpose(1, 2)
+        return cached.view(*read.shape, *table.shape[1:]).to(states.dtype).transpose(1, 2)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.past
