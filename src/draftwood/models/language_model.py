@@ -26,7 +26,7 @@ class LanguageModel(ABC):
     config: ModelConfig
     backend: Backend
     page_bytes: int
-    format = FLOAT_FORMATS["float32"]  # of its matrices, on average; an upper bound if transformers runs it
+    format = FLOAT_FORMATS["float32"]  # of its matrices, on average
     embedding: Matrix
     hidden_size = 0  # set if it gives `ModelOutput.hidden`
     # Set to the reason if it cannot verify a tree. It then takes each sequence's tokens in order, and shares no pages.

@@ -82,17 +82,20 @@ class RopeConfig:
 
 
 def usable_context(settings: Mapping[str, Any], context: int) -> int:
-    """LongRoPE changes every position's rotation once a pass reaches past the original context."""
+    """LongRoPE changes every position's rotation once a pass reaches past the original context.
+
+    The text would then depend on the draft tokens and on the other requests.
+    """
     original = settings.get("original_max_position_embeddings") or context
     if settings.get("rope_type") == "longrope" and original < context:
         warn(
             f"The context is limited to {original} tokens, since beyond that LongRoPE makes a text depend on its batch."
         )
         return int(original)
-    return stretched_context(settings, context)
+    return _stretched_context(settings, context)
 
 
-def stretched_context(settings: Mapping[str, Any], context: int) -> int:
+def _stretched_context(settings: Mapping[str, Any], context: int) -> int:
     """Models that are switched to YaRN often keep their old max_position_embeddings."""
     if (
         settings.get("rope_type") == "yarn"

@@ -75,7 +75,7 @@ class LoraAdapter:
         tables = (shape for name, shape in self.weights.shapes.items() if _base_name(name) == EMBEDDING)
         return next((shape[0] for shape in tables if shape), None)
 
-    def require_supported(self, base: Shapes, reordered: tuple[str, ...]) -> None:
+    def require_supported(self, base: Shapes, reordered: tuple[str, ...] = ()) -> None:
         """`reordered` are modules whose rows the base keeps in another order."""
         variants = [f"{variant} ({key})" for key, variant in _VARIANTS.items() if self.config.get(key)]
         if (kind := self.config.get("peft_type", "LORA")) != "LORA":

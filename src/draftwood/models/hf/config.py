@@ -8,11 +8,11 @@ import torch
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from draftwood.core.errors import DraftwoodError, warn
+from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import checked_number
 from draftwood.models.config import MAX_CONTEXT, MAX_LAYERS, MAX_SIZE, ModelConfig, reading_config
 from draftwood.models.layers import LayerConfig
-from draftwood.models.rope import stretched_context
+from draftwood.models.rope import usable_context
 
 _UNBOUNDED_CONTEXT = 2**17  # for a model that states none
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -68,18 +68,7 @@ def wrapped_config(whole: Any) -> ModelConfig:
 def _context(config: Any) -> int:
     stated = (getattr(config, key, None) for key in _CONTEXT_KEYS)
     context = next((each for each in stated if isinstance(each, int) and each > 0), _UNBOUNDED_CONTEXT)
-    rope = getattr(config, "rope_parameters", None) or {}
-    # LongRoPE changes every position's rotation once a pass reaches past the original context, so that the text
-    # would depend on the draft tokens and on the other requests.
-    if (
-        rope.get("rope_type") == "longrope"
-        and (original := rope.get("original_max_position_embeddings") or context) < context
-    ):
-        warn(
-            f"The context is limited to {original} tokens, since beyond that LongRoPE makes a text depend on its batch."
-        )
-        context = original
-    context = stretched_context(rope, context)
+    context = usable_context(getattr(config, "rope_parameters", None) or {}, context)
     return int(checked_number("max_position_embeddings", context, int, 1, MAX_CONTEXT))
 
 
