@@ -11,9 +11,10 @@ from transformers import PreTrainedTokenizerFast
 from draftwood.methods.taps.scorer import scorer_shapes
 from draftwood.methods.taps.store import save_scorer
 from draftwood.models.draft.block import block_shapes
-from draftwood.models.draft.config import parse_block, parse_flat_eagle3
+from draftwood.models.draft.block_config import parse_block
 from draftwood.models.draft.corrections import correction_shapes
 from draftwood.models.draft.eagle3 import eagle3_shapes
+from draftwood.models.draft.eagle3_config import parse_flat_eagle3
 from draftwood.models.registry import family_config
 from draftwood.models.tensors import decoder_shapes
 from draftwood.weights.hub import SCORER_FILE

@@ -28,13 +28,18 @@ def rowwise(ops, device, dtype):
 
 
 def compare(device):
-    """Odd sizes, a window, a group too large for one program, several blocks of keys, no RoPE."""
-    cases = [(KVSpec(2, 10), 6, 6, 0, True), (KVSpec(1, 16), 1, 70, 7, True), (KVSpec(1, 8), 10, 3, 0, False)]
-    for spec, heads, context, window, rope in cases:
-        error = kernel_error(
-            TritonAttention, TorchBackend(torch.device(device), torch.float32), spec, heads, context, window, rope
-        )
-        assert error < 1e-4, (spec, error)
+    """Odd sizes, a window, a group too large for one program, several blocks of keys, no RoPE, and narrowed blocks."""
+    cases = [
+        {"spec": KVSpec(2, 10), "heads": 6, "context": 6},
+        {"spec": KVSpec(1, 16), "heads": 1, "context": 70, "window": 7},
+        {"spec": KVSpec(1, 8), "heads": 10, "context": 3, "rope": False},
+        {"spec": KVSpec(1, 8), "heads": 1, "context": 6, "window": 3},  # shorter than the block
+        {"spec": KVSpec(1, 8), "heads": 1, "context": 6, "causal": True},
+        {"spec": KVSpec(1, 8), "heads": 1, "context": 6, "window": 3, "causal": True},
+    ]
+    for case in cases:
+        error = kernel_error(TritonAttention, TorchBackend(torch.device(device), torch.float32), **case)
+        assert error < 1e-4, (case, error)
     for ours, theirs in zip(*(rowwise(ops, device, torch.float32) for ops in (TRITON, RowOps())), strict=True):
         torch.testing.assert_close(ours, theirs)
     print("matched", len(cases))

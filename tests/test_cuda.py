@@ -65,7 +65,15 @@ def tokens(outputs):
 
 
 @pytest.mark.filterwarnings("error:Capturing:draftwood.DraftwoodWarning")
-@pytest.mark.parametrize(("method", "drafter"), [*zip(METHODS * 2, itertools.cycle(DRAFTERS)), ("ddtree", "lookup")])
+@pytest.mark.parametrize(
+    ("method", "drafter"),
+    [
+        *zip(METHODS * 2, itertools.cycle(DRAFTERS)),
+        ("ddtree", "lookup"),
+        ("auto", "dflash2"),
+        ("cast", "speculators dflash"),
+    ],
+)
 def test_replayed_graphs_give_the_eager_tokens_with_two_host_reads_a_round(method, drafter, load, plain):
     llm = load(drafter, method)
     generations = [internals.loaded(llm).generation(prompt, GREEDY) for prompt in PROMPTS]
@@ -82,7 +90,7 @@ def test_replayed_graphs_give_the_eager_tokens_with_two_host_reads_a_round(metho
     assert engine.cache.pool.used == 0
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize("drafter", [*DRAFTERS, "dflash2", "speculators dspark"])
 def test_the_device_builds_the_hosts_trees(drafter, load, scorers):
     ours, theirs = load(drafter, "chain"), load(drafter, "chain", backend="pytorch")
     for method in EXACT:
@@ -100,7 +108,9 @@ def test_the_device_builds_the_hosts_trees(drafter, load, scorers):
             assert found == pytest.approx(expected, abs=2e-3), method
 
 
-@pytest.mark.parametrize(("drafter", "method"), [("similar", EXACT[1]), ("domino", EXACT[2]), ("eagle3", EXACT[6])])
+@pytest.mark.parametrize(
+    ("drafter", "method"), [("similar", EXACT[1]), ("domino", EXACT[2]), ("dflash2", EXACT[4]), ("eagle3", EXACT[6])]
+)
 @pytest.mark.parametrize("device", ["cpu"])  # a Triton kernel cannot be launched on fake tensors
 def test_every_region_traces_without_data(drafter, method, load, monkeypatch):
     llm, run, traced = load(drafter, method), GraphCache.run, set()

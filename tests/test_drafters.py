@@ -6,17 +6,20 @@ import drafts
 import internals
 import numpy as np
 import pytest
+import tiny
 import torch
 from draft_reference import Reference
 from fake_drafters import RandomTrees
 from safetensors.torch import load_file
 
-from draftwood import LLM, DraftRequest, DraftwoodError, Method, Query, SamplingParams, Tree
+from draftwood import LLM, DraftRequest, DraftwoodError, DraftwoodWarning, Method, Query, SamplingParams, Tree
 from draftwood.drafters.lookup import LookupDrafter
 from draftwood.methods import parse_method
+from draftwood.models.draft.block_config import parse_block
+from draftwood.models.registry import family_config
 
 TOKENS = np.random.default_rng(0).integers(256, size=300).tolist()  # longer than one prefill chunk
-KINDS = ["dflash", "domino", "dspark", "eagle3"]
+KINDS = ["dflash", "domino", "dspark", "dflash2", "eagle3"]
 
 
 def scored_paths(tree):
@@ -173,7 +176,18 @@ def top(**changes):
         ("dflash", nested(target_layer_ids=3), "must be a list"),
         ("dflash", top(num_target_layers=36), "another model: it expects a depth of 36"),
         ("dflash", top(hidden_size=64), "another model: it expects a hidden size of 64"),
-        ("dflash", top(layer_types=["sliding_attention"] * 2), "sliding windows"),
+        ("dflash", top(layer_types=["sliding_attention"] * 2), "sliding_window must be"),
+        ("dflash", top(layer_types=["linear_attention"] * 2), "layer type 'linear_attention' is unsupported"),
+        ("dflash", nested(attention_sink_bias=True), "sets attention_sink_bias"),
+        ("dflash", nested(inject_layer_ids=[1]), "inject_layer_ids"),
+        ("dflash", top(partial_rotary_factor=0.5), "sets partial_rotary_factor"),
+        ("dflash", top(rope_parameters={"partial_rotary_factor": 0.5}), "sets partial_rotary_factor"),
+        ("dflash2", nested(conv_group_size=7), "conv_group_size must divide"),
+        ("speculators dflash", lambda _, tensors: tensors.pop("lm_head.weight"), "lm_head.weight is missing"),
+        ("speculators dflash", top(speculators_model_type="xpress"), "Unknown speculators_model_type 'xpress'"),
+        ("deepseek dspark", top(model_type="gemma4_text"), "layers of the model_type 'gemma4_text'"),
+        ("deepseek eagle3", top(num_target_layers=36), "another model: it expects a depth of 36"),
+        ("deepseek eagle3", top(architectures=None), "is an EAGLE-3 in a layout of its own"),
         ("dspark", nested(markov_head_type="rnn"), "Unknown markov_head_type 'rnn'"),
         ("eagle3", top(vocab_size=300), "another model: it expects a vocabulary of 300"),
         ("eagle3", top(target_hidden_size=64), "another model"),
@@ -184,9 +198,60 @@ def top(**changes):
         ("speculators", top(speculators_model_type="medusa"), "Unknown speculators_model_type"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The dflash_config")
 def test_a_wrong_checkpoint_is_named_at_load(make, tmp_path, layout, edit, message):
     with pytest.raises(DraftwoodError, match=message):
         make(drafts.write_drafter(tmp_path, layout, edit))
+
+
+def test_a_mask_embedding_is_refused_and_an_unknown_key_draws_a_warning(make, tmp_path):
+    folder = drafts.write_drafter(tmp_path, "dflash", nested(future=False))
+    with pytest.warns(DraftwoodWarning, match="sets future, which Draftwood ignores"):
+        make(folder)
+    (folder / "mask_embedding.pt").touch()
+    with pytest.raises(DraftwoodError, match=r"mask_embedding\.pt"):
+        make(folder)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "masks"),
+    [
+        (drafts.SLIDING, {}, [(3, True), (0, False)]),
+        (drafts.SLIDING | {"use_sliding_window": None}, {"swa_window_size": 7}, [(7, True), (0, False)]),
+        (drafts.SLIDING | {"layer_types": None, "max_window_layers": 1}, {}, [(0, False), (3, True)]),
+        (drafts.SLIDING | {"is_causal": True}, {"causal": False}, [(3, True), (0, True)]),
+        (drafts.SLIDING, {"causal": False}, [(3, False), (0, False)]),
+        (drafts.SLIDING, {"sliding_window_non_causal": True}, [(3, False), (0, False)]),
+        (drafts.SLIDING, {"use_swa": True}, [(3, True), (0, False)]),
+        ({"sliding_window": 3, "layer_types": ["full_attention"] * 2}, {"use_swa": True}, [(3, False), (3, False)]),
+        ({"sliding_window": 3}, {"causal": True}, [(0, True), (0, True)]),
+    ],
+)
+def test_each_spelling_gives_its_windows_and_causality(outer, inner, masks):
+    raw = drafts.BLOCK | outer | {"dflash_config": drafts.NESTED | inner}
+    layers = parse_block(raw, "drafter", family_config(drafts.BLOCK, "target")).backbone.layers
+    assert [(layer.window, layer.causal) for layer in layers] == masks
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "changes", "scale"),
+    [
+        ("qwen3.5", "dflash2", {}, 1.7),
+        ("lfm2", "dspark", {}, 1),
+        ("gemma3", "sliding dflash", {}, 1),  # as `draftwood train` stores one
+        ("gemma3", "sliding dflash", {"transformers_version": "5.0"}, drafts.H**0.5),
+        ("gemma3", "speculators dflash", {"transformers_version": "5.0"}, 1),
+    ],
+)
+def test_block_drafters_read_hybrids_and_gemma(make, tmp_path, kind, layout, changes, scale):
+    model = tiny.write_model(tmp_path / "target", **tiny.KINDS[kind])
+    folder = drafts.write_drafter(tmp_path / "drafter", layout, top(num_target_layers=None, **changes))
+    llm, reference = make(folder, "chain", model, dtype="float32"), Reference(model, folder, TOKENS[:40])
+    reference.config["input_embedding_scale"] = scale
+    chain, logprobs = reference.chain()
+    tree = llm.draft(TOKENS[:40])
+    assert tree.paths()[-1] == list(chain)
+    assert tree.logprobs == pytest.approx(np.cumsum(logprobs), abs=2e-3)
 
 
 def test_a_speculator_names_the_size_that_it_was_made_for(make, target, tmp_path):

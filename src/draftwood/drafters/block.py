@@ -1,9 +1,10 @@
-"""DFlash, Domino and DSpark. `begin` runs the block; the last two then correct it along each path."""
+"""DFlash, DFlash2, Domino and DSpark. `begin` runs the block; the last three then correct it along each path."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,12 +16,19 @@ from draftwood.drafters.children import all_skipped, row_numbers, scatter, sprea
 from draftwood.drafters.network import DraftRound, NetworkDrafter, drafter_format
 from draftwood.models.config import ModelConfig
 from draftwood.models.draft.block import BlockNetwork, block_shapes
-from draftwood.models.draft.config import BlockConfig, is_block_drafter, parse_block
+from draftwood.models.draft.block_config import BlockConfig, parse_block
+from draftwood.models.draft.config import DrafterJson, is_block_drafter
 from draftwood.models.draft.corrections import correction_shapes, load_correction
+from draftwood.models.draft.weights import DraftWeights
 from draftwood.models.language_model import LanguageModel
 from draftwood.models.loader import BackendLoader, require_memory
 from draftwood.weights.hub import Checkpoint
-from draftwood.weights.source import WeightSource
+
+if TYPE_CHECKING:
+    from draftwood.drafters.device.steps import BlockGrower
+
+_MASK_EMBEDDING_FILE = "mask_embedding.pt"
+_TRAINING_TENSORS = ("verifier_lm_head.weight", "verifier_norm.weight")  # the target's, which speculators may store
 
 
 class BlockDrafter(NetworkDrafter):
@@ -31,37 +39,47 @@ class BlockDrafter(NetworkDrafter):
 
     @classmethod
     def recognise(cls, checkpoint: Checkpoint, target: ModelConfig, target_name: str) -> BlockConfig | None:
-        raw = checkpoint.config
-        return parse_block(raw, checkpoint.name, target) if is_block_drafter(raw) else None
+        if not is_block_drafter(checkpoint.config):
+            return None
+        if (checkpoint.folder / _MASK_EMBEDDING_FILE).is_file():
+            raise DrafterJson(checkpoint.name).unsupported(f"has its mask token's embedding in {_MASK_EMBEDDING_FILE}")
+        return parse_block(checkpoint.config, checkpoint.name, target, target_name)
 
     def __init__(self, checkpoint: Checkpoint, config: BlockConfig, target: LanguageModel, dtype: str) -> None:
-        backend, weights, quantized = target.backend, WeightSource.of(checkpoint), drafter_format(dtype)
-        weights.drop_prefix("logit_head.")
-        table = (config.backbone.vocab_size, config.backbone.hidden_size)
-        own = {name: table for name in ("embed_tokens.weight", "lm_head.weight") if name in weights.shapes}
-        shapes = block_shapes(config) | correction_shapes(config) | own
-        weights.check(shapes)
-        self._format = backend.weight_format(config.backbone.stored, quantized)
-        require_memory(checkpoint.name, shapes | {"lm_head.weight": table}, self._format, backend)
+        backend, backbone, quantized = target.backend, config.backbone, drafter_format(dtype)
+        weights = DraftWeights(checkpoint, backbone, config.draft_vocab_size, config.adjacent_rope_pairs)
+        weights.rename(lambda name: name.removeprefix("logit_head.").replace("_codebook.weight", "_codebook"))
+        shapes = block_shapes(config) | correction_shapes(config) | weights.vocabulary_shapes()
+        head_shape = {"lm_head.weight": (config.draft_vocab_size, backbone.hidden_size)}
+        if "lm_head.weight" in weights.shapes or config.draft_vocab_size < backbone.vocab_size:
+            shapes |= head_shape
+        if "embed_tokens.weight" in weights.shapes:
+            shapes["embed_tokens.weight"] = (backbone.vocab_size, backbone.hidden_size)
+        weights.check(shapes, ignored=_TRAINING_TENSORS)
+        self._format, self.target_ids = backend.weight_format(backbone.stored, quantized), weights.target_ids()
+        require_memory(checkpoint.name, shapes | head_shape, self._format, backend)
         load = BackendLoader(weights, backend, quantized)
-        embedding = load.matrix("embed_tokens") if "embed_tokens.weight" in own else target.embedding
-        head = load.matrix("lm_head") if "lm_head.weight" in own else target.draft_head(quantized)
+        embedding = load.matrix("embed_tokens") if "embed_tokens.weight" in shapes else target.embedding
+        head = load.matrix("lm_head") if "lm_head.weight" in shapes else target.draft_head(quantized)
         network = BlockNetwork(config, load, embedding, head)
         self.config, self.correction = config, load_correction(config, load, embedding)
 
-        specs = config.backbone.cache_specs
+        specs = backbone.cache_specs
         super().__init__(checkpoint, backend, partial(backend.cache, specs), backend.page_bytes(specs), target.config)
         self.feature_layers, self.block_depth = config.aux_layers, config.depth
-        self.hidden_size = config.backbone.hidden_size
+        self.hidden_size = backbone.hidden_size
         self._store_context = backend.compile(network.store_context, [len(self.feature_layers) * self.hidden_size])
         self._draft = backend.compile(network.draft)
         if self.correction:
             self.step_correction = backend.compile(self.correction.step, self.correction.input_widths)
-            self.apply_correction = backend.compile(self.correction.apply, [table[0], config.correction_size])
+            widths = [config.draft_vocab_size, config.correction_size]
+            self.apply_correction = backend.compile(self.correction.apply, widths)
 
     def identity(self) -> object:
         config = self.config
         sizes = [len(config.aux_layers), config.block_size, config.gru_size, config.correction_size]
+        if config.conv_taps or config.draft_vocab_size < config.backbone.vocab_size:
+            sizes += [config.conv_taps, config.conv_groups, config.draft_vocab_size]
         return [config.kind, *sizes, *config.backbone.sizes, self._format.bytes_per_weight]
 
     def prefill(self, batch: ForwardBatch, features: Activations | None) -> list[Activations]:
@@ -81,21 +99,25 @@ class BlockDrafter(NetworkDrafter):
         return _BlockRound(self, requests, query)
 
     def grow_on_device(self, requests: Sequence[DraftRequest], query: Query, beam: Beam) -> GrownLevels | None:
-        from draftwood.drafters.device.steps import grow_block
-
         def run_block() -> list[Activations] | None:
             ready, outputs = self.run_block(requests)
             return outputs if ready.all() else None
 
-        return grow_block(self.device_beam, self.config, self.correction, requests, query, beam, run_block)
+        return self._grower.grow(requests, query, beam, run_block)
+
+    @cached_property
+    def _grower(self) -> "BlockGrower":
+        from draftwood.drafters.device.steps import BlockGrower
+
+        return BlockGrower(self.device_beam, self.config, self.correction, self.target_ids)
 
 
 class _BlockRound(DraftRound):
     def __init__(self, drafter: BlockDrafter, requests: Sequence[DraftRequest], query: Query) -> None:
         self._drafter, self._backend, self._requests, self._query = drafter, drafter.backend, requests, query
         self._correction = drafter.correction if query.corrected else None
-        self._vocab_size = drafter.config.backbone.vocab_size
-        self._base: Children | None = None  # uncorrected; its node axis is the depth
+        self._vocab_size = drafter.config.draft_vocab_size
+        self._base: Children | None = None  # uncorrected, in draft ids; its node axis is the depth
         # The correction's states at the level asked about last, and each node's row among them.
         self._states: Activations = None
         self._state_rows = np.zeros(0, np.int64)
@@ -107,16 +129,21 @@ class _BlockRound(DraftRound):
             return all_skipped(ready)
         self._logits, self._hidden = outputs
         self._first_rows = row_numbers(ready)[:, 0] * depth
-        count = max(query.top_k, query.candidates * bool(self._correction))
-        top = backend.top_logprobs(self._logits, count, self._vocab_size)
+        candidates = self._drafter.config.candidates(query.candidates, 1) if self._correction else 0
+        top = backend.top_logprobs(self._logits, max(query.top_k, candidates), self._vocab_size)
         self._base = scatter(ready.repeat(depth, axis=1), top, backend.to_host(self._hidden) if query.hidden else None)
         roots = np.array([[request.tokens[-1]] for request in self._requests])
-        return self._children(self._base, 0, roots, np.zeros_like(roots), ready)
+        return self._in_target_ids(self._children(self._base, 0, roots, np.zeros_like(roots), ready))
 
     def expand(self, level: Level) -> Children:
         if self._base is None or level.depth >= self._drafter.block_depth or not level.live.any():
             return all_skipped(level.live)
-        return self._children(self._base, level.depth, level.tokens, level.parents, level.live)
+        return self._in_target_ids(self._children(self._base, level.depth, level.tokens, level.parents, level.live))
+
+    def _in_target_ids(self, children: Children) -> Children:
+        if self._vocab_size == self._drafter.config.backbone.vocab_size:
+            return children
+        return replace(children, tokens=self._drafter.target_ids[children.tokens])
 
     def _children(self, base: Children, depth: int, tokens: Ints, parents: Ints, live: Bools) -> Children:
         """The children of the nodes at `depth`, whose tokens and parents are [requests, nodes]."""
@@ -133,12 +160,12 @@ class _BlockRound(DraftRound):
             code, self._states = self._drafter.step_correction(embedded, self._hidden[rows], states)
             self._state_rows = row_numbers(live)
             if depth >= self._drafter.config.uncorrected_depths:
-                if depth and 0 < query.candidates < self._vocab_size:
-                    children = self._among_candidates(base, depth, spread(live, self._backend.to_host(code)), query)
+                if count := self._drafter.config.candidates(query.candidates, depth):
+                    children = self._among_candidates(base, depth, spread(live, self._backend.to_host(code)), count)
                 else:
                     [logits] = self._drafter.apply_correction(self._logits[rows], code)
                     children = scatter(live, self._backend.top_logprobs(logits, query.top_k, self._vocab_size))
-                return replace(children, hidden=hidden)
+                return replace(children, hidden=hidden, skipped=~live)
         shape = (*live.shape, min(query.top_k, base.tokens.shape[2]))
         return Children(
             np.broadcast_to(base.tokens[:, here, : query.top_k], shape),
@@ -148,14 +175,14 @@ class _BlockRound(DraftRound):
             skipped=~live,
         )
 
-    def _among_candidates(self, base: Children, depth: int, code: Floats, query: Query) -> Children:
-        """Correct only the depth's best base tokens, and normalise over them. `code` is [requests, nodes, code]."""
+    def _among_candidates(self, base: Children, depth: int, code: Floats, count: int) -> Children:
+        """Correct only the depth's `count` best tokens, and normalise over them. `code` is [requests, nodes, code]."""
         assert self._correction is not None
-        ids, logprobs = base.tokens[:, depth, : query.candidates], base.logprobs[:, depth, : query.candidates]
+        ids, logprobs = base.tokens[:, depth, :count], base.logprobs[:, depth, :count]
         table = self._backend.to_host(self._backend.lookup(self._correction.table, ids.ravel())).reshape(*ids.shape, -1)
         # einsum, since a BLAS call would wake threads that then compete with ours.
         logits = logprobs[:, None, :] + np.einsum("rnc,rkc->rnk", code, table)
-        ranks = np.argsort(-logits, axis=2)[:, :, : query.top_k]
+        ranks = np.argsort(-logits, axis=2)[:, :, : self._query.top_k]
         with np.errstate(invalid="ignore"):  # a request that did not fit has no candidates
             logits -= logits.max(axis=2, keepdims=True)
             logits -= np.log(np.exp(logits).sum(axis=2, keepdims=True))

@@ -10,12 +10,12 @@ from draftwood.core.drafting import DraftRequest
 from draftwood.drafters.autoregressive import AutoregressiveDrafter
 from draftwood.drafters.network import drafter_format
 from draftwood.models.config import ModelConfig
-from draftwood.models.draft.config import Eagle3Config, parse_eagle3
-from draftwood.models.draft.eagle3 import Eagle3Network, eagle3_shapes, target_ids
+from draftwood.models.draft.eagle3 import Eagle3Network, eagle3_shapes
+from draftwood.models.draft.eagle3_config import Eagle3Config, parse_eagle3
+from draftwood.models.draft.weights import DraftWeights
 from draftwood.models.language_model import LanguageModel
 from draftwood.models.loader import BackendLoader, require_memory
 from draftwood.weights.hub import Checkpoint
-from draftwood.weights.source import WeightSource
 
 
 class Eagle3Drafter(AutoregressiveDrafter):
@@ -24,18 +24,15 @@ class Eagle3Drafter(AutoregressiveDrafter):
         return parse_eagle3(checkpoint, target, target_name)
 
     def __init__(self, checkpoint: Checkpoint, config: Eagle3Config, target: LanguageModel, dtype: str) -> None:
-        backend, weights, backbone = target.backend, WeightSource.of(checkpoint), config.backbone
-        shapes, quantized = eagle3_shapes(config), drafter_format(dtype)
+        backend, backbone = target.backend, config.backbone
+        weights = DraftWeights(checkpoint, backbone, config.draft_vocab_size, config.adjacent_rope_pairs)
+        shapes, quantized = eagle3_shapes(config) | weights.vocabulary_shapes(), drafter_format(dtype)
         if "embed_tokens.weight" in weights.shapes or backbone.hidden_size != config.feature_size:
             shapes["embed_tokens.weight"] = (backbone.vocab_size, backbone.hidden_size)
-        if "d2t" in weights.shapes or config.draft_vocab_size < backbone.vocab_size:
-            shapes["d2t"] = (config.draft_vocab_size,)
-        if "t2d" in weights.shapes:
-            shapes["t2d"] = (backbone.vocab_size,)
         weights.check(shapes, ignored=("rotary_emb.inv_freq",))
         format = backend.weight_format(backbone.stored, quantized)
         require_memory(checkpoint.name, shapes, format, backend)
-        self.draft_vocab_size, self.target_ids = config.draft_vocab_size, target_ids(config, weights)
+        self.draft_vocab_size, self.target_ids = config.draft_vocab_size, weights.target_ids()
         load = BackendLoader(weights, backend, quantized)
         embedding = load.matrix("embed_tokens") if "embed_tokens.weight" in shapes else target.embedding
         network = self._network = Eagle3Network(config, load, embedding)

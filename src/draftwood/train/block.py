@@ -9,7 +9,7 @@ from torch import Tensor
 from draftwood.backends.torch.ops import Linear
 from draftwood.loading.source import ModelSource
 from draftwood.models.draft.block import BlockNetwork, block_shapes
-from draftwood.models.draft.config import parse_block
+from draftwood.models.draft.block_config import parse_block
 from draftwood.models.draft.corrections import GruCorrection, correction_shapes
 from draftwood.train.initialization import CORRECTION_TABLE, TargetTables, rms
 from draftwood.train.objective import TrainingExample

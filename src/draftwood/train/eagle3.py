@@ -5,8 +5,8 @@ from torch import Tensor
 
 from draftwood.backends.torch.ops import Linear
 from draftwood.loading.source import ModelSource
-from draftwood.models.draft.config import parse_flat_eagle3
 from draftwood.models.draft.eagle3 import Eagle3Network, eagle3_shapes
+from draftwood.models.draft.eagle3_config import parse_flat_eagle3
 from draftwood.train.initialization import TargetTables
 from draftwood.train.objective import TrainingExample
 from draftwood.train.settings import TrainingConfig

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from draftwood.loading.source import ModelSource
 from draftwood.models.config import ModelConfig
-from draftwood.models.draft.config import spread_layers
+from draftwood.models.draft.block_config import spread_layers
 from draftwood.train.initialization import TargetTables
 from draftwood.train.objective import TrainingExample
 from draftwood.train.settings import TrainingConfig

@@ -20,6 +20,7 @@ def kernel_error(
     context: int = 70,
     window: int = 0,
     rope: bool = True,
+    causal: bool = False,
 ) -> float:
     """The largest difference between `kernel` and SDPA, on a batch of a prefill, a tree, a block and a decode."""
     pages = pages_for(context) + 1
@@ -49,7 +50,7 @@ def kernel_error(
                 if rope:
                     queries, keys = attention.rope(queries, rope_spec), attention.rope(keys, rope_spec)
                 attention.store(keys, values, 0)
-                attended = attention.attend(queries, 0, spec.head_dim**-0.5, window)
+                attended = attention.attend(queries, 0, spec.head_dim**-0.5, window, causal)
             outputs.append(attended[: sum(len(each.tokens) for each in slices)])
         results.append(torch.cat(outputs).float())
     return float((results[0] - results[1]).abs().max())

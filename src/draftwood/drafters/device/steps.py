@@ -18,7 +18,7 @@ from draftwood.core.beam import Beam, GrownLevels
 from draftwood.core.buckets import power_of_two
 from draftwood.core.drafting import DraftRequest, Query
 from draftwood.drafters.device.beam import DeviceBeam, DeviceChildren
-from draftwood.models.draft.config import BlockConfig
+from draftwood.models.draft.block_config import BlockConfig
 from draftwood.models.draft.corrections import Correction
 
 _MAX_LOGITS = 2**26  # in one level; above this, trees grow on the host, which needs far less memory
@@ -29,59 +29,64 @@ def _gather_parents(rows: Tensor, parents: Tensor) -> Tensor:
     return rows.gather(1, parents[:, :, None].expand(-1, -1, rows.shape[2]))
 
 
-class _BlockSteps:
+class BlockGrower:
+    """For block drafters, whose one forward pass comes before the search."""
+
     def __init__(
-        self, config: BlockConfig, correction: Correction | None, query: Query, logits: Tensor, hidden: Tensor
+        self, search: DeviceBeam, config: BlockConfig, correction: Correction | None, target_ids: Ints
     ) -> None:
-        self._config, self._query, self._correction = config, query, correction if query.corrected else None
+        self.search, self.config, self.correction = search, config, correction
+        reduced = config.draft_vocab_size < config.backbone.vocab_size
+        self.target_ids = torch.as_tensor(target_ids, device=search.backend.device) if reduced else None
+
+    def grow(
+        self,
+        requests: Sequence[DraftRequest],
+        query: Query,
+        beam: Beam,
+        run_block: Callable[[], Sequence[Tensor] | None],
+    ) -> GrownLevels | None:
+        """`run_block` gives the block's logits and hidden states, or None if a request is not ready."""
+        config = self.config
+        corrects_all = self.correction and query.corrected and not config.candidates(query.candidates, 1)
+        too_large = corrects_all and len(requests) * beam.width * config.draft_vocab_size > _MAX_LOGITS
+        if too_large or (outputs := run_block()) is None:
+            return None
+        inputs = [(each, power_of_two(len(requests)) * config.depth) for each in outputs]
+        return self.search.grow((self.search, query), requests, beam, partial(_BlockSteps, self, query), inputs)
+
+
+class _BlockSteps:
+    def __init__(self, grower: BlockGrower, query: Query, logits: Tensor, hidden: Tensor) -> None:
+        config, correction = grower.config, grower.correction if query.corrected else None
+        self._config, self._query, self._correction, self._target_ids = config, query, correction, grower.target_ids
         self._logits, self._hidden = (each.unflatten(0, (-1, config.depth)) for each in (logits, hidden))
-        count = max(query.top_k, query.candidates * bool(self._correction))
-        self._base = top_of(self._logits, count, config.backbone.vocab_size)
+        candidates = config.candidates(query.candidates, 1) if correction else 0
+        self._base = top_of(self._logits, max(query.top_k, candidates), config.draft_vocab_size)
         self._states = hidden.new_zeros(len(self._hidden), 1, correction.input_widths[2] if correction else 0)
 
     def __call__(self, depth: int, tokens: Tensor, parents: Tensor) -> DeviceChildren:
-        query, correction, vocabulary = self._query, self._correction, self._config.backbone.vocab_size
-        ids, logprobs, entropy = (each[:, depth, None] for each in self._base)
+        config, query, correction = self._config, self._query, self._correction
+        base_ids, base_logprobs, entropy = (each[:, depth, None] for each in self._base)
         hidden = self._hidden[:, depth, None]
-        best = ids[:, :, : query.top_k], logprobs[:, :, : query.top_k]
+        ids, logprobs = base_ids[:, :, : query.top_k], base_logprobs[:, :, : query.top_k]
         if correction:
             ops, embedded = FusedOps(), correction.embedding.weight[tokens]
             rows, states = hidden.expand(-1, tokens.shape[1], -1), _gather_parents(self._states, parents)
             code, self._states = correction.step(ops, embedded, rows, states)  # type: ignore[arg-type]
-            if depth < self._config.uncorrected_depths:
+            if depth < config.uncorrected_depths:
                 pass
-            elif depth and 0 < query.candidates < vocabulary:
-                listed = ids[:, :, : query.candidates]
+            elif count := config.candidates(query.candidates, depth):
+                listed = base_ids[:, :, :count]
                 shifts = code.float() @ correction.table.weight[listed[:, 0]].float().mT
-                corrected = (
-                    (logprobs[:, :, : query.candidates] + shifts)
-                    .log_softmax(2)
-                    .nan_to_num(-torch.inf, neginf=-torch.inf)
-                )
-                values, ranks = corrected.topk(min(query.top_k, query.candidates))
-                best = listed.expand(-1, tokens.shape[1], -1).gather(2, ranks), values
+                corrected = (base_logprobs[:, :, :count] + shifts).log_softmax(2)
+                logprobs, ranks = corrected.nan_to_num(-torch.inf, neginf=-torch.inf).topk(min(query.top_k, count))
+                ids = listed.expand(-1, tokens.shape[1], -1).gather(2, ranks)
             else:
                 [logits] = correction.apply(ops, self._logits[:, depth, None], code)  # type: ignore[arg-type]
-                best = top_of(logits, query.top_k, vocabulary)[:2]
-        return DeviceChildren(*best, entropy, hidden if query.hidden else hidden[:, :, :0])
-
-
-def grow_block(
-    search: DeviceBeam,
-    config: BlockConfig,
-    correction: Correction | None,
-    requests: Sequence[DraftRequest],
-    query: Query,
-    beam: Beam,
-    run_block: Callable[[], Sequence[Tensor] | None],
-) -> GrownLevels | None:
-    """`run_block` gives the block's logits and hidden states, or None if a request is not ready."""
-    vocabulary = config.backbone.vocab_size
-    corrects_all = correction and query.corrected and not 0 < query.candidates < vocabulary
-    if (corrects_all and len(requests) * beam.width * vocabulary > _MAX_LOGITS) or (outputs := run_block()) is None:
-        return None
-    inputs = [(each, power_of_two(len(requests)) * config.depth) for each in outputs]
-    return search.grow((search, query), requests, beam, partial(_BlockSteps, config, correction, query), inputs)
+                ids, logprobs, _ = top_of(logits, query.top_k, config.draft_vocab_size)
+        ids = ids if self._target_ids is None else self._target_ids[ids]
+        return DeviceChildren(ids, logprobs, entropy, hidden if query.hidden else hidden[:, :, :0])
 
 
 class AutoregressiveGrower:

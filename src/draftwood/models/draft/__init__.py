@@ -1,1 +1,1 @@
-"""The networks of DFlash, Domino, DSpark and EAGLE-3."""
+"""The networks of DFlash, DFlash2, Domino, DSpark and EAGLE-3."""

@@ -1,13 +1,9 @@
 """EAGLE-3's network: one layer over a token and the feature of the position before it."""
 
-import numpy as np
-
 from draftwood.backends.base import Matrix, Ops, Value
-from draftwood.core.arrays import Ints
-from draftwood.core.errors import DraftwoodError
-from draftwood.models.draft.config import Eagle3Config
+from draftwood.models.draft.eagle3_config import Eagle3Config
+from draftwood.models.draft.scale import Scale
 from draftwood.models.loader import Loader
-from draftwood.weights.source import WeightSource
 
 
 def eagle3_shapes(config: Eagle3Config) -> dict[str, tuple[int, ...]]:
@@ -24,22 +20,6 @@ def eagle3_shapes(config: Eagle3Config) -> dict[str, tuple[int, ...]]:
     return shapes | ({"input_norm.weight": (features,)} if config.norm_all_features else {})
 
 
-def target_ids(config: Eagle3Config, weights: WeightSource) -> Ints:
-    """The target's id for each draft token. `d2t` holds offsets, and `t2d` marks the same ids."""
-    ids: Ints = np.arange(config.draft_vocab_size)
-    if "d2t" not in weights.shapes:
-        return ids
-    offsets = weights.read("d2t")
-    if offsets.encoding in ("int32", "int64"):
-        ids += offsets.numpy()
-        marked = np.flatnonzero(weights.read("t2d").numpy()) if "t2d" in weights.shapes else np.unique(ids)
-        if np.array_equal(ids, marked) and ids[0] >= 0 and ids[-1] < config.backbone.vocab_size:
-            return ids
-    raise DraftwoodError(
-        f"The tensor d2t of {weights.name} does not hold integer offsets to the ids that t2d marks. Download it again."
-    )
-
-
 class Eagle3Network:
     def __init__(self, config: Eagle3Config, load: Loader, embedding: Matrix) -> None:
         self._config, self._embedding, self._eps = config, embedding, config.backbone.eps
@@ -50,6 +30,7 @@ class Eagle3Network:
         self._fuse, self._hidden_norm = load.matrix("fc"), load.vector(f"{config.prefix}.hidden_norm")
         self._layer = config.backbone.layers[0].build(load, config.prefix, 0)
         self._norm, self._head = load.vector("norm"), load.matrix("lm_head")
+        self._scale_logits = Scale(load, config.logit_scale)
 
     def fuse(self, ops: Ops, features: Value) -> list[Value]:
         """Project the target's auxiliary hidden states to the one feature per token that `draft` takes."""
@@ -69,4 +50,5 @@ class Eagle3Network:
             ops, ops.select(ops.elementwise("add", normed if config.norm_before_residual else feature, attended))
         )
         final = ops.norm(x, self._norm, self._eps)
-        return [*ops.linear(final if config.norm_before_head else x, [self._head]), final if config.pass_normed else x]
+        [logits] = ops.linear(final if config.norm_before_head else x, [self._head])
+        return [self._scale_logits(ops, logits), final if config.pass_normed else x]
