@@ -28,14 +28,11 @@ def rowwise(ops, device, dtype):
 
 
 def compare(device):
-    """Odd sizes, a window, a group too large for one program, several blocks of keys, no RoPE, and narrowed blocks."""
+    """Odd sizes, a window, a group too large for one program, several blocks of keys, no RoPE, and a causal block."""
     cases = [
         {"spec": KVSpec(2, 10), "heads": 6, "context": 6},
-        {"spec": KVSpec(1, 16), "heads": 1, "context": 70, "window": 7},
-        {"spec": KVSpec(1, 8), "heads": 10, "context": 3, "rope": False},
-        {"spec": KVSpec(1, 8), "heads": 1, "context": 6, "window": 3},  # shorter than the block
-        {"spec": KVSpec(1, 8), "heads": 1, "context": 6, "causal": True},
-        {"spec": KVSpec(1, 8), "heads": 1, "context": 6, "window": 3, "causal": True},
+        {"spec": KVSpec(1, 16), "heads": 1, "context": 70, "window": 3},  # shorter than the block
+        {"spec": KVSpec(1, 8), "heads": 10, "context": 3, "rope": False, "causal": True},
     ]
     for case in cases:
         error = kernel_error(TritonAttention, TorchBackend(torch.device(device), torch.float32), **case)

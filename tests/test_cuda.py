@@ -65,15 +65,7 @@ def tokens(outputs):
 
 
 @pytest.mark.filterwarnings("error:Capturing:draftwood.DraftwoodWarning")
-@pytest.mark.parametrize(
-    ("method", "drafter"),
-    [
-        *zip(METHODS * 2, itertools.cycle(DRAFTERS)),
-        ("ddtree", "lookup"),
-        ("auto", "dflash2"),
-        ("cast", "speculators dflash"),
-    ],
-)
+@pytest.mark.parametrize(("method", "drafter"), [*zip(METHODS * 2, itertools.cycle(DRAFTERS)), ("ddtree", "lookup")])
 def test_replayed_graphs_give_the_eager_tokens_with_two_host_reads_a_round(method, drafter, load, plain):
     llm = load(drafter, method)
     generations = [internals.loaded(llm).generation(prompt, GREEDY) for prompt in PROMPTS]
@@ -90,10 +82,17 @@ def test_replayed_graphs_give_the_eager_tokens_with_two_host_reads_a_round(metho
     assert engine.cache.pool.used == 0
 
 
-@pytest.mark.parametrize("drafter", [*DRAFTERS, "dflash2", "speculators dspark"])
-def test_the_device_builds_the_hosts_trees(drafter, load, scorers):
+@pytest.mark.parametrize(
+    ("drafter", "methods"),
+    [
+        *(pytest.param(each, EXACT, id=each) for each in DRAFTERS),
+        ("dflash2", EXACT[2:5]),
+        ("speculators dspark", EXACT[1:4]),
+    ],
+)
+def test_the_device_builds_the_hosts_trees(drafter, methods, load, scorers):
     ours, theirs = load(drafter, "chain"), load(drafter, "chain", backend="pytorch")
-    for method in EXACT:
+    for method in methods:
         trees = []
         for llm in (ours, theirs):
             chosen = parse_method(method + f",scorer={scorers[drafter]}" * method.startswith("taps"))

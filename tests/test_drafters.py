@@ -19,7 +19,7 @@ from draftwood.models.draft.block_config import parse_block
 from draftwood.models.registry import family_config
 
 TOKENS = np.random.default_rng(0).integers(256, size=300).tolist()  # longer than one prefill chunk
-KINDS = ["dflash", "domino", "dspark", "dflash2", "eagle3"]
+KINDS = ["dflash", "domino", "dspark", "eagle3"]
 
 
 def scored_paths(tree):
@@ -66,7 +66,7 @@ class SideBranches(Method):
         return Tree(*map(np.array, (tokens, parents, depths)), np.zeros(len(tokens)), np.zeros(len(tokens)))
 
 
-@pytest.mark.parametrize("drafter", [*KINDS, "similar", "lookup"])
+@pytest.mark.parametrize("drafter", [*KINDS, "dflash2", "similar", "lookup"])
 def test_after_side_branches_the_state_equals_a_fresh_one(plain, make, backend, every_drafter, drafter, monkeypatch):
     prompts, params = (
         [TOKENS[:1], TOKENS[5:36], TOKENS[9:17], TOKENS[20:]],
@@ -103,7 +103,7 @@ def test_a_full_drafter_cache_only_stops_the_drafting(plain, make, networks, lay
     assert internals.loaded(llm).drafter.cache.pool.used == 0
 
 
-@pytest.mark.parametrize("drafter", [*KINDS, "similar"])
+@pytest.mark.parametrize("drafter", [*KINDS, "dflash2", "similar"])
 def test_a_backlog_is_reported_and_a_batch_clears_it_over_several_rounds(every_drafter, target, drafter, monkeypatch):
     model = internals.load(target, every_drafter[drafter])
     monkeypatch.setattr(model.target.backend, "prefill_rows", 100)

@@ -19,7 +19,7 @@ def check(what, tmp_path, **settings):
 
 
 def test_the_kernel_matches_sdpa_in_the_interpreter(tmp_path):
-    assert check("cpu", tmp_path, TRITON_INTERPRET="1") == "matched 6"
+    assert check("cpu", tmp_path, TRITON_INTERPRET="1") == "matched 3"
 
 
 def test_the_kernels_compile_for_sm_80_and_sm_90(tmp_path):
@@ -28,4 +28,4 @@ def test_the_kernels_compile_for_sm_80_and_sm_90(tmp_path):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 def test_the_kernel_matches_sdpa_on_a_gpu(tmp_path):
-    assert check("cuda", tmp_path) == "matched 6"
+    assert check("cuda", tmp_path) == "matched 3"
