@@ -82,10 +82,17 @@ def test_replayed_graphs_give_the_eager_tokens_with_two_host_reads_a_round(metho
     assert engine.cache.pool.used == 0
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
-def test_the_device_builds_the_hosts_trees(drafter, load, scorers):
+@pytest.mark.parametrize(
+    ("drafter", "methods"),
+    [
+        *(pytest.param(each, EXACT, id=each) for each in DRAFTERS),
+        ("dflash2", EXACT[2:5]),
+        ("speculators dspark", EXACT[1:4]),
+    ],
+)
+def test_the_device_builds_the_hosts_trees(drafter, methods, load, scorers):
     ours, theirs = load(drafter, "chain"), load(drafter, "chain", backend="pytorch")
-    for method in EXACT:
+    for method in methods:
         trees = []
         for llm in (ours, theirs):
             chosen = parse_method(method + f",scorer={scorers[drafter]}" * method.startswith("taps"))
@@ -100,7 +107,9 @@ def test_the_device_builds_the_hosts_trees(drafter, load, scorers):
             assert found == pytest.approx(expected, abs=2e-3), method
 
 
-@pytest.mark.parametrize(("drafter", "method"), [("similar", EXACT[1]), ("domino", EXACT[2]), ("eagle3", EXACT[6])])
+@pytest.mark.parametrize(
+    ("drafter", "method"), [("similar", EXACT[1]), ("domino", EXACT[2]), ("dflash2", EXACT[4]), ("eagle3", EXACT[6])]
+)
 @pytest.mark.parametrize("device", ["cpu"])  # a Triton kernel cannot be launched on fake tensors
 def test_every_region_traces_without_data(drafter, method, load, monkeypatch):
     llm, run, traced = load(drafter, method), GraphCache.run, set()

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 SCORER_FILE = "taps.safetensors"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+MASK_EMBEDDING_FILE = "mask_embedding.pt"  # of some block drafters
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", SCORER_FILE]
+_SMALL_FILES += [MASK_EMBEDDING_FILE]
 # In order of preference. Some repositories hold the same weights again under other names.
 _WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
 _SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
