@@ -83,7 +83,7 @@ INLINE void block_tile(const Chunk& weights, const InputChunk* x, float* __restr
     UNROLL for (int part = 0; part < Parts; part++) {
       auto offset = [&](int row) { return Mins ? 0 : x[row].offsets[part]; };
       DotProduct<Bits> dots[Rows][kTileVectors];
-      asm volatile("" ::: "memory");  // reading the inputs again beats spilling them
+      if (Rows > 1) asm volatile("" ::: "memory");  // reading the inputs again beats spilling them
       UNROLL for (int i = 0; i < Rows * kTileVectors; i++) dots[i / kTileVectors][i % kTileVectors].start(
           offset(i / kTileVectors));
       UNROLL for (int step = 0; step < kSteps; step++) {
@@ -142,13 +142,30 @@ INLINE void prefetch_chunk(const Matmul& job, const char* panel, int chunk) {
   const char* end = job.weights + size_t(job.panels) * job.chunks * kChunkBytes;
   const char* ahead = panel + (chunk + kChunks - 1) * kChunkBytes + kBlockPrefetchBytes;
   if (ahead >= end) ahead = job.next_weights + (ahead - end);
-  UNROLL for (size_t line = 0; line < kChunkBytes; line += 64) __builtin_prefetch(ahead + line);
+  UNROLL for (size_t line = 0; line < kChunkBytes; line += 64) __builtin_prefetch(ahead + line, 0, kIntoL2);
+}
+
+// With one row, unpacking is most of the work. A block's chunks are unrolled, so that their shifts are constants, and
+// they share the loads and conversions of the block's fields.
+template <class Format>
+void one_row_panel(const Matmul& job, const char* weights, float* out) {
+  constexpr int kChunks = PackedChunk<Format>::kChunks;
+  const InputChunk* x = static_cast<const InputChunk*>(job.packed);
+  alignas(64) float sums[kPanel] = {};
+  for (int first = 0; first < job.chunks; first += kChunks) {
+    const char* block = weights + size_t(first / kChunks) * Format::kBytes * kPanel;
+    UNROLL for (int chunk = 0; chunk < kChunks; chunk++) {
+      prefetch_chunk<Format>(job, weights, first + chunk);
+      block_tile<Format::kBits, Format::kParts, Format::kMins, 1>(PackedChunk<Format>(block, chunk), x++, sums);
+    }
+  }
+  memcpy(out, sums, sizeof sums);
 }
 
 // All rows fit one register tile, so the weights are unpacked in registers.
 template <class Format, int Rows>
 void few_rows_panel(const Matmul& job, const char* weights, float* sums) {
-  if constexpr (Rows > 1) {
+  if constexpr (Rows > 2) {
     if (job.rows < Rows) return few_rows_panel<Format, Rows - 1>(job, weights, sums);
   }
   const InputChunk* x = static_cast<const InputChunk*>(job.packed);
@@ -163,6 +180,7 @@ void block_panel(const Matmul& job, const char* weights, float* sums) {
   constexpr int kFewRows = kFittingRows<Format::kBits> < 10 ? kFittingRows<Format::kBits> - 1 : 10;
   memset(sums, 0, job.rows * kPanel * sizeof(float));
   if constexpr (kFewRows > 0) {
+    if (job.rows == 1) return one_row_panel<Format>(job, weights, sums);
     if (job.rows <= kFewRows) return few_rows_panel<Format, kFewRows>(job, weights, sums);
   }
   const Tiling tiling(job.rows, kBlockTileRows);
@@ -188,10 +206,10 @@ void pack_block_panel(const StoredRows& source, char* panel) {
       const char* stored = source.data + (column * blocks + block) * Format::kBytes;
       const PackedLanes<Format> out{panel + block * Format::kBytes * kPanel, column};
       for (int i = 0; i < Format::kHalves; i++) memcpy(out.half_at(i), stored + Format::kHalvesAt + 2 * i, 2);
-      for (int i = 0; i < Format::kWords; i++) {
-        const uint32_t word = Format::packed_word(i, load<uint32_t>(stored + Format::kWordsAt + 4 * i));
-        memcpy(out.word_at(i), &word, 4);
-      }
+      for (int i = 0; i < Format::kWords; i++) memcpy(out.word_at(i), stored + Format::kWordsAt + 4 * i, 4);
+    }
+    for (int column = 0; column < kPanel; column += kLanes) {
+      Format::rearrange(PackedLanes<Format>{panel + block * Format::kBytes * kPanel, column});
     }
   }
 }

@@ -24,6 +24,7 @@ struct PackedLanes {
   }
   INLINE Floats half(size_t index) const { return load_f16(half_at(index)); }
   INLINE Words word(size_t index) const { return load<Words>(word_at(index)); }
+  INLINE void set_word(size_t index, Words value) const { memcpy(word_at(index), &value, sizeof value); }
 };
 
 INLINE Floats to_floats(Words numbers) { return __builtin_convertvector((Ints)numbers, Floats); }
@@ -38,7 +39,10 @@ struct BlockLayout {
   static constexpr bool kMins = Mins;
   static constexpr int kParts = 1;  // scales in a chunk
   static constexpr int kHalvesAt = 0, kWordsAt = 2 * Halves, kBytes = 2 * Halves + 4 * Words;
-  static INLINE uint32_t packed_word(int, uint32_t stored) { return stored; }
+
+  // Called once on each packed block, for a format whose bits unpack faster in another order than the file's.
+  template <class Lanes>
+  static INLINE void rearrange(Lanes) {}
 };
 
 // Q4_0, Q4_1, Q5_0 and Q5_1: a scale, perhaps a min, perhaps the fifth bits, and inputs i and i + 16 in each byte.
@@ -47,13 +51,14 @@ struct SmallBlock : BlockLayout<32, 1 + Mins, Bits, Bits, Mins ? 0 : 1 << (Bits 
   static constexpr int kFirstCodes = Bits - 4;
 
   // The fifth bit of an input moves to that input's byte of its quad.
-  static INLINE uint32_t packed_word(int index, uint32_t stored) {
-    if (index >= kFirstCodes) return stored;
-    uint32_t moved = 0;
+  static INLINE void rearrange(PackedLanes<SmallBlock> block) {
+    if (Bits == 4) return;
+    const Words stored = block.word(0);
+    Words moved{};
     UNROLL for (int quad = 0; quad < kQuads; quad++) {
       moved |= ((stored >> 4 * quad & 15) * 0x204081 & 0x01010101) << quad;
     }
-    return moved;
+    block.set_word(0, moved);
   }
 
   static INLINE Words codes(PackedLanes<SmallBlock> in, unsigned, int quad) {
@@ -91,9 +96,26 @@ struct SuperBlock : BlockLayout<256, 2, 3 + 8 * Bits, Bits, 0, true> {
 struct Q6_K : BlockLayout<256, 1, 52, 6, 32> {
   static constexpr int kParts = 2, kHalvesAt = 208, kWordsAt = 0;
 
+  // A chunk then has six words. Each holds a quad in the low 6 bits of its bytes, and a third of quad 6 or 7 above.
+  static INLINE void rearrange(PackedLanes<Q6_K> block) {
+    Words stored[48];
+    for (int i = 0; i < 48; i++) stored[i] = block.word(i);
+    for (int chunk = 0; chunk < 8; chunk++) {
+      const Words *low = stored + (chunk / 4 * 2 + chunk % 2) * kQuads, *high = stored + 32 + chunk / 4 * kQuads;
+      auto codes = [&](int quad) {
+        return nibbles(low[quad], chunk / 2 % 2) | (high[quad] >> chunk % 4 * 2 & 0x03030303) << 4;
+      };
+      UNROLL for (int i = 0; i < 6; i++) {
+        block.set_word(6 * chunk + i, codes(i) | (codes(6 + i / 3) << (6 - i % 3 * 2) & 0xc0c0c0c0));
+      }
+    }
+  }
+
   static INLINE Words codes(PackedLanes<Q6_K> in, unsigned chunk, int quad) {
-    const size_t low = (chunk / 4 * 2 + chunk % 2) * kQuads, high = 32 + chunk / 4 * kQuads;
-    return nibbles(in.word(low + quad), chunk / 2 % 2) | (in.word(high + quad) >> chunk % 4 * 2 & 0x03030303) << 4;
+    if (quad < 6) return in.word(6 * size_t(chunk) + quad) & 0x3f3f3f3f;
+    const size_t first = 6 * size_t(chunk) + 3 * (quad - 6);
+    return (in.word(first) >> 6 & 0x03030303) | (in.word(first + 1) >> 4 & 0x0c0c0c0c) |
+           (in.word(first + 2) >> 2 & 0x30303030);
   }
   static INLINE Floats scale(PackedLanes<Q6_K> in, unsigned chunk, int part) {
     const Words on_top = in.word(48 + chunk / 2) << (24 - 8 * (chunk % 2 * 2 + part));
