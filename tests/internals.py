@@ -4,8 +4,8 @@ from draftwood.core.batch import ForwardBatch
 from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions
 from draftwood.loading.source import ModelSource
-from draftwood.text.grammar import Vocabulary
 from draftwood.text.output import run_all
+from draftwood.text.vocabulary import Vocabulary
 
 
 def loaded(llm):

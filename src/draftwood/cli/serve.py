@@ -9,7 +9,7 @@ from draftwood.cli import options
 from draftwood.core.batch import MAX_BATCH
 from draftwood.core.errors import DraftwoodError
 
-_EXTRAS = {"serve": ("fastapi", "uvicorn", "prometheus_client", "llguidance"), "ray": ("ray",)}
+_EXTRAS = {"serve": ("fastapi", "uvicorn", "prometheus_client"), "ray": ("ray",)}
 
 
 def serve(

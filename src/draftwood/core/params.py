@@ -7,8 +7,10 @@ from numbers import Integral, Real
 from typing import Any
 
 from draftwood.core.errors import DraftwoodError
+from draftwood.core.structure import checked_structure
 
 MAX_LOGPROBS = 1024
+MAX_CHOICES = 2**14
 
 # Field: (type, least, most).
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -20,7 +22,8 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "presence_penalty": (float, -2, 2),
     "frequency_penalty": (float, -2, 2),
     "min_tokens": (int, 0, math.inf),
-    "max_tokens": (int, 1, math.inf),
+    "n": (int, 1, MAX_CHOICES),
+    "prompt_logprobs": (int, 0, MAX_LOGPROBS),
     "logprobs": (int, 0, MAX_LOGPROBS),
     "seed": (int, -(2**63), 2**64 - 1),
 }
@@ -58,6 +61,11 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None  # alternatives to report beside each chosen token
     seed: int | None = None
+    n: int = 1  # choices
+    prompt_logprobs: int | None = None  # alternatives to report beside each token of the prompt
+    prediction: str | None = None  # a text that the answer will probably resemble
+    structured_outputs: Mapping[str, Any] | None = None  # one of json, choice, regex or grammar
+    skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
         checked = {
@@ -65,8 +73,20 @@ class SamplingParams:
             for name, limits in _RANGES.items()
             if (value := getattr(self, name)) is not None
         }
-        if self.ignore_eos not in (True, False, None):
-            raise DraftwoodError(f"ignore_eos must be True or False, not {self.ignore_eos!r}.")
+        if self.max_tokens is not None:  # 0 only scores the prompt
+            least = int(self.prompt_logprobs is None)
+            checked["max_tokens"] = checked_number("max_tokens", self.max_tokens, int, least, math.inf)
+        checked["n"] = checked.get("n", 1)
+        for name, default in (("ignore_eos", False), ("skip_special_tokens", True)):
+            if (value := getattr(self, name)) not in (True, False, None):
+                raise DraftwoodError(f"{name} must be True or False, not {value!r}.")
+            checked[name] = default if value is None else bool(value)
+        if not isinstance(self.prediction, str | None):
+            raise DraftwoodError(f"prediction must be a text, not {type(self.prediction).__name__}.")
+        if self.structured_outputs is not None:
+            checked["structured_outputs"] = checked_structure(self.structured_outputs)
+            if self.ignore_eos:
+                raise DraftwoodError("Structured output must stop at the end token. Leave out ignore_eos.")
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise DraftwoodError("logit_bias must map token ids to numbers.")

@@ -7,7 +7,7 @@ and token. There is no generator state, so the text cannot depend on how the wor
 import secrets
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -72,6 +72,10 @@ class Constraint(Protocol):
     @property
     def ready(self) -> bool:
         """False while its next mask is being computed in the background."""
+
+    @property
+    def grammar(self) -> Any:
+        """The `Grammar` that binds the next token, if one does. Drafting looks ahead in it."""
 
     def allowed(self) -> Bools | None:
         """Which tokens may come next, or None if all may."""

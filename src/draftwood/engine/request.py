@@ -52,6 +52,8 @@ class Request:
         self.tokens = list(prompt)  # the output is appended
         self.group: Hashable = None  # the same for all that came in one call, such as a request's `n` choices
         self.logprobs: list[dict[int, float]] = []
+        # If they were asked for, an entry for each token of the prompt by the time that its prefill ends.
+        self.prompt_logprobs: list[dict[int, float] | None] | None = None if params.prompt_logprobs is None else [None]
         self.finish_reason: str | None = None
         self.error: Exception | None = None  # if the reason is "error"
         self.failed_in_engine = False  # the error came from an engine step, not this request's sampling

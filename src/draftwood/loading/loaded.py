@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Collection, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -27,6 +28,9 @@ from draftwood.methods.plain import Plain
 from draftwood.text.detokenizer import Detokenizer
 from draftwood.text.output import Generation
 from draftwood.text.tokenizer import ChatPrompt
+
+if TYPE_CHECKING:
+    from draftwood.text.vocabulary import Vocabulary
 
 log = logging.getLogger("draftwood")
 
@@ -61,6 +65,13 @@ class LoadedModel:
         self.cache = target.new_cache(pages)
         self.runner = ModelRunner(target, self.cache)
         self.context = min(context, self.cache.pool.capacity * PAGE_SIZE)
+
+    @cached_property
+    def vocabulary(self) -> "Vocabulary":
+        """Made on first use, which takes up to a second."""
+        from draftwood.text.vocabulary import Vocabulary
+
+        return Vocabulary(self.tokenizer, self.source.config.vocab_size, self.source.end_tokens)
 
     def require_trees(self) -> None:
         if reason := self.target.plain_only:

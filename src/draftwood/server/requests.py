@@ -15,12 +15,23 @@ from draftwood.server.errors import ApiError, unsupported
 from draftwood.server.schema import ChatRequest, CompletionRequest, GenerationRequest, JsonSchema, NamedTool
 from draftwood.server.tools import ToolFormat, template_message
 from draftwood.text.chat_template import RESERVED_OPTIONS
-from draftwood.text.grammar import Grammar, TriggeredGrammar, Vocabulary
+from draftwood.text.constraints import TriggeredGrammar
+from draftwood.text.grammar import Grammar
 from draftwood.text.output import Generation
 from draftwood.text.reasoning import END_THINK, THINK, opens_reasoning
 from draftwood.text.tool_calls import OPEN, ToolCallParser
+from draftwood.text.vocabulary import Vocabulary
 
-_TRANSLATED = ("logit_bias", "logprobs", "max_tokens")  # sampling fields that are not copied from the body as they are
+_TRANSLATED = (
+    "logit_bias",
+    "logprobs",
+    "max_tokens",
+    "n",
+    "prompt_logprobs",
+    "prediction",
+    "structured_outputs",
+    "skip_special_tokens",
+)
 _MakeConstraint = Callable[[], Constraint] | None
 
 
