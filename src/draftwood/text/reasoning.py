@@ -19,3 +19,9 @@ def next_tag(text: str, reasoning: bool, start: int = 0) -> re.Match[str] | None
 def opens_reasoning(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
     """Some chat templates write the opening tag for the model."""
     return tokenizer.decode(prompt[-_TAIL_TOKENS:], special=True).rstrip().endswith(THINK)
+
+
+def split_reasoning(tokenizer: Tokenizer, prompt: Sequence[int], output_ids: Sequence[int]) -> str | None:
+    """The reasoning in a finished answer, if it has any."""
+    text = (THINK * opens_reasoning(tokenizer, prompt) + tokenizer.decode(output_ids, special=True)).lstrip()
+    return text.removeprefix(THINK).partition(END_THINK)[0].strip() or None if text.startswith(THINK) else None

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from copy import copy
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, grammar_from
 
 from draftwood.core.errors import DraftwoodError, brief, warn
 from draftwood.text.grammar import Grammar
@@ -49,6 +49,23 @@ class Vocabulary:
             return self._compile(schema, strict, leading_space)
         except DraftwoodError:
             return self._compile(enforceable(schema, strict), strict, leading_space)
+
+    def compile_structure(self, structure: Mapping[str, Any], strict: bool = False) -> Grammar:
+        """`structure` is from `checked_structure`. Each answer needs its own `copy` of the result."""
+        if not self.allows_grammars:
+            raise DraftwoodError("This model's tokenizer allows no grammars.")
+        [(kind, value)] = structure.items()
+        if kind == "json":
+            return self.compile(value, strict)
+        if kind == "choice":
+            lark = "start: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in value)
+        else:
+            lark = value
+        try:
+            source = grammar_from("regex" if kind == "regex" else "gbnf", lark)
+        except Exception as error:
+            raise DraftwoodError(f"Cannot read the grammar: {brief(error)}.") from error
+        return Grammar(LLMatcher(self._tokenizer, source, log_level=0), self._size)
 
     def _compile(self, schema: Mapping[str, Any], strict: bool, leading_space: bool) -> Grammar:
         text = json.dumps({**schema, "x-guidance": _WHITESPACE | {"lenient": not strict}})
