@@ -66,13 +66,13 @@ def costs(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def plain(target):
-    return LLM(target, method="plain", device="cpu")
+    return LLM(target, method="plain", device="cpu", prefixes=0)
 
 
 @pytest.fixture
 def make(target, costs):
     def make(drafter, method="chain:depth=8", model=target, **options):
-        return LLM(model, drafter, method, **{"device": "cpu", "costs": costs} | options)
+        return LLM(model, drafter, method, **{"device": "cpu", "costs": costs, "prefixes": 0} | options)
 
     return make
 

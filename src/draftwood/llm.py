@@ -1,20 +1,29 @@
 """The front door."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import asyncio
+import gc
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
 from draftwood.core.drafting import Drafter, Method
 from draftwood.core.errors import DraftwoodError, naming_prompt
-from draftwood.core.params import SamplingParams
+from draftwood.core.params import SamplingParams, checked_number
 from draftwood.core.tree import Tree
-from draftwood.engine.driver import Driver
+from draftwood.engine.driver import Driver, closed_error
+from draftwood.loading.answers import Answer, Answerer
 from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions, Location
 from draftwood.loading.source import ModelSource
 from draftwood.methods import parse_method
+from draftwood.text.chat import Chat
 from draftwood.text.chat_template import Conversation
-from draftwood.text.output import Output, run_all, stream_text
+from draftwood.text.output import Generation, Output, run_all, run_all_async, stream_text, stream_text_async
 from draftwood.text.tokenizer import is_token_id
 
 if TYPE_CHECKING:
@@ -22,6 +31,8 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
+_Prepare = Callable[[Answerer], list[Answer]]
+_KEPT_PREFIXES = 64
 
 
 class LLM:
@@ -39,6 +50,9 @@ class LLM:
         tokenizer: that of a loaded model.
         kv_dtype: "auto", "float16" or "float32". "auto" is "float16" for GGUF and "int4" only.
         lora: the folder or hub id of a LoRA adapter for the model.
+        kv_tokens: the size of the KV cache. By default it follows from the free memory.
+        prefixes: how many finished sequences are kept for prefix caching; 0 turns that off. By default 64, except that
+            a loaded model, whose owner may change its weights, reuses prefixes only within a batch.
     """
 
     def __init__(
@@ -54,27 +68,50 @@ class LLM:
         tokenizer: Any = None,
         kv_dtype: str = "auto",
         lora: Location | None = None,
+        kv_tokens: int | None = None,
+        prefixes: int | None = None,
     ) -> None:
         chosen = parse_method(method)
-        options = LoadOptions(drafter, device, dtype, quantize, costs, kv_dtype=kv_dtype).checked()
-        self._loaded = LoadedModel(ModelSource(model, tokenizer, lora), [chosen], options)
-        self._driver = Driver(self._loaded.engine(chosen))
+        options = LoadOptions(drafter, device, dtype, quantize, costs, kv_tokens, kv_dtype).checked()
+        if prefixes is not None:
+            checked_number("prefixes", prefixes, int, 0, 2**20)
+        source = ModelSource(model, tokenizer, lora)
+        self._model: LoadedModel | None = LoadedModel(source, [chosen], options)
+        self._driver = Driver(self._model.engine(chosen))
+        if prefixes != 0:
+            self._driver.engine.reuse_prefixes(prefixes or (_KEPT_PREFIXES if source.checkpoint else 0))
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: Params = None,
+        *,
+        sampling_params: Params = None,
+        use_tqdm: bool | None = None,
+    ) -> list[Output]:
         """Continue one prompt or many, each text or token ids, with no chat template. `params` may be a list."""
-        many = isinstance(prompts, list | tuple) and not any(map(is_token_id, prompts[:1]))
-        return self._run(prompts if many else [prompts], self._encode, params)
+        return self._run(partial(_prompts, prompts, _either(params, sampling_params)), use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         params: Params = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        sampling_params: Params = None,
+        use_tqdm: bool | None = None,
+        tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
+        continue_final_message: bool = False,
     ) -> list[Output]:
-        """Answer one conversation or many."""
-        many = isinstance(messages, list | tuple) and any(isinstance(first, list | tuple) for first in messages[:1])
-        encode = partial(self._encode_chat, options=chat_template_kwargs)
-        return self._run(messages if many else [messages], encode, params)
+        """Answer one conversation or many. Tools and the last four arguments are as in OpenAI's or vLLM's API."""
+        options = chat_template_kwargs or {}
+        chat = Chat(
+            (), tools or (), tool_choice, parallel_tool_calls, options, continue_final_message, reasoning_effort
+        )
+        return self._run(partial(_chats, messages, chat, _either(params, sampling_params)), use_tqdm)
 
     def stream(
         self,
@@ -83,30 +120,126 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Iterator[str]:
         """Yield the text for one prompt or conversation as it is accepted. Closing the iterator cancels it."""
-        is_chat = isinstance(prompt, list | tuple) and any(isinstance(first, Mapping) for first in prompt[:1])
-        tokens = self._encode_chat(prompt, chat_template_kwargs) if is_chat else self._encode(prompt)
-        return stream_text(self._driver, self._loaded.generation(tokens, params))
+        return stream_text(self._driver, self._streamed(prompt, params, chat_template_kwargs))
+
+    async def agenerate(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, sampling_params: Params = None
+    ) -> list[Output]:
+        """`generate`. Cancelling the task cancels its requests."""
+        return await self._run_async(partial(_prompts, prompts, _either(params, sampling_params)))
+
+    async def achat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        sampling_params: Params = None,
+        tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
+        continue_final_message: bool = False,
+    ) -> list[Output]:
+        """`chat`. Cancelling the task cancels its requests."""
+        options = chat_template_kwargs or {}
+        chat = Chat(
+            (), tools or (), tool_choice, parallel_tool_calls, options, continue_final_message, reasoning_effort
+        )
+        return await self._run_async(partial(_chats, messages, chat, _either(params, sampling_params)))
+
+    async def astream(
+        self,
+        prompt: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncIterator[str]:
+        """`stream`. Cancelling the task, or closing the iterator, cancels the request."""
+        generation = await asyncio.to_thread(self._streamed, prompt, params, chat_template_kwargs)
+        async with aclosing(stream_text_async(self._driver, generation)) as pieces:
+            async for piece in pieces:
+                yield piece
 
     def draft(self, token_ids: Sequence[int]) -> Tree:
         """The tree that the method would verify with the last id as its root. This changes no later tree."""
-        tokens = self._encode(token_ids)
-        self._loaded.check_prompt(tokens)
-        return self._driver.thread.call(
-            partial(self._driver.engine.draft, tokens, self._loaded.context - len(tokens) - 1)
-        )
+        loaded = self._loaded
+        loaded.check_prompt(tokens := loaded.tokenizer.encode(token_ids, loaded.context))
+        return self._driver.thread.call(partial(self._driver.engine.draft, tokens, loaded.context - len(tokens) - 1))
 
-    def _encode(self, prompt: object) -> list[int]:
-        return self._loaded.tokenizer.encode(prompt, self._loaded.context)
+    def close(self) -> None:
+        """Free the model's memory. Calls that are still running, and later ones, raise an error."""
+        self._model = None
+        self._driver.close()
+        gc.collect()
 
-    def _encode_chat(self, messages: Any, options: Mapping[str, Any] | None) -> list[int]:
-        return self._loaded.tokenizer.encode_chat(messages, self._loaded.context, options)
+    def __enter__(self) -> Self:
+        return self
 
-    def _run(self, prompts: Any, encode: Callable[[Any], list[int]], params: Any) -> list[Output]:
-        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise DraftwoodError(f"Got {len(each)} params for {len(prompts)} prompts. Give one, or one for each.")
-        generations = []
-        for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
-            with naming_prompt(index, len(prompts)):
-                generations.append(self._loaded.generation(encode(prompt), own))
-        return run_all(self._driver, generations)
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _loaded(self) -> LoadedModel:
+        if self._model is None:
+            raise closed_error()
+        return self._model
+
+    def _run(self, prepare: _Prepare, use_tqdm: bool | None) -> list[Output]:
+        answers, console = prepare(answerer := Answerer(self._loaded)), Console(stderr=True)
+        generations = [choice for answer in answers for choice in answer.choices]
+        if use_tqdm or (use_tqdm is None and len(generations) > 1 and (console.is_terminal or console.is_jupyter)):
+            with Progress(
+                *Progress.get_default_columns(),
+                MofNCompleteColumn(),
+                console=console,
+                redirect_stdout=False,
+                refresh_per_second=2,
+            ) as bar:
+                run_all(
+                    self._driver, generations, partial(bar.advance, bar.add_task("Generating", total=len(generations)))
+                )
+        else:
+            run_all(self._driver, generations)
+        return list(map(answerer.output, answers))
+
+    async def _run_async(self, prepare: _Prepare) -> list[Output]:
+        answers = await asyncio.to_thread(prepare, answerer := Answerer(self._loaded))
+        await run_all_async(self._driver, [choice for answer in answers for choice in answer.choices])
+        return await asyncio.to_thread(list, map(answerer.output, answers))
+
+    def _streamed(self, prompt: Any, params: SamplingParams | None, options: Mapping[str, Any] | None) -> Generation:
+        if getattr(params, "n", 1) != 1:
+            raise DraftwoodError("A stream has one choice. Leave out n.")
+        answerer = Answerer(self._loaded)
+        if isinstance(prompt, list | tuple) and any(isinstance(first, Mapping) for first in prompt[:1]):
+            return answerer.chat(Chat(prompt, template_options=options or {}), params).choices[0]
+        return answerer.prompt(prompt, params).choices[0]
+
+
+def _either(params: Params, sampling_params: Params) -> Params:
+    if params is not None and sampling_params is not None:
+        raise DraftwoodError("sampling_params is another name for params. Give only one.")
+    return sampling_params if params is None else params
+
+
+def _prompts(prompts: Any, params: Params, answerer: Answerer) -> list[Answer]:
+    many = isinstance(prompts, list | tuple) and not any(map(is_token_id, prompts[:1]))
+    return _each(prompts if many else [prompts], params, answerer.prompt)
+
+
+def _chats(messages: Any, settings: Chat, params: Params, answerer: Answerer) -> list[Answer]:
+    many = isinstance(messages, list | tuple) and any(isinstance(first, list | tuple) for first in messages[:1])
+    return _each(
+        [replace(settings, messages=each) for each in (messages if many else [messages])], params, answerer.chat
+    )
+
+
+def _each(prompts: Sequence[Any], params: Any, prepare: Callable[[Any, Any], Answer]) -> list[Answer]:
+    each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+    if len(each) != len(prompts):
+        raise DraftwoodError(f"Got {len(each)} params for {len(prompts)} prompts. Give one, or one for each.")
+    answers = []
+    for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+        with naming_prompt(index, len(prompts)):
+            answers.append(prepare(prompt, own))
+    return answers

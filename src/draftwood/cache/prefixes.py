@@ -78,6 +78,10 @@ class PrefixCache:
         for prefix in [each for each in self._finished if each.sequence.evicted]:
             self._drop(prefix)
 
+    def clear(self) -> None:
+        for prefix in list(self._finished):
+            self._drop(prefix)
+
     def _drop(self, prefix: Prefix) -> None:
         self._finished.remove(prefix)
         prefix.sequence.release()

@@ -1,8 +1,9 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Annotated
 
-from typer import Context
+from typer import Context, Option
 
 from draftwood.cli import options
 from draftwood.cli.answer import say_speed, stream_answer
@@ -31,6 +32,8 @@ def chat(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
+    kv_tokens: options.KvTokens = None,
+    prefixes: Annotated[int, Option(min=0, help="Finished sequences kept for prefix caching. 0 turns it off.")] = 1,
     lora: options.Lora = None,
     costs: options.Costs = None,
 ) -> None:
@@ -48,7 +51,8 @@ def chat(
     source.prompt([*history, {"role": "user", "content": "Hello"}], False, template)  # fails early without a template
     loaded = LoadedModel(source, [chosen], loading)
     driver = Driver(loaded.engine(chosen))
-    driver.engine.reuse_prefixes(kept=1)
+    if prefixes:
+        driver.engine.reuse_prefixes(prefixes)
     say(_HELP)
     for line in _lines():
         if line in ("/exit", "/bye"):

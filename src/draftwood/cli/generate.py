@@ -1,12 +1,18 @@
 import json
-from dataclasses import asdict
-from typing import Annotated
+from dataclasses import asdict, replace
+from typing import Annotated, Any
 
 from typer import Context, Option
 
 from draftwood.cli import options
 from draftwood.cli.answer import say_speed, stream_answer
 from draftwood.cli.prompt import prompt_text, warn_of_unread_stdin
+from draftwood.core.errors import DraftwoodError
+from draftwood.core.files import expanded
+from draftwood.core.structure import checked_structure
+from draftwood.text.text_files import decode_text, read_bytes
+
+_JSON_FIELDS = ("text", "token_ids", "finish_reason", "stats")
 
 
 def generate(
@@ -16,6 +22,7 @@ def generate(
     file: Annotated[
         list[str] | None, Option(help="Put this file's text before the prompt; - is stdin. May be repeated.")
     ] = None,
+    schema: Annotated[str | None, Option(help="A file with a JSON schema, which the answer then follows.")] = None,
     drafter: options.Drafter = "auto",
     method: options.Method = "auto",
     max_tokens: options.MaxTokens = None,
@@ -34,28 +41,43 @@ def generate(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
+    kv_tokens: options.KvTokens = None,
     lora: options.Lora = None,
     costs: options.Costs = None,
 ) -> None:
     """Answer one prompt."""
     params, loading = options.sampling_params(context), options.load_options(context).checked()
     messages = [*options.opening_messages(system), {"role": "user", "content": prompt_text(prompt, file or ())}]
+    if schema is not None:
+        params = replace(params, structured_outputs=_read_schema(schema))
 
     from draftwood.engine.driver import Driver
+    from draftwood.loading.answers import Answerer
     from draftwood.loading.loaded import LoadedModel
     from draftwood.loading.source import ModelSource
     from draftwood.methods import parse_method
+    from draftwood.text.chat import Chat
     from draftwood.text.output import run_all
 
     chosen, source = parse_method(method), ModelSource(model, lora=lora)
     options.warn_of_idle_filters(params, source.defaults)
     tokens = source.prompt(messages, raw, options.template_options(thinking))
     loaded = LoadedModel(source, [chosen], loading)
-    driver, generation = Driver(loaded.engine(chosen)), loaded.generation(tokens, params)
+    answerer, chat = Answerer(loaded), Chat(messages, template_options=options.template_options(thinking))
+    [generation] = (answerer.chat(chat, params) if schema and not raw else answerer.tokens(tokens, params)).choices
+    driver = Driver(loaded.engine(chosen))
     warn_of_unread_stdin("--file -")
     if as_json:
         [output] = run_all(driver, [generation])
-        print(json.dumps({key: value for key, value in asdict(output).items() if key != "logprobs"}))
+        print(json.dumps({key: value for key, value in asdict(output).items() if key in _JSON_FIELDS}))
     else:
         output = stream_answer(driver, generation)
     say_speed(output)
+
+
+def _read_schema(name: str) -> dict[str, Any]:
+    text = decode_text(read_bytes(expanded(name)), name)
+    try:
+        return checked_structure({"json": text})
+    except DraftwoodError as error:
+        raise DraftwoodError(f"{name}: {error}") from error

@@ -24,6 +24,9 @@ Device = Annotated[str, Option(help="auto, or any PyTorch device.")]
 Dtype = Annotated[str, Option(help="auto, bfloat16, float16 or float32.")]
 Quantize = Annotated[str | None, Option(help="int8 or int4 rounds the model's weights, which changes its output.")]
 KvDtype = Annotated[str, Option(help="float16 halves the KV cache. auto chooses it for GGUF and int4, else float32.")]
+KvTokens = Annotated[
+    int | None, Option(min=32, max=2**30, help="Size of the KV cache in tokens. Default: from the free memory.")
+]
 Lora = Annotated[str | None, Option(help="The folder or hub id of a LoRA adapter for the model.")]
 Costs = Annotated[Path | None, Option(help="A cost table to use instead of measuring this machine.")]
 

@@ -7,7 +7,7 @@ Trees grow a level at a time on arrays shaped [requests, nodes], padded where re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -16,7 +16,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from draftwood.core.arrays import Activations, Bools, Floats, Ints
+from draftwood.core.grammar_drafts import GrammarLookahead, constrained_children
 from draftwood.core.ngrams import NgramIndex
+from draftwood.core.prediction import Prediction
 from draftwood.core.sampling import ResolvedParams
 from draftwood.core.tree import Tree
 
@@ -42,6 +44,8 @@ class DraftRequest:
     ngrams: NgramIndex = field(default_factory=NgramIndex)
     scratch: dict[object, Any] = field(default_factory=dict, compare=False)  # each drafter's state for this round
     target_sequence: "SequenceCache | None" = None  # with the keys and values of every token but the root
+    prediction: Prediction | None = None
+    grammar: GrammarLookahead | None = None
 
     @property
     def temperature(self) -> float:
@@ -195,6 +199,7 @@ class Round:
         children = self.drafter.begin(self.requests, query)
         self.draft_wall_seconds += time.perf_counter() - started
         self._count(children.pass_rows or [self.batch])
+        children = self._constrained(children, np.zeros((self.batch, 1, 0), np.int64), np.ones((self.batch, 1), bool))
         self.first_draft_tokens = np.where(children.logprobs[:, 0, 0] > -np.inf, children.tokens[:, 0, 0], -1)
         if children.skipped is not None:
             self.first_draft_tokens = np.where(children.skipped[:, 0], -1, self.first_draft_tokens)
@@ -206,7 +211,23 @@ class Round:
         self.draft_wall_seconds += time.perf_counter() - started
         if query.corrected or not self.drafter.block_depth:  # otherwise `begin` has done all the work
             self._count([int(level.live.sum())] if children.pass_rows is None else children.pass_rows)
-        return children
+        return self._constrained(children, level.paths, level.live)
+
+    def _constrained(self, children: Children, paths: Ints, live: Bools) -> Children:
+        if not any(request.grammar for request in self.requests):
+            return children
+        shape = (*live.shape, children.tokens.shape[2])
+        tokens, logprobs = (
+            np.broadcast_to(children.tokens, shape).copy(),
+            np.broadcast_to(children.logprobs, shape).copy(),
+        )
+        # A drafter could not expand a forced child of a node that it has skipped.
+        for node in map(tuple, np.argwhere(live if children.skipped is None else live & ~children.skipped).tolist()):
+            if grammar := self.requests[node[0]].grammar:
+                tokens[node], logprobs[node] = constrained_children(
+                    grammar, paths[node].tolist(), tokens[node], logprobs[node]
+                )
+        return replace(children, tokens=tokens, logprobs=logprobs)
 
     def _count(self, pass_rows: Sequence[int]) -> None:
         self.draft_rows += filter(None, pass_rows)

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from draftwood.core.arrays import Bools, Floats, Ints
 from draftwood.core.errors import DraftwoodError
+from draftwood.core.grammar_drafts import GrammarLookahead
 from draftwood.core.params import SamplingParams
 
 GREEDY_BELOW = 1e-5
@@ -134,6 +135,11 @@ class Sampler:
     def ready(self) -> bool:
         """Whether `choose` would not have to wait."""
         return self._constraint is None or self._constraint.ready
+
+    def grammar_lookahead(self, text: Sequence[int]) -> GrammarLookahead | None:
+        """For drafting what follows the text so far, if a grammar binds that."""
+        grammar = self._constraint and self._constraint.grammar
+        return grammar.lookahead(text, ends_answer=grammar is self._constraint) if grammar else None
 
     @property
     def has_only_resolved_params(self) -> bool:

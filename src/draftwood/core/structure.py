@@ -17,9 +17,7 @@ def checked_structure(given: object) -> dict[str, Any]:
     if wanted.pop("json_object", False):  # vLLM's spelling
         wanted["json_object" if "json" in wanted else "json"] = {"type": "object"}
     if len(wanted) != 1:
-        raise DraftwoodError(
-            f"structured_outputs needs exactly one of {', '.join(_KINDS)}, and has {len(wanted)} keys."
-        )
+        raise DraftwoodError(f"structured_outputs needs exactly one of {', '.join(_KINDS)}.")
     [(kind, value)] = wanted.items()
     if kind not in _KINDS:
         raise unknown("key of structured_outputs,", kind, _KINDS)

@@ -91,6 +91,14 @@ class Tree:
             return self
         kept: Bools = self.depths <= depth
         kept &= np.cumsum(kept) <= size
+        return self.subtree(kept)
+
+    def leaves(self) -> list[int]:
+        """Best first."""
+        return sorted(set(range(len(self))) - set(self.parents.tolist()))
+
+    def subtree(self, kept: Bools) -> "Tree":
+        """`kept` must include each of its nodes' ancestors."""
         parents = (np.cumsum(kept) - 1)[self.parents[kept]]
         parents[0] = -1
         return Tree(self.tokens[kept], parents, self.depths[kept], self.scores[kept], self.path_logprobs[kept])

@@ -50,12 +50,15 @@ class LookaheadRound(DraftRound):
         return self._children(paths, level.live, rows=len(new))
 
     def _paths_to_run(self, paths: list[TreePath]) -> list[TreePath]:
-        """Those of `paths` that have not been run, then an n-gram draft below the first of them, which is the best."""
+        """Those of `paths` that have not been run, then forced tokens or an n-gram draft below the best of them."""
         missing = [path for path in paths if path not in self._tops]
         if missing:
             request, path = self._request, missing[0]
             most = min(_LONGEST, request.max_depth - len(path) - 1)
-            for token, _ in request.ngrams.continuation(request.tokens, path, self._query.lookahead_threshold, most):
+            forced = request.grammar.forced(path)[: max(0, most)] if request.grammar else []
+            for token, _ in forced or request.ngrams.continuation(
+                request.tokens, path, self._query.lookahead_threshold, most
+            ):
                 if token >= self._drafter.draft_vocab_size:
                     break
                 missing.append(path := (*path, token))

@@ -4,12 +4,14 @@ Requests join and leave only between steps. The engine steps while a caller wait
 one, and each step serves everyone's requests. So a stream that nobody reads costs no time.
 """
 
+import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
-from draftwood.core.errors import brief, warn
+from draftwood.core.errors import DraftwoodError, brief, warn
 from draftwood.engine.engine import Engine, StepOutput
 from draftwood.engine.request import Request
 from draftwood.engine.thread import EngineThread, Reply, Result
@@ -18,11 +20,24 @@ from draftwood.engine.thread import EngineThread, Reply, Result
 Listener = Callable[[Request], None]
 
 
+class _AsyncReply:
+    def __init__(self) -> None:
+        self.future = asyncio.get_running_loop().create_future()
+
+    def set(self, compute: Callable[[], Any]) -> None:
+        def resolve() -> None:
+            if not self.future.cancelled():
+                self.future.set_result(compute)
+
+        with suppress(RuntimeError):  # the loop has closed
+            self.future.get_loop().call_soon_threadsafe(resolve)
+
+
 @dataclass(eq=False)
 class _Waiter:
     requests: Sequence[Request]  # all of the caller's
     condition: Callable[[], object]
-    reply: Reply[Any] = field(default_factory=Reply)
+    reply: Reply[Any] | _AsyncReply
 
 
 class Driver:
@@ -33,7 +48,7 @@ class Driver:
         self._listeners: dict[Request, Listener] = {}
         self._waiters: list[_Waiter] = []
         self._paused: set[Request] = set()
-        self._step_posted = False
+        self._step_posted = self._closed = False
 
     def submit(self, requests: Sequence[Request], listener: Listener | None = None) -> None:
         """They count as one when the batch is shared out."""
@@ -52,12 +67,31 @@ class Driver:
 
     def wait(self, requests: Sequence[Request], condition: Callable[[], Result | None]) -> Result:
         """Step until `condition`, which runs on the engine's thread, gives something other than None. Return that."""
-        waiter = _Waiter(requests, condition)
-        self.thread.post(partial(self._add_waiter, waiter))
-        result: Result = waiter.reply.get()
+        reply = Reply[Result]()
+        self.thread.post(partial(self._add_waiter, _Waiter(requests, condition, reply)))
+        return reply.get()
+
+    async def wait_async(self, requests: Sequence[Request], condition: Callable[[], Result | None]) -> Result:
+        reply = _AsyncReply()
+        self.thread.post(partial(self._add_waiter, _Waiter(requests, condition, reply)))
+        result: Result = (await reply.future)()
         return result
 
+    def close(self) -> None:
+        """Let go of the engine. Whoever waits, now or later, gets an error."""
+        self.thread.call(self._close) if self.thread.can_be_awaited else self.thread.post(self._close)
+
+    def _close(self) -> None:
+        if not self._closed:
+            self.engine.close()
+            self._closed = True
+            self._listeners.clear()
+            del self.engine
+            self._proceed()
+
     def _add(self, requests: Sequence[Request], listener: Listener | None) -> None:
+        if self._closed:
+            return
         group = object()
         for request in requests:
             request.group = group
@@ -73,7 +107,7 @@ class Driver:
     def _remove(self, requests: Sequence[Request]) -> None:
         self._waiters = [waiter for waiter in self._waiters if waiter.requests is not requests]
         self._paused.difference_update(requests)
-        for request in requests:
+        for request in () if self._closed else requests:
             self.engine.cancel(request)
         self._notify(requests)
 
@@ -96,6 +130,8 @@ class Driver:
 
     def _proceed(self) -> None:
         """Answer the waiters whose conditions hold, and post a step if anyone still wants one."""
+        while self._closed and self._waiters:
+            self._waiters.pop().reply.set(partial(_raise, closed_error()))
         self._waiters = [waiter for waiter in self._waiters if not _answer(waiter)]
         if self._wanted and not self._step_posted:
             self._step_posted = True
@@ -141,6 +177,10 @@ class Driver:
                 if request.finish_reason:  # the listener itself may have failed it
                     self.engine.cancel(request)
                     del self._listeners[request]
+
+
+def closed_error() -> DraftwoodError:
+    return DraftwoodError("This LLM has been closed. Make a new one.")
 
 
 def _answer(waiter: _Waiter) -> bool:

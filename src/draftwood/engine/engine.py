@@ -12,6 +12,7 @@ from draftwood.core.arrays import Floats
 from draftwood.core.batch import MAX_BATCH
 from draftwood.core.drafting import Drafter, DraftRequest, Method, Round
 from draftwood.core.errors import DraftwoodError
+from draftwood.core.grammar_drafts import without_forbidden
 from draftwood.core.tree import Tree
 from draftwood.costs.live import LiveCosts
 from draftwood.costs.table import Costs
@@ -78,6 +79,13 @@ class Engine:
         request.finish_reason = request.finish_reason or "abort"
         self.scheduler.remove(request)
 
+    def close(self) -> None:
+        """Cancel every request, and release all that the drafter holds for them."""
+        for request in [*self.scheduler.running, *self.scheduler.waiting]:
+            self.cancel(request)
+        if self.scheduler.prefixes:
+            self.scheduler.prefixes.clear()
+
     def step(self, prefill_first: bool = False) -> StepOutput:
         started, step = time.perf_counter(), None
         try:
@@ -140,7 +148,8 @@ class Engine:
             return
         views = [request.for_drafting() for request in requests]
         step.round = Round(self.drafter, views, self.costs, sum(rows for _, rows in step.scheduled.prefilling))
-        for request, built in zip(requests, self._checked_trees(step.round), strict=True):
+        for request, view, built in zip(requests, views, self._checked_trees(step.round), strict=True):
+            built = without_forbidden(built, view.grammar) if view.grammar else built
             tree = built.pruned(request.sequence.room(request.cached + len(built)) - request.cached, request.max_depth)
             request.sequence.reserve(request.cached + len(tree))
             step.trees.append(tree)
@@ -195,8 +204,10 @@ class Engine:
         row = sum(map(len, step.trees))
         logits_rows = count(row)
         for request, rows in step.scheduled.prefilling:
+            if request in output.prompt_logits:
+                request.score_prompt(self.target.backend.to_host(output.prompt_logits[request]))
             if request.cached + rows == len(request.tokens):
-                request.emit(output.sampled, next(logits_rows))
+                request.finish_prefill(output.sampled, next(logits_rows))
             self._commit_rows(request, range(rows), output, row)
             row += rows
 

@@ -1,7 +1,7 @@
 """Running the target: from requests to a forward batch, and from its logits to the sampler's output."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from draftwood.cache.kv_cache import KVCache
 from draftwood.core.arrays import Activations
@@ -21,6 +21,7 @@ class RunnerOutput:
     # A row for each node of each tree, then one for each prompt that the pass has finished.
     sampled: SamplerOutput
     features: Activations | None  # a row for every token of the pass, the trees' first
+    prompt_logits: dict[Request, Activations] = field(default_factory=dict)  # for `Request.score_prompt`
 
 
 class ModelRunner:
@@ -41,18 +42,26 @@ class ModelRunner:
         slices = [
             request.sequence.slice(tree.tokens.tolist(), len(tree), tree.parents.tolist()) for request, tree in decoding
         ]
-        sampled = list(decoding)
+        sampled, row = list(decoding), sum(len(tree) for _, tree in decoding)
+        sampled_rows, scored = list(range(row)), dict[Request, slice]()
         for request, rows in prefilling:
-            end = request.cached + rows
+            end, unscored = request.cached + rows, request.first_unscored
             last = end == len(request.tokens)
-            slices.append(request.sequence.slice(request.tokens[request.cached : end], int(last)))
+            count = max(int(last), 0 if unscored is None else end - max(unscored, request.cached))
+            slices.append(request.sequence.slice(request.tokens[request.cached : end], count))
+            if count > last:
+                scored[request] = slice(row, row + count - last)
+            row += count
             if last:
                 sampled.append((request, Tree.root_only(request.tokens[-1])))
+                sampled_rows.append(row - 1)
         output, backend = self.model(ForwardBatch(slices), self.cache, aux_layers), self.model.backend
+        logits = output.logits[sampled_rows] if scored else output.logits
+        prompt_logits = {request: output.logits[rows] for request, rows in scored.items()}
         if host_logits:
-            return RunnerOutput(backend.sample_on_host(output.logits, top_k), output.features)
+            return RunnerOutput(backend.sample_on_host(logits, top_k), output.features, prompt_logits)
         metadata = [SamplingMetadata(tree, each.tokens, each.sequence.pages, each.sampler) for each, tree in sampled]
-        return RunnerOutput(backend.sample(output.logits, metadata, self.cache, top_k), output.features)
+        return RunnerOutput(backend.sample(logits, metadata, self.cache, top_k), output.features, prompt_logits)
 
     def features(self, tokens: Sequence[int], aux_layers: tuple[int, ...]) -> Activations | None:
         """The auxiliary hidden states for a text outside any request."""

@@ -4,13 +4,17 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from draftwood.cache.kv_cache import SequenceCache
+from draftwood.core.arrays import Floats
 from draftwood.core.drafting import DraftRequest
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.ngrams import NgramIndex
 from draftwood.core.params import SamplingParams
+from draftwood.core.prediction import Prediction
 from draftwood.core.sampler_output import SamplerOutput
-from draftwood.core.sampling import Constraint, Sampler
+from draftwood.core.sampling import Constraint, Sampler, non_finite_logits_error, token_logprobs
 
 
 @dataclass
@@ -47,6 +51,7 @@ class Request:
         on_token: Callable[[int], bool] | None = None,
         choice: int = 0,
         constraint: Constraint | None = None,
+        prediction: Sequence[int] = (),
     ) -> None:
         """`on_token` sees each token other than an end token, and returns true to stop there."""
         self.tokens = list(prompt)  # the output is appended
@@ -58,10 +63,11 @@ class Request:
         self.error: Exception | None = None  # if the reason is "error"
         self.failed_in_engine = False  # the error came from an engine step, not this request's sampling
         self.stats = Stats(prompt_tokens=len(prompt))
-        self.max_length = min(context, len(prompt) + (params.max_tokens or context))
+        self.max_length = min(context, len(prompt) + (context if params.max_tokens is None else params.max_tokens))
         self.sampler = Sampler(params, prompt, end_tokens, choice, constraint)
         self._end_tokens, self._on_token = end_tokens, on_token
-        self._ngrams = NgramIndex()
+        self._ngrams, self._prompt_alternatives = NgramIndex(), params.prompt_logprobs or 0
+        self._prediction = Prediction(prediction, len(prompt)) if prediction else None
         # Held while running.
         self._sequence: SequenceCache | None = None
         self.draft_state: Any = None
@@ -89,6 +95,18 @@ class Request:
         return self.tokens[self.stats.prompt_tokens :]
 
     @property
+    def text_tokens(self) -> list[int]:
+        """The output without its end token."""
+        output = self.output
+        return output[:-1] if output and output[-1] in self._end_tokens else output
+
+    @property
+    def first_unscored(self) -> int | None:
+        """The first position whose logits the prompt's log-probabilities still need, if any."""
+        scored = self.prompt_logprobs
+        return len(scored) - 1 if scored is not None and len(scored) < self.stats.prompt_tokens else None
+
+    @property
     def decoding(self) -> bool:
         return self.stats.tokens > 0 and self.cached == len(self.tokens) - 1
 
@@ -99,11 +117,34 @@ class Request:
 
     def for_drafting(self) -> DraftRequest:
         sampling = self.sampler.resolved
-        return DraftRequest(self.tokens, self.draft_state, self.max_depth, sampling, self._ngrams, {}, self.sequence)
+        return DraftRequest(
+            self.tokens,
+            self.draft_state,
+            self.max_depth,
+            sampling,
+            self._ngrams,
+            target_sequence=self.sequence,
+            prediction=self._prediction,
+            grammar=self.sampler.grammar_lookahead(self.tokens),
+        )
 
     def fail(self, error: Exception, in_engine: bool = False) -> None:
         """End this request with an error. The rest of the batch continues."""
         self.finish_reason, self.error, self.failed_in_engine = "error", error, in_engine
+
+    def score_prompt(self, logits: Floats) -> None:
+        """Take the logits of the positions from `first_unscored` on."""
+        assert self.prompt_logprobs is not None
+        if not np.isfinite(logits[:, 0]).all():
+            self.fail(non_finite_logits_error())
+            return
+        for row, token in zip(logits, self.tokens[len(self.prompt_logprobs) :], strict=False):
+            self.prompt_logprobs.append(token_logprobs(row, token, self._prompt_alternatives))
+
+    def finish_prefill(self, sampled: SamplerOutput, row: int) -> None:
+        if len(self.tokens) < self.max_length and not self.error:
+            self.emit(sampled, row)
+        self.finish_reason = self.finish_reason or ("length" if len(self.tokens) >= self.max_length else None)
 
     def emit(self, sampled: SamplerOutput, first_row: int, node: int = 0) -> int | None:
         """Append the target's token at this node of the request's tree. Returns it, or None if the round ends here."""

@@ -121,7 +121,7 @@ class Scheduler:
             heads = (next((r for r in queue if r not in held_back), None) for queue in self.waiting.groups.values())
             request = self._admitting = min(filter(None, heads), key=lambda each: places[each.group])
             if places.total() < self._max_batch and (request is not self._refused or not self.running):
-                if self.prefixes and self._prefix_is_coming(request):
+                if self.prefixes and request.first_unscored is None and self._prefix_is_coming(request):
                     held_back.add(request)
                     continue
                 if self._start(request):
@@ -162,6 +162,7 @@ class Scheduler:
         """Give it a KV cache and a drafter state: those of its longest cached prefix, or else empty ones."""
         # A preempted request must prefill at least one token, or it would decode before its drafter had any features.
         most = len(request.tokens) - 1 - bool(request.stats.tokens)
+        most = most if request.first_unscored is None else request.first_unscored
         if not self.prefixes:
             request.attach(self._cache.new_sequence(), self._drafter.open())
             return

@@ -25,7 +25,7 @@ from draftwood.loading.drafter_choice import DrafterChoice
 from draftwood.loading.options import LoadOptions
 from draftwood.loading.source import ModelSource
 from draftwood.methods.plain import Plain
-from draftwood.text.detokenizer import Detokenizer
+from draftwood.text.detokenizer import EVERY_SPECIAL_TOKEN, Detokenizer
 from draftwood.text.output import Generation
 from draftwood.text.tokenizer import ChatPrompt
 
@@ -109,9 +109,10 @@ class LoadedModel:
         constraint: Constraint | None = None,
         shown: Collection[str] = (),
     ) -> Generation:
-        """`shown` are special tokens that the text should keep."""
-        if not isinstance(params, SamplingParams | None):
-            raise DraftwoodError(f"params must be a SamplingParams, not {type(params).__name__}.")
+        """`shown` are special tokens that the text should keep.
+
+        `choice` and `constraint` take the place of `params.n` and `params.structured_outputs`.
+        """
         source = self.source
         params = with_defaults(params or SamplingParams(), source.defaults)
         self.check_prompt(prompt)
@@ -122,7 +123,20 @@ class LoadedModel:
             declared.add(self.tokenizer.end_token)
         ends = {token for token in declared if not params.ignore_eos and 0 <= token < source.config.vocab_size}
         ends.update(params.stop_token_ids or ())
-        detokenizer = Detokenizer(self.tokenizer.decode, prompt, params.stop or (), params.min_tokens or 0, shown)
-        return Generation(
-            Request(prompt, params, ends, self.context, detokenizer.push, choice, constraint), detokenizer
+        detokenizer, prediction = self.detokenizer(prompt, params, shown), self._predicted_tokens(params.prediction)
+        request = Request(prompt, params, ends, self.context, detokenizer.push, choice, constraint, prediction)
+        return Generation(request, detokenizer)
+
+    def detokenizer(self, prompt: Sequence[int], params: SamplingParams, shown: Collection[str] = ()) -> Detokenizer:
+        params, kept = (
+            with_defaults(params, self.source.defaults),
+            shown if params.skip_special_tokens else EVERY_SPECIAL_TOKEN,
         )
+        return Detokenizer(self.tokenizer.decode, prompt, params.stop or (), params.min_tokens or 0, kept)
+
+    def _predicted_tokens(self, text: str | None) -> list[int]:
+        try:
+            tokens = self.tokenizer.encode(text or "", self.context, add_special_tokens=False)
+        except DraftwoodError as error:
+            raise DraftwoodError(str(error).replace("The prompt", "The prediction")) from error
+        return [token for token in tokens if token < self.source.config.vocab_size]

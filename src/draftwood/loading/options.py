@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from draftwood.backends import check_backend_options
+from draftwood.core.batch import PAGE_SIZE
 from draftwood.core.drafting import Drafter
 from draftwood.core.errors import unknown
+from draftwood.core.params import checked_number
 from draftwood.core.plugins import SEPARATOR
 from draftwood.costs.files import read_costs
 from draftwood.drafters.lookup import LOOKUP
@@ -36,6 +38,8 @@ class LoadOptions:
             raise unknown("quantize", self.quantize, QUANTIZED_FORMATS)
         if self.kv_dtype not in _KV_DTYPES:
             raise unknown("kv_dtype", self.kv_dtype, _KV_DTYPES)
+        if self.kv_tokens is not None:
+            checked_number("kv_tokens", self.kv_tokens, int, PAGE_SIZE, 2**30)
         check_backend_options(self.device, self.dtype)
         is_pipe = isinstance(self.costs, str | os.PathLike) and Path(self.costs).is_fifo()  # it can be read only once
         if self.costs is not None and not is_pipe:

@@ -1,6 +1,6 @@
 """From accepted tokens to text that is safe to show: whole characters, and no part of a stop string."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from typing import Protocol
 
 _REPLACEMENT = "\ufffd"
@@ -11,6 +11,14 @@ _SURROGATES = range(0xD800, 0xE000)  # no decoded text has these, so they can st
 _WITHOUT_SURROGATES = dict.fromkeys(_SURROGATES)
 
 
+class _Everything:
+    def __contains__(self, _: object) -> bool:
+        return True
+
+
+EVERY_SPECIAL_TOKEN = _Everything()
+
+
 class Decode(Protocol):
     def __call__(self, tokens: Sequence[int], special: bool = False) -> str: ...
 
@@ -19,7 +27,7 @@ class Detokenizer:
     """Takes tokens one at a time, so its result cannot depend on where rounds end."""
 
     def __init__(
-        self, decode: Decode, prompt: Sequence[int], stops: Sequence[str], min_tokens: int, shown: Collection[str] = ()
+        self, decode: Decode, prompt: Sequence[int], stops: Sequence[str], min_tokens: int, shown: Container[str] = ()
     ) -> None:
         """Special tokens are left out of the text, except those in `shown`."""
         self._text = ""  # with a surrogate for each special token that is part of a stop string

@@ -9,6 +9,7 @@ time, theirs move to a background thread, and each sits out the rounds until its
 
 import re
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy
 from typing import Any
@@ -17,6 +18,7 @@ import numpy as np
 
 from draftwood.core.arrays import Bools
 from draftwood.core.errors import DraftwoodError, brief
+from draftwood.text.grammar_lookahead import MatcherLookahead
 
 _TIME_SHARE, _BURST_SECONDS = 0.2, 0.05
 _background = ThreadPoolExecutor(1, "draftwood grammar")
@@ -35,12 +37,22 @@ class _TimeBudget:
     def charge(self, started: float) -> None:
         self._repaid_at = max(self._repaid_at, started) + (time.monotonic() - started) / _TIME_SHARE
 
+    def run(self, work: Callable[[], Any]) -> Any:
+        """None, if there is no time for it."""
+        if self.exhausted:
+            return None
+        started, result = time.monotonic(), work()
+        self.charge(started)
+        return result
+
 
 class Grammar:
     """The text must match from its first token."""
 
-    def __init__(self, matcher: Any, vocab_size: int) -> None:
-        self._matcher, self._vocab_size, self._budget = matcher, vocab_size, _TimeBudget()
+    def __init__(self, matcher: Any, tokenizer: Any, vocab_size: int) -> None:
+        """`tokenizer` is the matcher's `LLTokenizer`."""
+        self._matcher, self._tokenizer, self._vocab_size = matcher, tokenizer, vocab_size
+        self._budget, self._drafting_budget = _TimeBudget(), _TimeBudget()
         self._mask: bytes | Future[bytes] = matcher.compute_bitmask()
         self.complete = False
         self.allowed()  # raises if the schema cannot be enforced
@@ -70,6 +82,9 @@ class Grammar:
 
     def advance(self, *tokens: int) -> None:
         self._mask = _background.submit(self._step, tokens) if self._budget.exhausted else self._step(tokens)
+
+    def lookahead(self, text: Sequence[int], ends_answer: bool) -> MatcherLookahead:
+        return MatcherLookahead(self._matcher, self._tokenizer, text, ends_answer, self._drafting_budget.run)
 
     def accepts(self, tokens: list[int]) -> bool:
         return bool(self._matcher.validate_tokens(tokens) == len(tokens))

@@ -8,8 +8,10 @@ import numpy as np
 from draftwood.core.arrays import Floats, Ints
 from draftwood.core.beam import Nodes
 from draftwood.core.drafting import DraftRequest
+from draftwood.core.prediction import Prediction
 
 _MAX_TOKENS = 48
+_MAX_PREDICTED = 96
 _MIN_PATH_PROB = 0.02
 _MAX_PROB = 0.998
 # The calibrator's input for one token is
@@ -49,6 +51,8 @@ class NgramDraft:
 
     def __init__(self, request: DraftRequest, calibrator: NgramCalibrator) -> None:
         draft = request.ngrams.continuation(request.tokens, (), _MIN_PATH_PROB, min(_MAX_TOKENS, request.max_depth))
+        if request.grammar:
+            draft = draft[: request.grammar.valid_length([token for token, _ in draft])]
         self.tokens, self._calibrator = [token for token, _ in draft], calibrator
         self._features = np.array([(1, _log_odds(prob), 0, 0, 0) for _, prob in draft]).reshape(-1, 5)
         self.probs = calibrator(self._features)  # of each token being accepted, if those before it are
@@ -63,9 +67,12 @@ class NgramDraft:
         """Combine the next token's estimate with the drafter's children of the last shared node. Updates `probs`."""
         depth, same = self.shared, tokens == self.tokens[self.shared]
         drafted = float(probs[same].sum())
-        self._features[depth] = 0, 0, 1, self._features[depth, 1], _log_odds(drafted)
-        merged = self.probs[depth] = self._calibrator(self._features[depth])
+        merged = self.probs[depth] = self._merged_prob(depth, drafted)
         probs *= np.where(same, merged / max(drafted, 1e-30), (1 - merged) / max(1 - drafted, 1e-9))
+
+    def _merged_prob(self, depth: int, drafted: float) -> float:
+        self._features[depth] = 0, 0, 1, self._features[depth, 1], _log_odds(drafted)
+        return float(self._calibrator(self._features[depth]))
 
     def follow(self, level: Nodes, row: int) -> None:
         """Advance to the next token's node, if the new `level` has it."""
@@ -82,3 +89,18 @@ class NgramDraft:
             self._calibrator.learn(features, drafted == token)
             if drafted != token:
                 break
+
+
+class PredictedDraft(NgramDraft):
+    """From the request's `prediction`, which calibrates itself."""
+
+    def __init__(self, request: DraftRequest, prediction: Prediction) -> None:
+        tokens, probs = prediction.draft(request.tokens, min(_MAX_PREDICTED, request.max_depth))
+        length = request.grammar.valid_length(tokens) if request.grammar else len(tokens)
+        self.tokens, self.probs, self.shared, self.column = tokens[:length], np.array(probs[:length]), 0, 0
+
+    def _merged_prob(self, depth: int, drafted: float) -> float:
+        return min(max(float(self.probs[depth]), drafted), _MAX_PROB)
+
+    def review(self, emitted: Sequence[int]) -> None:
+        pass

@@ -15,7 +15,7 @@ from draftwood.core.drafting import Emitted, Method, Round
 from draftwood.core.tree import Tree
 from draftwood.methods.auto.calibration import Calibration
 from draftwood.methods.auto.cost_model import MAX_DRAFT_TOKENS, CostModel
-from draftwood.methods.auto.ngram_draft import NgramCalibrator, NgramDraft
+from draftwood.methods.auto.ngram_draft import NgramCalibrator, NgramDraft, PredictedDraft
 from draftwood.methods.auto.search import OPTIMISTIC_RATES, Search
 
 _HORIZON = 256  # tokens that an answer is assumed to have left, unless its limit is nearer
@@ -26,6 +26,7 @@ _CATCH_UP_SHARE = 0.02  # of time, spent on the prefill that probes need
 _SHORTEST_MATCH_ON_DEVICE = 4  # there, shorter n-gram matches are not worth the host's time
 _MIN_ROW_SHARE = 0.1  # the least share of a drafter step that a row costs, since its logits must be ranked
 _BACKOFF_ROUNDS = 8
+_LEAST_PREDICTED = 0.25  # a prediction whose next token is less likely than this has lost its place
 _PASSES_WEIGHT = 0.1  # of one round in the moving averages
 # In a batch, a plan must beat plain decoding by this much. A thinner gain is often none, since hurrying the easy
 # requests leaves the others in a smaller and less efficient batch.
@@ -65,7 +66,9 @@ class Auto(Method):
     def build(self, round: Round) -> list[Tree]:
         pacing = replace(self._pacing, progress=dict(self._pacing.progress), probing=False)
         backoff = pacing.backoff
-        backing_off = backoff.rounds and backoff.batch == round.batch and not round.other_rows
+        predicted = _predicted_drafts(round)
+        hinted = predicted or any(each.grammar and each.grammar.forced(()) for each in round.requests)
+        backing_off = backoff.rounds and backoff.batch == round.batch and not round.other_rows and not hinted
         ngrams = self._ngram_drafts(round) if backing_off and backoff.ngrams_pay else {}
         if backing_off and not ngrams:
             pacing.backoff = replace(backoff, rounds=backoff.rounds - 1)
@@ -79,8 +82,13 @@ class Auto(Method):
             and cost_model.best_size(np.full(MAX_DRAFT_TOKENS, OPTIMISTIC_RATES[0]))[0] > 0
         )
         ngrams = (ngrams or self._ngram_drafts(round)) if ngrams_pay else {}
-        search = Search(cost_model, self._calibration, ngrams, self._lookahead_threshold(round))
-        if drafting := self._should_draft(cost_model, search.growth.max_depth, pacing):
+        predicted = {
+            row: each
+            for row, each in predicted.items()
+            if row not in ngrams or each.path_probs.sum() >= ngrams[row].path_probs.sum()
+        }
+        search = Search(cost_model, self._calibration, ngrams | predicted, self._lookahead_threshold(round))
+        if drafting := self._should_draft(cost_model, search.growth.max_depth, pacing, predicted):
             search.draft()
             pacing.passes = _average_passes(pacing.passes, round.level_passes)
         rounds = 0 if drafting or round.other_rows or not search.growth.max_depth else _BACKOFF_ROUNDS
@@ -124,9 +132,13 @@ class Auto(Method):
         one, five = round.expand_seconds([1, 5])
         return max(_MIN_ROW_SHARE, (five - one) / 4 / one) if one else np.inf
 
-    def _should_draft(self, cost_model: CostModel, levels: int, pacing: _Pacing) -> bool:
+    def _should_draft(
+        self, cost_model: CostModel, levels: int, pacing: _Pacing, predicted: dict[int, NgramDraft]
+    ) -> bool:
         round = cost_model.round
         roots, step = np.ones(round.batch), cost_model.first_level_seconds()
+        for row, draft in predicted.items():  # the drafter can gain only where the prediction is wrong
+            roots[row] = 1 - draft.probs[0]
         prices = np.full(levels, cost_model.level_prices(len(roots)))
         prices[:1] = cost_model.rate * (step + _amortised_prefill(cost_model))
         if not cost_model.pays_to_expand(roots[:0], roots, self._calibration.rank_rates, prices):
@@ -141,6 +153,11 @@ class Auto(Method):
         pacing.prefill_debt = owed + _prefill_seconds(round, _backlog(round)) if pacing.probing else 0.0
         pacing.paused_seconds = 0.0
         return True
+
+
+def _predicted_drafts(round: Round) -> dict[int, NgramDraft]:
+    drafts = {row: PredictedDraft(each, each.prediction) for row, each in enumerate(round.requests) if each.prediction}
+    return {row: draft for row, draft in drafts.items() if draft.tokens and draft.probs[0] >= _LEAST_PREDICTED}
 
 
 def _average_passes(averages: tuple[float, float], level_passes: list[int]) -> tuple[float, float]:

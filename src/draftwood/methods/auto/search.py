@@ -7,6 +7,7 @@ import numpy as np
 from draftwood.core.arrays import Bools, Floats, Ints
 from draftwood.core.buckets import power_of_two
 from draftwood.core.drafting import Children, Emitted, Query
+from draftwood.core.grammar_drafts import GrammarLookahead
 from draftwood.core.tree import Tree
 from draftwood.methods.auto.calibration import Calibration, Proposal
 from draftwood.methods.auto.confidence import confidence
@@ -16,6 +17,7 @@ from draftwood.methods.growth import Growth
 
 OPTIMISTIC_RATES = np.array([0.9, 0.05])  # acceptance rates of a good drafter's first and second child
 _MAX_DEPTH = 16
+_FORCED_LEAVES = 3
 _DEVICE_WIDTH = 16
 _DEVICE_DEPTHS = np.array([1, 2, 3, 4, 6, 8, 12, 16])  # each needs a CUDA graph
 
@@ -62,7 +64,23 @@ class Search:
             if sizes[batch + row]:
                 end = ngram.shared + sizes[batch + row]
                 trees[row] = trees[row].with_path(ngram.tokens[:end], np.log(ngram.path_probs[:end]))
+        for row, request in enumerate(self._round.requests):
+            if request.grammar:
+                trees[row] = self._with_forced_tails(trees[row], request.grammar, sum(map(len, trees)) - batch)
         return trees
+
+    def _with_forced_tails(self, tree: Tree, grammar: GrammarLookahead, draft_tokens: int) -> Tree:
+        """Below its best leaves, as far as the rows pay. `draft_tokens` are those of the whole batch so far."""
+        paths, scores = [[], *tree.paths()], tree.scores
+        for leaf in tree.leaves()[:_FORCED_LEAVES]:
+            prices = self._cost_model.row_prices[draft_tokens:]
+            if forced := grammar.forced(paths[leaf])[: max(0, len(prices) - 1)]:
+                probs = np.exp(scores[leaf]) * np.cumprod([prob for _, prob in forced])
+                count = int(np.argmax([-prices[0], *(probs.cumsum() - prices[1 : len(probs) + 1])]))
+                path_scores = np.concatenate([np.zeros(len(paths[leaf])), np.log(probs[:count])])
+                tree = tree.with_path([*paths[leaf], *(token for token, _ in forced[:count])], path_scores)
+                draft_tokens += count
+        return tree
 
     def review(self, emitted: Emitted, probing: bool) -> None:
         """Calibrate on the tokens that each request went on to emit."""

@@ -1,0 +1,102 @@
+"""From what a caller asks to the generations that answer it, and from those to one `Output`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from draftwood.core.errors import DraftwoodError
+from draftwood.core.params import SamplingParams
+from draftwood.loading.loaded import LoadedModel
+from draftwood.text.chat import Chat, PreparedChat, prepare_chat
+from draftwood.text.output import Generation, Output
+from draftwood.text.reasoning import split_reasoning
+
+if TYPE_CHECKING:
+    from draftwood.text.grammar import Grammar
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One prompt's, while it is being generated."""
+
+    prompt: list[int]
+    params: SamplingParams
+    choices: list[Generation]
+    chat: PreparedChat | None = None
+
+
+class Answerer:
+    """For one call, whose prompts often share a schema."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+        self._grammar = lru_cache(16)(self._compile)
+
+    def prompt(self, prompt: object, params: SamplingParams | None) -> Answer:
+        return self.tokens(self._loaded.tokenizer.encode(prompt, self._loaded.context), params)
+
+    def tokens(self, prompt: list[int], params: SamplingParams | None) -> Answer:
+        params = _checked(params)
+        grammar = params.structured_outputs and self._grammar(json.dumps(params.structured_outputs))
+        choices = [
+            self._loaded.generation(prompt, params, n, grammar.copy() if grammar else None) for n in range(params.n)
+        ]
+        return Answer(prompt, params, choices)
+
+    def chat(self, chat: Chat, params: SamplingParams | None) -> Answer:
+        loaded, params = self._loaded, _checked(params)
+        if not (chat.tools or chat.reasoning_effort or chat.continue_final_message or params.structured_outputs):
+            if chat.tool_choice not in ("auto", "none"):
+                raise DraftwoodError("This tool_choice needs tools.")
+            messages = _with_parts_joined(chat.messages)  # and otherwise as they are, whatever their roles
+            return self.tokens(loaded.tokenizer.encode_chat(messages, loaded.context, chat.template_options), params)
+        chat = replace(chat, structure=params.structured_outputs, split_reasoning=True)
+        prepared = prepare_chat(chat, loaded.tokenizer, loaded.context, lambda: loaded.vocabulary)
+        if prepared.new_constraint and params.ignore_eos:
+            raise DraftwoodError("A call that is required or strict must stop at the end token. Leave out ignore_eos.")
+        make = prepared.new_constraint
+        choices = [loaded.generation(prepared.prompt, params, n, make() if make else None) for n in range(params.n)]
+        return Answer(prepared.prompt, params, choices, prepared)
+
+    def output(self, answer: Answer) -> Output:
+        """Of an answer that has finished."""
+        first, *others = (self._choice(answer, each) for each in answer.choices)
+        return replace(first, _other_choices=tuple(others))
+
+    def _choice(self, answer: Answer, generation: Generation) -> Output:
+        output, tokens = generation.output(), generation.request.text_tokens
+        if answer.chat is None:
+            return replace(output, reasoning=split_reasoning(self._loaded.tokenizer, answer.prompt, tokens))
+        params = replace(answer.params, skip_special_tokens=True)
+        marked = self._loaded.detokenizer(answer.prompt, params, answer.chat.shown)
+        any(map(marked.push, tokens))
+        marked.finish()
+        parsed = answer.chat.new_parser().read(marked.text, last=True)
+        calls = [{key: value for key, value in call.items() if key != "index"} for call in parsed.tool_calls]
+        return replace(output, reasoning=parsed.reasoning or None, tool_calls=calls)
+
+    def _compile(self, structure: str) -> "Grammar":
+        return self._loaded.vocabulary.compile_structure(json.loads(structure))
+
+
+def _checked(params: object) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        raise DraftwoodError(f"params must be a SamplingParams, not {type(params).__name__}.")
+    return params or SamplingParams()
+
+
+def _with_parts_joined(messages: Any) -> Any:
+    if not isinstance(messages, list | tuple):
+        return messages
+    return [_joined(index, each) if isinstance(each, Mapping) else each for index, each in enumerate(messages)]
+
+
+def _joined(index: int, message: Mapping[str, Any]) -> Mapping[str, Any]:
+    parts: Sequence[Any] = message.get("content", "")
+    if not isinstance(parts, list | tuple):
+        return message
+    if not all(isinstance(each, Mapping) and isinstance(each.get("text"), str) for each in parts):
+        raise DraftwoodError(f"Message {index} needs text as its content: a string, or parts of the type 'text'.")
+    return {**message, "content": "\n".join(each["text"] for each in parts)}
