@@ -5,7 +5,9 @@ import json
 import re
 import time
 from contextlib import closing, contextmanager
+from functools import cached_property
 
+import anthropic
 import command
 import openai
 import psutil
@@ -34,6 +36,11 @@ class Server:
             base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=120, http_client=direct
         )
 
+    @cached_property
+    def anthropic(self):
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0, timeout=120, http_client=direct)
+
     def chat(self, text, **options):
         messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
         return self.client.chat.completions.create(model="tiny", messages=messages, **options)
@@ -45,20 +52,24 @@ class Server:
         """A stream that only the context would end."""
         return self.complete(prompt, stream=True, extra_body={"ignore_eos": True})
 
-    def send(self, path, body=None, **headers):
+    def send(self, path, body=None, method=None, **headers):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"} | {
             name.replace("_", "-"): value for name, value in headers.items()
         }
-        connection.request(
-            "GET" if body is None else "POST", path, json.dumps(body) if isinstance(body, dict) else body, headers
-        )
+        method = method or ("GET" if body is None else "POST")
+        connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers)
         return connection
 
     def raw(self, path, body=None, **headers):
         with closing(self.send(path, body, **headers)) as connection:
             response = connection.getresponse()
             return response.status, response.read().decode()
+
+    def post(self, path, body):
+        status, text = self.raw(path, body)
+        assert status == 200, text
+        return json.loads(text)
 
     def samples(self, name):
         families = text_string_to_metric_families(self.raw("/metrics")[1])

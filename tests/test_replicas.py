@@ -28,6 +28,13 @@ def test_killing_one_replica_loses_only_its_requests(tmp_path):
                     )
         with pytest.raises(openai.BadRequestError, match="prompt is empty"):
             server.complete("")
+        hello = [{"role": "user", "content": "Hello"}]
+        said = server.chat(hello, max_tokens=9).choices[0].message.content
+        assert server.client.responses.create(model="tiny", input=hello, max_output_tokens=9).output_text == said
+        with server.anthropic.messages.stream(model="tiny", messages=hello, max_tokens=9) as stream:
+            assert stream.get_final_text() == said
+        context = server.post("/tokenize", {"prompt": "a"})["max_model_len"]
+        assert server.client.models.retrieve("tiny").max_model_len == context
 
         def loads():
             return Counter({each.labels["replica"]: int(each.value) for each in server.samples("requests_running")})

@@ -10,11 +10,12 @@ import pytest
 import schemathesis
 import tiny
 from command import call
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from pydantic import BaseModel
 from serving import KEY, eventually, serve
 
 from draftwood import LLM, SamplingParams
+from draftwood.server.bodies.chat import ChatRequest
 
 SCHEMA = {
     "type": "object",
@@ -159,6 +160,91 @@ def test_completions(server, library):
     )
 
 
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_prompt_log_probabilities_equal_those_of_generation(server, library, max_tokens):
+    starts = [[5, 6, 7], [9]]
+    made = library.generate(starts, SamplingParams(max_tokens=50, temperature=1, seed=2, logprobs=2, ignore_eos=True))
+    prompts = [start + each.token_ids for start, each in zip(starts, made, strict=True)]
+    options = {"echo": True, "logprobs": 1, "max_tokens": max_tokens, "n": 2, "extra_body": {"prompt_logprobs": 2}}
+    answer = server.complete(prompts, **options)
+    assert (answer.usage.completion_tokens, {each.finish_reason for each in answer.choices}) == (
+        4 * max_tokens,
+        {"length"},
+    )
+    for choice in answer.choices:
+        prompt, output = prompts[choice.index // 2], made[choice.index // 2]
+        listed, generated = choice.logprobs, slice(len(prompt) - 50, len(prompt))
+        assert (listed.token_logprobs[0], listed.top_logprobs[0], choice.prompt_logprobs[0]) == (None, None, None)
+        assert len(listed.tokens) == len(listed.text_offset) == len(prompt) + max_tokens
+        expected = [each[token] for each, token in zip(output.logprobs, output.token_ids, strict=True)]
+        assert listed.token_logprobs[generated] == expected
+        assert [set(each.values()) for each in listed.top_logprobs[generated]] == [
+            {max(each.values()), own} for each, own in zip(output.logprobs, expected, strict=True)
+        ]
+        scores = choice.prompt_logprobs[generated]
+        assert [{int(token): entry["logprob"] for token, entry in each.items()} for each in scores] == output.logprobs
+    streamed = [each.choices[0] for each in server.complete(prompts, stream=True, **options)]
+    assert sorted(streamed, key=lambda each: each.index) == answer.choices
+
+
+def test_an_echo_with_its_offsets_and_the_scores_of_a_chat(server):
+    [choice] = server.complete("aé!", echo=True, logprobs=0, max_tokens=1).choices
+    offsets = choice.logprobs.text_offset
+    assert (choice.text[:3], offsets[:2], offsets[3:]) == ("aé!", [0, 1], [2, 3])
+    [choice] = server.complete("aé!", echo=True, max_tokens=0).choices
+    assert (choice.text, choice.logprobs) == ("aé!", None)
+    tokens = server.post("/tokenize", {"messages": HELLO})["tokens"]
+    [choice] = server.complete(tokens, max_tokens=0, extra_body={"prompt_logprobs": 1}).choices
+    assert (
+        server.chat(HELLO, max_tokens=2, n=2, extra_body={"prompt_logprobs": 1}).prompt_logprobs
+        == choice.prompt_logprobs
+    )
+    assert all(1 in [entry["rank"] for entry in each.values()] for each in choice.prompt_logprobs[1:])
+
+
+def test_tokenize_and_detokenize(server):
+    found = server.post("/tokenize", {"prompt": "a é<|end|>", "return_token_strs": True})
+    assert (found["count"], found["token_strs"][-1], found["tokens"][-1]) == (5, "<|end|>", tiny.END)
+    assert server.post("/detokenize", {"tokens": found["tokens"]}) == {"prompt": "a é<|end|>"}
+    assert found["max_model_len"] == server.client.models.retrieve("tiny").max_model_len == 20_000
+    assert server.post("/tokenize", {"prompt": "a" * 20_001})["count"] == 20_001
+    assert (
+        server.post("/tokenize", {"messages": HELLO})["count"] == server.chat(HELLO, max_tokens=1).usage.prompt_tokens
+    )
+    for path, body in (("/tokenize", {}), ("/tokenize", {"prompt": "\ud800"}), ("/detokenize", {"tokens": [999]})):
+        assert server.raw(path, body)[0] == 400
+
+
+@pytest.mark.parametrize(
+    "extra", [{"structured_outputs": {"choice": ["yes", "no"]}}, {"guided_regex": "yes|no"}], ids=["new", "old"]
+)
+def test_structured_outputs_in_vllms_spellings(server, extra):
+    assert server.chat(HELLO, extra_body=extra).choices[0].message.content in ("yes", "no")
+    assert server.complete("Hello", extra_body=extra).choices[0].text in ("yes", "no")
+
+
+@pytest.mark.parametrize("as_parts", [False, True])
+def test_a_prediction_reaches_the_engine_and_changes_no_answer(server, as_parts):
+    content = [{"type": "text", "text": each} for each in "ab"] if as_parts else "ab"
+    body = {"messages": HELLO, "max_tokens": 20, "prediction": {"type": "content", "content": content}}
+    assert ChatRequest.model_validate(body).translate().params.prediction == "ab"
+    answer = server.post("/v1/chat/completions", body)["choices"][0]["message"]["content"]
+    assert answer == server.chat(HELLO, max_tokens=20).choices[0].message.content
+
+
+def test_unknown_fields_are_ignored_and_named_once(server):
+    neutral = {"use_beam_search": False, "bad_words": [], "best_of": 1, "modalities": ["text"], "audio": None}
+    messages = [{"role": "user", "content": [{"type": "text", "text": "Hello", "tint": SECRET}], "mood": 1}]
+    odd = {"colour": SECRET, "line\nbreak\x1b" + "x" * 999: 1, "stream_options": {"continuous_usage_stats": True}}
+    for _ in range(2):
+        answer = server.chat(messages, max_tokens=5, extra_body=neutral | odd)
+        assert answer.choices == server.chat(HELLO, max_tokens=5).choices
+    log = server.log.read_text()
+    for name in ("colour", "messages.mood", "messages.content.tint", "stream_options.continuous_usage_stats"):
+        assert log.count(f"unknown field '{name}'") == 1
+    assert ("line\\nbreak\\x1b" in log, "x" * 99 in log, "bad_words" in log) == (True, False, False)
+
+
 def test_a_stop_string_is_never_streamed(server):
     text = server.chat("Hello", max_tokens=60).choices[0].message.content
     stop = next(text[at : at + 2] for at in range(9, 50) if text[at : at + 2].isascii())
@@ -214,7 +300,21 @@ def test_a_disconnect_frees_the_slot_and_the_queue(solo, stream):
     ("change", "status", "message"),
     [
         ({"model": "other"}, 404, "This server has 'tiny'"),
-        ({"reasoning_effort": "high"}, 400, "does not support this use of reasoning_effort"),
+        ({"reasoning_effort": "utmost"}, 400, "reasoning_effort: Input should be"),
+        ({"use_beam_search": True}, 400, "does not support this use of use_beam_search"),
+        ({"bad_words": ["a"]}, 400, "bad_words"),
+        ({"truncate_prompt_tokens": 5}, 400, "truncate_prompt_tokens"),
+        ({"functions": [{"name": "f"}]}, 400, "functions"),
+        ({"modalities": ["text", "audio"]}, 400, "modalities"),
+        ({"best_of": 2}, 400, "best_of"),
+        ({"max_tokens": 0}, 400, "max_tokens"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, 400, "Leave out add_generation_prompt"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, 400, "exactly one"),
+        ({"structured_outputs": {"regex": "("}}, 400, "Cannot use structured_outputs"),
+        ({"structured_outputs": {"regex": "a" * 2**18}}, 400, "over the limit"),
+        ({"guided_regex": "a", "response_format": FORMAT}, 400, "only one of response_format and guided_regex"),
+        ({"guided_regex": "a", "ignore_eos": True}, 400, "ignore_eos"),
+        ({"prompt_logprobs": 20, "n": 128, "messages": HELLO * 20, "stream": True}, 400, "Ask for fewer"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
             400,
@@ -235,7 +335,11 @@ def test_a_disconnect_frees_the_slot_and_the_queue(solo, stream):
         ({"stop": ["a"] * 65}, 400, "stop"),
         ({"top_logprobs": 2}, 400, "needs logprobs"),
         ({"chat_template_kwargs": {"chat_template": "{{ 7 }}"}}, 400, "Leave out chat_template"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "Qwen-style or SmolLM2"),
+        (
+            {"tools": [{"type": "function", "function": {"name": "f"}}]},
+            400,
+            '"param":"tools","code":"unsupported_parameter"',
+        ),
         ({"response_format": {"type": "json_schema"}}, 400, "Give response_format.json_schema"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "nonsense"}}}},
@@ -283,25 +387,37 @@ def test_the_guard(server):
     assert listening == ["127.0.0.1"]
 
 
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/v1/models/{model}"])
+PROMPTS = {
+    "/v1/chat/completions": {"messages": HELLO},
+    "/v1/completions": {"prompt": "Hello"},
+    "/v1/responses": {"input": HELLO},
+    "/v1/messages": {"messages": HELLO},
+}
+
+
+@pytest.mark.parametrize("path", [*PROMPTS, "/v1/models/{model}"])
 def test_schemathesis_finds_no_server_error(server, path):
     schema = schemathesis.openapi.from_dict(json.loads(server.raw("/openapi.json")[1]))
     [operation] = schema[path].values()
-    statuses = []
+    statuses, examples = [], 40 if "completions" in path or "models" in path else 10
 
     def fuzz(mode):
         @seed(0)
-        @settings(max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+        @settings(
+            max_examples=examples,
+            deadline=None,
+            database=None,
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        )
         @given(operation.as_strategy(generation_mode=mode))
         def send(case):
             if isinstance(case.body, dict):  # or most would end at the name, and the rest would fill the context
-                case.body = {
-                    key: value for key, value in case.body.items() if key not in ("model", "max_completion_tokens")
-                }
+                left_out = ("model", "max_completion_tokens", "max_output_tokens")
+                case.body = {key: value for key, value in case.body.items() if key not in left_out}
                 if len(statuses) % 2:  # one bad field hides the others, so half of the cases keep only a few
                     kept = random.Random(len(statuses)).sample(sorted(case.body), min(3, len(case.body)))
-                    text = {"messages": HELLO} if "chat" in path else {"prompt": "Hello"}
-                    case.body = {key: case.body[key] for key in kept} | text
+                    case.body = {key: case.body[key] for key in kept} | PROMPTS[path]
                 case.body["max_tokens"] = 3
             statuses.append(case.call(server.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=60).status_code)
             assert statuses[-1] < 500
@@ -329,6 +445,11 @@ def test_sigterm_drains(tmp_path, model, library):
 def test_a_port_in_use_is_named(server, model, capsys):
     status, _, err = call(capsys, "serve", model, "--port", server.port)
     assert (status, "Choose another --host or --port" in err) == (1, True)
+
+
+def test_a_bad_origin_is_named(model, capsys):
+    status, _, err = call(capsys, "serve", model, "--allow-origin", "localhost:3000/app")
+    assert (status, "is not an origin" in err) == (1, True)
 
 
 def test_the_operators_defaults_yield_to_a_requests_own(plain, target, tmp_path):

@@ -15,13 +15,14 @@ from serving import eventually, serve
 from draftwood import DraftwoodError, SamplingParams
 from draftwood.loading.options import LoadOptions
 from draftwood.server import limits
+from draftwood.server.bodies.completions import CompletionRequest
 from draftwood.server.connections import WatchedConnection
 from draftwood.server.errors import ApiError
 from draftwood.server.guard import Guard
 from draftwood.server.parsing import parse_body
 from draftwood.server.requests import RequestDefaults
-from draftwood.server.schema import CompletionRequest
 from draftwood.server.service import LocalService, ServerConfig
+from draftwood.server.unknown_fields import UnknownFields
 
 ENDLESS = {"prompt": "a", "ignore_eos": True}
 
@@ -76,6 +77,11 @@ def test_a_whole_answers_log_probabilities_are_bounded(service, monkeypatch):
     with pytest.raises(ApiError) as error:
         asyncio.run(anext(service.answer(CompletionRequest(**ENDLESS, max_tokens=99, logprobs=0))))
     assert "Stream it" in error.value.message
+
+
+def test_the_log_names_only_so_many_unknown_fields(caplog):
+    UnknownFields().note(map(str, range(2 * limits.UNKNOWN_FIELDS)))
+    assert (len(caplog.messages), "No more" in caplog.messages[-1]) == (limits.UNKNOWN_FIELDS, True)
 
 
 def test_large_bodies_are_bounded_together(monkeypatch):

@@ -18,6 +18,9 @@ def serve(
     host: Annotated[str, Option(help="The default accepts connections from this machine only.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks any free port.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="DRAFTWOOD_API_KEY", help="Clients must send this key.")] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="Web pages from this origin may call the server. Repeatable.")
+    ] = None,
     name: Annotated[str | None, Option(help="What clients call the model. Default: MODEL.")] = None,
     drafter: options.Drafter = "auto",
     method: options.Method = "auto",
@@ -25,6 +28,9 @@ def serve(
     temperature: Annotated[float | None, Option(help="The default for requests that leave it out.")] = None,
     seed: Annotated[int | None, Option(help="The default for requests that leave it out.")] = None,
     thinking: options.Thinking = None,
+    split_reasoning: Annotated[
+        bool, Option("--split-reasoning", help="Chat completions return reasoning in its own field, not in content.")
+    ] = False,
     max_batch: Annotated[int, Option(min=1, max=256, help="The most sequences that decode at once.")] = MAX_BATCH,
     max_queue: Annotated[int, Option(min=0, help="The most sequences that may wait. More get a 503.")] = 1024,
     kv_tokens: Annotated[
@@ -41,7 +47,7 @@ def serve(
     lora: options.Lora = None,
     costs: options.Costs = None,
 ) -> None:
-    """Serve a model with OpenAI's API."""
+    """Serve a model with OpenAI's and Anthropic's APIs."""
     if api_key is not None and not api_key.strip():
         raise DraftwoodError("The API key is empty. Give one, or leave --api-key out.")
     replicated = bool(replicas or ray_address)
@@ -50,11 +56,13 @@ def serve(
             raise DraftwoodError(f"This needs {missing[0]}. Install the extra: `pip install '.[{extra}]'` in a clone.")
 
     from draftwood.methods import parse_method
+    from draftwood.server.cors import checked_origin
     from draftwood.weights.gguf_location import check_location
 
     params, loading = options.sampling_params(context), options.load_options(context)
     parse_method(method)  # mistakes show before the slow imports
     check_location(model)
+    origins = list(map(checked_origin, allow_origin or ()))
     if ray_address is None:  # a cluster has files and devices of its own
         loading.checked()
 
@@ -64,10 +72,10 @@ def serve(
     from draftwood.server.run import run_server
     from draftwood.server.service import LocalService, ServerConfig, Service
 
-    name, defaults = name or model, RequestDefaults(params, options.template_options(thinking))
+    name, defaults = name or model, RequestDefaults(params, options.template_options(thinking), split_reasoning)
     settings = ServerConfig(model, name, method, loading, max_batch, max_queue, prefixes, defaults, lora)
     start: Callable[[], Service] = partial(LocalService, settings)
     if replicated:
         ModelSource(model, lora=lora)  # a bad model shows before Ray starts
         start = partial(ReplicatedService, settings, replicas or 1, ray_address)
-    run_server(start, name, host, port, api_key and api_key.strip(), drain_seconds)
+    run_server(start, name, host, port, api_key and api_key.strip(), drain_seconds, origins)

@@ -11,16 +11,21 @@ from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
+from draftwood.server.bodies.chat import ChatRequest
+from draftwood.server.bodies.completions import CompletionRequest
+from draftwood.server.bodies.messages import CountTokensRequest, MessagesRequest
+from draftwood.server.bodies.responses import ResponsesRequest
+from draftwood.server.bodies.tokens import DetokenizeRequest, TokenizeRequest
 from draftwood.server.errors import ApiError, no_engine
 from draftwood.server.guard import Guard
+from draftwood.server.inference import Json
 from draftwood.server.parsing import ParsingRoute
-from draftwood.server.replies import Reply, error_response
-from draftwood.server.responses import Json
-from draftwood.server.schema import ChatRequest, CompletionRequest
-from draftwood.server.service import Service
+from draftwood.server.replies import Reply
+from draftwood.server.service import AnyRequest, Service
+from draftwood.server.wire import error_response
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
-    "4XX": {"description": "An error in OpenAI's shape"},
+    "4XX": {"description": "An error in OpenAI's shape, or under /v1/messages in Anthropic's"},
     503: {"description": "The queue is full, or no engine is running"},
 }
 
@@ -38,20 +43,43 @@ def create_app(service: Service, name: str, api_key: str | None) -> ASGIApp:
     app = FastAPI(title="Draftwood", version=version("draftwood"), docs_url=None, redoc_url=None, responses=_ERRORS)
     app.router.route_class = ParsingRoute
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "draftwood"}
+    card["max_model_len"] = service.context
 
     def require_model(asked: str | None) -> None:
         if asked not in (None, name):
             raise ApiError(404, f"No such model here. This server has {name!r}.", "model", "model_not_found")
 
+    def reply(body: AnyRequest, stream: bool = False) -> Response:
+        require_model(body.model)
+        return Reply(service.answer(body), stream)
+
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatRequest) -> Response:
-        require_model(body.model)
-        return Reply(service.answer(body), body.stream)
+        return reply(body, body.stream)
 
     @app.post("/v1/completions")
     async def completions(body: CompletionRequest) -> Response:
-        require_model(body.model)
-        return Reply(service.answer(body), body.stream)
+        return reply(body, body.stream)
+
+    @app.post("/v1/responses")
+    async def responses(body: ResponsesRequest) -> Response:
+        return reply(body, body.stream)
+
+    @app.post("/v1/messages")
+    async def messages(body: MessagesRequest) -> Response:
+        return reply(body, body.stream)
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(body: CountTokensRequest) -> Response:
+        return reply(body)
+
+    @app.post("/tokenize")
+    async def tokenize(body: TokenizeRequest) -> Response:
+        return reply(body)
+
+    @app.post("/detokenize")
+    async def detokenize(body: DetokenizeRequest) -> Response:
+        return reply(body)
 
     @app.get("/v1/models")
     async def models() -> Json:
@@ -73,12 +101,12 @@ def create_app(service: Service, name: str, api_key: str | None) -> ASGIApp:
         return Response(generate_latest(_Collected(await service.metrics())), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(ApiError)
-    async def refused(_: Request, error: ApiError) -> Response:
-        return error_response(error)
+    async def refused(request: Request, error: ApiError) -> Response:
+        return error_response(request.scope, error)
 
     @app.exception_handler(HTTPException)
-    async def not_routed(_: Request, error: HTTPException) -> Response:
-        response = error_response(ApiError(error.status_code, f"{error.detail}."))
+    async def not_routed(request: Request, error: HTTPException) -> Response:
+        response = error_response(request.scope, ApiError(error.status_code, f"{error.detail}."))
         response.headers.update(error.headers or {})
         return response
 

@@ -5,7 +5,7 @@ import asyncio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftwood.server.errors import ApiError
-from draftwood.server.replies import error_response, last_events
+from draftwood.server.wire import error_response, wire_of
 
 
 class Drain:
@@ -23,6 +23,7 @@ class Drain:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         last: Message = {}
+        wire = wire_of(scope)
 
         async def remember(message: Message) -> None:
             nonlocal last
@@ -37,8 +38,8 @@ class Drain:
                 raise
             error = ApiError(503, "The server stopped before this request was done. Send it again.", code="stopping")
             if not last:
-                await error_response(error)(scope, receive, send)
+                await error_response(scope, error)(scope, receive, send)
             elif last["more_body"]:
-                await send(last_events(error))
+                await send({"type": "http.response.body", "body": wire.ending(error)})
         finally:
             self._tasks.remove(task)

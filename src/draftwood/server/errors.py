@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""The errors that clients get."""
 
 import logging
 import traceback
@@ -18,12 +18,6 @@ class ApiError(Exception):
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:  # replicas send these between processes
         return ApiError, (self.status, self.message, self.param, self.code)
-
-    def body(self) -> dict[str, object]:
-        kind = {401: "authentication_error"}.get(
-            self.status, "server_error" if self.status >= 500 else "invalid_request_error"
-        )
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
 def unsupported(param: str, remedy: str = "Leave it out.") -> ApiError:

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftwood.server import limits
 from draftwood.server.errors import ApiError, overloaded
-from draftwood.server.replies import error_response
+from draftwood.server.wire import error_response
 
 _PUBLIC_ROUTE = "/health"
 
@@ -18,6 +18,12 @@ _PUBLIC_ROUTE = "/health"
 def _digest(key: bytes) -> bytes:
     """Digests are compared, so that not even the key's length shows in the time taken."""
     return hashlib.sha256(key).digest()
+
+
+def _has_key(headers: Headers, digest: bytes) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    return any(hmac.compare_digest(_digest(key.strip().encode("latin-1")), digest) for key in offered if key)
 
 
 class Guard:
@@ -45,16 +51,12 @@ class Guard:
     async def _serve(self, scope: Scope, receive: Receive, send: Send, hold: Callable[[int], None]) -> None:
         headers = Headers(scope=scope)
         try:
-            if self._key and scope["path"] != _PUBLIC_ROUTE:
-                scheme, _, key = headers.get("authorization", "").partition(" ")
-                if (
-                    not hmac.compare_digest(_digest(key.strip().encode("latin-1")), self._key)
-                    or scheme.lower() != "bearer"
-                ):
-                    raise ApiError(401, "Send the server's key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
+            if self._key and scope["path"] != _PUBLIC_ROUTE and not _has_key(headers, self._key):
+                message = "Send the server's key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+                raise ApiError(401, message, code="invalid_api_key")
             unread: list[Message] = [{"type": "http.request", "body": await _read_body(headers, receive, hold)}]
         except ApiError as error:
-            return await error_response(error)(scope, receive, send)
+            return await error_response(scope, error)(scope, receive, send)
 
         async def receive_again() -> Message:
             return unread.pop() if unread else await receive()

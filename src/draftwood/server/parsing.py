@@ -4,6 +4,7 @@ A parser holds the GIL until it has finished, so a body's values are counted bef
 """
 
 import json
+import re
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, get_type_hints
 
@@ -13,13 +14,16 @@ from fastapi.routing import APIRoute
 from pydantic import ValidationError
 
 from draftwood.server import limits
+from draftwood.server.bodies.base import RequestBody
 from draftwood.server.errors import ApiError, unsupported
-from draftwood.server.schema import GenerationRequest
 from draftwood.server.threads import off_loop
+from draftwood.server.unknown_fields import UnknownFields
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+_ALTERNATIVE = re.compile(r"(constrained-)?str|.*\[.*|[A-Z]\w*")  # how pydantic names one member of a union
+_unknown_fields = UnknownFields()
 
 
 class ParsingRoute(APIRoute):
@@ -37,16 +41,17 @@ class ParsingRoute(APIRoute):
         return handle
 
 
-def parse_body(model: type[GenerationRequest], data: bytes) -> GenerationRequest:
+def parse_body(model: type[RequestBody], data: bytes) -> RequestBody:
     _require_modest_structure(data)
     try:
         body = model.model_validate(json.loads(data))
     except ValidationError as error:
-        raise _explain(error.errors(include_input=False)) from None
+        raise _explain(error.errors(include_url=False)) from None
     except json.JSONDecodeError as error:
         raise ApiError(400, f"The body is not valid JSON: {error.msg} at character {error.pos}.") from None
     except ValueError:
         raise ApiError(400, "The body is not valid JSON: it is not UTF-8, or a number has too many digits.") from None
+    _unknown_fields.note(body.drop_undeclared())
     body._size = len(data)
     return body
 
@@ -72,7 +77,14 @@ def _explain(problems: Sequence[Mapping[str, Any]]) -> ApiError:
         key=lambda each: len(each["loc"]),
     )
     steps = [str(step)[:80] for step in problem["loc"]]
-    if problem["type"] == "extra_forbidden":
-        return unsupported(".".join(steps))
-    place = ".".join(step for step in steps if "[" not in step and step not in ("str", "constrained-str"))
+    place = ".".join(step for step in steps if not _ALTERNATIVE.fullmatch(step))
+    # A kind of content, item or tool that is not ours, such as an image or a web search.
+    if problem["type"] == "union_tag_invalid":
+        return _unsupported_type(f"{place}.type", problem["ctx"]["tag"], problem["ctx"]["expected_tags"])
+    if problem["type"] == "literal_error" and steps[-1] == "type" and isinstance(problem["input"], str):
+        return _unsupported_type(place, problem["input"], problem["ctx"]["expected"])
     return ApiError(400, f"{place or 'The body'}: {problem['msg']}.", place or None)
+
+
+def _unsupported_type(place: str, given: str, expected: str) -> ApiError:
+    return unsupported(place, f"It takes {expected}, not {given[: limits.FIELD_NAME_LENGTH]!r}.")

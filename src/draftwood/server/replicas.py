@@ -27,9 +27,8 @@ from draftwood.backends.machine import usable_cores
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.core.files import cache_folder
 from draftwood.server.errors import ApiError, no_engine, overloaded
-from draftwood.server.responses import Json
-from draftwood.server.schema import ChatRequest, CompletionRequest
-from draftwood.server.service import LocalService, ServerConfig
+from draftwood.server.inference import Json
+from draftwood.server.service import AnyRequest, LocalService, ServerConfig
 
 _REPORT_SECONDS = 1.0
 _SILENT_SECONDS = 10.0  # a replica that has not reported for this long is taken to be gone
@@ -66,11 +65,12 @@ def _confine_replica() -> None:
 
 
 class StatusBoard:
-    """An actor that holds each replica's latest metrics, its log lines and any start-up failure."""
+    """An actor that holds each replica's latest metrics, its log lines, its context and any start-up failure."""
 
     def __init__(self) -> None:
         self._reports: dict[str, tuple[float, list[Metric]]] = {}
         self._failure: str | None = None
+        self._contexts: set[int] = set()
         self._lines: deque[str] = deque(maxlen=_MAX_LINES)
 
     def report(self, replica: str, metrics: list[Metric], lines: list[str]) -> None:
@@ -87,6 +87,13 @@ class StatusBoard:
 
     def count(self) -> int:
         return len(self.recent())
+
+    def add_context(self, context: int) -> None:
+        self._contexts.add(context)
+
+    def shortest_context(self) -> int:
+        """Replicas with different amounts of free memory can differ."""
+        return min(self._contexts)
 
     def failure(self, message: str | None = None) -> str | None:
         self._failure = message or self._failure
@@ -107,14 +114,15 @@ class Replica:
             await board.failure.remote(str(error))
             raise
         self._name = f"{os.uname().nodename}:{os.getpid()}"
+        await board.add_context.remote(self._service.context)
         await self._report()
         self._reporter = asyncio.create_task(self._keep_reporting())
 
-    async def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json] | ApiError, None]:
+    async def answer(self, body: AnyRequest) -> AsyncGenerator[list[Json] | ApiError, None]:
         try:
             async with aclosing(self._service.answer(body)) as answer:
-                async for chunks in answer:
-                    yield chunks
+                async for events in answer:
+                    yield events
         except ApiError as error:  # yielded, since Ray logs what is raised and the message can quote a request
             yield error
 
@@ -202,6 +210,7 @@ class ReplicatedService:
             failure = ray.get(self._board.failure.remote())
             raise DraftwoodError(failure or f"The replicas did not start: {brief(error)}. See Ray's logs.") from error
         self._handle = handle.options(stream=True)
+        self.context: int = ray.get(self._board.shortest_context.remote())
         self._relay_lines()
         self._relay.start()
 
@@ -215,15 +224,15 @@ class ReplicatedService:
             for line in self._ray.get(self._board.take_lines.remote(), timeout=_SILENT_SECONDS):
                 log.info("%s", line)
 
-    async def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json], None]:
+    async def answer(self, body: AnyRequest) -> AsyncGenerator[list[Json], None]:
         if not await self.healthy():  # or Serve would hold the request until a replica came
             raise no_engine()
         call = self._handle.answer.remote(body)
         try:
-            async for chunks in call:
-                if isinstance(chunks, ApiError):
-                    raise chunks
-                yield chunks
+            async for events in call:
+                if isinstance(events, ApiError):
+                    raise events
+                yield events
         except self._serve.exceptions.BackPressureError as error:
             raise overloaded() from error
         except (self._ray.exceptions.RayError, self._serve.exceptions.RayServeException) as error:

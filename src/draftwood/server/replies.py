@@ -1,38 +1,21 @@
 """Sending a response, whole or as server-sent events, until the client disconnects."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from draftwood.server.errors import ApiError, as_api_error
-from draftwood.server.responses import Json
+from draftwood.server.errors import as_api_error
+from draftwood.server.inference import Json
+from draftwood.server.wire import encode, error_response, wire_of
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-
-
-def _encode(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()  # ASCII, so that no text can break it
-
-
-def error_response(error: ApiError) -> Response:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(error.status)
-    return Response(_encode(error.body()), error.status, headers, "application/json")
-
-
-def last_events(error: ApiError | None = None) -> Message:
-    return {"type": "http.response.body", "body": _events([error.body()] if error else []) + b"data: [DONE]\n\n"}
-
-
-def _events(events: list[Json]) -> bytes:
-    return b"".join(b"data: %s\n\n" % _encode(event) for event in events)
 
 
 class Reply(Response):
@@ -60,18 +43,19 @@ class Reply(Response):
             try:
                 first = await anext(self._answer)
             except Exception as error:
-                return await error_response(as_api_error(error))(scope, receive, send)
+                return await error_response(scope, as_api_error(error))(scope, receive, send)
             if not self._stream:
-                return await Response(_encode(first[0]), media_type="application/json")(scope, receive, send)
+                return await Response(encode(first[0]), media_type="application/json")(scope, receive, send)
 
-            async def send_events(events: list[Json]) -> None:
-                await send({"type": "http.response.body", "body": _events(events), "more_body": True})
+            async def send_body(body: bytes, more: bool = True) -> None:
+                await send({"type": "http.response.body", "body": body, "more_body": more})
 
-            await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+            wire = wire_of(scope)
+            await send({"type": "http.response.start", "status": 200, "headers": [*_EVENT_HEADERS]})
             try:
-                await send_events(first)
-                async for chunks in self._answer:
-                    await send_events(chunks)
+                await send_body(wire.events(first))
+                async for events in self._answer:
+                    await send_body(wire.events(events))
             except Exception as error:
-                return await send(last_events(as_api_error(error)))
-            return await send(last_events())
+                return await send_body(wire.ending(as_api_error(error)), more=False)
+            return await send_body(wire.ending(None), more=False)

@@ -1,9 +1,9 @@
-"""From a request's body to validated generations. This runs off the event loop, and touches no engine state."""
+"""From an `InferenceRequest` to validated generations. This runs off the event loop, and touches no engine state."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 from draftwood.core.errors import DraftwoodError, PromptTooLong, naming_prompt
@@ -12,33 +12,17 @@ from draftwood.core.sampling import Constraint
 from draftwood.loading.loaded import LoadedModel
 from draftwood.server import limits
 from draftwood.server.errors import ApiError, unsupported
-from draftwood.server.schema import ChatRequest, CompletionRequest, GenerationRequest, JsonSchema, NamedTool
-from draftwood.server.tools import ToolFormat, template_message
-from draftwood.text.chat_template import RESERVED_OPTIONS
-from draftwood.text.constraints import TriggeredGrammar
-from draftwood.text.grammar import Grammar
+from draftwood.server.inference import InferenceRequest, RawPrompts, Structure
+from draftwood.text.chat import AnswerParser, Chat, ChatError, PreparedChat, prepare_chat
 from draftwood.text.output import Generation
-from draftwood.text.reasoning import END_THINK, THINK, opens_reasoning
-from draftwood.text.tool_calls import OPEN, ToolCallParser
-from draftwood.text.vocabulary import Vocabulary
-
-_TRANSLATED = (
-    "logit_bias",
-    "logprobs",
-    "max_tokens",
-    "n",
-    "prompt_logprobs",
-    "prediction",
-    "structured_outputs",
-    "skip_special_tokens",
-)
-_MakeConstraint = Callable[[], Constraint] | None
 
 
 @dataclass(frozen=True)
 class PreparedRequest:
-    generations: list[Generation]  # `n` for each prompt
-    tool_call_parser: Callable[[], ToolCallParser] | None = None
+    params: SamplingParams  # with the operator's defaults
+    prompts: list[list[int]]
+    generations: list[Generation]  # `params.n` for each prompt
+    parsers: Sequence[AnswerParser] = ()  # per generation, in a chat
     echoes: Sequence[str] = ()  # per prompt
 
 
@@ -48,131 +32,115 @@ class RequestDefaults:
 
     params: SamplingParams
     template_options: dict[str, Any]
+    split_reasoning: bool = False
 
 
 class RequestPreparer:
     def __init__(self, loaded: LoadedModel, defaults: RequestDefaults) -> None:
         self._loaded, self._tokenizer, self._defaults = loaded, loaded.tokenizer, defaults
-        self.vocabulary = Vocabulary(loaded.tokenizer, loaded.source.config.vocab_size, loaded.source.end_tokens)
+        self._vocabulary = loaded.vocabulary
 
-    def prepare(self, body: ChatRequest | CompletionRequest) -> PreparedRequest:
-        return self._chat(body) if isinstance(body, ChatRequest) else self._completion(body)
-
-    def _completion(self, body: CompletionRequest) -> PreparedRequest:
-        if body.best_of not in (None, body.n):
-            raise unsupported("best_of", "Use n, and choose among the answers.")
-        if body.echo and body.logprobs is not None:
-            raise unsupported("echo", "A prompt's log-probabilities are not computed; leave out echo or logprobs.")
-        many = isinstance(body.prompt, list) and any(not isinstance(first, int) for first in body.prompt[:1])
-        given: Sequence[Any] = body.prompt if many else [body.prompt]
-        if len(given) * body.n > limits.CHOICES:
-            raise ApiError(
-                400, f"n times the number of prompts is over the limit of {limits.CHOICES}. Split them.", "n"
+    def prepare(self, request: InferenceRequest) -> PreparedRequest:
+        source, params = request.source, with_defaults(request.params, self._defaults.params)
+        if isinstance(source, Chat):
+            chat = self._chat(source, request.source_param, request.structure)
+            generations = self._generations(
+                [chat.prompt], request.source_param, params, chat.new_constraint, chat.shown
             )
-        prompts = [
-            self._checked("prompt", partial(self._tokenizer.encode, each, self._loaded.context), index, len(given))
-            for index, each in enumerate(given)
+            return PreparedRequest(params, [chat.prompt], generations, [chat.new_parser() for _ in generations])
+        prompts = self._encode(source, request.source_param)
+        generations = self._generations(prompts, request.source_param, params, self._grammar(request.structure))
+        echoes = [
+            each if isinstance(each, str) else self._tokenizer.decode(each, special=not params.skip_special_tokens)
+            for each in source.prompts
+            if source.echo
         ]
-        generations = self._generations(body, prompts, body.max_tokens, body.logprobs, self._format(body))
-        echoes = [each if isinstance(each, str) else self._tokenizer.decode(each) for each in given if body.echo]
-        return PreparedRequest(generations, echoes=echoes)
+        return PreparedRequest(params, prompts, generations, echoes=echoes)
 
-    def _chat(self, body: ChatRequest) -> PreparedRequest:
-        if body.top_logprobs and not body.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        # Such as `chat_template`, which would run a client's code.
-        if reserved := sorted(RESERVED_OPTIONS & body.chat_template_kwargs.keys()):
-            raise unsupported("chat_template_kwargs", f"Leave out {reserved[0]}; it is not a template's variable.")
-        forced = body.tool_choice not in ("auto", "none")
-        if forced and not body.tools:
-            raise ApiError(400, "This tool_choice needs tools.", "tool_choice")
-        tools = [] if body.tool_choice == "none" else body.tools
-        messages, opening = list(map(template_message, body.messages)), ""
-        options = self._defaults.template_options | body.chat_template_kwargs
-        constraint, tool_format = self._format(body), None
-        if tools or any(message.tool_calls or message.role == "tool" for message in body.messages):
-            tool_format = ToolFormat.of(self._tokenizer.chat_template, "tools" if tools else "messages")
-            messages, tool_options = tool_format.present(messages, tools, forced)
-            options |= tool_options
-            if tools and constraint and not forced:
-                raise unsupported("response_format", "With tools, it needs a tool_choice other than auto.")
-            opening = tool_format.opening * forced
-        encode = partial(self._tokenizer.encode_chat, messages, self._loaded.context, options, opening)
-        prompt, max_tokens = self._checked("messages", encode), body.max_completion_tokens or body.max_tokens
-        generations = partial(self._generations, body, [prompt], max_tokens, body.top_logprobs)
-        if not (tools and tool_format):
-            return PreparedRequest(generations(constraint))
-        reasoning = opens_reasoning(self._tokenizer, prompt)
-        return PreparedRequest(
-            generations(self._call_constraint(body, tool_format, forced, reasoning), shown=(THINK, END_THINK)),
-            partial(ToolCallParser, forced, body.parallel_tool_calls, reasoning),
+    def prompt(self, request: InferenceRequest) -> list[int]:
+        """The tokens of a request's first prompt, which need not fit in the context."""
+        if isinstance(request.source, Chat):
+            return self._chat(request.source, request.source_param, request.structure).prompt
+        return self._encode(request.source, request.source_param)[0]
+
+    def _encode(self, source: RawPrompts, param: str) -> list[list[int]]:
+        prompts = []
+        for index, prompt in enumerate(source.prompts):
+            with _blaming(param), naming_prompt(index, len(source.prompts)):
+                prompts.append(self._tokenizer.encode(prompt, self._loaded.context, source.add_special_tokens))
+        return prompts
+
+    def _chat(self, chat: Chat, param: str, structure: Structure | None) -> PreparedChat:
+        # A request that says how hard to think overrides the operator's choice of whether to think.
+        defaults = {} if chat.reasoning_effort else self._defaults.template_options
+        chat = replace(
+            chat,
+            template_options={**defaults, **chat.template_options},
+            split_reasoning=chat.split_reasoning or self._defaults.split_reasoning,
         )
+        if structure:
+            _require_small(structure.wanted, structure.param)
+            chat = replace(chat, structure=structure.wanted, strict=structure.strict)
+        if chat.tool_choice != "none":  # only the tools that become a grammar count
+            bound = [tool for tool in chat.tools if chat.tool_choice != "auto" or tool["function"]["strict"]]
+            named = chat.tool_choice["function"]["name"] if isinstance(chat.tool_choice, dict) else None
+            functions = (tool["function"] for tool in bound if named in (None, tool["function"]["name"]))
+            _require_small([each.get("parameters") for each in functions], "tools")
+        with _blaming(param):
+            try:
+                return prepare_chat(chat, self._tokenizer, self._loaded.context, lambda: self._vocabulary)
+            except ChatError as error:  # it names the fields of chat completions
+                names = {"messages": param} | ({"response_format": structure.param} if structure else {})
+                name = names.get(error.param, error.param)
+                message = str(error) if error.param == "messages" else str(error).replace(error.param, name, 1)
+                raise ApiError(400, message, name, error.code) from error
 
-    def _checked(self, param: str, encode: Callable[[], list[int]], index: int = 0, count: int = 1) -> list[int]:
-        try:
-            with naming_prompt(index, count):
-                self._loaded.check_prompt(tokens := encode())
-        except DraftwoodError as error:
-            code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-            raise ApiError(400, str(error), param, code) from error
-        return tokens
-
-    def _format(self, body: GenerationRequest) -> _MakeConstraint:
-        wanted = body.response_format
-        if (wanted.type == "json_schema") != (wanted.json_schema is not None):
-            raise ApiError(
-                400, "Give response_format.json_schema if its type is json_schema, and only then.", "response_format"
-            )
-        if wanted.type == "text":
+    def _grammar(self, structure: Structure | None) -> Callable[[], Constraint] | None:
+        if structure is None:
             return None
-        given = wanted.json_schema or JsonSchema.model_validate({"schema": {"type": "object"}})
-        return self._compile(given.schema_, "response_format", given.strict).copy
-
-    def _compile(self, schema: Mapping[str, Any], param: str, strict: bool, leading_space: bool = False) -> Grammar:
-        if not self.vocabulary.allows_grammars:
-            raise unsupported(param, "This model's tokenizer allows no grammars.")
-        if len(json.dumps(schema)) > limits.SCHEMA_BYTES:
-            raise ApiError(400, f"The schema in {param} is over the limit of {limits.SCHEMA_BYTES} bytes.", param)
+        if not self._vocabulary.allows_grammars:
+            raise unsupported(structure.param, "This model's tokenizer allows no grammars.")
+        _require_small(structure.wanted, structure.param)
         try:
-            return self.vocabulary.compile(schema, strict, leading_space)
+            return self._vocabulary.compile_structure(structure.wanted, structure.strict).copy
         except DraftwoodError as error:
-            raise ApiError(400, f"Cannot use {param}. {error}", param, "invalid_schema") from error
-
-    def _call_constraint(
-        self, body: ChatRequest, tool_format: ToolFormat, forced: bool, reasoning: bool
-    ) -> _MakeConstraint:
-        functions = [tool.function for tool in body.tools]
-        if isinstance(choice := body.tool_choice, NamedTool):
-            functions = [each for each in functions if each.name == choice.function.name]
-            if not functions:
-                raise ApiError(400, "tool_choice names a function that is not among the tools.", "tool_choice")
-        strict = any(each.strict for each in functions)
-        if not forced and not strict:
-            return None
-        parallel = body.parallel_tool_calls and not isinstance(choice, NamedTool)
-        grammar = self._compile(tool_format.schema(functions, parallel, not forced), "tools", strict, not forced)
-        return grammar.copy if forced else partial(TriggeredGrammar, grammar, OPEN, self.vocabulary, reasoning)
+            raise ApiError(400, f"Cannot use {structure.param}. {error}", structure.param, "invalid_schema") from error
 
     def _generations(
         self,
-        body: GenerationRequest,
         prompts: list[list[int]],
-        max_tokens: int | None,
-        logprobs: int | None,
-        constraint: _MakeConstraint,
-        shown: Sequence[str] = (),
+        param: str,
+        params: SamplingParams,
+        new_constraint: Callable[[], Constraint] | None,
+        shown: Collection[str] = (),
     ) -> list[Generation]:
-        if constraint and body.ignore_eos:
+        if new_constraint and params.ignore_eos:
             raise unsupported("ignore_eos", "Output that follows a schema must stop at the end token.")
-        params = SamplingParams(
-            max_tokens=max_tokens,
-            logprobs=logprobs,
-            logit_bias={int(token): bias for token, bias in (body.logit_bias or {}).items()},
-            **{each.name: getattr(body, each.name) for each in fields(SamplingParams) if each.name not in _TRANSLATED},
-        )
-        params = with_defaults(params, self._defaults.params)
+        for index, prompt in enumerate(prompts):
+            with _blaming(param), naming_prompt(index, len(prompts)):
+                self._loaded.check_prompt(prompt)
+        # A prompt's log-probabilities are sent in one piece, so the limit holds for a stream too.
+        if params.prompt_logprobs is not None:
+            count = sum(map(len, prompts)) * params.n * (params.prompt_logprobs + 1)
+            if count > limits.WHOLE_LOGPROBS:
+                message = f"The prompts have over {limits.WHOLE_LOGPROBS:,} log-probabilities. Ask for fewer at once."
+                raise ApiError(400, message, param)
         return [
-            self._loaded.generation(prompt, params, choice, constraint() if constraint else None, shown)
+            self._loaded.generation(prompt, params, choice, new_constraint() if new_constraint else None, shown)
             for prompt in prompts
-            for choice in range(body.n)
+            for choice in range(params.n)
         ]
+
+
+def _require_small(schema: object, param: str) -> None:
+    if len(json.dumps(schema)) > limits.SCHEMA_BYTES:
+        raise ApiError(400, f"The schema in {param} is over the limit of {limits.SCHEMA_BYTES} bytes.", param)
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except DraftwoodError as error:
+        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+        raise ApiError(400, str(error), param, code) from error

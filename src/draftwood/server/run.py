@@ -7,7 +7,7 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from types import FrameType
 
@@ -17,6 +17,7 @@ from draftwood.core.errors import DraftwoodError, warn
 from draftwood.server import limits
 from draftwood.server.app import create_app
 from draftwood.server.connections import WatchedConnection
+from draftwood.server.cors import allow_origins
 from draftwood.server.drain import Drain
 from draftwood.server.service import Service
 
@@ -25,10 +26,11 @@ _FLUSH_SECONDS = 1  # for the last errors to reach their clients
 
 
 class _DrainingServer(uvicorn.Server):
-    def __init__(self, app: Drain, drain_seconds: int) -> None:
+    def __init__(self, app: Drain, drain_seconds: int, origins: Sequence[str]) -> None:
+        outermost = allow_origins(app, origins)
         # No access log: a URL can hold anything.
         super().__init__(
-            uvicorn.Config(app, http=WatchedConnection, log_level="warning", access_log=False, lifespan="off")
+            uvicorn.Config(outermost, http=WatchedConnection, log_level="warning", access_log=False, lifespan="off")
         )
         self._app, self._drain_seconds = app, drain_seconds
 
@@ -75,14 +77,22 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 def run_server(
-    start: Callable[[], Service], name: str, host: str, port: int, api_key: str | None, drain_seconds: int
+    start: Callable[[], Service],
+    name: str,
+    host: str,
+    port: int,
+    api_key: str | None,
+    drain_seconds: int,
+    origins: Sequence[str] = (),
 ) -> None:
     """The port is taken first, so that a clash shows before the model loads. Nothing is accepted until it has."""
     with _bind(host, port) as listener, closing(start()) as service:
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             warn(f"Anyone who can reach {address} can use this server. Set --api-key.")
-        server = _DrainingServer(Drain(create_app(service, name, api_key)), drain_seconds)
+        if api_key is None and "*" in origins:
+            warn("Any web page that a browser here opens can use this server. Set --api-key, or name the origins.")
+        server = _DrainingServer(Drain(create_app(service, name, api_key)), drain_seconds, origins)
         # uvicorn drains on SIGTERM, then raises it again for the handler that it found. That is a clean exit.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen(server.config.backlog)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import sys
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,18 +16,23 @@ from draftwood.loading.options import LoadOptions
 from draftwood.loading.source import ModelSource
 from draftwood.methods import parse_method
 from draftwood.server import limits
+from draftwood.server.bodies.generation import GenerationRequest
+from draftwood.server.builders import BUILDERS
+from draftwood.server.builders.tokens import TokenSpeller
 from draftwood.server.errors import ApiError, as_api_error, no_engine
+from draftwood.server.inference import Json
 from draftwood.server.requests import RequestDefaults, RequestPreparer
-from draftwood.server.responses import ChatResponseBuilder, CompletionResponseBuilder, Json, ResponseBuilder
-from draftwood.server.schema import ChatRequest, CompletionRequest
 from draftwood.server.threads import off_loop
+from draftwood.server.tokenizing import TokenizerRequest, Tokenizing
 from draftwood.server.worker import ChoiceUpdate, Worker
 from draftwood.text.output import Generation
 
 _SWITCH_SECONDS = 0.0005
 _WATCH_SECONDS = 2  # how soon a waiting request learns that the engine's thread has died
 _ROUND_TOKENS = 16  # what one round may add to a choice, which is no lag yet
+_LOGPROB_BYTES = 32  # about what one takes in a response
 log = logging.getLogger("draftwood")
+AnyRequest = GenerationRequest | TokenizerRequest
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,10 @@ class ServerConfig:
 
 
 class Service(Protocol):
-    def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json], None]:
-        """Yields a stream's chunks, a few at a time, or else one whole response.
+    context: int  # in tokens
+
+    def answer(self, body: AnyRequest) -> AsyncGenerator[list[Json], None]:
+        """Yields a stream's events, a few at a time, or else one whole response.
 
         A stream first yields once it is queued. Raises only ApiError. Closing it cancels the request.
         """
@@ -104,42 +111,52 @@ class LocalService:
         size = pages * loaded.target.page_bytes
         log.info("KV cache: %d tokens, up to %.2f GB. Context: %d", pages * PAGE_SIZE, size / 1e9, loaded.context)
         self._name, self._preparer = settings.name, RequestPreparer(loaded, settings.defaults)
+        self.context, self._speller = loaded.context, TokenSpeller(loaded)
+        self._tokenizing = Tokenizing(loaded, self._preparer)
         # The engine gives up the GIL many times a round, and must get it back soon from a thread that parses.
         sys.setswitchinterval(_SWITCH_SECONDS)
         self._worker = Worker(engine, settings.max_batch + settings.max_queue)
 
-    async def answer(self, body: ChatRequest | CompletionRequest) -> AsyncGenerator[list[Json], None]:
-        self._worker.require_room(body.n)
+    async def answer(self, body: AnyRequest) -> AsyncGenerator[list[Json], None]:
         try:
-            prepared = await off_loop(body._size, self._preparer.prepare, body)
+            if isinstance(body, TokenizerRequest):
+                yield [await off_loop(body._size, self._tokenizing.answer, body)]
+                return
+            async with aclosing(self._generate(body)) as answer:
+                async for events in answer:
+                    yield events
         except Exception as error:
             raise as_api_error(error) from None
-        token_bytes = self._preparer.vocabulary.token_bytes
-        builder: ResponseBuilder = (
-            ChatResponseBuilder(body, prepared, self._name, token_bytes)
-            if isinstance(body, ChatRequest)
-            else CompletionResponseBuilder(body, prepared, self._name, token_bytes)
-        )
+
+    async def _generate(self, body: GenerationRequest) -> AsyncGenerator[list[Json], None]:
+        self._worker.require_room(body.choices_per_prompt)
+        prepared = await off_loop(body._size, lambda: self._preparer.prepare(body.translate()))
+        builder = BUILDERS[type(body)](body, prepared, self._name, self._speller)
         updates = _Updates(self._worker, prepared.generations)
         self._worker.submit(prepared.generations, updates.deliver)
         try:
             listed = 0  # log-probabilities
-            deltas = builder.opening()
+            held = builder.start()  # the events of a response that is not streamed
             if body.stream:
-                yield [chunk for delta in deltas for chunk in builder.chunks(delta)]
+                yield held
             while not builder.done:
                 update = await updates.next()
-                listed += sum(map(len, update.logprobs)) * (body.logprobs is not None and body.logprobs is not False)
+                of_prompt = sum(map(len, filter(None, update.prompt_logprobs or ())))
+                listed += of_prompt + sum(map(len, update.logprobs)) * (prepared.params.logprobs is not None)
                 if listed > limits.WHOLE_LOGPROBS and not body.stream:
                     raise ApiError(
                         400, f"The answer has over {limits.WHOLE_LOGPROBS:,} log-probabilities. Stream it.", "logprobs"
                     )
-                if (delta := builder.take(update)) and body.stream:
-                    yield builder.chunks(delta)
-                elif delta:
-                    deltas.append(delta)
+                if of_prompt:  # spelling a long prompt's tokens takes a while
+                    events = await off_loop(of_prompt * _LOGPROB_BYTES, builder.take, update)
+                else:
+                    events = builder.take(update)
+                if not body.stream:
+                    held += events
+                elif events:
+                    yield events
             if not body.stream:
-                yield [builder.whole(deltas)]
+                yield [builder.whole(held)]
         finally:
             self._worker.cancel(prepared.generations)
 

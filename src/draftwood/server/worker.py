@@ -22,6 +22,7 @@ class ChoiceUpdate:
     logprobs: list[dict[int, float]]
     finish_reason: str | None
     stats: Stats  # final once there is a finish reason
+    prompt_logprobs: list[dict[int, float] | None] | None  # in the first update, if they were asked for
 
 
 Deliver = Callable[[ChoiceUpdate | ApiError], None]
@@ -94,4 +95,5 @@ class Worker:
             request.finish_reason = "error"
             return as_api_error(error, status=500 if request.failed_in_engine else 400)
         logprobs, request.logprobs = request.logprobs, []
-        return ChoiceUpdate(stream.choice, text, new, logprobs, request.finish_reason, request.stats)
+        scores = None if sent else request.prompt_logprobs
+        return ChoiceUpdate(stream.choice, text, new, logprobs, request.finish_reason, request.stats, scores)

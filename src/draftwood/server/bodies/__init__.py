@@ -1,0 +1,1 @@
+"""The body of each route, and its translation into an `InferenceRequest`."""
