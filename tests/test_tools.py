@@ -1,22 +1,18 @@
-"""Tool calls: parsing them, and both formats through the server."""
+"""Tool calls in <tool_call> tags: parsing them, and both JSON formats through the server."""
 
 import json
 
-import internals
 import jsonschema
 import pytest
 import tiny
+from dialect_templates import QWEN_MESSAGE, TEMPLATES, Model, template, tool
 from serving import serve
-
-from draftwood.text.grammar import TriggeredGrammar
-from draftwood.text.reasoning import opens_reasoning
-from draftwood.text.tool_calls import OPEN, ToolCallParser
 
 QWEN_STYLE = (
     "{% if tools %}<|start|>system\n{% for tool in tools %}{{ tool | tojson }}{% endfor %}"
     "Use <tool_call> tags.<|end|>{% endif %}"
     "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}"
-    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function.arguments.unit }}</tool_call>"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
     "{% endfor %}<|end|>{% endfor %}<|start|>assistant\n"
 )
 PARAMETERS = {
@@ -34,7 +30,8 @@ TOOLS = [
     },
 ]
 CALL = '{"name": "f", "arguments": {"text": "é \\"</tool_call>"}}'
-READ = ("f", '{"text": "é \\"</tool_call>"}')
+READ = ("f", {"text": 'é "</tool_call>'})
+QWEN, OPENS_REASONING = Model(TEMPLATES["Qwen JSON"]), Model(template(QWEN_MESSAGE, "<think>\n"))
 
 
 @pytest.mark.parametrize(
@@ -45,7 +42,7 @@ READ = ("f", '{"text": "é \\"</tool_call>"}')
             "Let me see.",
             [READ] * 2,
         ),
-        (f'<tool_call>[{CALL}, {{"name": "g"}}]</tool_call>', "", [READ, ("g", "{}")]),
+        (f'<tool_call>[{CALL}, {{"name": "g"}}]</tool_call>', "", [READ, ("g", {})]),
         (f"<tool_call>{CALL}", "", [READ]),
         ("a < b <tool <tool_call \n", None, []),
         ("So <tool_call>{not json}</tool_call> there", None, []),
@@ -54,29 +51,23 @@ READ = ("f", '{"text": "é \\"</tool_call>"}')
     ],
 )
 def test_calls_are_parsed_alike_however_the_text_is_chunked(text, content, calls):
-    for size in (1, 2, 3, 7, len(text)):
-        parser = ToolCallParser(opened=False, parallel=True)
-        parts = [parser.read(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
-        assert "".join(each for each, _ in parts) == (text if content is None else content)
-        assert [tuple(call["function"].values()) for _, each in parts for call in each] == calls
+    assert QWEN.read(QWEN.prepare(tools=TOOLS), text) == ("", text if content is None else content, calls)
 
 
 def test_one_call_only_if_asked():
-    assert (
-        len(ToolCallParser(opened=True, parallel=False).read(f"[{CALL}, {CALL}]</tool_call><tool_call>{CALL}", True)[1])
-        == 1
-    )
+    prepared = QWEN.prepare(tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
+    assert QWEN.read(prepared, f"[{CALL}, {CALL}]</tool_call><tool_call>{CALL}") == ("", "", [READ])
 
 
-def test_a_strict_tool_constrains_only_its_calls(plain):
-    vocabulary = internals.vocabulary(plain)
-    grammar = TriggeredGrammar(vocabulary.compile({"enum": [[1]]}, leading_space=True), OPEN, vocabulary)
+def test_a_strict_tool_constrains_only_its_calls():
+    constraint, call = QWEN.prepare(tools=[tool("f", strict=True)]).new_constraint(), QWEN.written(("f", {}))
     constrained = []
-    for token in internals.loaded(plain).tokenizer.encode(f"a{OPEN}\n[1]b{OPEN}[", 99):
-        constrained.append((allowed := grammar.allowed()) is not None)
+    for token in QWEN.encode(f"a{call}b<tool_call>{{"):
+        constrained.append((allowed := constraint.allowed()) is not None)
+        assert (constraint.grammar is None) == (allowed is None)
         assert allowed is None or (allowed[token] and allowed.sum() < 9)
-        grammar.advance(token)
-    assert constrained == [False] * 12 + [True] * 4 + [False] * 12 + [True]
+        constraint.advance(token)
+    assert constrained == [False] * 12 + [True] * (len(call) - 11) + [False] * 12 + [True]
 
 
 @pytest.fixture(scope="module", params=["qwen", "smollm"])
@@ -120,29 +111,21 @@ def test_a_call_its_stream_and_the_turn_after(server):
     assert without_tools[0].choices == without_tools[1].choices
 
 
-@pytest.mark.parametrize("opened_by_template", [False, True])
-def test_a_call_that_was_only_considered_is_content(opened_by_template):
-    thought = f"{'<think>' * (not opened_by_template)}Perhaps <tool_call>{CALL}</tool_call>? </think> May I?"
-    for size, answer in ((1, ""), (5, f"<tool_call>{CALL}</tool_call>"), (999, f"<tool_call>{CALL}")):
-        parser, text = ToolCallParser(False, True, opened_by_template), thought + answer
-        parts = [parser.read(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
-        assert ("".join(each for each, _ in parts), parser.count) == (thought, bool(answer))
+@pytest.mark.parametrize("model", [QWEN, OPENS_REASONING])
+def test_a_call_that_was_only_considered_is_content(model):
+    thought = f"{'<think>' * (model is QWEN)}Perhaps <tool_call>{CALL}</tool_call>? </think> May I?"
+    for answer in ("", f"<tool_call>{CALL}</tool_call>", f"<tool_call>{CALL}"):
+        assert model.read(model.prepare(tools=TOOLS), thought + answer) == ("", thought, [READ] * bool(answer))
 
 
-@pytest.mark.parametrize("size", [1, 3, 999])
-def test_a_quoted_tag_opens_no_reasoning(size):
+def test_a_quoted_tag_opens_no_reasoning():
     said = "<think>Fine.</think>I will strip the `<think>` tag."
-    parser, text = ToolCallParser(False, True), f"{said}\n<tool_call>{CALL}</tool_call>"
-    parts = [parser.read(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
-    assert ("".join(each for each, _ in parts), parser.count) == (said, 1)
+    assert QWEN.read(QWEN.prepare(tools=TOOLS), f"{said}\n<tool_call>{CALL}</tool_call>") == ("", said, [READ])
 
 
-def test_a_strict_tool_does_not_constrain_the_reasoning(plain):
-    vocabulary, tokenizer = internals.vocabulary(plain), internals.loaded(plain).tokenizer
-    assert opens_reasoning(tokenizer, tokenizer.encode("<|start|>assistant\n<think>\n", 99))
-    assert not opens_reasoning(tokenizer, tokenizer.encode("<think>\n</think>\n", 99))
-    constraint = TriggeredGrammar(vocabulary.compile({"const": 1}), OPEN, vocabulary, reasoning=True)
-    for text, free in ((OPEN, True), (f"</think><think>{OPEN}", True), (f"</think>`<think>` tags{OPEN}", False)):
-        for token in tokenizer.encode(text, 99):
+def test_a_strict_tool_does_not_constrain_the_reasoning():
+    constraint = OPENS_REASONING.prepare(tools=[tool("f", strict=True)]).new_constraint()
+    for text, free in (("", True), ("</think><think>", True), ("</think>`<think>` tags", False)):
+        for token in QWEN.encode(text + "<tool_call>"):
             constraint.advance(token)
         assert (constraint.allowed() is None) == free

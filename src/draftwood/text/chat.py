@@ -3,21 +3,30 @@
 The library and every route of the server share this.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.sampling import Constraint
+from draftwood.text.answer_parser import AnswerDelta as AnswerDelta
+from draftwood.text.answer_parser import AnswerFormat, PlainParser, StreamParser
 from draftwood.text.chat_template import Conversation
-from draftwood.text.reasoning import END_THINK, THINK, opens_reasoning
-from draftwood.text.tokenizer import Tokenizer
-from draftwood.text.tool_calls import OPEN, ToolCallParser, parse_json
-from draftwood.text.tool_format import ToolFormat
+from draftwood.text.dialects.history import present, require_tools_in
+from draftwood.text.dialects.probe import tool_support
+from draftwood.text.dialects.syntax import Function
+from draftwood.text.dialects.table import Dialect
+from draftwood.text.messages import template_messages, template_tools
+from draftwood.text.reasoning import HARMONY, THINK, ReasoningFormat, Start, reasoning_format, start_of_answer
+from draftwood.text.tokenizer import ChatPrompt, Tokenizer
 
 if TYPE_CHECKING:
     from draftwood.text.vocabulary import Vocabulary
+
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # template options
+_UNSUPPORTED = "unsupported_parameter"
 
 
 class ChatError(DraftwoodError):
@@ -44,13 +53,6 @@ class Chat:
     strict: bool = False  # whether a schema keyword of `structure` that cannot be enforced is an error
 
 
-@dataclass(frozen=True)
-class AnswerDelta:
-    reasoning: str
-    content: str
-    tool_calls: list[dict[str, Any]]  # whole calls, as OpenAI streams them
-
-
 class AnswerParser(Protocol):
     count: int  # of the tool calls so far
 
@@ -66,74 +68,155 @@ class PreparedChat:
     new_parser: Callable[[], AnswerParser]
 
 
-class _Parser:
-    def __init__(self, calls: Callable[[], ToolCallParser] | None) -> None:
-        self._calls, self.count = calls() if calls else None, 0
-
-    def read(self, text: str, last: bool) -> AnswerDelta:
-        content, calls = self._calls.read(text, last) if self._calls else (text, [])
-        self.count += len(calls)
-        return AnswerDelta("", content, calls)
-
-
-def _message(message: Any) -> Any:
-    if not isinstance(message, Mapping):
-        return message
-    fields = {key: value for key, value in message.items() if value is not None}
-    content = fields.get("content", "")
-    fields["content"] = "\n".join(part["text"] for part in content) if isinstance(content, list) else content
-    if fields.get("role") == "developer":
-        fields["role"] = "system"
-    if "tool_calls" in fields:
-        fields["tool_calls"] = [{**call, "function": dict(call["function"])} for call in fields["tool_calls"]]
-    for call in fields.get("tool_calls", ()):
-        if isinstance(parsed := parse_json(call["function"].get("arguments", "{}")), dict):
-            call["function"]["arguments"] = parsed
-    return fields
-
-
 def prepare_chat(
     chat: Chat, tokenizer: Tokenizer, context: int, vocabulary: Callable[[], "Vocabulary"]
 ) -> PreparedChat:
-    """Errors of the conversation itself, such as `PromptTooLong`, are not `ChatError`s."""
+    """Raises `ChatError`, or `PromptTooLong`. `vocabulary` is called only if the answer needs a grammar."""
+    with _blaming("tools"):
+        tools = [] if chat.tool_choice == "none" else template_tools(chat.tools)
+    with _blaming("tool_choice"):
+        functions = _functions(chat, tools)
+    template = tokenizer.template_source(chat.template_options)
+    reasoning, forced = reasoning_format(template), _is_forced(chat)
+    text, start, dialect = _render(chat, tokenizer, tools, reasoning)
+    # Only `<think>` tags can stay in the content; the markers of other formats are not meant to be read.
+    split = chat.split_reasoning or (dialect is not None and reasoning is not THINK)
+    reasons = reasoning.opening in template or (reasoning is THINK and THINK.closing in template)
+    may_reason = split and reasons and not _thinking_is_off(chat)
 
-    def compiled(param: str, make: Callable[["Vocabulary"], Any]) -> Any:
-        if not vocabulary().allows_grammars:
-            raise ChatError("This model's tokenizer allows no grammars.", param, "unsupported_parameter")
-        try:
-            return make(vocabulary())
-        except DraftwoodError as error:
-            raise ChatError(f"Cannot use {param}. {error}", param, "invalid_schema") from error
+    # What is written on the model's behalf.
+    skips_reasoning = chat.reasoning_effort == "none" and _thinking_is_off(chat)
+    if start is Start.REASONING and (skips_reasoning or (dialect and (forced or chat.structure) and not split)):
+        text, start = text + reasoning.empty[reasoning.empty.index(reasoning.closing) :], Start.ANSWER
+    elif start is Start.TURN and skips_reasoning and reasons and "enable_thinking" not in template:
+        text, start = text + reasoning.empty, Start.ANSWER
+    reasons_first = start is Start.REASONING or (start is Start.TURN and may_reason)
+    if dialect and dialect.prefill and forced and not reasons_first:
+        text, start = text + dialect.prefill, Start.CALL
+    prompt = ChatPrompt(tokenizer.encode(text, context, add_special_tokens=False))
 
-    forced = chat.tool_choice not in ("auto", "none")
-    if forced and not chat.tools:
-        raise ChatError("This tool_choice needs tools.", "tool_choice")
-    tools = [] if chat.tool_choice == "none" else chat.tools
-    messages, options, opening = list(map(_message, chat.messages)), dict(chat.template_options), ""
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
+    parallel = chat.parallel_tool_calls and isinstance(chat.tool_choice, str)
+    form = AnswerFormat(reasoning, start, split, dialect, schemas, parallel, chat.structure is not None)
+    constraint = _constraint(chat, form, functions, may_reason, vocabulary)
+    if not (split or dialect):
+        return PreparedChat(prompt, constraint, (), PlainParser)
+    return PreparedChat(prompt, constraint, form.special_tokens, partial(StreamParser, form))
+
+
+@contextmanager
+def _blaming(param: str, code: str | None = None, preface: str = "") -> Iterator[None]:
+    try:
+        yield
+    except DraftwoodError as error:
+        raise ChatError(f"{preface}{error}", param, code) from error
+
+
+def _is_forced(chat: Chat) -> bool:
+    return chat.tool_choice not in ("auto", "none")
+
+
+def _functions(chat: Chat, tools: Sequence[Mapping[str, Any]]) -> list[Function]:
+    """Those that the model may call, each with the schema that its arguments are held to."""
+    choice, forced, described = chat.tool_choice, _is_forced(chat), [tool["function"] for tool in tools]
+    if forced and choice != "required":
+        named = choice.get("function") if isinstance(choice, Mapping) else None
+        if not isinstance(named, Mapping):
+            raise DraftwoodError(
+                "tool_choice must be 'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}."
+            )
+        described = [each for each in described if each["name"] == named.get("name")]
+    if forced and not described:
+        raise DraftwoodError(
+            "tool_choice names a function that is not among the tools." if tools else "This tool_choice needs tools."
+        )
+    functions = []
+    for each in described:
+        strict = bool(each.get("strict"))
+        given = (each.get("parameters") or {"additionalProperties": False}) if strict or forced else {}
+        functions.append(Function(each["name"], {"type": "object"} | given, strict))
+    return functions
+
+
+def _thinking_is_off(chat: Chat) -> bool:
+    """A template option wins over `reasoning_effort`."""
+    options = chat.template_options
+    effort = options.get("reasoning_effort", chat.reasoning_effort)
+    return not next((options[name] for name in _THINKING_SWITCHES if name in options), effort != "none")
+
+
+def _template_options(chat: Chat, reasoning: ReasoningFormat) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if effort := chat.reasoning_effort:
+        options = dict.fromkeys(_THINKING_SWITCHES, not _thinking_is_off(chat))
+        if effort != "none" or _thinking_is_off(chat):
+            options["reasoning_effort"] = reasoning.lowest_effort if effort == "none" else effort
+    options |= chat.template_options
     if chat.continue_final_message:
         options |= {"continue_final_message": True, "add_generation_prompt": False}
-    constraint, form = None, ToolFormat.of(tokenizer.chat_template)
-    if structure := chat.structure:
-        constraint = compiled("response_format", lambda each: each.compile_structure(structure, chat.strict)).copy
-    if tools or any(isinstance(m, dict) and (m.get("tool_calls") or m.get("role") == "tool") for m in messages):
-        if not form:
-            message = "Tools need a model with a Qwen-style or SmolLM2 chat template."
-            raise ChatError(message, "tools" if tools else "messages", "unsupported_parameter")
-        messages, more = form.present(messages, tools, forced)
-        options, opening = options | more, form.opening * forced
-    prompt = tokenizer.encode_chat(messages, context, options, opening)
-    if not (tools and form):
-        return PreparedChat(prompt, constraint, (), partial(_Parser, None))
-    from draftwood.text.constraints import TriggeredGrammar
+    return options
 
-    reasoning, functions = opens_reasoning(tokenizer, prompt), [tool["function"] for tool in tools]
-    if isinstance(choice := chat.tool_choice, Mapping):
-        functions = [each for each in functions if each["name"] == choice["function"]["name"]]
-        if not functions:
-            raise ChatError("tool_choice names a function that is not among the tools.", "tool_choice")
-    if (strict := any(each.get("strict") for each in functions)) or forced:
-        schema = form.schema(functions, chat.parallel_tool_calls and isinstance(choice, str), not forced)
-        grammar = compiled("tools", lambda each: each.compile(schema, strict, not forced))
-        constraint = grammar.copy if forced else partial(TriggeredGrammar, grammar, OPEN, vocabulary(), reasoning)
-    calls = partial(ToolCallParser, forced, chat.parallel_tool_calls, reasoning)
-    return PreparedChat(prompt, constraint, (THINK, END_THINK), partial(_Parser, calls))
+
+def _render(
+    chat: Chat, tokenizer: Tokenizer, tools: list[dict[str, Any]], reasoning: ReasoningFormat
+) -> tuple[str, Start, Dialect | None]:
+    """The prompt's text, where it leaves the model, and the dialect if the model may call tools."""
+    options, support = _template_options(chat, reasoning), None
+    with _blaming("messages"):
+        messages = template_messages(chat.messages)
+        if chat.continue_final_message and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
+            raise DraftwoodError("continue_final_message needs the last message to be the assistant's, with no calls.")
+    has_history = any("tool_calls" in each or each["role"] == "tool" for each in messages)
+    if tokenizer.chat_template and (tools or has_history):
+        with _blaming("tools" if tools else "messages", _UNSUPPORTED):
+            support = tool_support(tokenizer, options)
+            support.require(offering=bool(tools))
+        with _blaming("messages"):
+            messages, tool_options = present(support, messages, tools, _is_forced(chat))
+        options |= tool_options
+    with _blaming("messages"):
+        text = tokenizer.render_chat(messages, options)
+    if support and support.variable:
+        with _blaming("tools"):
+            require_tools_in(text, tools)
+    continued = options.get("continue_final_message")
+    if continued not in (None, False, True, "content"):  # the name of a field that holds reasoning
+        return text, Start.REASONING, support.dialect if support and tools else None
+    start = start_of_answer(reasoning, text, messages[-1]["content"] if continued else None)
+    return text, start, support.dialect if support and tools else None
+
+
+def _constraint(
+    chat: Chat,
+    form: AnswerFormat,
+    functions: Sequence[Function],
+    may_reason: bool,
+    vocabulary: Callable[[], "Vocabulary"],
+) -> Callable[[], Constraint] | None:
+    dialect, forced = form.dialect, _is_forced(chat)
+    if not (chat.structure or forced or any(each.strict for each in functions)):
+        return None
+    from draftwood.text.answer_grammar import AnswerGrammar  # imports llguidance, which a plain chat does not need
+
+    known, param = vocabulary(), "response_format" if chat.structure else "tools"
+    if not known.allows_grammars:
+        raise ChatError("This model's tokenizer allows no grammars.", param, _UNSUPPORTED)
+    if dialect and not dialect.opening and form.start is Start.PREFILL:  # its calls cannot follow text
+        if forced:
+            raise ChatError("This model cannot call a tool in a message that it continues.", "tool_choice")
+        form, dialect = replace(form, dialect=None), None
+    grammar = AnswerGrammar(known, form, may_reason)
+    if chat.structure:
+        with _blaming("response_format", "invalid_schema", "Cannot use response_format. "):
+            alone = known.compile_structure(chat.structure, chat.strict)
+            if not dialect:
+                preceded = may_reason or (form.split and (form.start is Start.REASONING or form.reasoning is HARMONY))
+                return grammar.structure(chat.structure, chat.strict) if preceded else alone.copy
+    if not dialect:
+        return None
+    with _blaming("tools", "invalid_schema", "Cannot use tools. "):
+        if forced:
+            return grammar.forced_call(dialect, functions)
+        if chat.structure:
+            return grammar.structure(chat.structure, chat.strict, functions)
+        return grammar.optional_calls(dialect, functions)

@@ -100,7 +100,7 @@ def _plain(value: Any) -> Any:
     return _plain(value.model_dump()) if hasattr(value, "model_dump") else f"<{type(value).__name__}>"
 
 
-def _tool_schema(tool: Any) -> Any:
+def tool_schema(tool: Any) -> Any:
     if isfunction(tool) or ismethod(tool):
         from transformers.utils.chat_template_utils import get_json_schema
 
@@ -130,7 +130,7 @@ class ChatTemplate:
         variables = {"documents": None, "add_generation_prompt": False, **self._special_tokens}
         variables |= _plain({name: value for name, value in options.items() if name not in RESERVED_OPTIONS})
         tools, continued = options.get("tools"), variables.pop("continue_final_message", False)
-        variables["tools"] = None if tools is None else _plain(list(map(_tool_schema, tools)))
+        variables["tools"] = None if tools is None else _plain(list(map(tool_schema, tools)))
         variables["strftime_now"] = lambda format: (now or datetime.now()).strftime(format)
         template, messages = self._choose(options.get("chat_template"), tools), list(map(_message, conversation))
         if not continued:

@@ -2,16 +2,24 @@
 
 from draftwood.core.arrays import Bools
 from draftwood.text.grammar import Grammar
-from draftwood.text.reasoning import END_THINK, next_tag
+from draftwood.text.reasoning import THINK, ReasoningFormat
 from draftwood.text.vocabulary import Vocabulary
 
 
 class TriggeredGrammar:
     """The text is free, but what follows each `trigger` outside the model's reasoning must match."""
 
-    def __init__(self, grammar: Grammar, trigger: str, vocabulary: Vocabulary, reasoning: bool = False) -> None:
+    def __init__(
+        self,
+        grammar: Grammar,
+        trigger: str,
+        vocabulary: Vocabulary,
+        reasoning: bool = False,
+        form: ReasoningFormat = THINK,
+    ) -> None:
+        """The prompt may have begun the `reasoning`."""
         self._grammar, self._trigger, self._vocabulary, self._reasoning = grammar, trigger, vocabulary, reasoning
-        self._recent = b""
+        self._form, self._longest_tag, self._recent = form, max(len(form.opening), len(form.closing)), b""
         self._active: Grammar | None = None
 
     @property
@@ -29,9 +37,10 @@ class TriggeredGrammar:
         if self._active and not self._active.complete:
             self._active.advance(token)
             return
-        known = self._recent[-len(self._trigger + END_THINK) :]
-        self._recent, start = known + self._vocabulary.token_bytes(token), max(0, len(known) - len(END_THINK))
-        while tag := next_tag(self._recent.decode("latin-1"), self._reasoning, start):  # a character for each byte
+        known = self._recent[-len(self._trigger) - self._longest_tag :]
+        self._recent, start = known + self._vocabulary.token_bytes(token), max(0, len(known) - self._longest_tag)
+        # Latin-1 has a character for each byte.
+        while tag := self._form.next_tag(self._recent.decode("latin-1"), self._reasoning, start):
             self._recent, self._reasoning, start = self._recent[tag.end() :], not self._reasoning, 0
         _, found, rest = self._recent.partition(self._trigger.encode())
         if found:

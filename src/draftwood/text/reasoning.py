@@ -2,26 +2,77 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 
 from draftwood.text.tokenizer import Tokenizer
 
-THINK, END_THINK = "<think>", "</think>"
+QUOTES = "`'\""  # a tag that follows one of these is only mentioned
 _TAIL_TOKENS = 32
-_OPENING = re.compile(f"(?<![`'\"]){THINK}")  # a quoted tag is only mentioned
-_CLOSING = re.compile(END_THINK)
 
 
-def next_tag(text: str, reasoning: bool, start: int = 0) -> re.Match[str] | None:
-    """The tag that ends the `reasoning`, or else the one that begins it."""
-    return (_CLOSING if reasoning else _OPENING).search(text, start)
+@dataclass(frozen=True)
+class ReasoningFormat:
+    opening: str
+    closing: str
+    hints: tuple[str, ...] = ()  # a chat template that contains one of these has this format
+    empty: str = ""  # a block with no reasoning in it, as the model would write it
+    lowest_effort: str = "none"  # what its templates take as `reasoning_effort` in place of "none"
+
+    def next_tag(self, text: str, reasoning: bool, start: int = 0) -> re.Match[str] | None:
+        """The tag that ends the `reasoning`, or else the one that begins it."""
+        pattern = re.escape(self.closing) if reasoning else f"(?<![{QUOTES}]){re.escape(self.opening)}"
+        return re.compile(pattern).search(text, start)
 
 
-def opens_reasoning(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
-    """Some chat templates write the opening tag for the model."""
-    return tokenizer.decode(prompt[-_TAIL_TOKENS:], special=True).rstrip().endswith(THINK)
+THINK = ReasoningFormat("<think>", "</think>", empty="<think>\n\n</think>\n\n")
+HARMONY = ReasoningFormat(
+    "<|channel|>analysis<|message|>",
+    "<|end|>",
+    hints=("<|channel|>",),
+    empty="<|channel|>analysis<|message|><|end|><|start|>assistant",
+    lowest_effort="low",
+)
+_FORMATS = (
+    HARMONY,
+    ReasoningFormat("<|channel>thought", "<channel|>", ("<|channel>",), "<|channel>thought\n<channel|>"),
+    ReasoningFormat("[THINK]", "[/THINK]", ("[THINK]", "[TOOL_CALLS]"), "[THINK][/THINK]"),
+)
+
+
+class Start(Enum):
+    """Where the prompt leaves the model."""
+
+    TURN = auto()  # at the start of its turn
+    REASONING = auto()  # inside its reasoning
+    ANSWER = auto()  # after its reasoning
+    PREFILL = auto()  # inside an answer that the caller began
+    CALL = auto()  # inside a tool call
+
+
+def reasoning_format(template: str) -> ReasoningFormat:
+    others = () if THINK.closing in template else _FORMATS
+    return next((each for each in others if any(hint in template for hint in each.hints)), THINK)
+
+
+def start_of_answer(form: ReasoningFormat, prompt: str, prefill: str | None = None) -> Start:
+    """Some chat templates write the opening tag for the model, or an empty block to stop it from reasoning."""
+    if prompt.rstrip().endswith(form.opening):
+        return Start.REASONING
+    if prefill:
+        is_open = prefill.lstrip().startswith(form.opening) and form.closing not in prefill
+        return Start.REASONING if is_open else Start.PREFILL
+    if form is HARMONY:
+        return Start.PREFILL if prefill is not None else Start.ANSWER if prompt.endswith(form.empty) else Start.TURN
+    return Start.ANSWER if prompt.rstrip().endswith(form.closing) else Start.TURN
 
 
 def split_reasoning(tokenizer: Tokenizer, prompt: Sequence[int], output_ids: Sequence[int]) -> str | None:
-    """The reasoning in a finished answer, if it has any."""
-    text = (THINK * opens_reasoning(tokenizer, prompt) + tokenizer.decode(output_ids, special=True)).lstrip()
-    return text.removeprefix(THINK).partition(END_THINK)[0].strip() or None if text.startswith(THINK) else None
+    """The reasoning that a finished answer starts with, if it has any."""
+    form = reasoning_format(tokenizer.chat_template)
+    opened = start_of_answer(form, tokenizer.decode(prompt[-_TAIL_TOKENS:], special=True)) is Start.REASONING
+    if not (opened or tokenizer.decode(output_ids[:_TAIL_TOKENS], special=True).lstrip().startswith(form.opening)):
+        return None
+    ends_in_special_token = not tokenizer.decode(output_ids[-1:])
+    text = tokenizer.decode(output_ids[:-1] if ends_in_special_token else output_ids, special=True)
+    return text.lstrip().removeprefix(form.opening).partition(form.closing)[0].strip() or None

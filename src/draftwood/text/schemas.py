@@ -24,7 +24,7 @@ def enforceable(schema: Mapping[str, Any], strict: bool) -> dict[str, Any]:
     for place, part in _parts(result, ""):
         for keyword in [each for each in part if each not in _NEED_CONTEXT | _SIZES]:
             alone = {key: part[key] for key in ("type", keyword) if key in part}
-            if _fails(alone) and not _fails({key: part[key] for key in alone if key == "type"}):
+            if fails(alone) and not fails({key: part[key] for key in alone if key == "type"}):
                 if strict:
                     raise DraftwoodError(
                         f"The keyword {keyword[:80]!r} of {_called(place)} cannot be enforced. "
@@ -65,5 +65,5 @@ def _called(place: str) -> str:
     return f"the field {place[-200:]!r}" if place else "the schema's top level"
 
 
-def _fails(schema: Mapping[str, Any]) -> bool:
+def fails(schema: Mapping[str, Any]) -> bool:
     return LLMatcher.validate_grammar_with_warnings(json.dumps({"grammars": [{"json_schema": schema}]}))[0]

@@ -27,6 +27,11 @@ class Tokenizer(ABC):
         """Its source, or all of them if there are several; empty if there is none."""
         return self._chat_template
 
+    def template_source(self, options: Mapping[str, Any]) -> str:
+        """The same, unless `options` bring a template of their own."""
+        own = options.get("chat_template")
+        return own if isinstance(own, str) and "{" in own else self.chat_template
+
     @abstractmethod
     def decode(self, tokens: Sequence[int], special: bool = False) -> str: ...
 
@@ -71,10 +76,16 @@ class Tokenizer(ABC):
         messages: Conversation,
         limit: int,
         template_options: Mapping[str, Any] | None = None,
-        opening: str = "",
         now: datetime | None = None,
     ) -> list[int]:
-        """The answer starts with `opening`. A template that writes the date takes `now`, by default the clock's."""
+        """A template that writes the date takes `now`, by default the clock's."""
+        text = self.render_chat(messages, template_options, now)
+        return ChatPrompt(self.encode(text, limit, add_special_tokens=False))
+
+    def render_chat(
+        self, messages: Conversation, template_options: Mapping[str, Any] | None = None, now: datetime | None = None
+    ) -> str:
+        """The prompt for the assistant's next message, as text."""
         if not isinstance(messages, list | tuple) or not messages:
             raise DraftwoodError("A conversation is a non-empty list of messages, each with a role and content.")
         for index, message in enumerate(messages):
@@ -89,10 +100,9 @@ class Tokenizer(ABC):
                 f"{self.name} has no chat template. Use `generate --raw`, `LLM.generate` or /v1/completions."
             )
         try:
-            text = self.render(messages, {"add_generation_prompt": True, **(template_options or {})}, now)
+            return self.render(messages, {"add_generation_prompt": True, **(template_options or {})}, now)
         except Exception as error:  # a template can raise anything
             raise DraftwoodError(f"The model's chat template refused the conversation: {brief(error)}.") from error
-        return ChatPrompt(self.encode(text + opening, limit, add_special_tokens=False))
 
     def has_same_file(self, folder: Path) -> bool:
         """Whether the folder's tokenizer.json is this one's, which spares loading it."""

@@ -6,26 +6,27 @@ from copy import copy
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, grammar_from
+from llguidance.gbnf_to_lark import any_to_lark
 
 from draftwood.core.errors import DraftwoodError, brief, warn
 from draftwood.text.grammar import Grammar
-from draftwood.text.schemas import enforceable, require_few_optional_properties
+from draftwood.text.lark import Rules, with_options
+from draftwood.text.schemas import enforceable, fails, require_few_optional_properties
 from draftwood.text.tokenizer import Tokenizer
-
-# A space may follow a comma or a colon, and nothing else. Given more, a small model pads until its tokens run out.
-_WHITESPACE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
         self._size, self._decode = vocab_size, tokenizer.decode
         self._tokenizer: Any = None
+        self._added: dict[str, int] = {}
         try:
             known = copy(tokenizer.backend_tokenizer())
             known.no_padding()
             known.no_truncation()
             ends = sorted(token for token in end_tokens if 0 <= token < vocab_size) or tokenizer.end_token
             self._tokenizer = LLTokenizer(known.to_str(), max(vocab_size, known.get_vocab_size()), ends)
+            self._added = {each.content: token for token, each in known.get_added_tokens_decoder().items()}
         except (ValueError, TypeError, AttributeError) as error:
             warn(f"llguidance cannot read this tokenizer ({brief(error)}), so requests with a schema are refused.")
 
@@ -42,13 +43,18 @@ class Vocabulary:
     def allows_grammars(self) -> bool:
         return self._tokenizer is not None
 
-    def compile(self, schema: Mapping[str, Any], strict: bool = True, leading_space: bool = False) -> Grammar:
+    def special_token(self, text: str) -> int | None:
+        """Its id, if llguidance counts it as special. That includes added tokens such as `<think>`."""
+        token = self._added.get(text)
+        return token if token is not None and self._tokenizer.is_special_token(token) else None
+
+    def compile(self, schema: Mapping[str, Any], strict: bool = True) -> Grammar:
         """Unless `strict`, the keywords that cannot be enforced are passed over."""
         require_few_optional_properties(schema)
         try:
-            return self._compile(schema, strict, leading_space)
+            return self.compile_lark(_json_source(schema, strict))
         except DraftwoodError:
-            return self._compile(enforceable(schema, strict), strict, leading_space)
+            return self.compile_lark(_json_source(enforceable(schema, strict), strict))
 
     def compile_structure(self, structure: Mapping[str, Any], strict: bool = False) -> Grammar:
         """`structure` is from `checked_structure`. Each answer needs its own `copy` of the result."""
@@ -57,18 +63,39 @@ class Vocabulary:
         [(kind, value)] = structure.items()
         if kind == "json":
             return self.compile(value, strict)
-        if kind == "choice":
-            lark = "start: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in value)
-        else:
-            lark = value
         try:
-            source = grammar_from("regex" if kind == "regex" else "gbnf", lark)
-        except Exception as error:
-            raise DraftwoodError(f"Cannot read the grammar: {brief(error)}.") from error
-        return Grammar(LLMatcher(self._tokenizer, source, log_level=0), self._size)
+            return self.compile_lark(self.structure_source(structure, strict))
+        except DraftwoodError as error:
+            raise DraftwoodError(str(error).replace("The schema", f"The {kind}", 1)) from error
 
-    def _compile(self, schema: Mapping[str, Any], strict: bool, leading_space: bool) -> Grammar:
-        text = json.dumps({**schema, "x-guidance": _WHITESPACE | {"lenient": not strict}})
-        space = r"/[ \n]/? " if leading_space else ""
-        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(f"start: {space}%json {text}"), log_level=0)
-        return Grammar(matcher, self._size)
+    def compile_lark(self, source: str, **named: str) -> Grammar:
+        """`source` may refer to each of the `named` grammars as `@name`."""
+        grammars = [{"lark_grammar": source}, *({"name": name, "lark_grammar": text} for name, text in named.items())]
+        matcher = LLMatcher(self._tokenizer, json.dumps({"grammars": grammars}), log_level=0)
+        return Grammar(matcher, self._tokenizer, self._size)
+
+    def structure_source(self, structure: Mapping[str, Any], strict: bool) -> str:
+        """As a Lark grammar."""
+        [(kind, value)] = structure.items()
+        if kind == "json":
+            return _json_source(self.usable_schema(value, strict), strict)
+        if kind == "choice":
+            rules = Rules(self.special_token)
+            return rules.source(" | ".join(map(rules.literal, value)))
+        if kind == "regex":
+            return str(json.loads(grammar_from("regex", value))["grammars"][0]["lark_grammar"])
+        try:
+            return any_to_lark(value)
+        except Exception as error:  # the GBNF converter raises plain Exception
+            raise DraftwoodError(f"Cannot read the grammar: {brief(error)}.") from error
+
+    def usable_schema(self, schema: Mapping[str, Any], strict: bool) -> Mapping[str, Any]:
+        """What `compile` would enforce, for use in a larger grammar."""
+        require_few_optional_properties(schema)
+        if fails(with_options(schema, strict)):
+            self.compile(schema := enforceable(schema, strict), strict)  # raises if that did not help
+        return schema
+
+
+def _json_source(schema: Mapping[str, Any], strict: bool) -> str:
+    return f"start: %json {json.dumps(with_options(schema, strict))}"

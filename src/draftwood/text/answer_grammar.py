@@ -1,0 +1,93 @@
+"""The grammar of an answer that may hold reasoning, tool calls and structured output."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from draftwood.core.sampling import Constraint
+from draftwood.text.answer_parser import AnswerFormat
+from draftwood.text.constraints import TriggeredGrammar
+from draftwood.text.dialects.syntax import Function
+from draftwood.text.dialects.table import Dialect
+from draftwood.text.lark import NEWLINES, PADDING, Rules
+from draftwood.text.reasoning import HARMONY, Start
+from draftwood.text.vocabulary import Vocabulary
+
+_NOT_JSON = r"/\s*[^\s{](?s:.*)/"
+
+
+class AnswerGrammar:
+    def __init__(self, vocabulary: Vocabulary, form: AnswerFormat, may_reason: bool) -> None:
+        """Unless the model `may_reason`, it cannot open a block of reasoning before an answer that is bound."""
+        self._vocabulary, self._form, self._may_reason = vocabulary, form, may_reason
+        self._rules = Rules(vocabulary.special_token)
+
+    def forced_call(self, dialect: Dialect, functions: Sequence[Function]) -> Callable[[], Constraint]:
+        if self._form.start is Start.CALL:
+            return self._compile(self._body(dialect, functions))
+        return self._compile(self._after_reasoning(self._calls(dialect, functions)))
+
+    def structure(
+        self, structure: Mapping[str, Any], strict: bool, functions: Sequence[Function] = ()
+    ) -> Callable[[], Constraint]:
+        """Text that follows `structure`, or else calls of `functions`."""
+        answers = [self._content("@structure")]
+        answers += [self._calls(self._form.dialect, functions)] if self._form.dialect else []
+        source = self._vocabulary.structure_source(structure, strict)
+        return self._compile(self._after_reasoning(self._rules.either(answers)), structure=source)
+
+    def optional_calls(self, dialect: Dialect, functions: Sequence[Function]) -> Callable[[], Constraint]:
+        """Free text, in which any call must be well formed."""
+        form, rules = self._form, self._rules
+        if dialect.opening:
+            grammar = self._vocabulary.compile_lark(rules.source(self._after_opening(dialect, functions)))
+            reasoning = form.start is Start.REASONING
+            return partial(TriggeredGrammar, grammar, dialect.opening, self._vocabulary, reasoning, form.reasoning)
+        calls = self._calls(dialect, functions)
+        if dialect.bare:
+            return self._compile(self._after_reasoning(rules.either([calls, _NOT_JSON])))
+        preamble = f"{rules.literal('<|channel|>commentary<|message|>')} {self._rest_of_message()}"
+        answer = rules.either([calls, self._content("/(?s:.*)/")])
+        return self._compile(self._after_reasoning(f"({preamble})? {answer}"))
+
+    def _compile(self, start: str, **named: str) -> Callable[[], Constraint]:
+        return self._vocabulary.compile_lark(self._rules.source(start), **named).copy
+
+    def _after_reasoning(self, answer: str) -> str:
+        form, rules = self._form, self._rules
+        if form.reasoning is HARMONY:
+            opening, rest = rules.literal(HARMONY.opening), self._rest_of_message()
+        else:
+            opening = f"{NEWLINES} {rules.literal(form.reasoning.opening)}"
+            rest = f"{rules.text_until(form.reasoning.closing)} {NEWLINES}"
+        if form.start is Start.REASONING:
+            return f"{rest} {answer}"
+        return f"({opening} {rest})? {answer}" if self._may_reason and form.start is Start.TURN else answer
+
+    def _rest_of_message(self) -> str:
+        return f"{self._rules.text_until(HARMONY.closing)} {self._rules.literal('<|start|>assistant')}"
+
+    def _content(self, text: str) -> str:
+        if self._form.reasoning is not HARMONY or self._form.start is Start.PREFILL:
+            return text
+        literal = self._rules.literal
+        return f"{literal('<|channel|>final')} ({literal(' <|constrain|>json')})? {literal('<|message|>')} {text}"
+
+    def _calls(self, dialect: Dialect, functions: Sequence[Function]) -> str:
+        rules = self._rules
+        if not dialect.opening:
+            tag = "<|python_tag|>"  # Llama may write this first
+            is_token = dialect.bare and self._vocabulary.special_token(tag) is not None
+            return f"{rules.literal(tag)}? " * is_token + self._body(dialect, functions)
+        block = rules.rule(f"{rules.literal(dialect.opening)} {self._after_opening(dialect, functions)}")
+        return rules.repeated(block, NEWLINES, 1, None if self._form.parallel and not dialect.syntax.listed else 1)
+
+    def _after_opening(self, dialect: Dialect, functions: Sequence[Function]) -> str:
+        closing = f" {PADDING} {self._rules.literal(dialect.closing)}" if dialect.closing else ""
+        return f"{PADDING} {self._body(dialect, functions)}{closing}"
+
+    def _body(self, dialect: Dialect, functions: Sequence[Function]) -> str:
+        usable = [
+            each._replace(parameters=self._vocabulary.usable_schema(each.parameters, each.strict)) for each in functions
+        ]
+        return dialect.syntax.grammar(self._rules, usable, self._form.parallel)

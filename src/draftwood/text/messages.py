@@ -1,0 +1,75 @@
+"""Checking messages and tools in OpenAI's shapes, and turning them into what chat templates take."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from draftwood.core.errors import DraftwoodError, brief
+from draftwood.text.chat_template import tool_schema
+
+Message = dict[str, Any]
+
+
+def template_messages(messages: object) -> list[Message]:
+    """Templates take content as one text, and a call's arguments as an object."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise DraftwoodError("A conversation is a non-empty list of messages, each with a role and content.")
+    return [_message(message, index) for index, message in enumerate(messages)]
+
+
+def template_tools(tools: object) -> list[dict[str, Any]]:
+    """A tool may also be a documented Python function, or the bare description of a function."""
+    if not isinstance(tools, list | tuple):
+        raise DraftwoodError("tools must be a list.")
+    return [_tool(tool, index) for index, tool in enumerate(tools)]
+
+
+def _message(message: object, index: int) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise DraftwoodError(f"Message {index} needs a role, as in {{'role': 'user', 'content': 'Hello'}}.")
+    fields = _without_nulls(message)
+    if fields["role"] == "developer":
+        fields["role"] = "system"
+    if calls := fields.pop("tool_calls", None):
+        fields["tool_calls"] = [_call(call, index) for call in (calls if isinstance(calls, list | tuple) else [None])]
+    content = fields.get("content", "" if fields["role"] == "assistant" else None)
+    if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise DraftwoodError(f"Message {index} needs text as its content.")
+    return fields | {"content": content}
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _call(call: object, index: int) -> dict[str, Any]:
+    if not isinstance(call, Mapping) or not _has_name(function := call.get("function", call)):
+        raise DraftwoodError(f"Each tool call in message {index} needs a function with a name.")
+    arguments = _without_nulls(function).get("arguments", {})
+    try:
+        parsed = json.loads(arguments, parse_constant=int) if isinstance(arguments, str) else None  # int refuses NaN
+    except (ValueError, RecursionError):
+        parsed = None
+    function = {"name": function["name"], "arguments": parsed if isinstance(parsed, dict) else arguments}
+    return _without_nulls({"id": call.get("id"), "type": "function", "function": function})
+
+
+def _tool(tool: object, index: int) -> dict[str, Any]:
+    try:
+        described = json.loads(json.dumps(tool_schema(tool), allow_nan=False))
+    except Exception as error:  # transformers raises its own, for a function that is poorly documented
+        raise DraftwoodError(f"Cannot read tool {index}: {brief(error)}.") from error
+    function = described.get("function", described)
+    if not _has_name(function) or not isinstance(function.get("parameters") or {}, dict):
+        raise DraftwoodError(f"Tool {index} needs a function with a name, and a JSON schema as its parameters.")
+    return {"type": "function", "function": _without_nulls(function)}
+
+
+def _has_name(function: object) -> bool:
+    return isinstance(function, Mapping) and isinstance(function.get("name"), str)
+
+
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
