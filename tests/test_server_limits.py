@@ -20,6 +20,7 @@ from draftwood.server.connections import WatchedConnection
 from draftwood.server.errors import ApiError
 from draftwood.server.guard import Guard
 from draftwood.server.parsing import parse_body
+from draftwood.server.replies import Reply
 from draftwood.server.requests import RequestDefaults
 from draftwood.server.service import LocalService, ServerConfig
 from draftwood.server.unknown_fields import UnknownFields
@@ -82,6 +83,24 @@ def test_a_whole_answers_log_probabilities_are_bounded(service, monkeypatch):
 def test_the_log_names_only_so_many_unknown_fields(caplog):
     UnknownFields().note(map(str, range(2 * limits.UNKNOWN_FIELDS)))
     assert (len(caplog.messages), "No more" in caplog.messages[-1]) == (limits.UNKNOWN_FIELDS, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "kinds"), [("/v1/responses", ["first", "error", "response.failed"]), ("/v1/messages", ["first", "error"])]
+)
+def test_an_error_in_mid_stream_ends_it_in_the_apis_own_way(path, kinds):
+    sent = []
+
+    async def answer():
+        yield [{"type": "first"}]
+        raise ApiError(503, "The replica was lost.")
+
+    async def send(message):
+        sent.append(message.get("body", b""))
+
+    asyncio.run(Reply(answer(), stream=True)({"type": "http", "path": path}, asyncio.Event().wait, send))
+    events = [json.loads(line[6:]) for line in b"".join(sent).splitlines() if line.startswith(b"data: ")]
+    assert ([each["type"] for each in events], events[1]["error"]["message"]) == (kinds, "The replica was lost.")
 
 
 def test_large_bodies_are_bounded_together(monkeypatch):
