@@ -146,6 +146,7 @@ class StreamParser:
             closing = end if dialect.closing else ""
             if not self._read_calls(dialect, body, bool(closing)):
                 self._content.add(opening + body + closing)
+                self._content.keep_spaces()
             if dialect.closing or not (opening := end):
                 return
 
