@@ -7,13 +7,14 @@ and token. There is no generator state, so the text cannot depend on how the wor
 import secrets
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from draftwood.core.arrays import Bools, Floats, Ints
 from draftwood.core.errors import DraftwoodError
+from draftwood.core.grammar_drafts import GrammarLookahead
 from draftwood.core.params import SamplingParams
 
 GREEDY_BELOW = 1e-5
@@ -73,6 +74,10 @@ class Constraint(Protocol):
     def ready(self) -> bool:
         """False while its next mask is being computed in the background."""
 
+    @property
+    def grammar(self) -> Any:
+        """The `Grammar` that binds the next token, if one does. Drafting looks ahead in it."""
+
     def allowed(self) -> Bools | None:
         """Which tokens may come next, or None if all may."""
 
@@ -130,6 +135,11 @@ class Sampler:
     def ready(self) -> bool:
         """Whether `choose` would not have to wait."""
         return self._constraint is None or self._constraint.ready
+
+    def grammar_lookahead(self, text: Sequence[int]) -> GrammarLookahead | None:
+        """For drafting what follows the text so far, if a grammar binds that."""
+        grammar = self._constraint and self._constraint.grammar
+        return grammar.lookahead(text, ends_answer=grammar is self._constraint) if grammar else None
 
     @property
     def has_only_resolved_params(self) -> bool:
