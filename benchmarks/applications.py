@@ -20,17 +20,19 @@ from draftwood.methods import parse_method
 from draftwood.text.chat import Chat
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-RULES = """You sort messages that customers send to a bicycle shop. Answer each with one word: repair, order, refund or other.
+RULES = """You sort messages that customers send to a bicycle shop. Answer each with one word: repair, order, \
+refund or other.
 
 Say repair if the customer describes something broken, worn or noisy, asks for a service, or wants to know whether a \
 bicycle that is in the workshop is ready. Punctures, brakes, gears, chains, wheels and lights that stopped working all \
 count, and so do yearly checks and the assembly of a bicycle that was bought elsewhere.
 
 Say order if the customer wants to buy or reserve something, asks about stock, sizes, colours, prices or delivery, or \
-wants to change an order that has not been sent yet. Questions about gift cards and about paying in instalments count too.
+wants to change an order that has not been sent yet. Questions about gift cards and about paying in instalments \
+count too.
 
-Say refund if the customer wants money back, wants to return or exchange something that has arrived, was charged twice, or \
-asks how long a refund will take. A broken item that the customer wants to send back is a refund, and not a repair.
+Say refund if the customer wants money back, wants to return or exchange something that has arrived, was charged twice, \
+or asks how long a refund will take. A broken item that the customer wants to send back is a refund, and not a repair.
 
 Say other for everything else: opening hours, directions, jobs, praise, complaints about staff, offers from suppliers, \
 group rides, and messages that make no sense.
@@ -80,13 +82,13 @@ TEXTS = {
     ),
 }
 PEOPLE = [
-    "Marta Quine, 41, is a surveyor at Holt Maps in Bergen, Norway. She is married, joined in 2016, and has two children.",
+    "Marta Quine, 41, is a surveyor at Holt Maps in Bergen, Norway. She joined in 2016, and is a married mother of two.",
     "Dev Rao (29) has cooked at the Blue Fig in Pune, India, since 2021. He is single, with no children.",
-    "Our new pilot at Skyline Air is Ana Ruiz, aged 35, of Quito in Ecuador. She came in 2024 with her husband and son.",
+    "Our new pilot at Skyline Air is Ana Ruiz, aged 35, of Quito in Ecuador. She came in 2024 with husband and son.",
     "Tom Eke, a widower of 63 with three children, has taught at Northgate School in Leeds, England, from 1998 on.",
 ]
 _TEXT_FIELDS = ("first_name", "last_name", "occupation", "employer", "city", "country")
-FIELDS = dict.fromkeys(_TEXT_FIELDS, {"type": "string"}) | {"is_married": {"type": "boolean"}}
+FIELDS = {name: {"type": "string"} for name in _TEXT_FIELDS} | {"is_married": {"type": "boolean"}}
 FIELDS |= {name: {"type": "integer"} for name in ("age", "start_year", "number_of_children")}
 SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
 
@@ -157,19 +159,16 @@ def prediction(drafter):
         for name in engines:
             totals[name] += seconds.pop(name)
         totals["perfect"] += min(seconds.values())
-    print(
-        f"the original: {totals['perfect'] / totals['original']:.2f}x of perfect drafts, {totals['none'] / totals['original']:.2f}x of none"
-    )
+    for other in ("perfect", "none"):
+        print(f"the original: {totals[other] / totals['original']:.2f}x of {other}")
     print(f"a useless prediction: {totals['none'] / totals['useless']:.3f}x of none")
 
 
 def schema(drafter):
     loaded, totals = LLM(MODEL, drafter)._loaded, defaultdict(float)
     engines = {name: loaded.engine(parse_method("auto")) for name in ("with", "without")}
-    params, answerer = (
-        SamplingParams(max_tokens=200, temperature=0, structured_outputs={"json": SCHEMA}),
-        Answerer(loaded),
-    )
+    params = SamplingParams(max_tokens=200, temperature=0, structured_outputs={"json": SCHEMA})
+    answerer = Answerer(loaded)
     for person in PEOPLE:
         chat = Chat([{"role": "user", "content": f"{person}\n\nDescribe this person as JSON."}])
         requests = {name: answerer.chat(chat, params).choices[0].request for name in engines}

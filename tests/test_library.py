@@ -9,6 +9,7 @@ from typing import Literal
 import internals
 import pydantic
 import pytest
+import scripted_model
 import tiny
 import torch
 from command import call
@@ -189,3 +190,28 @@ def test_generate_follows_a_schema_file(target, costs, tmp_path, capsys):
     assert Verdict.model_validate_json(call(capsys, *arguments)[1])
     file.write_text("{'type': 'object'}")
     assert "schema.json: Cannot read the JSON schema" in call(capsys, *arguments)[2]
+
+
+def test_tools_and_reasoning_over_two_steps(tmp_path):
+    def weather(city: str):
+        """The weather.
+
+        Args:
+            city: Where.
+        """
+
+    llm, messages = LLM(scripted_model.write(tmp_path), "lookup", "chain"), [{"role": "user", "content": "Weather"}]
+    [first] = llm.chat(messages, tools=[weather])
+    assert first.reasoning == scripted_model.TOOL_THOUGHT
+    assert [call["function"]["name"] for call in first.tool_calls] == ["weather"] * 2
+    assert (
+        tuple(json.loads(call["function"]["arguments"])["city"] for call in first.tool_calls) == scripted_model.CITIES
+    )
+    messages.append({"role": "assistant", "tool_calls": first.tool_calls})
+    messages += [{"role": "tool", "tool_call_id": call["id"], "content": "Sun"} for call in first.tool_calls]
+    for options in ({"tools": [weather]}, {}):
+        [second] = llm.chat(messages, **options)
+        assert (second.reasoning, second.tool_calls) == (scripted_model.THOUGHT, [])
+        assert second.text.endswith(scripted_model.ANSWER)
+    [direct] = llm.chat(messages[:1], reasoning_effort="none")
+    assert (direct.text, direct.reasoning) == (scripted_model.ANSWER, None)

@@ -1,7 +1,7 @@
 """From what a caller asks to the generations that answer it, and from those to one `Output`."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import SamplingParams
 from draftwood.loading.loaded import LoadedModel
 from draftwood.text.chat import Chat, PreparedChat, prepare_chat
+from draftwood.text.messages import content_text, has_tool_calls
 from draftwood.text.output import Generation, Output
 from draftwood.text.reasoning import split_reasoning
 
@@ -47,7 +48,9 @@ class Answerer:
 
     def chat(self, chat: Chat, params: SamplingParams | None) -> Answer:
         loaded, params = self._loaded, _checked(params)
-        if not (chat.tools or chat.reasoning_effort or chat.continue_final_message or params.structured_outputs):
+        # Some templates drop earlier calls. A caller who hands the template its tools has taken charge of that.
+        uses_tools = chat.tools or (has_tool_calls(chat.messages) and not chat.template_options.get("tools"))
+        if not (uses_tools or chat.reasoning_effort or chat.continue_final_message or params.structured_outputs):
             if chat.tool_choice not in ("auto", "none"):
                 raise DraftwoodError("This tool_choice needs tools.")
             messages = _with_parts_joined(chat.messages)  # and otherwise as they are, whatever their roles
@@ -94,9 +97,5 @@ def _with_parts_joined(messages: Any) -> Any:
 
 
 def _joined(index: int, message: Mapping[str, Any]) -> Mapping[str, Any]:
-    parts: Sequence[Any] = message.get("content", "")
-    if not isinstance(parts, list | tuple):
-        return message
-    if not all(isinstance(each, Mapping) and isinstance(each.get("text"), str) for each in parts):
-        raise DraftwoodError(f"Message {index} needs text as its content: a string, or parts of the type 'text'.")
-    return {**message, "content": "\n".join(each["text"] for each in parts)}
+    parts = message.get("content")
+    return {**message, "content": content_text(parts, index)} if isinstance(parts, list | tuple) else message

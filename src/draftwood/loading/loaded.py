@@ -65,6 +65,7 @@ class LoadedModel:
         self.cache = target.new_cache(pages)
         self.runner = ModelRunner(target, self.cache)
         self.context = min(context, self.cache.pool.capacity * PAGE_SIZE)
+        self._last_prediction: tuple[str | None, list[int]] = None, []  # the choices of a request share it
 
     @cached_property
     def vocabulary(self) -> "Vocabulary":
@@ -135,8 +136,11 @@ class LoadedModel:
         return Detokenizer(self.tokenizer.decode, prompt, params.stop or (), params.min_tokens or 0, kept)
 
     def _predicted_tokens(self, text: str | None) -> list[int]:
+        if (last := self._last_prediction)[0] == text:
+            return last[1]
         try:
             tokens = self.tokenizer.encode(text or "", self.context, add_special_tokens=False)
         except DraftwoodError as error:
             raise DraftwoodError(str(error).replace("The prompt", "The prediction")) from error
-        return [token for token in tokens if token < self.source.config.vocab_size]
+        self._last_prediction = last = text, [token for token in tokens if token < self.source.config.vocab_size]
+        return last[1]

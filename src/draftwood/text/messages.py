@@ -33,11 +33,21 @@ def _message(message: object, index: int) -> Message:
     if calls := fields.pop("tool_calls", None):
         fields["tool_calls"] = [_call(call, index) for call in (calls if isinstance(calls, list | tuple) else [None])]
     content = fields.get("content", "" if fields["role"] == "assistant" else None)
+    return fields | {"content": content_text(content, index)}
+
+
+def content_text(content: object, index: int) -> str:
     if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
-        content = "\n".join(part["text"] for part in content)
+        return "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise DraftwoodError(f"Message {index} needs text as its content.")
-    return fields | {"content": content}
+        raise DraftwoodError(f"Message {index} needs text as its content: a string, or parts of the type 'text'.")
+    return content
+
+
+def has_tool_calls(messages: object) -> bool:
+    return isinstance(messages, list | tuple) and any(
+        isinstance(each, Mapping) and each.get("tool_calls") for each in messages
+    )
 
 
 def _is_text_part(part: object) -> bool:
