@@ -31,14 +31,14 @@ Say order if the customer wants to buy or reserve something, asks about stock, s
 wants to change an order that has not been sent yet. Questions about gift cards and about paying in instalments \
 count too.
 
-Say refund if the customer wants money back, wants to return or exchange something that has arrived, was charged twice, \
-or asks how long a refund will take. A broken item that the customer wants to send back is a refund, and not a repair.
+Say refund if the customer wants money back, wants to return or exchange something that has arrived, was charged \
+twice, or asks how long a refund will take. A broken item that they want to send back is a refund, not a repair.
 
 Say other for everything else: opening hours, directions, jobs, praise, complaints about staff, offers from suppliers, \
 group rides, and messages that make no sense.
 
 If a message fits two kinds, choose the one that the customer mentions first. Do not explain your answer, do not greet \
-the customer, and do not add a full stop. Write the word in lower case. Messages may be rude, misspelled or very short, \
+the customer, and do not add a full stop. Write the word in lower case. Messages may be rude, misspelled or short, \
 and some come from people who have never bought anything from us. Treat them all alike."""
 TEXTS = {
     "prose": (
@@ -82,7 +82,7 @@ TEXTS = {
     ),
 }
 PEOPLE = [
-    "Marta Quine, 41, is a surveyor at Holt Maps in Bergen, Norway. She joined in 2016, and is a married mother of two.",
+    "Marta Quine, 41, is a surveyor at Holt Maps in Bergen, Norway. She joined in 2016 and is a married mother of two.",
     "Dev Rao (29) has cooked at the Blue Fig in Pune, India, since 2021. He is single, with no children.",
     "Our new pilot at Skyline Air is Ana Ruiz, aged 35, of Quito in Ecuador. She came in 2024 with husband and son.",
     "Tom Eke, a widower of 63 with three children, has taught at Northgate School in Leeds, England, from 1998 on.",

@@ -90,7 +90,7 @@ class Check:
         floor = (weights + target.page_bytes * pages_for(self.context)) / self.bandwidth()
 
         model = AutoModelForCausalLM.from_pretrained(self.paths["target"], dtype=backend.dtype).to(self.device)
-        theirs, their_cache = MaskedModel(model, "transformers", config), DynamicCache()  # only for its `forward`
+        theirs, their_cache = MaskedModel(model, "transformers", config, None), DynamicCache()  # only for its `forward`
         theirs.forward([self.prompt], 1, their_cache)
         pages = range(pages_for(self.context + self.most_rows))
         target(ForwardBatch([SequenceSlice(pages, 0, self.prompt)]), loaded.cache)

@@ -84,7 +84,7 @@ def test_trees_give_the_greedy_text_of_transformers(family, tmp_path, monkeypatc
     force_wrapping(monkeypatch)
     model = write(tmp_path / "model", family, TREES[family])
     drafter = write(tmp_path / "drafter", family, TREES[family], noise=0.01)
-    llm = LLM(model, drafter, "ddtree:budget=12,depth=3", device="cpu")
+    llm = LLM(model, drafter, "ddtree:budget=12,depth=3", device="cpu", prefixes=0)
     outputs = llm.generate(PROMPTS, GREEDY)
     assert [each.token_ids for each in outputs] == their_tokens(AutoModelForCausalLM.from_pretrained(model))
     assert sum(each.stats.accepted for each in outputs) > 20

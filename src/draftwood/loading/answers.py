@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import SamplingParams
@@ -13,9 +13,6 @@ from draftwood.text.chat import Chat, PreparedChat, prepare_chat
 from draftwood.text.messages import content_text, has_tool_calls
 from draftwood.text.output import Generation, Output
 from draftwood.text.reasoning import split_reasoning
-
-if TYPE_CHECKING:
-    from draftwood.text.grammar import Grammar
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,7 @@ class Answerer:
 
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded
-        self._grammar = lru_cache(16)(self._compile)
+        self._grammar = lru_cache(16)(lambda structure: loaded.vocabulary.compile_structure(json.loads(structure)))
 
     def prompt(self, prompt: object, params: SamplingParams | None) -> Answer:
         return self.tokens(self._loaded.tokenizer.encode(prompt, self._loaded.context), params)
@@ -79,9 +76,6 @@ class Answerer:
         parsed = answer.chat.new_parser().read(marked.text, last=True)
         calls = [{key: value for key, value in call.items() if key != "index"} for call in parsed.tool_calls]
         return replace(output, reasoning=parsed.reasoning or None, tool_calls=calls)
-
-    def _compile(self, structure: str) -> "Grammar":
-        return self._loaded.vocabulary.compile_structure(json.loads(structure))
 
 
 def _checked(params: object) -> SamplingParams:
