@@ -212,6 +212,23 @@ def test_tools_and_reasoning_over_two_steps(tmp_path):
     for options in ({"tools": [weather]}, {}):
         [second] = llm.chat(messages, **options)
         assert (second.reasoning, second.tool_calls) == (scripted_model.THOUGHT, [])
-        assert second.text.endswith(scripted_model.ANSWER)
+        assert second.text.endswith(f"</think>\n\n{second.content}")
+    assert (first.content, second.content) == (scripted_model.BEFORE_CALLS, scripted_model.ANSWER)
+    [plain] = llm.chat(messages[:1])
+    assert (plain.reasoning, plain.content) == (scripted_model.THOUGHT, scripted_model.ANSWER)
     [direct] = llm.chat(messages[:1], reasoning_effort="none")
     assert (direct.text, direct.reasoning) == (scripted_model.ANSWER, None)
+
+
+def test_a_schema_file_keeps_reasoning_off_stdout(tmp_path, capsys):
+    (file := tmp_path / "schema.json").write_text(json.dumps(Verdict.model_json_schema()))
+    model = scripted_model.write(tmp_path / "model")
+    _, out, err = call(capsys, "generate", model, "Hi", "--schema", file, "--method", "plain", "--device", "cpu")
+    assert Verdict.model_validate_json(out)
+    assert scripted_model.THOUGHT in err
+
+
+def test_a_long_chain_of_rules_does_not_overflow_the_stack(plain):
+    rules = "".join(f'r{i}: "a" r{i + 1}\n' for i in range(12000))
+    params = SamplingParams(max_tokens=3, structured_outputs={"grammar": f'start: r0\n{rules}r12000: "b"'})
+    assert asyncio.run(plain.agenerate("a", params))[0].text == "aaa"

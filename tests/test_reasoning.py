@@ -3,8 +3,9 @@
 import pytest
 from dialect_templates import QUESTION, QWEN_MESSAGE, TEMPLATES, Model, template, tool
 
+from draftwood.text.answer_parser import AnswerFormat, StreamParser
 from draftwood.text.chat import Chat, prepare_chat
-from draftwood.text.reasoning import split_reasoning
+from draftwood.text.reasoning import opening_reasoning
 
 SWITCH = "{{ reasoning_effort }}{% if enable_thinking is false %}<think></think>{% endif %}"
 # A template, the reasoning as its model writes it, and the header of what follows.
@@ -30,17 +31,18 @@ def test_reasoning_is_kept_apart(source, thought, header, special):
     model, text = Model(source, special), thought.format("Hm.\n\nSo.") + header + "Use <b>. "
     prepared = model.prepare(split_reasoning=True)
     assert model.read(prepared, text) == ("Hm.\n\nSo.", "Use <b>. ", [])
-    assert split_reasoning(model.tokenizer, prepared.prompt, model.encode(text + "<stop>")) == "Hm.\n\nSo."
+    opening = opening_reasoning(model.tokenizer, prepared.prompt, model.encode(text + "<stop>"))
+    parsed = StreamParser(AnswerFormat(*opening, split=True)).read(text, True)
+    assert (parsed.reasoning, parsed.content) == ("Hm.\n\nSo.", "Use <b>. ")
     unfinished = thought.partition("{}")[0] + "Hm"
     assert model.read(prepared, unfinished) == ("Hm", "", [])
-    assert split_reasoning(model.tokenizer, prepared.prompt, model.encode(unfinished + "<stop>")) == "Hm"
     assert model.read(model.prepare(), text) == ("", model.tokenizer.decode(model.encode(text)), [])
 
 
 def test_a_tag_later_in_the_answer_is_content():
     model, text = Model(FORMATS["think"][0]), " Models write <think> first."
     assert model.read(model.prepare(split_reasoning=True), text) == ("", text, [])
-    assert split_reasoning(model.tokenizer, model.prepare().prompt, model.encode(text)) is None
+    assert opening_reasoning(model.tokenizer, model.prepare().prompt, model.encode(text)) is None
 
 
 @every_format

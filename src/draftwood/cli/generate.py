@@ -7,6 +7,7 @@ from typer import Context, Option
 from draftwood.cli import options
 from draftwood.cli.answer import say_speed, stream_answer
 from draftwood.cli.prompt import prompt_text, warn_of_unread_stdin
+from draftwood.cli.terminal import say, write_answer
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.files import expanded
 from draftwood.core.structure import checked_structure
@@ -64,14 +65,21 @@ def generate(
     tokens = source.prompt(messages, raw, options.template_options(thinking))
     loaded = LoadedModel(source, [chosen], loading)
     answerer, chat = Answerer(loaded), Chat(messages, template_options=options.template_options(thinking))
-    [generation] = (answerer.chat(chat, params) if schema and not raw else answerer.tokens(tokens, params)).choices
+    answer = answerer.chat(chat, params) if schema and not raw else answerer.tokens(tokens, params)
     driver = Driver(loaded.engine(chosen))
     warn_of_unread_stdin("--file -")
+    if as_json or schema:
+        run_all(driver, answer.choices)
+        output = answerer.output(answer)
     if as_json:
-        [output] = run_all(driver, [generation])
-        print(json.dumps({key: value for key, value in asdict(output).items() if key in _JSON_FIELDS}))
+        fields = (*_JSON_FIELDS, "content", "reasoning") if schema else _JSON_FIELDS
+        print(json.dumps({key: value for key, value in asdict(output).items() if key in fields}))
+    elif schema:  # only the JSON goes to stdout
+        for line in (output.reasoning or "").splitlines():
+            say(line)
+        write_answer([output.content])
     else:
-        output = stream_answer(driver, generation)
+        output = stream_answer(driver, answer.choices[0])
     say_speed(output)
 
 

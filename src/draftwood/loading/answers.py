@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from draftwood.core.errors import DraftwoodError
+from draftwood.core.errors import DraftwoodError, warn
 from draftwood.core.params import SamplingParams
 from draftwood.loading.loaded import LoadedModel
-from draftwood.text.chat import Chat, PreparedChat, prepare_chat
+from draftwood.text.answer_parser import AnswerFormat, StreamParser
+from draftwood.text.chat import AnswerParser, Chat, PreparedChat, prepare_chat
+from draftwood.text.dialects.probe import tool_support
 from draftwood.text.messages import content_text, has_tool_calls
 from draftwood.text.output import Generation, Output
-from draftwood.text.reasoning import split_reasoning
+from draftwood.text.reasoning import opening_reasoning
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,7 @@ class Answerer:
 
     def chat(self, chat: Chat, params: SamplingParams | None) -> Answer:
         loaded, params = self._loaded, _checked(params)
-        # Some templates drop earlier calls. A caller who hands the template its tools has taken charge of that.
-        uses_tools = chat.tools or (has_tool_calls(chat.messages) and not chat.template_options.get("tools"))
+        uses_tools = chat.tools or self._rewrites_calls(chat)
         if not (uses_tools or chat.reasoning_effort or chat.continue_final_message or params.structured_outputs):
             if chat.tool_choice not in ("auto", "none"):
                 raise DraftwoodError("This tool_choice needs tools.")
@@ -65,17 +66,33 @@ class Answerer:
         first, *others = (self._choice(answer, each) for each in answer.choices)
         return replace(first, _other_choices=tuple(others))
 
+    def _rewrites_calls(self, chat: Chat) -> bool:
+        """Some templates drop earlier calls. A caller who hands the template its tools has taken charge of that."""
+        tokenizer, options = self._loaded.tokenizer, chat.template_options
+        if not (has_tool_calls(chat.messages) and tokenizer.chat_template) or options.get("tools"):
+            return False
+        support = tool_support(tokenizer, options)
+        if not (support.dialect or support.calls):
+            warn("The model's chat template leaves the tool calls out of this conversation.")
+        return support.dialect is not None
+
     def _choice(self, answer: Answer, generation: Generation) -> Output:
         output, tokens = generation.output(), generation.request.text_tokens
-        if answer.chat is None:
-            return replace(output, reasoning=split_reasoning(self._loaded.tokenizer, answer.prompt, tokens))
+        parser: AnswerParser
+        if answer.chat:
+            parser, shown = answer.chat.new_parser(), answer.chat.shown
+        elif opening := opening_reasoning(self._loaded.tokenizer, answer.prompt, tokens):
+            form = AnswerFormat(*opening, split=True)
+            parser, shown = StreamParser(form), form.special_tokens
+        else:
+            return output
         params = replace(answer.params, skip_special_tokens=True)
-        marked = self._loaded.detokenizer(answer.prompt, params, answer.chat.shown)
+        marked = self._loaded.detokenizer(answer.prompt, params, shown)
         any(map(marked.push, tokens))
         marked.finish()
-        parsed = answer.chat.new_parser().read(marked.text, last=True)
+        parsed = parser.read(marked.text, last=True)
         calls = [{key: value for key, value in call.items() if key != "index"} for call in parsed.tool_calls]
-        return replace(output, reasoning=parsed.reasoning or None, tool_calls=calls)
+        return replace(output, reasoning=parsed.reasoning or None, tool_calls=calls, content=parsed.content)
 
 
 def _checked(params: object) -> SamplingParams:

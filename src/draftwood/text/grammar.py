@@ -7,11 +7,13 @@ Masks are computed on the engine's thread while that is cheap. If a request's gr
 time, theirs move to a background thread, and each sits out the rounds until its mask is ready.
 """
 
+import os
 import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,14 @@ from draftwood.core.errors import DraftwoodError, brief
 from draftwood.text.grammar_lookahead import MatcherLookahead
 
 _TIME_SHARE, _BURST_SECONDS = 0.2, 0.05
-_background = ThreadPoolExecutor(1, "draftwood grammar")
+
+
+@cache
+def _background() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "draftwood grammar")
+
+
+os.register_at_fork(after_in_child=_background.cache_clear)
 
 
 class _TimeBudget:
@@ -81,7 +90,7 @@ class Grammar:
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
 
     def advance(self, *tokens: int) -> None:
-        self._mask = _background.submit(self._step, tokens) if self._budget.exhausted else self._step(tokens)
+        self._mask = _background().submit(self._step, tokens) if self._budget.exhausted else self._step(tokens)
 
     def lookahead(self, text: Sequence[int], ends_answer: bool) -> MatcherLookahead:
         return MatcherLookahead(self._matcher, self._tokenizer, text, ends_answer, self._drafting_budget.run)

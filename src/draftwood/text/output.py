@@ -19,6 +19,7 @@ class Output:
     prompt_logprobs: list[dict[int, float] | None] | None = None  # likewise; the first token has none
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] = field(default_factory=list, compare=False)  # their ids are random
+    content: str = field(default="", compare=False, repr=False)  # `text` without the reasoning and the calls
     _other_choices: tuple["Output", ...] = field(default=(), repr=False)
 
     @property
@@ -52,7 +53,9 @@ class Generation:
             raise RuntimeError("the request has not finished")
         self.detokenizer.finish()
         text, reason = self.detokenizer.text, request.finish_reason
-        return Output(text, request.output, request.logprobs, reason, request.stats, request.prompt_logprobs)
+        return Output(
+            text, request.output, request.logprobs, reason, request.stats, request.prompt_logprobs, content=text
+        )
 
 
 class _Outputs:

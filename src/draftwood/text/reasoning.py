@@ -67,12 +67,12 @@ def start_of_answer(form: ReasoningFormat, prompt: str, prefill: str | None = No
     return Start.ANSWER if prompt.rstrip().endswith(form.closing) else Start.TURN
 
 
-def split_reasoning(tokenizer: Tokenizer, prompt: Sequence[int], output_ids: Sequence[int]) -> str | None:
-    """The reasoning that a finished answer starts with, if it has any."""
+def opening_reasoning(
+    tokenizer: Tokenizer, prompt: Sequence[int], output_ids: Sequence[int]
+) -> tuple[ReasoningFormat, Start] | None:
+    """If a finished answer starts with reasoning: its format, and where the prompt left the model."""
     form = reasoning_format(tokenizer.chat_template)
-    opened = start_of_answer(form, tokenizer.decode(prompt[-_TAIL_TOKENS:], special=True)) is Start.REASONING
-    if not (opened or tokenizer.decode(output_ids[:_TAIL_TOKENS], special=True).lstrip().startswith(form.opening)):
-        return None
-    ends_in_special_token = not tokenizer.decode(output_ids[-1:])
-    text = tokenizer.decode(output_ids[:-1] if ends_in_special_token else output_ids, special=True)
-    return text.lstrip().removeprefix(form.opening).partition(form.closing)[0].strip() or None
+    if start_of_answer(form, tokenizer.decode(prompt[-_TAIL_TOKENS:], special=True)) is Start.REASONING:
+        return form, Start.REASONING
+    opens = tokenizer.decode(output_ids[:_TAIL_TOKENS], special=True).lstrip().startswith(form.opening)
+    return (form, Start.TURN) if opens else None

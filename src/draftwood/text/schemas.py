@@ -8,6 +8,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from draftwood.core.errors import DraftwoodError
+from draftwood.text.deep_stack import with_deep_stack
 
 # The parser needs four items for each property that could come next, and allows 2,000.
 MAX_OPTIONAL_PROPERTIES = 490
@@ -28,7 +29,7 @@ def enforceable(schema: Mapping[str, Any], strict: bool) -> dict[str, Any]:
                 if strict:
                     raise DraftwoodError(
                         f"The keyword {keyword[:80]!r} of {_called(place)} cannot be enforced. "
-                        "Leave it out, or set strict to false."
+                        "Leave it out, or give the schema as a response_format or tool whose strict is false."
                     )
                 del part[keyword]
     return result
@@ -66,4 +67,5 @@ def _called(place: str) -> str:
 
 
 def fails(schema: Mapping[str, Any]) -> bool:
-    return LLMatcher.validate_grammar_with_warnings(json.dumps({"grammars": [{"json_schema": schema}]}))[0]
+    source = json.dumps({"grammars": [{"json_schema": schema}]})
+    return with_deep_stack(LLMatcher.validate_grammar_with_warnings, source)[0]

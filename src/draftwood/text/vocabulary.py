@@ -3,12 +3,14 @@
 import json
 from collections.abc import Collection, Mapping
 from copy import copy
+from functools import partial
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 from llguidance.gbnf_to_lark import any_to_lark
 
 from draftwood.core.errors import DraftwoodError, brief, warn
+from draftwood.text.deep_stack import with_deep_stack
 from draftwood.text.grammar import Grammar
 from draftwood.text.lark import Rules, with_options
 from draftwood.text.schemas import enforceable, fails, require_few_optional_properties
@@ -71,7 +73,7 @@ class Vocabulary:
     def compile_lark(self, source: str, **named: str) -> Grammar:
         """`source` may refer to each of the `named` grammars as `@name`."""
         grammars = [{"lark_grammar": source}, *({"name": name, "lark_grammar": text} for name, text in named.items())]
-        matcher = LLMatcher(self._tokenizer, json.dumps({"grammars": grammars}), log_level=0)
+        matcher = with_deep_stack(partial(LLMatcher, self._tokenizer, log_level=0), json.dumps({"grammars": grammars}))
         return Grammar(matcher, self._tokenizer, self._size)
 
     def structure_source(self, structure: Mapping[str, Any], strict: bool) -> str:

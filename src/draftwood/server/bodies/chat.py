@@ -102,6 +102,9 @@ class ChatRequest(ChoicesRequest, ChatFields):
         "web_search_options": (),
         "echo": (False,),
         "add_special_tokens": (False,),
+        # Other routes' spellings.
+        "max_output_tokens": (),
+        "stop_sequences": ([],),
     }
     messages: Parts[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=0)

@@ -101,7 +101,7 @@ class MessagesRequest(GenerationRequest, TemplateFields):
         "compaction": (),
         "thread": (),
         "resumption": (),
-        "response_format": (),
+        **dict.fromkeys(("response_format", "max_completion_tokens", "max_output_tokens", "reasoning_effort"), ()),
         "context_management": ({}, {"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
     }
     messages: Parts[Turn] = Field(min_length=1)

@@ -101,7 +101,8 @@ class ResponsesRequest(GenerationRequest, TemplateFields):
         "context_management": ([],),
         "truncation": ("disabled",),
         "top_logprobs": (0,),
-        "response_format": (),
+        # Other routes' spellings.
+        **dict.fromkeys(("response_format", "max_completion_tokens", "reasoning_effort", "stop_sequences"), ()),
     }
     input: str | Parts[AnyItem]
     instructions: str | None = None

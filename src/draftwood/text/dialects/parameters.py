@@ -87,4 +87,5 @@ def _by_type(schema: dict[str, Any]) -> list[dict[str, Any]]:
     if isinstance(values, list):
         kinds = dict.fromkeys(map(type_name, values))
         return [schema | {"type": kind, "enum": [v for v in values if type_name(v) == kind]} for kind in kinds]
+    schema.pop("enum", None)
     return [schema | {"type": str(kind)} for kind in (given if isinstance(given, list | tuple) else [given])]
