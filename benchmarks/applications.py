@@ -42,8 +42,21 @@ the customer, and do not add a full stop. Write the word in lower case. Messages
 and some come from people who have never bought anything from us. Treat them all alike."""
 TEXTS = {
     "prose": (
-        RULES,
-        'Replace "bicycle shop" with "cycle store", "Punctures" with "Flat tyres", and "gift cards" with "vouchers".',
+        """The ferry to Halvøy leaves the north quay at seven each morning and returns shortly before dusk. The \
+crossing takes fifty minutes in calm weather, and a little over an hour when the wind comes from the west. Tickets are \
+sold at the green kiosk beside the fish market, where you can also borrow a map of the footpaths.
+
+Only forty people live on the island all year. Most of them keep sheep or work at the weather station, which has \
+stood on the highest hill since 1921. The old school closed long ago and is now a small museum, with a fine \
+collection of nets, lamps and letters from sailors. A retired teacher opens it on request, and will gladly make tea.
+
+From the landing stage, a gravel road climbs past the chapel to the lighthouse. Walkers should allow two hours for the \
+round trip, and wear boots, because the last stretch crosses a marsh. Puffins nest on the cliffs below the lighthouse \
+from April until August, and seals often rest on the flat rocks at low tide.
+
+There is no shop on the island, so bring food and water for the day. Dogs are welcome, but must be kept on a lead near \
+the sheep. If fog stops the evening ferry, the chapel keeps blankets and a stove for those who must stay the night.""",
+        'Change "seven" to "eight", "green kiosk" to "red hut", and "two hours" to "three hours".',
     ),
     "code": (
         """class Shelf:
@@ -152,7 +165,7 @@ def prediction(drafter):
             name: (engines[name], loaded.generation(prompt, replace(params, prediction=given[name])).request)
             for name in engines
         }
-        for depth in (27, 55, 111):
+        for depth in (15, 31, 63):
             perfect = Engine(loaded.runner, Perfect(prompt + output.token_ids), parse_method(f"chain:depth={depth}"))
             runs[depth] = perfect, loaded.generation(prompt, params).request
         seconds = race(runs)

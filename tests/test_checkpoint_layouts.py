@@ -1,5 +1,6 @@
 """One model stored in different ways: by llama.cpp's converter, inside a multimodal model, with fused experts."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from draftwood import DraftwoodError
 from draftwood.core.batch import SequenceSlice
 from draftwood.loading.source import ModelSource
+from draftwood.weights.gguf_location import local_gguf
 
 pytestmark = pytest.mark.filterwarnings("ignore:The context is limited", "ignore::UserWarning:peft")
 CONVERTED = Path(__file__).parent / "data" / "converted"
@@ -126,3 +128,52 @@ def test_an_adapter_of_a_multimodal_model(model_type, modules, tmp_path):
     if model_type == "qwen3_5":
         with pytest.raises(DraftwoodError, match="changes the modules 'linear_attn'"):
             logits(CONVERTED / "qwen35.gguf", tmp_path / "adapter")
+
+
+def test_an_adapter_may_add_tokens_to_a_multimodal_model(tmp_path):
+    model = multimodal(tmp_path / "base", "qwen3_5")
+    model.resize_token_embeddings(model.config.text_config.vocab_size + 5, mean_resizing=False)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    np.testing.assert_allclose(logits(tmp_path / "base", tmp_path / "adapter"), their_logits(adapted), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "base", "module"),
+    [
+        ("gemma3", {"target_modules": ["q_proj"], "modules_to_save": ["norm"]}, CONVERTED / "gemma3.gguf", "norm"),
+        ("gemma4", {"target_modules": ["embed_tokens_per_layer"]}, "base", "embed_tokens_per_layer"),
+    ],
+)
+def test_an_adapter_that_would_be_misread_is_refused(model_type, settings, base, module, tmp_path):
+    model = multimodal(tmp_path / "base", model_type)
+    peft.get_peft_model(model, peft.LoraConfig(r=4, **settings)).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(DraftwoodError, match=f"changes the modules '{module}'"):
+        logits(tmp_path / base, tmp_path / "adapter")
+
+
+def test_what_is_wrong_with_a_multimodal_checkpoint_is_named(tmp_path):
+    multimodal(tmp_path, "mistral3")
+    config, weights = json.loads((file := tmp_path / "config.json").read_text()), tmp_path / "model.safetensors"
+    file.write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    with pytest.raises(DraftwoodError, match="is stored quantized"):
+        logits(tmp_path)
+    untied = {"tie_word_embeddings": False}
+    file.write_text(json.dumps(config | untied | {"text_config": config["text_config"] | untied}))
+    save_file({name: each for name, each in load_file(weights).items() if "lm_head" not in name}, weights)
+    with pytest.raises(DraftwoodError, match=r"lm_head\.weight is missing"):
+        logits(tmp_path)
+
+
+def test_a_chat_template_may_be_the_processors(tmp_path):
+    folder = tiny.write_model(tmp_path)
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": tiny.TEMPLATE}))
+    assert ModelSource(folder).tokenizer.chat_template == tiny.TEMPLATE
+
+
+def test_a_folder_may_hold_the_mtp_head_beside_its_model(tmp_path):
+    shutil.copy(CONVERTED / "qwen35.gguf", tmp_path / "Q-F32.gguf")
+    shutil.copy(CONVERTED / "qwen35-mtp.gguf", tmp_path / "mtp-Q-F32.gguf")
+    assert local_gguf(tmp_path) == local_gguf(f"{tmp_path}:F32") == [tmp_path / "Q-F32.gguf"]
+    assert local_gguf(f"{tmp_path}:mtp-Q-F32.gguf") == [tmp_path / "mtp-Q-F32.gguf"]

@@ -76,3 +76,17 @@ def test_a_forbidden_draft_takes_no_row(plain, make, monkeypatch, seed):
     monkeypatch.setattr(runner, "run", lambda trees, *rest: verified.extend(trees) or run(trees, *rest))
     assert llm.generate("abc", params) == plain.generate("abc", params)
     assert {token for _, tree in verified for token in tree.tokens[1:]} == {64}
+
+
+def test_where_rows_are_dear_an_edit_wastes_few(plain, make, tmp_path):
+    step = {"rows": [1], "contexts": [32], "seconds": [[1e-4]]}
+    verify = {"rows": [1, 8, 64], "contexts": [32], "seconds": [[0.1, 0.16, 1.2]]}
+    (table := tmp_path / "costs.json").write_text(
+        json.dumps({"version": 1, "verify": verify, "begin": step, "expand": step})
+    )
+    [expected] = plain.generate("abc", LETTERS)
+    edited = "".join("?" if index % 50 == 49 else letter for index, letter in enumerate(expected.text))
+    [output] = make("lookup", "auto", costs=table).generate("abc", replace(LETTERS, prediction=edited))
+    assert output == expected
+    assert output.stats.tokens_per_round > 4
+    assert output.stats.drafted < 1.2 * output.stats.accepted

@@ -78,5 +78,7 @@ def _base_beside(files: Repository) -> Checkpoint | None:
 def _with_adapter(checkpoint: Checkpoint, adapter: LoraAdapter) -> Checkpoint:
     checkpoint.adapter = adapter
     if size := adapter.vocab_size:
-        checkpoint.config = checkpoint.config | {"vocab_size": size}
+        config, resized = checkpoint.config, {"vocab_size": size}
+        is_nested = isinstance(config.get("text_config"), dict)
+        checkpoint.config = config | ({"text_config": config["text_config"] | resized} if is_nested else resized)
     return checkpoint

@@ -43,7 +43,7 @@ class ModelConfig:
     logit_softcap: float = 0.0  # if set, the logits are softcap * tanh(logits / softcap)
     layer_inputs: LayerInputsConfig | None = None
     mtp_layer: LayerConfig | None = None  # that of its multi-token prediction head, if the checkpoint has one
-    reordered_modules: tuple[str, ...] = ()  # their rows are in another order than an adapter expects
+    unadaptable_modules: tuple[str, ...] = ()  # ends of module names; stored in another form than an adapter expects
     multimodal: bool = False  # its checkpoint also holds other networks, which are left out
     module_names: Mapping[str, str] = field(default_factory=dict)  # the checkpoint's -> Llama's, where they differ
 

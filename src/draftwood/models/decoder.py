@@ -60,7 +60,7 @@ class Decoder(LanguageModel):
         shapes, backend = decoder_shapes(config), backend if config.has_static_shapes else backend.without_graphs()
         rename_adapter(checkpoint, config)
         if checkpoint.adapter:
-            checkpoint.adapter.require_supported(shapes, config.reordered_modules)
+            checkpoint.adapter.require_supported(shapes, config.unadaptable_modules)
         self.format = _overall_format(checkpoint, config, backend, quantized)
         self.kv_dtype = kv_dtype if kv_dtype in backend.kv_dtypes[1:] else None
         self._cache_specs = [

@@ -181,7 +181,10 @@ class GgufCheckpoint(Checkpoint):
                     f"{self.name} sets {architecture}.{key} to {own[key]}, which is unsupported in GGUF. "
                     "Use the model's Hugging Face checkpoint."
                 )
-        fused = "blk.0.attn_qkv.weight" in self._infos and "attn_qkv" not in layout.tensors
+        # In a block with no attn_output, attn_qkv is a Gated DeltaNet's.
+        fused = architecture != "phi3" and any(
+            name.endswith(".attn_qkv.weight") and name.replace("qkv", "output") in self._infos for name in self._infos
+        )
         qkv_bias_alone = "blk.0.attn_q.bias" in self._infos and "blk.0.attn_output.bias" not in self._infos
         if fused or (qkv_bias_alone and architecture != "qwen2"):
             raise DraftwoodError(

@@ -2,7 +2,6 @@
 
 import pkgutil
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -29,6 +28,7 @@ _TEXT_MODELS = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
+_WITHOUT_CAUSAL_LM = ("lfm2_vl", "mistral3")  # transformers cannot load their text models alone
 
 
 def family_module(model_type: str) -> Any:
@@ -40,8 +40,9 @@ def text_config(raw: Mapping[str, Any]) -> Mapping[str, Any]:
     if not (model_type := _TEXT_MODELS.get(str(raw.get("model_type")))) or not isinstance(raw.get("text_config"), dict):
         return raw
     outer = {key: raw[key] for key in ("dtype", "torch_dtype", "eos_token_id") if raw.get(key) is not None}
-    # A stored LM head is used whatever this says.
-    return {"model_type": model_type, **raw["text_config"], **outer, "tie_word_embeddings": True}
+    # A stored LM head is used even if the config says that it is tied.
+    tied = [each["tie_word_embeddings"] for each in (raw, raw["text_config"]) if "tie_word_embeddings" in each]
+    return {"model_type": model_type, **raw["text_config"], **outer, "tie_word_embeddings": any(tied or [True])}
 
 
 def family_config(raw: Mapping[str, Any], name: str, source: str = "config.json") -> ModelConfig:
@@ -60,8 +61,11 @@ def family_config(raw: Mapping[str, Any], name: str, source: str = "config.json"
 
 
 def parse_model(raw: Mapping[str, Any], name: str) -> ModelConfig:
-    with suppress(Unsupported):
+    try:
         return family_config(raw, name)
+    except Unsupported:
+        if raw.get("model_type") in _WITHOUT_CAUSAL_LM:
+            raise
     from draftwood.models.hf.config import parse_with_transformers
 
     return parse_with_transformers(raw, name)

@@ -19,6 +19,7 @@ _ENDS += [
     "<|repo_name|>",
     "<|file_sep|>",
     "<EOT>",
+    "<eos>",
     "<turn|>",
     "<|tool_response>",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
@@ -56,7 +57,7 @@ def _tokenizer(name: str, settings: Mapping[str, Any], templates: Mapping[str, s
     elif kind == "gpt2":
         tokenizer, adds_bos = _byte_level(name, vocabulary, settings)
     elif kind == "gemma4":
-        settings = {"add_space_prefix": False, **settings}
+        settings = {"add_space_prefix": False, **settings, "add_bos_token": True}  # public files wrongly say false
         tokenizer, adds_bos = _sentencepiece(vocabulary, settings, _listed_merges(vocabulary, settings)), True
     else:
         raise ValueError(f"its kind {kind!r} is unsupported. Use the model's Hugging Face checkpoint")

@@ -1,5 +1,7 @@
 """What transformers makes of a tokenizer's files. This file runs in a child process: see core/first_use.py."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 _METHODS = ("encode", "_encode_plus", "decode", "_decode", "apply_chat_template")
@@ -9,7 +11,10 @@ def load_tokenizer(folder: str) -> Any:
     from transformers import AutoTokenizer
 
     # If mistral-common is installed, transformers would prefer its tokenizer, which has no chat template.
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+    if not tokenizer.chat_template and (of_processor := Path(folder, "chat_template.json")).is_file():
+        tokenizer.chat_template = json.loads(of_processor.read_bytes())["chat_template"]
+    return tokenizer
 
 
 def resolve_tokenizer(folder: str) -> dict[str, Any]:

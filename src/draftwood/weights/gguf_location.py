@@ -15,6 +15,7 @@ from draftwood.weights.hub import cannot_fetch, local_folder, weights_in
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$", re.IGNORECASE)
 _TYPE_IN_NAME = re.compile(r"(?:^|[-._/])((?:UD-)?(?:I?Q\d\w*|TQ\d\w*|MXFP4\w*|B?FP?16|FP?32))\.gguf$", re.IGNORECASE)
+_DRAFTER = re.compile(r"(^|/)(mtp|eagle3|dspark|dflash)-")  # how llama.cpp's converter names a file beside its model
 _ON_HUB = re.compile(r"([\w.-]+/[\w.-]+):(.+)|([\w.-]+/[\w.-]+[-_]GGUF)", re.IGNORECASE)
 
 
@@ -100,6 +101,7 @@ def _tag(name: str) -> str:
 def _choose(models: list[str], place: str, tag: str) -> str:
     """`tag` is a type or a file's name."""
     matching = [name for name in models if tag.lower() in ("", _tag(name).lower(), name.lower())]
+    matching = [name for name in matching if not _DRAFTER.search(name)] or matching
     if len(matching) == 1:
         return matching[0]
     if not models:

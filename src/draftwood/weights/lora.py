@@ -72,11 +72,11 @@ class LoraAdapter:
     @property
     def vocab_size(self) -> int | None:
         """Set if it has an embedding of its own, which may have more tokens than the base's."""
-        tables = (shape for name, shape in self.weights.shapes.items() if _base_name(name) == EMBEDDING)
+        table = EMBEDDING.removeprefix("model")  # a multimodal model has it further down
+        tables = (shape for name, shape in self.weights.shapes.items() if _base_name(name).endswith(table))
         return next((shape[0] for shape in tables if shape), None)
 
-    def require_supported(self, base: Shapes, reordered: tuple[str, ...] = ()) -> None:
-        """`reordered` are modules whose rows the base keeps in another order."""
+    def require_supported(self, base: Shapes, unadaptable: tuple[str, ...] = ()) -> None:
         variants = [f"{variant} ({key})" for key, variant in _VARIANTS.items() if self.config.get(key)]
         if (kind := self.config.get("peft_type", "LORA")) != "LORA":
             variants.insert(0, f"the method {kind}")
@@ -90,7 +90,7 @@ class LoraAdapter:
         for name in self.weights.shapes:
             found = _FACTOR.fullmatch(name)
             wanted = f"{found[1]}.weight" if found else _base_name(name)
-            if fixed := [module for module in ("experts", *reordered) if f".{module}." in name]:
+            if fixed := ["experts"] * (".experts." in name) + [each for each in unadaptable if f"{each}." in name]:
                 raise DraftwoodError(
                     f"The adapter {self.name} changes the modules {fixed[0]!r}, which is unsupported on this base. "
                     "Merge it into the model's Hugging Face checkpoint with PEFT's `merge_and_unload`."

@@ -76,7 +76,7 @@ class Auto(Method):
             round.reviewers.append(partial(self._learn, pacing=pacing, seconds=backoff.seconds, search=None))
             return round.root_only()
 
-        cost_model = CostModel(round, self._rate(round, pacing), pacing.passes)
+        cost_model = CostModel(round, max(self._rate(round, pacing), _predicted_rate(round, predicted)), pacing.passes)
         ngrams_pay = (
             not round.drafter.drafts_from_ngrams
             and cost_model.best_size(np.full(MAX_DRAFT_TOKENS, OPTIMISTIC_RATES[0]))[0] > 0
@@ -158,6 +158,18 @@ class Auto(Method):
 def _predicted_drafts(round: Round) -> dict[int, NgramDraft]:
     drafts = {row: PredictedDraft(each, each.prediction) for row, each in enumerate(round.requests) if each.prediction}
     return {row: draft for row, draft in drafts.items() if draft.tokens and draft.probs[0] >= _LEAST_PREDICTED}
+
+
+def _predicted_rate(round: Round, predicted: dict[int, NgramDraft]) -> float:
+    """The most tokens per second that these drafts can yield.
+
+    What this round leaves of a prediction, the next verifies at that same rate. Priced at the long-run rate, drafts
+    would be so deep that each edit wasted dozens of rows.
+    """
+    if not predicted or round.other_rows:
+        return 0.0
+    ranked = np.sort(np.concatenate([draft.path_probs for draft in predicted.values()]))[::-1]
+    return float(((round.batch + ranked.cumsum()) / round.verify_seconds(np.arange(1, len(ranked) + 1))).max())
 
 
 def _average_passes(averages: tuple[float, float], level_passes: list[int]) -> tuple[float, float]:

@@ -100,6 +100,7 @@ def model(config: ConfigJson) -> dict[str, Any]:
     return {
         "embedding_scale": config.size("hidden_size") ** 0.5,
         "logit_softcap": config.number("final_logit_softcapping"),
+        "unadaptable_modules": ("norm",) * config.flag(FROM_GGUF),  # GGUF adds 1 to a norm's weights
     }
 
 

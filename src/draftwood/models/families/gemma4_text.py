@@ -193,14 +193,15 @@ def layers(config: ConfigJson) -> list[LayerConfig]:
 
 
 def model(config: ConfigJson) -> dict[str, Any]:
+    changes = gemma3.model(config) | {"unadaptable_modules": ("embed_tokens_per_layer",)}
     if not (size := config.size("hidden_size_per_layer_input", 0, least=0)):
-        return gemma3.model(config)
+        return changes
     if (vocab_size := config.size("vocab_size_per_layer_input")) < config.size("vocab_size"):
         raise Unsupported("a vocab_size_per_layer_input below vocab_size is unsupported")
     inputs = PerLayerEmbedding(
         vocab_size, config.size("hidden_size"), config.num_layers, size, config.number("rms_norm_eps")
     )
-    return gemma3.model(config) | {"layer_inputs": inputs}
+    return changes | {"layer_inputs": inputs}
 
 
 def _from_gguf(metadata: Settings, config: Settings) -> Settings:

@@ -150,7 +150,8 @@ def layers(config: ConfigJson, experts: ExpertsConfig | None = None) -> list[Lay
 
 def model(config: ConfigJson, experts: ExpertsConfig | None = None) -> dict[str, Any]:
     reordered = config.flag(FROM_GGUF) and config.get("linear_num_key_heads") != config.get("linear_num_value_heads")
-    return {"mtp_layer": attention_layer(config, experts), "reordered_modules": ("linear_attn",) * reordered}
+    unadaptable = ("linear_attn",) * reordered + ("norm",) * config.flag(FROM_GGUF)  # GGUF adds 1 to a norm's weights
+    return {"mtp_layer": attention_layer(config, experts), "unadaptable_modules": unadaptable}
 
 
 def _from_gguf(metadata: Settings, config: Settings) -> Settings:
