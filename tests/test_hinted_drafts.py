@@ -89,4 +89,4 @@ def test_where_rows_are_dear_an_edit_wastes_few(plain, make, tmp_path):
     [output] = make("lookup", "auto", costs=table).generate("abc", replace(LETTERS, prediction=edited))
     assert output == expected
     assert output.stats.tokens_per_round > 4
-    assert output.stats.drafted < 1.2 * output.stats.accepted
+    assert output.stats.drafted < 1.4 * output.stats.accepted

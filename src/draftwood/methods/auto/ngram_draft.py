@@ -99,6 +99,16 @@ class PredictedDraft(NgramDraft):
         length = request.grammar.valid_length(tokens) if request.grammar else len(tokens)
         self.tokens, self.probs, self.shared, self.column = tokens[:length], np.array(probs[:length]), 0, 0
 
+    def shorten(self, length: int) -> None:
+        self.tokens, self.probs = self.tokens[:length], self.probs[:length]
+
+    def replaces(self, ngram: NgramDraft) -> bool:
+        """Whether it is the better of the two. If they agree, it takes the higher probability for each token."""
+        shared = min(len(self.tokens), len(ngram.tokens))
+        if self.tokens[:shared] == ngram.tokens[:shared]:
+            self.probs[:shared] = np.maximum(self.probs[:shared], ngram.probs[:shared])
+        return bool(self.path_probs.sum() >= ngram.path_probs[:shared].sum())
+
     def _merged_prob(self, depth: int, drafted: float) -> float:
         return min(max(float(self.probs[depth]), drafted), _MAX_PROB)
 

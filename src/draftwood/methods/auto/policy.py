@@ -76,17 +76,13 @@ class Auto(Method):
             round.reviewers.append(partial(self._learn, pacing=pacing, seconds=backoff.seconds, search=None))
             return round.root_only()
 
-        cost_model = CostModel(round, max(self._rate(round, pacing), _predicted_rate(round, predicted)), pacing.passes)
+        cost_model = CostModel(round, self._rate(round, pacing), pacing.passes)
         ngrams_pay = (
             not round.drafter.drafts_from_ngrams
             and cost_model.best_size(np.full(MAX_DRAFT_TOKENS, OPTIMISTIC_RATES[0]))[0] > 0
         )
         ngrams = (ngrams or self._ngram_drafts(round)) if ngrams_pay else {}
-        predicted = {
-            row: each
-            for row, each in predicted.items()
-            if row not in ngrams or each.path_probs.sum() >= ngrams[row].path_probs.sum()
-        }
+        predicted = {row: each for row, each in predicted.items() if row not in ngrams or each.replaces(ngrams[row])}
         search = Search(cost_model, self._calibration, ngrams | predicted, self._lookahead_threshold(round))
         if drafting := self._should_draft(cost_model, search.growth.max_depth, pacing, predicted):
             search.draft()
@@ -157,19 +153,14 @@ class Auto(Method):
 
 def _predicted_drafts(round: Round) -> dict[int, NgramDraft]:
     drafts = {row: PredictedDraft(each, each.prediction) for row, each in enumerate(round.requests) if each.prediction}
-    return {row: draft for row, draft in drafts.items() if draft.tokens and draft.probs[0] >= _LEAST_PREDICTED}
-
-
-def _predicted_rate(round: Round, predicted: dict[int, NgramDraft]) -> float:
-    """The most tokens per second that these drafts can yield.
-
-    What this round leaves of a prediction, the next verifies at that same rate. Priced at the long-run rate, drafts
-    would be so deep that each edit wasted dozens of rows.
-    """
-    if not predicted or round.other_rows:
-        return 0.0
-    ranked = np.sort(np.concatenate([draft.path_probs for draft in predicted.values()]))[::-1]
-    return float(((round.batch + ranked.cumsum()) / round.verify_seconds(np.arange(1, len(ranked) + 1))).max())
+    drafts = {row: draft for row, draft in drafts.items() if draft.tokens and draft.probs[0] >= _LEAST_PREDICTED}
+    # What one round leaves of a prediction, the next verifies. So the best depth is the one with the most tokens per
+    # second; the long-run rate would buy drafts so deep that each edit wasted dozens of rows.
+    for draft in drafts.values():
+        depths = np.arange(1, len(draft.tokens) + 1)
+        tokens = round.batch + len(drafts) * np.cumsum(draft.probs.max() ** depths)
+        draft.shorten(int(depths[(tokens / round.verify_seconds(len(drafts) * depths)).argmax()]))
+    return drafts
 
 
 def _average_passes(averages: tuple[float, float], level_passes: list[int]) -> tuple[float, float]:
