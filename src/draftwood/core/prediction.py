@@ -10,11 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 
 _LONGEST_MATCH = 16
+_START_MATCH = 3  # what it counts for that both texts start here
 _NEAR = 24  # tokens past the place that was lost, within which a match is more likely real
 # The chance that the next token is right, by the length of the match so far, and how many observations that counts for.
-_MATCH_LENGTHS = np.array([0, 1, 2, 3, 4, 8, 16])
-_PRIOR_RATES = np.array([0.5, 0.3, 0.6, 0.8, 0.92, 0.97, 0.99])
-_PRIOR_COUNTS = np.array([1, 2, 3, 4, 8, 20, 60])
+_MATCH_LENGTHS = np.array([1, 2, 3, 4, 8, 16])
+_PRIOR_RATES = np.array([0.3, 0.6, 0.8, 0.92, 0.97, 0.99])
+_PRIOR_COUNTS = np.array([2, 3, 4, 8, 20, 60])
 _RECENT_WEIGHT = 0.1  # of one token, in the moving average of how often the prediction is right
 _TRUSTED_RATE = 0.4  # below this average, every probability is lowered
 
@@ -23,7 +24,7 @@ class Prediction:
     def __init__(self, tokens: Sequence[int], prompt_length: int) -> None:
         self._tokens, self._prompt_length, self._seen = np.array(tokens), prompt_length, prompt_length
         self._place: int | None = 0  # of the token that should come next
-        self._matched = self._lost_at = 0
+        self._matched, self._lost_at = _START_MATCH, 0
         self._hits, self._counts = _PRIOR_RATES * _PRIOR_COUNTS, _PRIOR_COUNTS.astype(float)
         self._recent_rate = 0.5
 

@@ -129,7 +129,7 @@ class Auto(Method):
         return max(_MIN_ROW_SHARE, (five - one) / 4 / one) if one else np.inf
 
     def _should_draft(
-        self, cost_model: CostModel, levels: int, pacing: _Pacing, predicted: dict[int, NgramDraft]
+        self, cost_model: CostModel, levels: int, pacing: _Pacing, predicted: dict[int, PredictedDraft]
     ) -> bool:
         round = cost_model.round
         roots, step = np.ones(round.batch), cost_model.first_level_seconds()
@@ -151,7 +151,7 @@ class Auto(Method):
         return True
 
 
-def _predicted_drafts(round: Round) -> dict[int, NgramDraft]:
+def _predicted_drafts(round: Round) -> dict[int, PredictedDraft]:
     drafts = {row: PredictedDraft(each, each.prediction) for row, each in enumerate(round.requests) if each.prediction}
     drafts = {row: draft for row, draft in drafts.items() if draft.tokens and draft.probs[0] >= _LEAST_PREDICTED}
     # What one round leaves of a prediction, the next verifies. So the best depth is the one with the most tokens per
