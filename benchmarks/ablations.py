@@ -23,8 +23,11 @@ class NoLongRunRate(Auto):
 class NoDraftPrice(Auto):
     """Drafter steps look free while the tree grows."""
 
-    def build(self, round):
+    def plan(self, round):
         round.expand_seconds = lambda nodes: np.zeros(np.shape(nodes))
+        return super().plan(round)
+
+    def build(self, round):
         trees = super().build(round)
         del round.expand_seconds
         learn = round.reviewers.pop()  # the rate must still count the drafter's time
@@ -40,8 +43,8 @@ class NoCalibration(Auto):
 
 
 class _Trusting(Calibration):
-    def acceptance_probs(self, proposal):
-        return proposal.confidence.copy()
+    def ratios(self, sampled):
+        return np.ones_like(super().ratios(sampled))
 
 
 class NoNgramDrafts(Auto):
@@ -55,6 +58,6 @@ class NoLookahead(Auto):
 
 
 class NoNoise(Auto):
-    def build(self, round):
+    def plan(self, round):
         round.requests = [replace(request, sampling=None) for request in round.requests]
-        return super().build(round)
+        return super().plan(round)

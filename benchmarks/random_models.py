@@ -38,7 +38,7 @@ TINY = QWEN3_4B | {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "max_position_embeddings": 256}
 
 
-def write_models(folder: Path, config: dict, device: torch.device) -> dict[str, Path]:
+def write_models(folder: Path, config: dict, device: torch.device, block_size: int = 0) -> dict[str, Path]:
     target, small = family_config(config, "target"), config is TINY
     hidden, vocabulary = target.hidden_size, target.vocab_size
     paths = {name: folder / name for name in ("target", "dflash", "domino", "eagle3")}
@@ -46,7 +46,7 @@ def write_models(folder: Path, config: dict, device: torch.device) -> dict[str, 
     words = Tokenizer(models.WordLevel({"?": 0}, "?"))
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(paths["target"])
 
-    block = config | {"num_hidden_layers": 1 if small else 5, "block_size": 4 if small else 16}
+    block = config | {"num_hidden_layers": 1 if small else 5, "block_size": block_size or (4 if small else 16)}
     head = {"projector_type": "domino", "shift_label": True, "pure_draft_prefix_len": 1}
     head |= {"gru_hidden_dim": 16 if small else 1024, "emb_dim": 8 if small else 256}
     for name, extra in (("dflash", {}), ("domino", head)):

@@ -58,17 +58,17 @@ def test_later_rounds_in_a_batch_draft_as_a_fresh_start_would(pair, make, monkey
     llm, built = make(pair[1], "eagle:total_token=8,depth=3,top_k=2", pair[0], dtype="float32"), []
     engine = internals.engine(llm)
     engine.reuse_prefixes(4)
-    build = engine._checked_trees
+    build = engine._checked
 
-    def recording(round):
-        trees = build(round)
+    def recording(round, built_trees):
+        trees = build(round, built_trees)
         built.extend(
             (list(each.tokens), tree) for each, tree in zip(round.requests, trees, strict=True) if each.max_depth > 3
         )
         return trees
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "_checked_trees", recording)
+        patch.setattr(engine, "_checked", recording)
         llm.generate([TEXT, [7], [*TEXT, 1]], PARAMS)
     assert len(built) > 6
     for text, tree in built:

@@ -131,10 +131,10 @@ def test_ctrl_c_ends_an_answer_and_not_the_chat(plain, target, capsys, monkeypat
     typed, steps, step = io.StringIO("Hello\n/clear\nHello\n"), count(), Engine.step
     typed.isatty = lambda: True
 
-    def interrupted_once(engine):
+    def interrupted_once(engine, **options):
         if next(steps) == 3:
             raise KeyboardInterrupt
-        return step(engine)
+        return step(engine, **options)
 
     expected = plain.chat(HELLO, SamplingParams(max_tokens=8))[0].text
     monkeypatch.setattr("sys.stdin", typed)

@@ -9,6 +9,7 @@ import pytest
 from scipy.special import log_softmax
 
 from draftwood import Children, Drafter, DraftRequest, DraftwoodError, Level, Round
+from draftwood.core.array_ops import HOST
 from draftwood.costs.table import Costs, Curve
 from draftwood.methods import parse_method
 from draftwood.methods.caddtree import convex_fit
@@ -201,8 +202,8 @@ def test_casts_select(seed):
     probs, cost = np.sort(random.random(12))[::-1], (random.random(12) + 0.01).cumsum()
     utility = probs.cumsum()
     for top_k in range(1, 13):  # Theorem 4.1
-        assert select(utility, 0.3 * np.arange(1, 13) + 2, probs[top_k - 1] / 0.3 - 1e-9) == top_k
-    counts = [select(utility, cost, threshold) for threshold in np.linspace(0, 4, 20)]
+        assert select(HOST, utility, 0.3 * np.arange(1, 13) + 2, probs[top_k - 1] / 0.3 - 1e-9) == top_k
+    counts = [select(HOST, utility, cost, threshold).item() for threshold in np.linspace(0, 4, 20)]
     for count, threshold in zip(counts, np.linspace(0, 4, 20), strict=True):
         valid = [
             j for j in range(12) if all(utility[j] - utility[i] >= threshold * (cost[j] - cost[i]) for i in range(j))

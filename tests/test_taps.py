@@ -13,7 +13,10 @@ from safetensors.torch import load_file, save_file
 from test_methods import Table, best_first
 
 from draftwood import DraftRequest, DraftwoodError, Round, SamplingParams
+from draftwood.methods.growth import best_trees
+from draftwood.methods.planned import HostBeam
 from draftwood.methods.taps import Taps
+from draftwood.methods.taps.candidates import gather_pool
 from draftwood.methods.taps.scorer import Scorer, scorer_shapes
 from draftwood.methods.taps.store import require_replaceable
 from draftwood.train.storage import save_tensors
@@ -24,7 +27,7 @@ TEXT = list(range(40, 70))
 
 
 class TheDraftersOwn:
-    def log_reach(self, pool):
+    def log_reach(self, pool, depth, xp):
         return pool.scalars[:, 5].astype(float)
 
 
@@ -37,14 +40,17 @@ def test_the_papers_parameter_count():
 def test_with_the_drafters_scores_it_is_ddtree_within_the_pool(seed):
     taps, round = Taps(budget=12, beam=3), Round(Table(), [DraftRequest([seed], None, 99)])
     taps.loaded_scorer = TheDraftersOwn()
-    pooled = set(map(tuple, taps.draft_pool(round)[0].trees(99)[0].paths()))
+    pooled = set(map(tuple, best_trees(HostBeam(round, taps.pool_plan(round)).run()[0], 99)[0].paths()))
     assert len(pooled) == 15
     assert list(map(tuple, taps.build(round)[0].paths())) == best_first(Table(), seed, 12, 12, False, pooled)
 
 
 def test_the_pools_scalars():
     drafter, requests = Table(), [DraftRequest([3], None, 1), DraftRequest([4], None, 99)]
-    pool = Taps(top_k=4, beam=3, pool=8).draft_pool(Round(drafter, requests))[1]
+    round = Round(drafter, requests)
+    beam = HostBeam(round, Taps(top_k=4, beam=3, pool=8).pool_plan(round))
+    beam.run()
+    pool = gather_pool(beam, 0, round.depth())
     assert pool.depths.tolist() == [0, 0, 1, 1, 1, 1, 1, 1, 2, 2, 2, 3, 3]
     node, parent = 9, pool.parents[9]
     above, row = drafter.logprobs(4, [], False), drafter.logprobs(4, [0], False)
@@ -71,7 +77,7 @@ def test_training_and_drafting_score_alike(make, backend, every_drafter, drafter
         probs = predicted_probs(pool, trained.logits(pool)).numpy()
         reach = Scorer(
             {name: each.numpy() for name, each in trained.tensors().items()}, target.backend, target.embedding
-        ).log_reach(pool)
+        ).log_reach(pool, pool.depths.max())
     above = pool.parents[pool.roots :]
     assert np.exp(reach[pool.roots :] - reach[above]) == pytest.approx(probs, abs=1e-4)
     assert np.bincount(above, probs).max() < 1  # the "other" logit has the rest

@@ -4,6 +4,7 @@ A network is written once, as a function over `Ops`. PyTorch runs that function 
 it once, and then runs the recording in one call per forward pass.
 """
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -142,7 +143,7 @@ class Backend(ABC):
     kv_dtypes: tuple[str, ...]  # what its KV cache can hold
     row_buckets: tuple[int, ...] = ()  # if any, a pass is padded to one of these sizes and costs what that size does
     warm_up_passes = 0  # of a new shape, before it runs at full speed
-    captures_graphs = False  # if so, a drafter can grow a whole tree without returning to the host
+    captures_graphs = False  # if so, a whole round can run without the host
 
     @abstractmethod
     def describe(self) -> str:
@@ -221,6 +222,13 @@ class Backend(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait until the device has finished its queued work."""
+
+    def timestamp(self) -> Any:
+        """The moment at which the device finishes the work that is queued now. It does not wait."""
+        return time.perf_counter()
+
+    def seconds_between(self, earlier: Any, later: Any) -> float:
+        return float(later - earlier)
 
     def padded_rows(self, rows: int) -> int:
         """The rows that a pass over `rows` really computes."""

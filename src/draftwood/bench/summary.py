@@ -8,7 +8,7 @@ from scipy.special import stdtrit
 
 from draftwood.bench.trials import BASELINE, Trial
 from draftwood.core.arrays import Floats
-from draftwood.engine.engine import STAGES
+from draftwood.engine.step import STAGES
 
 FORMAT_VERSION = 1
 

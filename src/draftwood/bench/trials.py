@@ -11,9 +11,10 @@ from draftwood.core.arrays import Floats
 from draftwood.core.batch import pages_for
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import SamplingParams, with_defaults
-from draftwood.engine.engine import STAGES, Engine, StepOutput
+from draftwood.engine.engine import Engine
 from draftwood.engine.replay import ReplayedRequest, ReplayRunner
 from draftwood.engine.request import Request
+from draftwood.engine.step import STAGES, StepOutput
 from draftwood.loading.loaded import LoadedModel
 from draftwood.methods.plain import Plain
 

@@ -24,7 +24,7 @@ from draftwood.core.tree import Tree
 
 if TYPE_CHECKING:
     from draftwood.cache.kv_cache import SequenceCache
-    from draftwood.core.beam import Beam, GrownLevels
+    from draftwood.core.plan import DeviceTrees, Plan
     from draftwood.costs.table import Costs
     from draftwood.models.language_model import LanguageModel
 
@@ -95,7 +95,6 @@ class Children:
     # [requests, nodes]: nodes that the drafter did not expand, for lack of room or time.
     # Calibration does not count them as misses.
     skipped: Bools | None = None
-    precomputed: Ints | None = None  # each node's child that lookahead lets be expanded without another pass, or -1
     pass_rows: Sequence[int] | None = None  # the rows of each pass that this took, if not one pass with a row per node
 
     @classmethod
@@ -115,7 +114,6 @@ class Drafter(ABC):
     checkpoint_folder: Path | None = None
     drafts_from_ngrams = False  # if so, it suits every model, and `auto` adds no n-gram drafts of its own
     target_top_k = 0  # set it to have `observe_target` called
-    grows_on_device = False  # whether it has `grow_on_device`
 
     def open(self) -> Any:
         """Make the state of a new request."""
@@ -171,8 +169,12 @@ class Drafter(ABC):
         """A drafter that takes several passes for a level returns one that takes a single such pass."""
         return self
 
-    def grow_on_device(self, requests: Sequence[DraftRequest], query: Query, beam: "Beam") -> "GrownLevels | None":
-        """`begin` and every `expand` together, with one read from the device. None if it cannot this round."""
+    def lookahead(self, request: DraftRequest, query: Query) -> Sequence[int]:
+        """A path below the root whose nodes `begin` runs too, if the request is alone, so that they expand for free."""
+        return ()
+
+    def grow_on_device(self, round: "Round", plan: "Plan") -> "DeviceTrees | None":
+        """Execute the plan with no read from the device. If it gives None, the host calls `begin` and `expand`."""
         return None
 
 

@@ -15,6 +15,9 @@ class GrammarLookahead(Protocol):
     def allowed(self, path: Sequence[int], tokens: Ints) -> Bools:
         """Which of these tokens may follow."""
 
+    def mask(self, path: Sequence[int]) -> bytes | None:
+        """A bit for each token that may follow, lowest bit first. None if it cannot tell."""
+
     def valid_length(self, path: Sequence[int]) -> int: ...
 
     def forced(self, path: Sequence[int]) -> list[tuple[int, float]]:

@@ -1,7 +1,6 @@
 """What a back end's `sample` takes and gives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -20,14 +19,19 @@ class SamplingMetadata(NamedTuple):
     sampler: Sampler
 
 
-@dataclass(frozen=True)
 class SamplerOutput:
     """The logits on the host. A row is sampled only when acceptance reaches it, so penalties see no draft token."""
 
-    rows: Floats
-    # The target's best tokens for each row, and their log-probabilities, if they were asked for.
-    top: tuple[Ints, Floats] | None = None
-    compacted: bool = False  # whether the accepted paths' keys and values have already been moved into place
+    def __init__(self, rows: Floats, top: tuple[Ints, Floats] | None = None, compacted: bool = False) -> None:
+        """`top` has the target's best tokens for each row, and their log-probabilities, if they were asked for.
+
+        `compacted` is whether the accepted paths' keys and values have already been moved into place.
+        """
+        self.rows, self.top, self.compacted = rows, top, compacted
+
+    def wait(self) -> list[Tree]:
+        """Call this first. It waits for the device, and returns the trees if they were verified without being read."""
+        return []
 
     def finite(self, rows: slice = slice(None)) -> bool:
         """A NaN inside the model reaches all of a row, so one column tells."""
@@ -37,3 +41,7 @@ class SamplerOutput:
         """The target's token at this row, and the log-probabilities that the request asked for."""
         token = sampler.choose(self.rows[row])
         return token, token_logprobs(self.rows[row], token, sampler.num_logprobs)
+
+    def continues(self, row: int, sampler: Sampler) -> bool:
+        """After `sampler` has advanced by this row's token: whether the child with that token may be accepted."""
+        return True

@@ -6,7 +6,7 @@ and token. There is no generator state, so the text cannot depend on how the wor
 
 import secrets
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -98,6 +98,17 @@ class ResolvedParams(NamedTuple):
         return noise_key(self.key + position)
 
 
+class Adjustments(NamedTuple):
+    """What changes the logits before a draw, besides the repetition penalty and a grammar."""
+
+    logit_bias: Mapping[int, float]
+    frequency_penalty: float
+    presence_penalty: float
+    emitted: int  # the text's last tokens, which are those that these two penalties count
+    end_tokens: Sequence[int]
+    too_early: int  # for this many more tokens, an end token is forbidden
+
+
 class Sampler:
     """Chooses one request's tokens, in order. It sees only what was emitted, never a draft token."""
 
@@ -120,7 +131,7 @@ class Sampler:
             repetition_penalty=params.repetition_penalty or 1.0,
         )
         self._end_tokens = list(end_tokens)
-        self._position = len(prompt)
+        self._start = self._position = len(prompt)
         self._earliest_end = len(prompt) + (params.min_tokens or 0)
         self._seen = set(prompt)
         self._emitted: Counter[int] = Counter()
@@ -142,11 +153,20 @@ class Sampler:
         return grammar.lookahead(text, ends_answer=grammar is self._constraint) if grammar else None
 
     @property
-    def has_only_resolved_params(self) -> bool:
-        """Whether `resolved` alone decides the next token: no bias, grammar or count-based rule applies."""
-        params = self._params
-        adjusted = params.logit_bias or params.frequency_penalty or params.presence_penalty
-        return not (adjusted or self._constraint or self._position < self._earliest_end)
+    def constrained(self) -> bool:
+        return self._constraint is not None
+
+    def allowed(self) -> Bools | None:
+        """Which tokens may come next, or None if all may."""
+        return self._constraint.allowed() if self._constraint else None
+
+    @property
+    def adjustments(self) -> Adjustments:
+        params, too_early = self._params, max(0, self._earliest_end - self._position) * bool(self._end_tokens)
+        penalties = params.frequency_penalty or 0.0, params.presence_penalty or 0.0
+        return Adjustments(
+            params.logit_bias or {}, *penalties, self._position - self._start, self._end_tokens, too_early
+        )
 
     def advance(self, token: int) -> None:
         if self._constraint:
@@ -165,7 +185,7 @@ class Sampler:
         if params.frequency_penalty or params.presence_penalty:
             counts = np.fromiter(self._emitted.values(), np.float32)
             scores[list(self._emitted)] -= counts * (params.frequency_penalty or 0) + (params.presence_penalty or 0)
-        if self._constraint and (allowed := self._constraint.allowed()) is not None:
+        if (allowed := self.allowed()) is not None:
             scores[~allowed] = -np.inf
         if self._position < self._earliest_end:
             longer = scores.copy()

@@ -56,7 +56,7 @@ def machine_costs(
     # Peaks that show in two measurements in a row are taken to be real.
     if noisy := not was_noisy and bool((measured.verify.seconds > _NOISY_PEAK * measured.verify.without_peaks()).any()):
         log.info("The timings are uneven, as on a busy machine. They will be taken again in an hour or later.")
-    costs = replace(measured, about=about | {"measured_at": int(time.time()), "noisy": noisy})
+    costs = replace(measured, about=measured.about | about | {"measured_at": int(time.time()), "noisy": noisy})
     try:
         costs.save(path)
     except OSError as error:

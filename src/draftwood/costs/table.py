@@ -90,6 +90,11 @@ class Costs:
         if not isinstance(self.about, dict):
             raise ValueError("about must be an object")
 
+    @property
+    def fixed_shapes(self) -> bool:
+        """Whether a round's levels and rows are paid for in full, even if its trees turn out not to need them."""
+        return bool(self.about.get("fixed_shapes"))
+
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1)
 

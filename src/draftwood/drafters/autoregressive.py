@@ -10,8 +10,8 @@ import numpy as np
 from draftwood.backends.base import Ops, TopLogprobs, Value
 from draftwood.core.arrays import Activations, Bools, Ints
 from draftwood.core.batch import ForwardBatch, SequenceSlice
-from draftwood.core.beam import Beam, GrownLevels
-from draftwood.core.drafting import Children, DraftRequest, Level, Query
+from draftwood.core.drafting import Children, DraftRequest, Level, Query, Round
+from draftwood.core.plan import DeviceTrees, Plan
 from draftwood.drafters.children import all_skipped, row_numbers, scatter
 from draftwood.drafters.network import DraftRound, NetworkDrafter
 
@@ -46,16 +46,18 @@ class AutoregressiveDrafter(NetworkDrafter):
     def new_round(self, requests: Sequence[DraftRequest], query: Query) -> DraftRound:
         return _LevelRound(self, requests, query)
 
-    def grow_on_device(self, requests: Sequence[DraftRequest], query: Query, beam: Beam) -> GrownLevels | None:
-        ready, outputs = self.catch_up(requests)
-        return self._grower.grow(requests, query, beam, *outputs) if ready.all() else None
+    def grow_on_device(self, round: Round, plan: Plan) -> DeviceTrees | None:
+        if not self.grows_on_device:
+            return None
+        ready, outputs = self.catch_up(round.requests)
+        return self._grower.grow(round, plan, *outputs) if ready.all() else None
 
     @cached_property
     def _grower(self) -> "AutoregressiveGrower":
         from draftwood.drafters.device.steps import AutoregressiveGrower
 
         return AutoregressiveGrower(
-            self.device_beam, self.cache, self.level_network, self.draft_vocab_size, self.target_ids
+            self.device_executor, self.cache, self.level_network, self.draft_vocab_size, self.target_ids
         )
 
 

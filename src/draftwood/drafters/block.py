@@ -10,8 +10,8 @@ import numpy as np
 
 from draftwood.core.arrays import Activations, Bools, Floats, Ints
 from draftwood.core.batch import ForwardBatch
-from draftwood.core.beam import Beam, GrownLevels
-from draftwood.core.drafting import Children, DraftRequest, Level, Query
+from draftwood.core.drafting import Children, DraftRequest, Level, Query, Round
+from draftwood.core.plan import DeviceTrees, Plan
 from draftwood.drafters.children import all_skipped, row_numbers, scatter, spread
 from draftwood.drafters.network import DraftRound, NetworkDrafter, drafter_format
 from draftwood.models.config import ModelConfig
@@ -97,18 +97,18 @@ class BlockDrafter(NetworkDrafter):
     def new_round(self, requests: Sequence[DraftRequest], query: Query) -> DraftRound:
         return _BlockRound(self, requests, query)
 
-    def grow_on_device(self, requests: Sequence[DraftRequest], query: Query, beam: Beam) -> GrownLevels | None:
+    def grow_on_device(self, round: Round, plan: Plan) -> DeviceTrees | None:
         def run_block() -> list[Activations] | None:
-            ready, outputs = self.run_block(requests)
+            ready, outputs = self.run_block(round.requests)
             return outputs if ready.all() else None
 
-        return self._grower.grow(requests, query, beam, run_block)
+        return self._grower.grow(round, plan, run_block) if self.grows_on_device else None
 
     @cached_property
     def _grower(self) -> "BlockGrower":
         from draftwood.drafters.device.steps import BlockGrower
 
-        return BlockGrower(self.device_beam, self.config, self.correction, self.target_ids)
+        return BlockGrower(self.device_executor, self.config, self.correction, self.target_ids)
 
 
 class _BlockRound(DraftRound):

@@ -5,6 +5,7 @@ follows its best node. Where the model then agrees with that draft, the next lev
 """
 
 from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -21,13 +22,20 @@ _LONGEST = 8
 TreePath = tuple[int, ...]  # from the root down, the root left out
 
 
+def lookahead_tokens(drafter: AutoregressiveDrafter, request: DraftRequest, query: Query, path: TreePath) -> list[int]:
+    """Forced tokens or an n-gram draft, to follow `path`."""
+    most = min(_LONGEST, request.max_depth - len(path) - 1)
+    forced = request.grammar.forced(path)[: max(0, most)] if request.grammar else []
+    drafted = forced or request.ngrams.continuation(request.tokens, path, query.lookahead_threshold, most)
+    return list(takewhile(lambda token: token < drafter.draft_vocab_size, (token for token, _ in drafted)))
+
+
 class LookaheadRound(DraftRound):
     def __init__(self, drafter: AutoregressiveDrafter, request: DraftRequest, query: Query) -> None:
         self._drafter, self._request, self._query = drafter, request, query
         self._parents: list[int] = []  # of the nodes in the drafter's KV cache, as in `SequenceSlice`
         self._nodes: dict[TreePath, int] = {(): -1}  # indices into `_parents`
         self._tops: dict[TreePath, TopLogprobs] = {}  # of the nodes that have been run
-        self._precomputed: dict[TreePath, int] = {}  # a child of each that has been run too, if any
 
     def begin(self) -> Children:
         paths = self._paths_to_run([()])
@@ -50,17 +58,11 @@ class LookaheadRound(DraftRound):
         return self._children(paths, level.live, rows=len(new))
 
     def _paths_to_run(self, paths: list[TreePath]) -> list[TreePath]:
-        """Those of `paths` that have not been run, then forced tokens or an n-gram draft below the best of them."""
+        """Those of `paths` that have not been run, then the lookahead below the best of them."""
         missing = [path for path in paths if path not in self._tops]
         if missing:
-            request, path = self._request, missing[0]
-            most = min(_LONGEST, request.max_depth - len(path) - 1)
-            forced = request.grammar.forced(path)[: max(0, most)] if request.grammar else []
-            for token, _ in forced or request.ngrams.continuation(
-                request.tokens, path, self._query.lookahead_threshold, most
-            ):
-                if token >= self._drafter.draft_vocab_size:
-                    break
+            path = missing[0]
+            for token in lookahead_tokens(self._drafter, self._request, self._query, path):
                 missing.append(path := (*path, token))
         return missing
 
@@ -68,7 +70,6 @@ class LookaheadRound(DraftRound):
         for path in paths:
             self._nodes[path] = len(self._parents)
             self._parents.append(self._nodes[path[:-1]])
-            self._precomputed[path[:-1]] = path[-1]
 
     def _store(self, paths: list[TreePath], logits: Activations) -> None:
         top = self._drafter.top(logits, self._query.top_k)
@@ -77,6 +78,4 @@ class LookaheadRound(DraftRound):
     def _children(self, paths: list[TreePath], nodes: Bools, rows: int) -> Children:
         """`paths` are those of the true entries of `nodes`."""
         top = TopLogprobs(*map(np.array, zip(*(self._tops[path] for path in paths), strict=True)))
-        precomputed = np.full(nodes.shape, -1)
-        precomputed[nodes] = [self._precomputed.get(path, -1) for path in paths]
-        return replace(scatter(nodes, top), precomputed=precomputed, pass_rows=[rows] if rows else [])
+        return replace(scatter(nodes, top), pass_rows=[rows] if rows else [])

@@ -18,7 +18,7 @@ from draftwood.weights.formats import INT8, WeightFormat
 from draftwood.weights.hub import Checkpoint
 
 if TYPE_CHECKING:
-    from draftwood.drafters.device.beam import DeviceBeam
+    from draftwood.drafters.device.beam import DeviceExecutor
 
 _SCRATCH_TOKENS = 8192  # room for a round's draft nodes
 _SHORT_BACKLOG = 24  # tokens; more than a round usually commits
@@ -124,10 +124,10 @@ class NetworkDrafter(Drafter):
         state.sequence.release()
 
     @cached_property
-    def device_beam(self) -> "DeviceBeam":
-        from draftwood.drafters.device.beam import DeviceBeam
+    def device_executor(self) -> "DeviceExecutor":
+        from draftwood.drafters.device.beam import DeviceExecutor
 
-        return DeviceBeam(self.backend)
+        return DeviceExecutor(self.backend)
 
     def catch_up(
         self, requests: Sequence[DraftRequest], spare: int = 0, chains: Sequence[Sequence[int]] = ()

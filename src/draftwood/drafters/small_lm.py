@@ -15,7 +15,7 @@ from draftwood.core.batch import PAGE_SIZE, ForwardBatch
 from draftwood.core.drafting import DraftRequest, Query
 from draftwood.core.errors import DraftwoodError
 from draftwood.drafters.autoregressive import AutoregressiveDrafter
-from draftwood.drafters.lookahead import LookaheadRound
+from draftwood.drafters.lookahead import LookaheadRound, lookahead_tokens
 from draftwood.drafters.network import DrafterState, DraftRound, drafter_format
 from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel
@@ -96,6 +96,9 @@ class SmallLMDrafter(AutoregressiveDrafter):
         if len(requests) > 1 or query.lookahead_threshold > 1 or query.hidden:
             return super().new_round(requests, query)
         return LookaheadRound(self, requests[0], query)
+
+    def lookahead(self, request: DraftRequest, query: Query) -> Sequence[int]:
+        return () if query.lookahead_threshold > 1 else lookahead_tokens(self, request, query, ())
 
     def uncached(self, request: DraftRequest) -> int:
         omitted, cached, _ = self._next_window(request)

@@ -12,8 +12,9 @@ from functools import partial
 from typing import Any, NoReturn
 
 from draftwood.core.errors import DraftwoodError, brief, warn
-from draftwood.engine.engine import Engine, StepOutput
+from draftwood.engine.engine import Engine
 from draftwood.engine.request import Request
+from draftwood.engine.step import StepOutput
 from draftwood.engine.thread import EngineThread, Reply, Result
 
 # Called on the engine's thread, after every step that a request took part in, and when it is cancelled.
@@ -144,7 +145,7 @@ class Driver:
     def _step(self) -> None:
         self._step_posted = False
         try:
-            step = self.engine.step() if self._wanted else None
+            step = self.engine.step(overlap=True) if self._wanted else None
         except BaseException as error:
             self._recover(error)
         else:

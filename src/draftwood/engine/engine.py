@@ -1,18 +1,22 @@
-"""The one decoding loop. A step: schedule, draft, verify in one forward pass, accept, commit."""
+"""The one decoding loop. A step: schedule, draft, verify in one forward pass, accept, commit.
+
+A step has two halves: `_launch` queues its work on the device, and `_finish` reads the result. On a GPU, the next step
+can be launched before the text of this one is detokenized, checked for stop strings and sent.
+"""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, count
 
 from draftwood.cache.prefixes import PrefixCache
 from draftwood.core.acceptance import accept
-from draftwood.core.arrays import Floats
 from draftwood.core.batch import MAX_BATCH
 from draftwood.core.drafting import Drafter, DraftRequest, Method, Round
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.grammar_drafts import without_forbidden
+from draftwood.core.plan import DeviceTrees
 from draftwood.core.tree import Tree
 from draftwood.costs.live import LiveCosts
 from draftwood.costs.table import Costs
@@ -20,28 +24,10 @@ from draftwood.engine.hit_rate import HitRateMonitor
 from draftwood.engine.model_runner import ModelRunner, Prefilling, RunnerOutput
 from draftwood.engine.request import Request
 from draftwood.engine.scheduler import Scheduler, SchedulerOutput
+from draftwood.engine.step import STAGES, LaunchedStep, StepOutput
+from draftwood.methods.planned import build_without_reading
 
-STAGES = ("draft", "build", "verify", "commit")
 _IDLE_SECONDS = 0.001  # while every request waits for its grammar's mask
-
-
-@dataclass
-class StepOutput:
-    """What one step did. The lists have one entry per decoding request."""
-
-    scheduled: SchedulerOutput
-    round: Round | None = None
-    trees: list[Tree] = field(default_factory=list)
-    paths: list[list[int]] = field(default_factory=list)  # the accepted nodes, root first
-    logits: list[Floats] = field(default_factory=list)  # the target's, one row per node, if `keep_logits`
-    seconds: dict[str, float] = field(default_factory=dict)  # by stage
-
-    def checked(self) -> "StepOutput":
-        """Raises the error of any request that failed."""
-        for request in self.scheduled.requests:
-            if request.error:
-                raise request.error
-        return self
 
 
 class Engine:
@@ -62,6 +48,7 @@ class Engine:
         self.keep_logits = False
         self._live_costs = LiveCosts(costs) if costs and live_costs else None
         self._hit_rate = HitRateMonitor(drafter, self.target.name)
+        self._ahead: LaunchedStep | Exception | None = None  # the next step, or what launching it raised
 
     @property
     def busy(self) -> bool:
@@ -81,27 +68,53 @@ class Engine:
 
     def close(self) -> None:
         """Cancel every request, and release all that the drafter holds for them."""
+        self._ahead = None
         for request in [*self.scheduler.running, *self.scheduler.waiting]:
             self.cancel(request)
         if self.scheduler.prefixes:
             self.scheduler.prefixes.clear()
 
-    def step(self, prefill_first: bool = False) -> StepOutput:
-        started, step = time.perf_counter(), None
-        try:
-            step = StepOutput(self.scheduler.schedule(prefill_first))
-            if step.scheduled.requests:
-                return self._run(step, started)
+    def step(self, prefill_first: bool = False, overlap: bool = False) -> StepOutput:
+        """With `overlap`, a device may already be running the next step when this returns.
+
+        Requests may still leave in between. Nothing else should use the device, or the steps' timings will be wrong.
+        """
+        ahead, self._ahead = self._ahead, None
+        if isinstance(ahead, Exception):
+            self.interrupted = [request for request in self.interrupted if request in self.scheduler.waiting]
+            if self.interrupted:
+                raise ahead
+        launched = ahead if isinstance(ahead, LaunchedStep) else self._launch(prefill_first)
+        if launched is None:
             time.sleep(_IDLE_SECONDS)
-            return step
+            return StepOutput(SchedulerOutput([], []))
+        step, overlap = launched.step, overlap and self.target.backend.captures_graphs
+        try:
+            with self._restarting_on_error(step):
+                self._finish(launched, overlap)
+            if overlap and self.scheduler.running:
+                try:
+                    self._ahead = self._launch(prefill_first)
+                except Exception as error:  # this step's tokens must still reach their callers
+                    self._ahead = error
+        finally:
+            if step.round:
+                step.round.close()
+            self._check_stops(step)
+        self._record(launched)
+        return step
+
+    @contextmanager
+    def _restarting_on_error(self, step: StepOutput | None) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             self.interrupted = step.scheduled.requests if step else self.scheduler.suspects()
             # The step may have been applied in part, so every request starts again from a clean prefill.
             self.scheduler.preempt_all()
-            raise
-        finally:
             if step and step.round:
                 step.round.close()
+            raise
 
     def isolate(self, error: Exception) -> list[Request]:
         """The last step raised. Its requests try again one at a time, and only one that fails alone gets the error."""
@@ -121,45 +134,59 @@ class Engine:
         try:
             if len(tokens) > 1:
                 self.drafter.observe(state, tokens[:-1], self.runner.features(tokens[:-1], self.drafter.feature_layers))
-            return self._checked_trees(round)[0]
+            return self._checked(round, self._build(round))[0]
         finally:
             round.close()
             self.drafter.close(state)
 
-    def _run(self, step: StepOutput, started: float) -> StepOutput:
-        self._build_trees(step)
-        built = time.perf_counter()
-        output = self._verify(step, step.scheduled.prefilling)
-        verified = time.perf_counter()
-        self._commit_prefills(step, output)
-        if not output.sampled.finite() and self._drop_overflowing_trees(step, output):
-            output = self._verify(step, [])
-        self._commit_trees(step, output)
-        ended, drafting = time.perf_counter(), step.round.draft_wall_seconds if step.round else 0.0
-        step.seconds = dict(
-            zip(STAGES, (drafting, built - started - drafting, verified - built, ended - verified), strict=True)
-        )
-        self._record(step, ended - started)
-        return step
+    def _launch(self, prefill_first: bool) -> LaunchedStep | None:
+        backend, started = self.target.backend, time.perf_counter()
+        before = backend.timestamp()
+        with self._restarting_on_error(None):
+            step = StepOutput(self.scheduler.schedule(prefill_first))
+        if not step.scheduled.requests:
+            return None
+        with self._restarting_on_error(step):
+            unread = self._draft(step) if step.scheduled.decoding else None
+            host_seconds, drafted = time.perf_counter() - started, backend.timestamp()
+            if unread:
+                output = self.runner.verify(step.scheduled.decoding, unread, self.drafter.feature_layers)
+            else:
+                output = self._verify(step, step.scheduled.prefilling)
+        rows = unread.batch_nodes if unread else sum(map(len, step.trees))
+        return LaunchedStep(step, output, rows, host_seconds, (before, drafted, backend.timestamp()))
 
-    def _build_trees(self, step: StepOutput) -> None:
+    def _draft(self, step: StepOutput) -> DeviceTrees | None:
+        """Fill in `step.trees` and reserve their pages, or return trees that the device can verify unread."""
         requests = step.scheduled.decoding
-        if not requests:
-            return
         views = [request.for_drafting() for request in requests]
         step.round = Round(self.drafter, views, self.costs, sum(rows for _, rows in step.scheduled.prefilling))
-        for request, view, built in zip(requests, views, self._checked_trees(step.round), strict=True):
+        trees = self._build(step.round)
+        if (
+            isinstance(trees, DeviceTrees)
+            and self.runner.can_verify(trees)
+            and not (step.scheduled.prefilling or self.keep_logits or any(view.grammar for view in views))
+        ):
+            if all(request.sequence.reserve(request.cached + trees.nodes) for request in requests):
+                return trees
+            for request in requests:
+                request.sequence.reserve(len(request.tokens))
+        for request, view, built in zip(requests, views, self._checked(step.round, trees), strict=True):
             built = without_forbidden(built, view.grammar) if view.grammar else built
             tree = built.pruned(request.sequence.room(request.cached + len(built)) - request.cached, request.max_depth)
             request.sequence.reserve(request.cached + len(tree))
             step.trees.append(tree)
+        return None
 
-    def _checked_trees(self, round: Round) -> list[Tree]:
-        """Methods and drafters can come from outside the package."""
+    def _build(self, round: Round) -> list[Tree] | DeviceTrees:
         try:
-            trees = self.method.build(round)
+            return build_without_reading(self.method, round)
         finally:
             self.drafter.end_drafting(round.requests)
+
+    def _checked(self, round: Round, trees: list[Tree] | DeviceTrees) -> list[Tree]:
+        """Methods and drafters can come from outside the package."""
+        trees = trees.read() if isinstance(trees, DeviceTrees) else trees
         builder = f"The method {type(self.method).__name__} with the drafter {self.drafter.name}"
         if len(trees) != len(round.requests):
             raise DraftwoodError(f"{builder} built {len(trees)} trees for {len(round.requests)} requests.")
@@ -173,18 +200,42 @@ class Engine:
         top_k = self.drafter.target_top_k if decoding and self.method.needs_drafter else 0
         return self.runner.run(decoding, prefilling, self.drafter.feature_layers, top_k, self.keep_logits)
 
-    def _drop_overflowing_trees(self, step: StepOutput, output: RunnerOutput) -> bool:
+    def _finish(self, launched: LaunchedStep, defer_stops: bool) -> None:
+        step, output = launched.step, launched.output
+        unread, started = output.sampled.wait(), time.perf_counter()
+        step.trees = step.trees or unread
+        running = set(self.scheduler.running)
+        for request in running:
+            request.defers_stops = defer_stops
+        self._commit_prefills(step, output, running)
+        first_rows = self._drop_departed(step, running)
+        if not output.sampled.finite() and self._drop_overflowing_trees(step, output, first_rows):
+            output, first_rows = self._verify(step, []), list(accumulate(map(len, step.trees[:-1]), initial=0))
+            output.sampled.wait()
+        self._commit_trees(step, output, first_rows)
+        step.seconds["commit"] = time.perf_counter() - started
+
+    def _drop_departed(self, step: StepOutput, running: set[Request]) -> list[int]:
+        """Leave out the requests that have left since the launch. Returns the first row of each tree that stays."""
+        decoding, first_rows = step.scheduled.decoding, list(accumulate(map(len, step.trees), initial=0))
+        kept = [index for index, request in enumerate(decoding) if request in running]
+        prefilling = [each for each in step.scheduled.prefilling if each[0] in running]
+        step.scheduled = SchedulerOutput([decoding[index] for index in kept], prefilling)
+        step.trees = [step.trees[index] for index in kept]
+        return [first_rows[index] for index in kept]
+
+    def _drop_overflowing_trees(self, step: StepOutput, output: RunnerOutput, first_rows: list[int]) -> bool:
         """On PyTorch a mask does not hide a NaN, so one draft token that overflows would fail its whole request."""
-        trees, ends = step.trees, accumulate(map(len, step.trees))
+        trees = step.trees
         step.trees = [
-            tree if output.sampled.finite(slice(end - len(tree), end)) else tree.pruned(1, 0)
-            for tree, end in zip(trees, ends, strict=True)
+            tree if output.sampled.finite(slice(row, row + len(tree))) else tree.pruned(1, 0)
+            for tree, row in zip(trees, first_rows, strict=True)
         ]
         return step.trees != trees
 
-    def _commit_trees(self, step: StepOutput, output: RunnerOutput) -> None:
-        sampled, row, emitted = output.sampled, 0, []
-        for request, tree in zip(step.scheduled.decoding, step.trees, strict=True):
+    def _commit_trees(self, step: StepOutput, output: RunnerOutput, first_rows: list[int]) -> None:
+        sampled, emitted = output.sampled, []
+        for request, tree, row in zip(step.scheduled.decoding, step.trees, first_rows, strict=True):
             nodes = slice(row, row + len(tree))
             if self.keep_logits:
                 step.logits.append(sampled.rows[nodes])
@@ -194,21 +245,22 @@ class Engine:
             step.paths.append(path)
             emitted.append(request.tokens[-len(path) :])
             self._commit_rows(request, path, output, row)
-            row += len(tree)
-        if step.round:
+        if step.round and len(emitted) == step.round.batch:
             step.round.review(emitted)
             self.method.review(emitted)
             self._hit_rate.note(step.round, [tokens[0] for tokens in emitted])
 
-    def _commit_prefills(self, step: StepOutput, output: RunnerOutput) -> None:
+    def _commit_prefills(self, step: StepOutput, output: RunnerOutput, running: set[Request]) -> None:
         row = sum(map(len, step.trees))
         logits_rows = count(row)
         for request, rows in step.scheduled.prefilling:
-            if request in output.prompt_logits:
-                request.score_prompt(self.target.backend.to_host(output.prompt_logits[request]))
-            if request.cached + rows == len(request.tokens):
-                request.finish_prefill(output.sampled, next(logits_rows))
-            self._commit_rows(request, range(rows), output, row)
+            logits_row = next(logits_rows) if request in output.prefilled else None
+            if request in running:
+                if request in output.prompt_logits:
+                    request.score_prompt(self.target.backend.to_host(output.prompt_logits[request]))
+                if logits_row is not None:
+                    request.finish_prefill(output.sampled, logits_row)
+                self._commit_rows(request, range(rows), output, row)
             row += rows
 
     def _commit_rows(self, request: Request, rows: Sequence[int], output: RunnerOutput, first_row: int) -> None:
@@ -227,15 +279,30 @@ class Engine:
         if request.finish_reason:
             self.scheduler.remove(request)
 
-    def _record(self, step: StepOutput, seconds: float) -> None:
+    def _check_stops(self, step: StepOutput) -> None:
+        """A request that turns out to have reached a stop string gives back the tokens after it."""
+        paths = dict(zip(step.scheduled.decoding, step.paths, strict=False))
+        for request in step.scheduled.requests:
+            surplus = request.check_stops()
+            if request.finish_reason and request.defers_stops:
+                self.scheduler.remove(request)
+            if surplus:
+                request.take_back(surplus)
+                del paths.get(request, [])[-surplus:]
+
+    def _record(self, launched: LaunchedStep) -> None:
+        step, (before, drafted, verified) = launched.step, launched.timestamps
+        between = self.target.backend.seconds_between
+        building = launched.host_seconds - (step.round.draft_wall_seconds if step.round else 0.0)
+        drafting = max(0.0, between(before, drafted) - building) if step.round else 0.0
+        stages = drafting, building, between(drafted, verified), step.seconds["commit"]
+        step.seconds = dict(zip(STAGES, stages, strict=True))
         for request, tree, path in zip(step.scheduled.decoding, step.trees, step.paths, strict=True):
-            request.stats.add_round(seconds, len(tree) - 1, len(path) - 1)
+            request.stats.add_round(sum(stages), len(tree) - 1, len(path) - 1)
         for request, _ in step.scheduled.prefilling:
-            request.stats.prefill_seconds += seconds
-        if self._live_costs and step.round and not step.scheduled.prefilling:
-            rows = sum(map(len, step.trees))
-            self._live_costs.observe(rows, len(step.trees), step.round.context, step.seconds["verify"])
+            request.stats.prefill_seconds += sum(stages)
+        if self._live_costs and step.round and not step.round.other_rows:
+            self._live_costs.observe(launched.rows, step.round.batch, step.round.context, step.seconds["verify"])
             if step.round.draft_rows:  # each drafter step also costs the method's own time
-                spent = step.seconds["draft"] + step.seconds["build"]
-                self._live_costs.observe_drafting(step.round.drafted_seconds(), spent)
+                self._live_costs.observe_drafting(step.round.drafted_seconds(), drafting + building)
             self.costs = self._live_costs.current

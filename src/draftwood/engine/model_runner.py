@@ -1,15 +1,18 @@
 """Running the target: from requests to a forward batch, and from its logits to the sampler's output."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from draftwood.backends.base import Ops, Value
 from draftwood.cache.kv_cache import KVCache
 from draftwood.core.arrays import Activations
 from draftwood.core.batch import ForwardBatch
 from draftwood.core.errors import DraftwoodError
+from draftwood.core.plan import DeviceTrees
 from draftwood.core.sampler_output import SamplerOutput, SamplingMetadata
 from draftwood.core.tree import Tree
 from draftwood.engine.request import Request
+from draftwood.models.decoder import Decoder
 from draftwood.models.language_model import LanguageModel
 
 Decoding = Sequence[tuple[Request, Tree]]
@@ -22,6 +25,18 @@ class RunnerOutput:
     sampled: SamplerOutput
     features: Activations | None  # a row for every token of the pass, the trees' first
     prompt_logits: dict[Request, Activations] = field(default_factory=dict)  # for `Request.score_prompt`
+    prefilled: Collection[Request] = ()  # those whose prompts the pass has finished
+
+
+@dataclass(frozen=True)
+class _Network:
+    """Equal ones share their CUDA graphs, also across engines."""
+
+    model: LanguageModel
+    aux_layers: tuple[int, ...]
+
+    def __call__(self, ops: Ops) -> list[Value]:
+        return self.model.network(ops, self.aux_layers)
 
 
 class ModelRunner:
@@ -58,10 +73,22 @@ class ModelRunner:
         output, backend = self.model(ForwardBatch(slices), self.cache, aux_layers), self.model.backend
         logits = output.logits[sampled_rows] if scored else output.logits
         prompt_logits = {request: output.logits[rows] for request, rows in scored.items()}
+        rest = output.features, prompt_logits, {request for request, _ in sampled[len(decoding) :]}
         if host_logits:
-            return RunnerOutput(backend.sample_on_host(logits, top_k), output.features, prompt_logits)
+            return RunnerOutput(backend.sample_on_host(logits, top_k), *rest)
         metadata = [SamplingMetadata(tree, each.tokens, each.sequence.pages, each.sampler) for each, tree in sampled]
-        return RunnerOutput(backend.sample(logits, metadata, self.cache, top_k), output.features, prompt_logits)
+        return RunnerOutput(backend.sample(logits, metadata, self.cache, top_k), *rest)
+
+    def can_verify(self, trees: DeviceTrees) -> bool:
+        return type(self.model) is Decoder and trees.backend is self.model.backend
+
+    def verify(self, requests: Sequence[Request], trees: DeviceTrees, aux_layers: tuple[int, ...]) -> RunnerOutput:
+        """`run` for trees that are still on the device, and no prefill. `SamplerOutput.wait` returns the trees."""
+        metadata = [
+            SamplingMetadata(Tree.root_only(0), each.tokens, each.sequence.pages, each.sampler) for each in requests
+        ]
+        network, vocabulary = _Network(self.model, aux_layers), self.model.config.vocab_size
+        return RunnerOutput(*trees.backend.verify(network, trees, metadata, self.cache, vocabulary))
 
     def features(self, tokens: Sequence[int], aux_layers: tuple[int, ...]) -> Activations | None:
         """The auxiliary hidden states for a text outside any request."""

@@ -14,9 +14,9 @@ import numpy as np
 
 from draftwood.backends.base import Backend
 from draftwood.core.batch import PAGE_SIZE, pages_for
-from draftwood.core.beam import Beam
-from draftwood.core.drafting import Drafter, DraftRequest, Level, Query
+from draftwood.core.drafting import Drafter, DraftRequest, Level, Query, Round
 from draftwood.core.params import SamplingParams
+from draftwood.core.plan import Plan
 from draftwood.core.tree import Tree
 from draftwood.costs.table import Costs, Curve
 from draftwood.engine.model_runner import ModelRunner
@@ -97,7 +97,7 @@ class _TargetBench:
         started = time.perf_counter()
         runner.run(
             list(zip(requests, trees, strict=True)), [], self._drafter.feature_layers, self._drafter.target_top_k
-        )
+        ).sampled.wait()
         seconds = time.perf_counter() - started
         for request in requests:
             request.sequence.release()
@@ -136,11 +136,13 @@ class _DrafterBench:
         return time.perf_counter() - started
 
     def _time_beam(self, requests: list[DraftRequest], width: int, levels: int) -> float | None:
-        started, beam = time.perf_counter(), Beam((width,) * levels, width)
-        grown = self._drafter.grows_on_device and self._drafter.grow_on_device(
-            requests, replace(_QUERY, top_k=max(8, width)), beam
-        )
-        return time.perf_counter() - started if grown else None
+        started, plan = time.perf_counter(), Plan(replace(_QUERY, top_k=max(8, width)), (width,) * levels, width)
+        grown = self._drafter.grow_on_device(Round(self._drafter, requests), plan)
+        return time.perf_counter() - started if grown and grown.read() else None
+
+    @property
+    def grows_on_device(self) -> bool:
+        return self._time_beam(self._batches[1, _SHORT], 1, levels=1) is not None
 
     def time_expand(self, rows: int, batch: int, context: int) -> float:
         requests, shape = self._batches[batch, context], (batch, rows // batch)
@@ -196,9 +198,10 @@ def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, p
                 break
             timings.sweep()
             progress(min(0.99, max(sweeps / _MAX_SWEEPS, (time.perf_counter() - started) / _SECONDS)))
+        about = {"fixed_shapes": True} if drafting.grows_on_device else {}
     progress(1.0)
     verify, begin, expand = (timings.curve(name, rows, ends, long) for name, (_, rows, ends) in grids.items())
-    return Costs(_staircase(verify, backend) if backend.row_buckets else verify, begin, expand)
+    return Costs(_staircase(verify, backend) if backend.row_buckets else verify, begin, expand, about)
 
 
 def _staircase(curve: Curve, backend: Backend) -> Curve:

@@ -12,6 +12,7 @@ import numpy as np
 from draftwood.core.arrays import Floats
 from draftwood.core.drafting import DraftRequest
 from draftwood.core.params import SamplingParams
+from draftwood.core.plan import DeviceTrees
 from draftwood.core.sampler_output import SamplerOutput
 from draftwood.engine.model_runner import Decoding, ModelRunner, Prefilling, RunnerOutput
 from draftwood.engine.request import Request
@@ -38,6 +39,9 @@ class ReplayedRequest(Request):
 class ReplayRunner(ModelRunner):
     """For `ReplayedRequest`s. It runs no pass, and returns their stored features."""
 
+    def can_verify(self, trees: DeviceTrees) -> bool:
+        return False
+
     def run(
         self,
         decoding: Decoding,
@@ -56,4 +60,5 @@ class ReplayRunner(ModelRunner):
             if isinstance(each, ReplayedRequest) and each.features is not None and aux_layers
         ]
         features = self.model.backend.from_host(np.concatenate(known)) if known else None
-        return RunnerOutput(SamplerOutput(no_logits, compacted=True), features)
+        prefilled = {each for each, rows in prefilling if each.cached + rows == len(each.tokens)}
+        return RunnerOutput(SamplerOutput(no_logits, compacted=True), features, prefilled=prefilled)

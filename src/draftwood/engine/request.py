@@ -66,6 +66,8 @@ class Request:
         self.max_length = min(context, len(prompt) + (context if params.max_tokens is None else params.max_tokens))
         self.sampler = Sampler(params, prompt, end_tokens, choice, constraint)
         self._end_tokens, self._on_token = end_tokens, on_token
+        self.defers_stops = False  # if so, `on_token` sees new tokens only in `check_stops`
+        self._checked = len(prompt)  # tokens that are past that check
         self._ngrams, self._prompt_alternatives = NgramIndex(), params.prompt_logprobs or 0
         self._prediction = Prediction(prediction, len(prompt)) if prediction else None
         # Held while running.
@@ -157,8 +159,26 @@ class Request:
         self.tokens.append(token)
         self.logprobs.append(logprobs)
         self.stats.tokens += 1
-        if token in self._end_tokens or (self._on_token is not None and self._on_token(token)):
+        if token in self._end_tokens:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"
-        return token if self.sampler.ready and not self.finish_reason else None
+        if not self.defers_stops:
+            self.check_stops()
+        goes_on = not self.finish_reason and self.sampler.ready and sampled.continues(first_row + node, self.sampler)
+        return token if goes_on else None
+
+    def check_stops(self) -> int:
+        """Show `on_token` the new tokens. If it stops at one, return how many were emitted after that."""
+        while self._checked < len(self.tokens):
+            token, self._checked = self.tokens[self._checked], self._checked + 1
+            if token not in self._end_tokens and self._on_token is not None and self._on_token(token):
+                surplus, self._checked = len(self.tokens) - self._checked, len(self.tokens)
+                self.finish_reason, self.error = "stop", None
+                return surplus
+        return 0
+
+    def take_back(self, count: int) -> None:
+        """The last tokens of a request that has ended."""
+        del self.tokens[len(self.tokens) - count :], self.logprobs[len(self.logprobs) - count :]
+        self.stats.tokens -= count

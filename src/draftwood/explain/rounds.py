@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from draftwood.costs.table import Costs
-from draftwood.engine.engine import Engine, StepOutput
+from draftwood.engine.engine import Engine
+from draftwood.engine.step import StepOutput
 from draftwood.text.output import Generation
 
 _MIN_CURVE_ROWS = 24

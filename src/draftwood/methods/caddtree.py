@@ -3,19 +3,21 @@
 The paper decodes one request. A batch shares one ranking and one stop, since it shares the pass.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from draftwood.core.arrays import Floats, Ints
+from draftwood.core.arrays import Array, Floats
 from draftwood.core.buckets import power_of_two
-from draftwood.core.drafting import Method, Query, Round
+from draftwood.core.drafting import Query, Round
+from draftwood.core.plan import Beam, Notes, Plan, Pool, Rule
 from draftwood.core.tree import Tree
 from draftwood.costs.table import Curve
-from draftwood.methods.growth import Growth
+from draftwood.methods.planned import PlannedMethod, RecentSizes
 from draftwood.methods.settings import MAX_DEPTH, MAX_NODES, setting
 
-_DEVICE_WIDTH = 64  # nodes expanded per pass, for an autoregressive drafter on a GPU
+_FIXED_WIDTH = 64  # nodes in each pass of an autoregressive drafter, with fixed shapes
 
 
 def convex_fit(curve: Curve) -> Curve:
@@ -29,53 +31,84 @@ def convex_fit(curve: Curve) -> Curve:
     return replace(curve, seconds=[fit.tolist() for fit in fits])
 
 
-def greedy_stop(probs: Floats, seconds: Floats, batch: int) -> int:
-    """How many of the descending `probs` to take, where a round with n of them costs `seconds[n]`."""
-    gains = np.concatenate([[batch], probs]).cumsum()[:-1]
-    before, after = seconds[: len(probs)], seconds[1 : len(probs) + 1]
-    improves = probs * before > gains * (after - before)
-    return len(probs) if improves.all() else int(improves.argmin())
+@dataclass(frozen=True)
+class _GreedyStop(Rule):
+    max_budget: int
+    prunes: bool
+
+    def frontier(self, beam: Beam) -> Array | None:
+        """Deeper nodes only raise the throughput, so no child of a node below the current cut can be chosen."""
+        if not self.prunes or len(beam.levels) == len(beam.plan.keeps):
+            return None
+        ranked, sizes = self._stop(beam)
+        taken = beam.xp.arange(ranked.shape[1]) < sizes[:, None]
+        worst = -beam.xp.max(beam.xp.where(taken, -ranked, -math.inf))
+        return (beam.levels[-1].scores >= worst).sum(1)
+
+    def select(self, beam: Beam, pool: Pool) -> tuple[Pool, Array | None]:
+        return pool, self._stop(beam)[1] if beam.levels else None
+
+    def _stop(self, beam: Beam) -> tuple[Array, Array]:
+        """Each request's scores from the best down, and how many of them to take."""
+        xp, inputs = beam.xp, beam.inputs
+        seconds = inputs.round_seconds
+        if self.prunes and len(beam.levels) > 1:
+            rows = xp.concat([(each > -math.inf).reshape(1, -1).sum(1) for each in beam.frontiers[1:]])
+            seconds = seconds + inputs.expand_seconds[rows].sum()
+        ranked = xp.sorted(beam.scores)[:, : self.max_budget]
+        order = xp.order(ranked.reshape(-1))
+        probs = xp.exp(ranked.reshape(-1)[order])
+        before, after = seconds[: len(probs)], seconds[1 : len(probs) + 1]
+        improves = (probs > 0) & (probs * before > (inputs.batch + probs.cumsum(0) - probs) * (after - before))
+        wanted = (~improves).cumsum(0) == 0
+        beam.notes["wanted"] = [wanted.sum(axis=0, keepdims=True)]
+        taken = wanted & (xp.arange(len(probs)) < inputs.limit)
+        return ranked, xp.sum_by(order // ranked.shape[1], taken, len(ranked))
 
 
 @dataclass
-class CaDDTree(Method):
+class CaDDTree(PlannedMethod):
     needs_costs = True
 
     max_budget: int = setting(1024, 1, MAX_NODES)
     depth: int | None = setting(None, 1, MAX_DEPTH)
     _fitted: tuple[Curve, Curve] | None = field(default=None, init=False, repr=False)
+    _sizes: RecentSizes = field(default_factory=RecentSizes, init=False, repr=False)
 
     def __post_init__(self) -> None:
         convex_fit(Curve.constant(1))  # so that no round pays for the import
 
-    def build(self, round: Round) -> list[Tree]:
+    def plan(self, round: Round) -> Plan:
         if self._fitted is None or self._fitted[0] is not round.table.verify:
             self._fitted = round.table.verify, convex_fit(round.table.verify)
-        rows = round.batch + round.other_rows + np.arange(round.batch * self.max_budget + 1)
-        verify = self._fitted[1](rows, round.batch, round.context)
+        padded_batch, fixed = power_of_two(round.batch), round.table.fixed_shapes
+        rows = round.batch + round.other_rows + np.arange(padded_batch * self.max_budget + 1)
+        verify, stepped = self._fitted[1](rows, round.batch, round.context), not round.drafter.block_depth
         width = self._width(round, verify)
-        if round.drafter.grows_on_device:  # one CUDA graph per width
-            width = power_of_two(width)
-        growth = Growth(round, Query(top_k=width, corrected=False), self.depth)
-        sizes = np.zeros(round.batch, np.int64)
-        grown = growth.ahead(width, None if round.drafter.block_depth else _DEVICE_WIDTH)
-        # Deeper nodes only raise the throughput, so no child of a node below the current cut can be chosen.
-        while growth.deepen(keep=width):
-            if not grown or len(growth.levels) == growth.max_depth:
-                sizes, worst = self._stop(growth.scores, verify + round.drafted_seconds())
-                growth.narrow((growth.levels[-1].scores >= worst).sum(axis=1))
-        return growth.trees(sizes)
+        width = power_of_two(width) if fixed else width
+        limit = self._sizes.limit(round, round.batch * self.max_budget)
+
+        def finish(trees: list[Tree], notes: Notes) -> None:
+            for wanted in notes["wanted"]:
+                self._sizes.note(round, int(wanted.item()))
+
+        plan = Plan(
+            Query(top_k=width, corrected=False),
+            keeps=(width,) * round.depth(self.depth),
+            budget=min(limit, self.max_budget),
+            width=_FIXED_WIDTH if fixed and stepped else None,
+            rule=_GreedyStop(self.max_budget, prunes=not fixed),
+            batch_budget=limit,
+            finish=finish,
+        )
+        expand = stepped * round.expand_seconds(np.arange(padded_batch * width + 1))
+        expand[0] = 0
+        drafting = round.begin_seconds() + fixed * sum(expand[round.batch * n] for n in plan.frontiers(width)[1:])
+        inputs = {"batch": np.array([round.batch]), "limit": np.array([limit]), "round_seconds": verify + drafting}
+        return replace(plan, inputs=inputs | {"expand_seconds": expand})
 
     def _width(self, round: Round, verify: Floats) -> int:
         """The widest useful level: its n-th best node has a probability of at most 1 / n, which must cover its cost."""
         drafting = round.begin_seconds() + round.depth(self.depth) * float(round.expand_seconds(round.batch))
         prices = round.batch * np.diff(verify[: self.max_budget + 1]) / (verify[0] + drafting)
         return max(1, int(np.count_nonzero(prices * np.arange(1, self.max_budget + 1) < 1)))
-
-    def _stop(self, scores: Floats, seconds: Floats) -> tuple[Ints, Floats]:
-        """Each request's size, and the score of its last node."""
-        ranked = np.sort(scores, axis=1)[:, : -self.max_budget - 1 : -1]
-        order = (-ranked).argsort(axis=None, kind="stable")
-        taken = order[: greedy_stop(np.exp(ranked.ravel()[order]), seconds, len(scores))]
-        sizes = np.bincount(taken // ranked.shape[1], minlength=len(scores))
-        return sizes, np.where(sizes, ranked[np.arange(len(scores)), sizes - 1], np.inf)[:, None]

@@ -1,31 +1,58 @@
 """CAST (arXiv 2510.26577): EAGLE's tree, with its breadth, depth and size each pruned by measured cost."""
 
+import math
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from itertools import pairwise, takewhile
 from statistics import fmean
 
 import numpy as np
 
-from draftwood.core.arrays import Floats
-from draftwood.core.drafting import Method, Query, Round
+from draftwood.core.array_ops import ArrayOps
+from draftwood.core.arrays import Array
+from draftwood.core.drafting import Query, Round
+from draftwood.core.plan import Beam, Notes, Plan, Pool, Rule
 from draftwood.core.tree import Tree
-from draftwood.methods.growth import Growth
+from draftwood.methods.planned import PlannedMethod, RecentSizes
 from draftwood.methods.settings import MAX_DEPTH, MAX_NODES, MAX_WIDTH, setting
 
 
-def select(utility: Floats, cost: Floats, threshold: float) -> int:
+def select(xp: ArrayOps, utility: Array, cost: Array, threshold: float) -> Array:
     """The paper's Algorithm 1: the most nodes whose gain over every smaller count is `threshold` times its cost."""
-    return len(utility) - int((utility - threshold * cost)[::-1].argmax())
+    gains = utility - threshold * cost[: len(utility)]
+    return xp.max((gains >= xp.max(gains)) * (xp.arange(len(gains)) + 1))
 
 
-def _utility(ranked_scores: Floats) -> Floats:
-    """The batch's mean expected tokens from its first 1, 2, ... nodes."""
-    utility: Floats = np.exp(ranked_scores).sum(axis=0).cumsum() / len(ranked_scores)
-    return utility
+def _utility(beam: Beam, ranked_scores: Array) -> Array:
+    """The batch's mean expected tokens from its first 1, 2, ... nodes, and -inf past the last node."""
+    sums = beam.xp.exp(ranked_scores).sum(0).cumsum(0) / beam.inputs.batch
+    return beam.xp.where((ranked_scores > -math.inf).any(0), sums, -math.inf)
+
+
+@dataclass(frozen=True)
+class _Pruning(Rule):
+    breadth_threshold: float
+    depth_threshold: float
+    rerank_threshold: float
+
+    def frontier(self, beam: Beam) -> Array:
+        costs, utility = beam.inputs.level_costs, _utility(beam, beam.levels[-1].scores[:, : beam.plan.width])
+        breadth = select(beam.xp, utility, costs, self.breadth_threshold)
+        beam.notes["utility"].append(kept := utility[breadth - 1].clip(min=0))
+        expected = beam.inputs.gains[len(beam.levels) - 1] * kept
+        return breadth * (expected >= self.depth_threshold * costs[breadth - 1])
+
+    def select(self, beam: Beam, pool: Pool) -> tuple[Pool, Array | None]:
+        if not beam.levels:
+            return pool, None
+        costs = beam.inputs.verify_costs
+        utility = _utility(beam, beam.xp.sorted(beam.scores)[:, : len(costs)])
+        beam.notes["size"].append(size := select(beam.xp, utility, costs, self.rerank_threshold))
+        return pool, size.clip(max=beam.plan.budget)
 
 
 @dataclass
-class Cast(Method):
+class Cast(PlannedMethod):
     needs_costs = True
 
     breadth_threshold: float = setting(4.0, 0)
@@ -38,36 +65,35 @@ class Cast(Method):
     top_k: int = setting(10, 1, MAX_WIDTH)
     _gains: dict[int, deque[float]] = field(init=False, repr=False)
     _depths: deque[int] = field(init=False, repr=False)  # of recent rounds' trees
+    _sizes: RecentSizes = field(default_factory=RecentSizes, init=False, repr=False)
 
     def __post_init__(self) -> None:
         self._depths = deque(maxlen=self.history)
         self._gains = defaultdict(lambda: deque([1.0], self.history))
 
-    def build(self, round: Round) -> list[Tree]:
-        growth = Growth(round, Query(self.top_k), self.depth + 1)
-        plain_pass = round.verify_seconds(0)
-        level_costs = round.expand_seconds(round.batch * np.arange(1, self.top_k + 1)) / plain_pass
-        # A CUDA graph cannot stop half way, so it drafts one level more than the last few rounds used.
-        levels = min(self.depth + 1, max(self._depths, default=self.depth) + 1)
-        growth.ahead([self.top_k**2] * levels, self.top_k)
-        utility_above, gains = 0.0, dict[int, float]()
-        while growth.deepen(keep=self.top_k**2):
-            depth, utility = len(growth.levels), _utility(growth.levels[-1].scores[:, : self.top_k])
-            breadth = select(utility, level_costs[: len(utility)], self.breadth_threshold)
-            if utility_above:
-                gains[depth - 1] = utility[breadth - 1] / utility_above
-            utility_above = float(utility[breadth - 1])
-            if fmean(self._gains[depth]) * utility_above < self.depth_threshold * level_costs[breadth - 1]:
-                break
-            growth.narrow(breadth)
-        round.reviewers.append(lambda _: self._remember(gains, len(growth.levels)))
-        if not growth.levels:
-            return round.root_only()
-        utility = _utility(np.sort(growth.scores, axis=1)[:, : -self.total_token : -1])
-        costs = round.verify_seconds(round.batch * np.arange(1, len(utility) + 1)) / plain_pass
-        return growth.trees(select(utility, costs, self.rerank_threshold))
+    def plan(self, round: Round) -> Plan:
+        batch, plain_pass, levels = round.batch, round.verify_seconds(0), round.depth(self.depth + 1)
+        if round.table.fixed_shapes:  # stopping saves nothing, so plan one level more than the last few rounds used
+            levels = min(levels, max(self._depths, default=levels) + 1)
+        inputs = {
+            "batch": np.array([batch]),
+            "gains": np.array([fmean(self._gains[depth + 1]) for depth in range(levels)]),
+            "level_costs": round.expand_seconds(batch * np.arange(1, self.top_k + 1)) / plain_pass,
+            "verify_costs": round.verify_seconds(batch * np.arange(1, self.total_token)) / plain_pass,
+        }
 
-    def _remember(self, gains: dict[int, float], levels: int) -> None:
-        for depth, gain in gains.items():
-            self._gains[depth].append(gain)
-        self._depths.append(levels)
+        def finish(trees: list[Tree], notes: Notes) -> None:
+            utilities = list(takewhile(bool, (each.item() for each in notes["utility"])))
+            round.reviewers.append(lambda _: self._remember(utilities))
+            for size in notes["size"]:
+                self._sizes.note(round, batch * int(size.item()))
+
+        budget = self._sizes.limit(round, batch * (self.total_token - 1)) // batch
+        rule = _Pruning(self.breadth_threshold, self.depth_threshold, self.rerank_threshold)
+        keeps = (self.top_k**2,) * levels
+        return Plan(Query(self.top_k), keeps, budget, self.top_k, rule, inputs=inputs, finish=finish)
+
+    def _remember(self, utilities: list[float]) -> None:
+        for depth, (above, below) in enumerate(pairwise(utilities), 1):
+            self._gains[depth].append(below / above)
+        self._depths.append(len(utilities))

@@ -2,21 +2,17 @@
 
 from dataclasses import dataclass
 
-from draftwood.core.drafting import Method, Query, Round
-from draftwood.core.tree import Tree
-from draftwood.methods.growth import Growth
+from draftwood.core.drafting import Query, Round
+from draftwood.core.plan import Plan
+from draftwood.methods.planned import PlannedMethod
 from draftwood.methods.settings import MAX_DEPTH, setting
 
 
 @dataclass(frozen=True)
-class Chain(Method):
+class Chain(PlannedMethod):
     depth: int | None = setting(None, 1, MAX_DEPTH)  # 4, or a block drafter's whole block
     corrected: bool = setting(True)  # false leaves out Domino's or DSpark's correction
 
-    def build(self, round: Round) -> list[Tree]:
-        query = Query(top_k=1, corrected=self.corrected, candidates=0)
-        growth = Growth(round, query, self.depth or round.drafter.block_depth or 4)
-        growth.ahead(keep=1)
-        while growth.deepen(keep=1):
-            pass
-        return growth.trees(growth.max_depth)
+    def plan(self, round: Round) -> Plan:
+        depth = round.depth(self.depth or round.drafter.block_depth or 4)
+        return Plan(Query(top_k=1, corrected=self.corrected, candidates=0), (1,) * depth, budget=depth)

@@ -3,14 +3,22 @@
 import math
 from dataclasses import dataclass
 
-from draftwood.core.drafting import Method, Query, Round
-from draftwood.core.tree import Tree
-from draftwood.methods.growth import Growth
+from draftwood.core.drafting import Query, Round
+from draftwood.core.plan import Beam, Plan, Pool, Rule
+from draftwood.methods.planned import PlannedMethod
 from draftwood.methods.settings import MAX_DEPTH, MAX_NODES, setting
 
 
 @dataclass(frozen=True)
-class DARTree(Method):
+class _DepthBonus(Rule):
+    bonus: float
+
+    def select(self, beam: Beam, pool: Pool) -> tuple[Pool, None]:
+        return pool._replace(scores=pool.scores + self.bonus * pool.depths), None
+
+
+@dataclass(frozen=True)
+class DARTree(PlannedMethod):
     budget: int = setting(64, 1, MAX_NODES)
     width: int = setting(12, 1, MAX_NODES)
     candidates: int = setting(64, 0, MAX_NODES)  # 0 is the whole vocabulary
@@ -18,14 +26,11 @@ class DARTree(Method):
     variant: str = setting("pruned", choices=("pruned", "fixed"))
     depth: int | None = setting(None, 1, MAX_DEPTH)
 
-    def build(self, round: Round) -> list[Tree]:
+    def plan(self, round: Round) -> Plan:
         widths = self._widths(round.depth(self.depth))
         top_k = min(max(widths), self.candidates or MAX_NODES)
-        growth = Growth(round, Query(top_k, candidates=self.candidates), len(widths))
-        growth.ahead(widths)
-        for width in widths:
-            growth.deepen(keep=width)
-        return growth.trees(self.budget, growth.scores + self.depth_bonus * growth.depths)
+        query = Query(top_k, candidates=self.candidates)
+        return Plan(query, tuple(widths), self.budget, rule=_DepthBonus(self.depth_bonus))
 
     def _widths(self, depth: int) -> list[int]:
         if self.variant == "pruned":

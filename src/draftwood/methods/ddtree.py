@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass
 
-from draftwood.core.drafting import Method, Query, Round
-from draftwood.core.tree import Tree
-from draftwood.methods.growth import Growth
+from draftwood.core.drafting import Query, Round
+from draftwood.core.plan import Plan
+from draftwood.methods.planned import PlannedMethod
 from draftwood.methods.settings import MAX_DEPTH, MAX_NODES, setting
 
 
 @dataclass(frozen=True)
-class DDTree(Method):
+class DDTree(PlannedMethod):
     budget: int = setting(16, 1, MAX_NODES)
     depth: int | None = setting(None, 1, MAX_DEPTH)
 
-    def build(self, round: Round) -> list[Tree]:
-        return Growth(round, Query(top_k=self.budget, corrected=False), self.depth).best_first(self.budget)
+    def plan(self, round: Round) -> Plan:
+        keeps = (self.budget,) * round.depth(self.depth)
+        return Plan(Query(top_k=self.budget, corrected=False), keeps, self.budget, best_first=True)

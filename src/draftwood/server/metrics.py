@@ -3,8 +3,9 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from draftwood.core.batch import PAGE_SIZE
-from draftwood.engine.engine import Engine, StepOutput
+from draftwood.engine.engine import Engine
 from draftwood.engine.request import Request
+from draftwood.engine.step import StepOutput
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _SIZES = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)

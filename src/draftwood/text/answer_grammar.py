@@ -80,7 +80,9 @@ class AnswerGrammar:
             is_token = dialect.bare and self._vocabulary.special_token(tag) is not None
             return f"{rules.literal(tag)}? " * is_token + self._body(dialect, functions)
         block = rules.rule(f"{rules.literal(dialect.opening)} {self._after_opening(dialect, functions)}")
-        return rules.repeated(block, NEWLINES, 1, None if self._form.parallel and not dialect.syntax.listed else 1)
+        calls = rules.repeated(block, NEWLINES, 1, None if self._form.parallel and not dialect.syntax.listed else 1)
+        # A model that ends its turn with a newline must not be forced into another call by it.
+        return f"{calls} {NEWLINES}" if dialect.closing else calls
 
     def _after_opening(self, dialect: Dialect, functions: Sequence[Function]) -> str:
         closing = f" {PADDING} {self._rules.literal(dialect.closing)}" if dialect.closing else ""

@@ -35,10 +35,13 @@ class MatcherLookahead:
         self._masks: dict[TokenPath, bytes | None] = {}
         self._forced: dict[TokenPath, list[tuple[int, float]]] = {}
 
-    def allowed(self, path: Sequence[int], tokens: Ints) -> Bools:
+    def mask(self, path: Sequence[int]) -> bytes | None:
         if (key := tuple(path)) not in self._masks:
             self._masks[key] = self._in_time(lambda: self._mask(key))
-        if (mask := self._masks[key]) is None:
+        return self._masks[key]
+
+    def allowed(self, path: Sequence[int], tokens: Ints) -> Bools:
+        if (mask := self.mask(path)) is None:
             return np.ones(len(tokens), bool)
         return np.asarray(np.frombuffer(mask, np.uint8).take(tokens >> 3, mode="clip") >> (tokens & 7) & 1, bool)
 

@@ -67,14 +67,14 @@ class TrainableScorer:
         if "hidden.weight" in tensors:
             hidden = functional.linear(torch.tensor(pool.hidden), tensors["hidden.weight"])
         depths = tensors["depth.weight"][np.minimum(pool.depths, DEPTHS - 1)]
-        edges, others, parents = head_inputs(pool, tokens[places], depths, torch.tensor(pool.scalars), hidden)
+        edges, others = head_inputs(pool, tokens[places], depths, torch.tensor(pool.scalars), hidden)
         ops: Any = RowOps()
         edge, other = (
             Head.of(name, tensors, lambda vector: vector, Linear)(ops, torch.cat(parts, 1))[0][:, 0]
             for name, parts in (("edge", edges), ("other", others))
         )
-        learned: Tensor = edge - other[parents.searchsorted(pool.parents[pool.roots :])]
-        return (torch.tensor(drafter_logits(pool), dtype=learned.dtype) + learned).clamp(-30, 30)
+        learned: Tensor = edge - other[pool.parents]
+        return (torch.tensor(drafter_logits(pool), dtype=learned.dtype) + learned)[pool.roots :].clamp(-30, 30)
 
 
 def _sibling_sums(pool: CandidatePool, values: Tensor) -> Tensor:

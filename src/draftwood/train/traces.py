@@ -15,8 +15,10 @@ from draftwood.core.params import SamplingParams
 from draftwood.core.sampling import GREEDY_BELOW
 from draftwood.core.tree import Tree
 from draftwood.loading.loaded import LoadedModel
+from draftwood.methods.growth import best_trees
+from draftwood.methods.planned import HostBeam
 from draftwood.methods.taps import Taps
-from draftwood.methods.taps.candidates import CandidatePool
+from draftwood.methods.taps.candidates import CandidatePool, gather_pool
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,11 @@ class _Tracer(Method):
         self._nodes, self._taps = nodes, Taps()
 
     def build(self, round: Round) -> list[Tree]:
-        growth, self.pool = self._taps.draft_pool(round)
-        return growth.trees(self._nodes)
+        beam = HostBeam(round, self._taps.pool_plan(round))
+        trees = best_trees(beam.run()[0], self._nodes)
+        if beam.levels:
+            self.pool = gather_pool(beam, round.drafter.hidden_size, round.depth())
+        return trees
 
 
 def collect_traces(

@@ -1,4 +1,4 @@
-"""Checking an attention kernel against SDPA, on random keys and scattered pages."""
+"""Checking the kernels that the output depends on against PyTorch, on random numbers and scattered pages."""
 
 import torch
 
@@ -6,9 +6,11 @@ from draftwood.backends.base import RopeSpec
 from draftwood.backends.cuda.attention import Attention, SdpaAttention
 from draftwood.backends.cuda.cache import CudaCache
 from draftwood.backends.cuda.layout import AttentionMetadata, PaddedSizes
+from draftwood.backends.cuda.tree_ops import TreeOps
 from draftwood.backends.torch.backend import TorchBackend, made_current
 from draftwood.cache.specs import KVSpec
 from draftwood.core.batch import SequenceSlice, pages_for
+from draftwood.core.plan import Pool
 
 
 @torch.inference_mode()
@@ -54,3 +56,31 @@ def kernel_error(
             outputs.append(attended[: sum(len(each.tokens) for each in slices)])
         results.append(torch.cat(outputs).float())
     return float((results[0] - results[1]).abs().max())
+
+
+@torch.inference_mode()
+def tree_kernels_agree(ops: TreeOps, device: torch.device, seed: int = 0) -> bool:
+    """Whether `ops` selects, lays out and accepts random trees as `TreeOps` does. Siblings often share a token."""
+    random, batch, count, nodes, spare_slot = torch.Generator().manual_seed(seed), 4, 40, 13, 10**6
+    parents = (torch.rand(batch, count, generator=random) ** 0.5 * torch.arange(count)).long()
+    depths, scores = torch.zeros_like(parents), torch.zeros(batch, count)
+    for node in range(1, count):
+        above = torch.arange(batch), parents[:, node]
+        depths[:, node], scores[:, node] = (
+            depths[above] + 1,
+            scores[above] - torch.randint(3, (batch,), generator=random),
+        )
+    tokens, chosen = torch.randint(2, parents.shape, generator=random), torch.randint(2, (32,), generator=random)
+    pool = Pool(*(each.to(device) for each in (tokens, parents, depths, scores, scores)))
+    sizes, results = PaddedSizes(32, 32, batch, 16, 16, 4), []
+    empty = sizes.pack([SequenceSlice([3 + index, index, 9 - index], 27 + 2 * index, []) for index in range(3)])
+    for each in (ops, TreeOps()):
+        with made_current(device):
+            trees = each.select(pool, torch.tensor([20, 0, 9, 5], device=device), nodes)
+            rows = sizes.unpack(torch.tensor(empty, device=device))
+            each.lay_out(trees, rows)
+            metadata = each.metadata(rows, sizes.longest, spare_slot)
+            moves = each.accept(metadata, chosen.to(device), spare_slot)
+        by_row = [value for value in vars(metadata).values() if isinstance(value, torch.Tensor)]
+        results.append([trees, rows.tokens[:24], rows.offsets, rows.parents, *by_row, moves])
+    return all(map(torch.equal, *results))

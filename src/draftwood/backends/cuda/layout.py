@@ -105,6 +105,12 @@ class AttentionMetadata:
     kv_ends: Tensor  # one past the last KV index that it attends to
     ranks: Tensor  # [rows, tree nodes], from `ancestry`
 
+    @property
+    def tree_rows(self) -> Tensor:
+        """The row of each node in `ranks`, if every row is a tree's node. Past a tree's end, it is any valid row."""
+        nodes = torch.arange(self.ranks.shape[1], device=self.ranks.device)
+        return (self.rows.offsets[self.sequences, None] + nodes).clamp(max=len(self.ranks) - 1)
+
     @classmethod
     def of(cls, rows: BatchTensors, longest: int, spare_slot: int) -> "AttentionMetadata":
         numbers, none = torch.arange(len(rows.tokens), device=rows.tokens.device), rows.parents.shape[1]

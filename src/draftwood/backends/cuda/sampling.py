@@ -1,4 +1,4 @@
-"""`Sampler` on the device, for all rows at once. It params the same Gumbel noise, and so the same tokens."""
+"""`Sampler` on the device, for all rows at once. It draws the same Gumbel noise, and so the same tokens."""
 
 from typing import NamedTuple
 
@@ -33,9 +33,14 @@ def _scramble(words: Tensor) -> Tensor:
     return words
 
 
-def _gumbel_noise(keys: Tensor, tokens: Tensor) -> Tensor:
+def _key_at(keys: Tensor) -> Tensor:
+    """`ResolvedParams.key_at`, from the sum of the key and the position."""
     keys = _scramble(keys + signed(SPLITMIX_INCREMENT))
-    words = _scramble(tokens * signed(SPLITMIX_INCREMENT) + (keys ^ _logical_shift(keys, 31)))
+    return keys ^ _logical_shift(keys, 31)
+
+
+def gumbel_noise(keys: Tensor, tokens: Tensor) -> Tensor:
+    words = _scramble(tokens * signed(SPLITMIX_INCREMENT) + keys)
     return -(-((_logical_shift(words, 12).double() + 0.5) * 2.0**-52).log()).log()
 
 
@@ -53,5 +58,5 @@ def draw(scores: Tensor, params: SamplingTensors, num_sorted: int) -> Tensor:
         last = (sums < params.top_p * sums[:, -1:]).sum(1, keepdim=True).clamp(max=num_sorted - 1)
         cut = logweights.gather(1, last).where(params.top_p < 1, -torch.inf).maximum(params.min_p.log())
         logweights = logweights.masked_fill(logweights < cut, -torch.inf)
-    drawn = tokens.gather(1, (logweights + _gumbel_noise(params.keys, tokens)).argmax(1, keepdim=True))
+    drawn = tokens.gather(1, (logweights + gumbel_noise(_key_at(params.keys), tokens)).argmax(1, keepdim=True))
     return drawn.where(params.temperature > 0, scores.argmax(1, keepdim=True))[:, 0]

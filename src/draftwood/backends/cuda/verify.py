@@ -1,120 +1,185 @@
 """The end of a round on the device: sample each node's token, accept paths, and compact the KV cache."""
 
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from draftwood.backends.base import Network
 from draftwood.backends.cuda.cache import CudaCache
-from draftwood.backends.cuda.layout import ancestry
+from draftwood.backends.cuda.grammar_masks import GrammarMasks
+from draftwood.backends.cuda.layout import AttentionMetadata, PaddedSizes
+from draftwood.backends.cuda.packing import Layout, pack, unpack
+from draftwood.backends.cuda.penalties import adjusted, penalty_inputs
 from draftwood.backends.cuda.sampling import SamplingTensors, draw, signed
-from draftwood.core.arrays import Ints
-from draftwood.core.batch import slots_of
+from draftwood.core.batch import SequenceSlice
 from draftwood.core.buckets import ROW_BUCKETS, power_of_two, row_bucket
+from draftwood.core.errors import DraftwoodError
+from draftwood.core.plan import DeviceTrees
 from draftwood.core.sampler_output import SamplerOutput, SamplingMetadata
 from draftwood.core.sampling import Sampler, non_finite_logits_error
+from draftwood.core.tree import Tree
 
 if TYPE_CHECKING:
     from draftwood.backends.cuda.backend import CudaGraphBackend
 
-_INT_COLUMNS, _FLOAT_COLUMNS = 7, 4  # columns of the table that the host sends
 _SAMPLE_CHUNK = 128  # rows sampled at a time, which bounds the memory for a large vocabulary
 
 
 class DeviceSamplerOutput(SamplerOutput):
     """Each row holds the highest logit, the chosen token, its log-probability, the top ids, and their logprobs."""
 
+    def __init__(
+        self, read: Callable[[], tuple[np.ndarray, list[Tree]]], top_k: int, masks: GrammarMasks | None = None
+    ) -> None:
+        self._read, self._top_k, self._masks, self.compacted = read, top_k, masks, True
+
+    def wait(self) -> list[Tree]:
+        self.rows, trees = self._read()
+        ids, logprobs = (each[:, : self._top_k] for each in np.split(self.rows[:, 3:], 2, axis=1))
+        self.top = (ids.astype(np.int64), logprobs) if self._top_k else None
+        return trees
+
     def choose(self, row: int, sampler: Sampler) -> tuple[int, dict[int, float]]:
         max_logit, token, logprob, *top = self.rows[row].tolist()
         if not math.isfinite(max_logit):
             raise non_finite_logits_error()
+        sampler.allowed()  # raises if the grammar has failed
         ids, logprobs = top[: len(top) // 2][: sampler.num_logprobs], top[len(top) // 2 :]
         return int(token), {int(token): logprob} | dict(zip(map(int, ids), logprobs, strict=False))
+
+    def continues(self, row: int, sampler: Sampler) -> bool:
+        try:
+            if self._masks is None:
+                return sampler.allowed() is None
+            return self._masks.was_right(row, int(self.rows[row, 1]), sampler)
+        except DraftwoodError:
+            return False
 
 
 class _Variant(NamedTuple):
     """What the graph has to compute. Each variant is captured separately."""
 
-    sampled: bool
+    sizes: PaddedSizes
+    layout: Layout
     num_sorted: int  # as in `draw`
     alternatives: int  # top logprobs per row
 
 
-def verify(
+def sample(
     backend: "CudaGraphBackend", cache: CudaCache, logits: Tensor, requests: Sequence[SamplingMetadata], top_k: int
 ) -> SamplerOutput:
+    """For trees that the host knows, after the model's pass."""
     count, vocabulary = logits.shape
-    rows = row_bucket(count)
-    sampled = [request.sampler.resolved for request in requests if request.sampler.resolved.temperature]
+    slices = [_slice(each, each.tree.tokens.tolist(), each.tree.parents.tolist()) for each in requests]
+    sizes = PaddedSizes.of(slices, backend.attention.min_pages)
+    variant, numbers = _prepare(sizes, sizes.pack(slices), requests, vocabulary, top_k)
+    masks = GrammarMasks(requests, vocabulary) if any(each.sampler.constrained for each in requests) else None
+    inputs = [
+        backend.upload(numbers),
+        (logits, sizes.rows),
+        *([(backend.upload(masks.bits)[0], sizes.rows)] if masks else []),
+    ]
+
+    def region(numbers: Tensor, logits: Tensor, masks: Tensor | None = None) -> list[Tensor]:
+        inputs = unpack(numbers, variant.layout)
+        metadata = backend.tree_ops.metadata(sizes.unpack(inputs["batch"]), sizes.longest, cache.spare_slot)
+        return [_sample_and_accept(backend, cache, variant, logits, metadata, inputs, masks)]
+
+    [packed] = backend.run((cache.key, variant), region, inputs, sizes.rows <= ROW_BUCKETS[-1])
+    read = backend.read_later(packed[:count])
+    return DeviceSamplerOutput(lambda: (read(), []), top_k, masks)
+
+
+def verify(
+    backend: "CudaGraphBackend",
+    cache: CudaCache,
+    network: Network,
+    trees: DeviceTrees,
+    requests: Sequence[SamplingMetadata],
+    vocabulary: int,
+) -> tuple[SamplerOutput, Tensor | None]:
+    """For trees that are still on the device: the model's pass and all that follows, in one graph.
+
+    It also gives the pass's features. No request may be bound by a grammar, and each has pages for `trees.nodes`.
+    """
+    rows, tree, batch = row_bucket(trees.batch_nodes), power_of_two(trees.nodes), power_of_two(len(requests))
+    pages = power_of_two(max(len(each.pages) for each in requests), backend.attention.min_pages)
+    sizes = PaddedSizes(rows, rows, batch, min(rows, tree), tree, pages)
+    empty = sizes.pack([_slice(each, [], []) for each in requests])
+    empty[rows : 2 * rows] = np.arange(rows)  # every row needs logits
+    variant, numbers = _prepare(sizes, empty, requests, vocabulary, 0)
+    selected = trees.packed[: batch * (5 * trees.nodes + 1)].view(batch, -1)
+
+    def region(numbers: Tensor, selected: Tensor) -> list[Tensor]:
+        inputs = unpack(numbers, variant.layout)
+        batch = sizes.unpack(inputs["batch"])
+        backend.tree_ops.lay_out(selected, batch)
+        metadata = backend.tree_ops.metadata(batch, sizes.longest, cache.spare_slot)
+        logits, _, *features = network(backend.ops(metadata, cache))
+        return [_sample_and_accept(backend, cache, variant, logits, metadata, inputs, None), *features]
+
+    inputs = [backend.upload(numbers), (selected, batch)]
+    packed, *features = backend.run((cache.key, network, variant), region, inputs, rows <= ROW_BUCKETS[-1])
+    read, shape = backend.read_later(torch.cat([packed.flatten(), trees.packed])), packed.shape
+
+    def results() -> tuple[np.ndarray, list[Tree]]:
+        sampled, grown = np.split(read(), [math.prod(shape)])
+        unpacked = trees.unpack(grown)
+        return sampled.reshape(shape)[: sum(map(len, unpacked))], unpacked
+
+    return DeviceSamplerOutput(results, 0), features[0].clone() if features else None
+
+
+def _slice(request: SamplingMetadata, tokens: Sequence[int], parents: Sequence[int]) -> SequenceSlice:
+    return SequenceSlice(request.pages, len(request.tokens) - 1, tokens, len(tokens), parents)
+
+
+def _prepare(
+    sizes: PaddedSizes, batch: np.ndarray, requests: Sequence[SamplingMetadata], vocabulary: int, top_k: int
+) -> tuple[_Variant, np.ndarray]:
+    requests = [*requests, *[requests[-1]] * (sizes.sequences - len(requests))]
+    inputs, params = {"batch": batch, **penalty_inputs(requests)}, [each.sampler.resolved for each in requests]
+    if sampled := [each for each in params if each.temperature]:
+        keys = [signed((own.key + len(each.tokens)) % 2**64) for own, each in zip(params, requests, strict=True)]
+        inputs |= {
+            "keys": np.array(keys),
+            "top_k": np.array([min(each.top_k or vocabulary, vocabulary) for each in params]),
+        }
+        inputs["filters"] = np.array([(each.temperature, each.top_p, each.min_p) for each in params], float)
     filtered = any(each.top_k or each.top_p < 1 or each.min_p for each in sampled)
     # Twice top_k leaves room for the tokens that tie with the last.
     num_sorted = max(power_of_two(2 * each.top_k or vocabulary, 64) for each in sampled) if filtered else 0
     alternatives = max(top_k, *(request.sampler.num_logprobs for request in requests))
-    variant = _Variant(bool(sampled), min(num_sorted, vocabulary), min(alternatives, vocabulary))
-    inputs = [(logits, rows), backend.upload(_table(requests, rows, vocabulary, cache.spare_slot))]
-    if any(request.sampler.resolved.repetition_penalty != 1 for request in requests):
-        length = power_of_two(max(len(request.tokens) for request in requests), 1024)
-        texts = np.array([np.pad(request.tokens, (0, length - len(request.tokens)), "edge") for request in requests])
-        inputs.append((backend.upload(texts)[0], power_of_two(len(requests))))
-    [packed] = backend.graphs.run(
-        (cache.key, variant), partial(_region, variant, cache), inputs, rows <= ROW_BUCKETS[-1]
-    )
-    output = backend.read(packed[:count])
-    ids, logprobs = np.split(output[:, 3:], 2, axis=1)
-    top = (ids[:, :top_k].astype(np.int64), logprobs[:, :top_k]) if top_k else None
-    return DeviceSamplerOutput(output, top, compacted=True)
+    numbers, layout = pack(inputs)
+    return _Variant(sizes, layout, min(num_sorted, vocabulary), min(alternatives, vocabulary)), numbers
 
 
-def _table(requests: Sequence[SamplingMetadata], rows: int, vocabulary: int, spare_slot: int) -> Ints:
-    """A row for each node, with the columns that `_region` unpacks. A padding row is a root in the spare slot."""
-    table, first = np.zeros((rows, _INT_COLUMNS + _FLOAT_COLUMNS), np.int64), 0
-    floats = table.view(np.float64)[:, _INT_COLUMNS:]
-    table[:, 1], table[:, 2], table[:, 3], floats[:, 3] = -1, spare_slot, np.arange(rows), 1
-    for index, request in enumerate(requests):
-        tree, sampling, here = request.tree, request.sampler.resolved, slice(first, first + len(request.tree))
-        root_index = len(request.tokens) - 1
-        table[here, 0], table[first + 1 : here.stop, 1] = tree.tokens, first + tree.parents[1:]
-        if len(walked := set(tree.nodes_by_edge().values())) < len(tree):
-            # Of siblings with the same token, the host accepts the last, so the device must accept no other.
-            table[[first + node for node in range(len(tree)) if node not in walked], 0] = -1
-        table[here, 2] = slots_of(request.pages, range(root_index, root_index + len(tree)))
-        top_k = min(sampling.top_k or vocabulary, vocabulary)
-        table[here, 3:_INT_COLUMNS] = first, index, signed((sampling.key + len(request.tokens)) % 2**64), top_k
-        floats[here] = sampling.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty
-        first = here.stop
-    return table
-
-
-def _region(
-    variant: _Variant, cache: CudaCache, logits: Tensor, table: Tensor, texts: Tensor | None = None
-) -> list[Tensor]:
-    tokens, parents, slots, roots, request_indices, keys, top_k = table[:, :_INT_COLUMNS].unbind(1)
-    temperature, top_p, min_p, penalty = table.view(torch.float64)[:, _INT_COLUMNS:].unbind(1)
-    on_path = ancestry(parents[None], torch.zeros_like(roots), torch.arange(len(roots), device=roots.device)) > 0
-    depths = on_path.sum(1) - 1
-
-    scores = logits = logits.float()
-    if texts is not None:  # the repetition penalty covers the request's text and the node's own path
-        seen = torch.zeros(len(texts), logits.shape[1], dtype=torch.bool, device=logits.device).scatter_(1, texts, True)
-        seen = seen[request_indices].scatter_(1, tokens.where(on_path, tokens[:, None]).clamp(min=0), True)
-        factor = penalty.float()[:, None]
-        scores = torch.where(seen, torch.where(logits > 0, logits / factor, logits * factor), logits)
-    if variant.sampled:
-        columns = [each[:, None].split(_SAMPLE_CHUNK) for each in (keys + depths, top_k, temperature, top_p, min_p)]
-        pieces = zip(scores.split(_SAMPLE_CHUNK), *columns, strict=True)
+def _sample_and_accept(
+    backend: "CudaGraphBackend",
+    cache: CudaCache,
+    variant: _Variant,
+    logits: Tensor,
+    metadata: AttentionMetadata,
+    inputs: Mapping[str, Tensor],
+    masks: Tensor | None,
+) -> Tensor:
+    logits, sequences = logits.float(), metadata.sequences
+    scores = adjusted(logits, metadata, inputs, masks)
+    if "keys" in inputs:
+        keys = (inputs["keys"] - metadata.rows.committed)[sequences] + metadata.positions
+        columns = keys[:, None], inputs["top_k"][sequences, None], *inputs["filters"][sequences].split(1, 1)
+        pieces = zip(*(each.split(_SAMPLE_CHUNK) for each in (scores, *columns)), strict=True)
         chosen = torch.cat([draw(piece, SamplingTensors(*rest), variant.num_sorted) for piece, *rest in pieces])
     else:
         chosen = scores.argmax(1)
-
-    rejected = (parents >= 0) & (chosen[parents.clamp(min=0)] != tokens)
-    accepted = ~(on_path & rejected).any(1) & (depths > 0)
-    cache.move(slots.where(accepted, cache.blank_slot), slots[roots + depths].where(accepted, cache.spare_slot))
+    if variant.sizes.tree > 1:
+        cache.move(*backend.tree_ops.accept(metadata, chosen, cache.spare_slot))
 
     logprobs = logits.log_softmax(1)
     best = logprobs.topk(variant.alternatives)[::-1] if variant.alternatives else ()
-    columns = [logits.amax(1, keepdim=True), chosen[:, None], logprobs.gather(1, chosen[:, None]), *best]
-    return [torch.cat([each.float() for each in columns], 1)]  # float32 holds ids below 2 ** 24 exactly
+    results = [logits.amax(1, keepdim=True), chosen[:, None], logprobs.gather(1, chosen[:, None]), *best]
+    return torch.cat([each.float() for each in results], 1)  # float32 holds ids below 2 ** 24 exactly

@@ -1,8 +1,10 @@
-"""A beam search captured as one CUDA graph. It ranks nodes as `Growth.deepen` does; the drafter expands them."""
+"""A device's execution of a plan, as one CUDA graph. The drafter expands the nodes."""
 
-import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, cast
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,82 +13,115 @@ from torch import Tensor
 from draftwood.backends.base import Backend
 from draftwood.backends.cuda.backend import CudaGraphBackend
 from draftwood.backends.cuda.graphs import Padded
-from draftwood.core.beam import Beam, GrownLevels, Nodes
+from draftwood.backends.cuda.packing import Layout, pack, pack_results, padded, unpack, unpack_results
+from draftwood.backends.cuda.tree_ops import PoolTensors
 from draftwood.core.buckets import power_of_two
-from draftwood.core.drafting import Children, DraftRequest
-
-
-class DeviceChildren(NamedTuple):
-    """`Children` on the device. A node axis of length 1 stands for every node."""
-
-    tokens: Tensor
-    logprobs: Tensor
-    entropy: Tensor
-    hidden: Tensor  # 0 wide unless it was asked for
-
+from draftwood.core.drafting import Children, Round
+from draftwood.core.plan import Beam, DeviceTrees, Nodes, Notes, Plan, Pool
+from draftwood.core.tree import Tree
 
 # Takes a depth, and its nodes' tokens and parents as [requests, nodes]. It is called for each depth in turn, from 0.
-Expand = Callable[[int, Tensor, Tensor], DeviceChildren]
-_INT_FIELDS = (0, 4, 5, 6)  # among a level's fields: those of `DeviceChildren`, then those of `Nodes`
-_FIELDS = 9
+# In the `Children` that it gives, the arrays are tensors, and a node axis of length 1 stands for every node.
+Expand = Callable[[int, Tensor, Tensor], Children]
 
 
-class DeviceBeam:
+class DeviceBeam(Beam):
+    def __init__(self, backend: CudaGraphBackend, plan: Plan, inputs: Mapping[str, Tensor], expand: Expand) -> None:
+        super().__init__(plan, backend.xp, inputs)
+        self._ops, self._expand, roots = backend.tree_ops, expand, inputs["roots"]
+        frontiers = zip(plan.keeps, plan.frontiers(plan.query.top_k), strict=True)
+        shape = len(roots), 1 + sum(min(keep, nodes * plan.query.top_k) for keep, nodes in frontiers)
+        ints, floats = roots.new_zeros(4, *shape), roots.new_zeros(3, *shape, dtype=torch.float32)
+        ints[0, :, 0], floats[2, :, 0] = roots, inputs["root_scores"]
+        self._pool, self._newest = PoolTensors(ints, floats, inputs["max_depths"]), slice(0, 1)
+
+    def deepen(self, keep: int) -> bool:
+        (ints, floats, _), first, end = self._pool, self._newest.start, self._newest.stop
+        nodes = slice(first, min(end, first + (self.plan.width or end)))
+        children, frontier = self._expand(len(self.levels), ints[0, :, nodes], ints[3, :, nodes]), floats[2, :, nodes]
+        tokens, logprobs = (
+            self.xp.broadcast_to(each, (*frontier.shape, each.shape[2]))
+            for each in (children.tokens, children.logprobs)
+        )
+        children, steps = replace(children, tokens=tokens, logprobs=logprobs), logprobs
+        if self.plan.calibrated:
+            steps, confidence = self._ops.calibrate(self, children, frontier)
+            self.notes["confidence"].append(confidence)
+            self.notes["expanded"].append(frontier)
+        level = self._newest = slice(end, end + min(keep, steps[0].numel()))
+        self._ops.rank(self._pool, children, steps, first, level, len(self.levels) + 1)
+        self.levels.append(Nodes(ints[0, :, level], ints[3, :, level], floats[0, :, level], floats[1, :, level]))
+        self.proposals.append(children)
+        self.frontiers.append(frontier)
+        return True
+
+    def narrow(self, widths: Tensor) -> None:
+        scores = self._pool.floats[2, :, self._newest]
+        scores.masked_fill_(self.xp.arange(scores.shape[1]) >= widths[:, None], -torch.inf)
+
+    def pool(self) -> Pool:
+        return Pool(*self._pool.ints[:3, :, : self._newest.stop], *self._pool.floats[:2, :, : self._newest.stop])
+
+    @property
+    def scores(self) -> Tensor:
+        return self._pool.floats[0, :, 1 : self._newest.stop]
+
+
+class DeviceExecutor:
     def __init__(self, backend: Backend) -> None:
         """`backend` must capture graphs."""
         self.backend = cast(CudaGraphBackend, backend)
-        self._shapes: dict[Hashable, list[tuple[int, ...]]] = {}  # by graph key: of the fields packed in its output
+        self._layouts: dict[Hashable, Layout] = {}  # of each graph's output
 
-    def grow(
+    def run(
         self,
-        key: tuple[Hashable, ...],
-        requests: Sequence[DraftRequest],
-        beam: Beam,
+        owner: Hashable,
+        round: Round,
+        plan: Plan,
         start: Callable[..., Expand],
-        inputs: Sequence[Padded],
-    ) -> GrownLevels:
-        """`start` makes an `Expand` from the `inputs`, which are padded to a batch size that is a power of two."""
-        batch = power_of_two(len(requests))
-        key = (*key, beam, batch)
-        roots, _ = self.backend.upload(np.array([[each.tokens[-1], each.max_depth] for each in requests]))
+        tensors: Sequence[Tensor],
+        by_request: Mapping[str, np.ndarray],
+    ) -> DeviceTrees:
+        """`start` makes an `Expand` from a mapping that includes `by_request`, and from the `tensors`.
 
-        def region(roots: Tensor, *rest: Tensor) -> list[Tensor]:
-            fields = _search(start(*rest), roots[:, :1], roots[:, 1:], beam)
-            self._shapes[key] = [each.shape[1:] for each in fields]
-            return [torch.cat([each.flatten(1).float() for each in fields], 1)]  # float32 is exact for ids < 2 ** 24
+        All of those have rows for each request in turn, and are padded to a batch size that is a power of two.
+        """
+        backend, batch = self.backend, power_of_two(round.batch)
+        max_depths = np.array([each.max_depth for each in round.requests])
+        own = {"roots": np.array([each.tokens[-1] for each in round.requests]), "max_depths": max_depths}
+        arrays = {name: padded(each, batch) for name, each in {**plan.by_request, **by_request, **own}.items()}
+        arrays["root_scores"] = np.where(arrays["max_depths"] > 0, 0, -np.inf)
+        numbers, input_layout = pack({**plan.inputs, **arrays})
+        # The key must not keep this round's requests alive.
+        key = owner, replace(plan, inputs={}, by_request={}, finish=Plan.finish), input_layout
 
-        [packed] = self.backend.graphs.run(key, region, [(roots, batch), *inputs])
-        return _unpacked(self.backend.read(packed[: len(requests)]), self._shapes[key], beam)
+        def region(numbers: Tensor, *rest: Tensor) -> list[Tensor]:
+            inputs = unpack(numbers, input_layout)
+            beam = DeviceBeam(backend, plan, inputs, start(inputs, *rest))
+            pool, sizes = beam.run()
+            trees = backend.tree_ops.select(pool, sizes, min(plan.budget + 1, pool.tokens.shape[1]))
+            notes = {f"{name} {i}": each for name, kept in beam.notes.items() for i, each in enumerate(kept)}
+            packed, self._layouts[key] = pack_results({"trees": trees, "first": beam.levels[0].tokens[:, 0], **notes})
+            return [packed]
+
+        inputs: list[Padded] = [(each, len(each) // round.batch * batch) for each in tensors]
+        [packed] = backend.run(key, region, [backend.upload(numbers), *inputs])
+        stepped = plan.query.corrected or not round.drafter.block_depth
+        round.draft_rows += [round.batch * size for size in plan.frontiers(plan.query.top_k)[: None if stepped else 1]]
+        layout = self._layouts[key]
+        nodes = layout[0][1][1] // len(Pool._fields)
+        most = round.batch + min(round.batch * (nodes - 1), plan.batch_budget or round.batch * plan.budget)
+        return DeviceTrees(backend, packed.clone(), nodes, most, partial(_trees, round, plan, layout))
 
 
-def _search(expand: Expand, tokens: Tensor, max_depths: Tensor, beam: Beam) -> list[Tensor]:
-    parents, fields = torch.zeros_like(tokens), list[Tensor]()
-    scores = paths = torch.zeros(tokens.shape, device=tokens.device)
-    for depth, keep in enumerate(beam.keeps):
-        step = expand(depth, tokens[:, : beam.width], parents[:, : beam.width])
-        candidates = scores[:, : beam.width, None].where(
-            max_depths[:, :, None] > depth, -torch.inf
-        ) + step.logprobs.clamp(max=0)
-        scores, chosen = candidates.flatten(1).topk(min(keep, candidates[0].numel()))
-        parents, ranks = chosen // candidates.shape[2], chosen % candidates.shape[2]
-        own = ranks if step.tokens.shape[1] == 1 else chosen
-        tokens = step.tokens.flatten(1).gather(1, own)
-        paths = paths.gather(1, parents) + step.logprobs.flatten(1).gather(1, own)
-        fields += [*step, tokens, parents, ranks, scores, paths]
-    return fields
-
-
-def _unpacked(packed: np.ndarray, shapes: Sequence[tuple[int, ...]], beam: Beam) -> GrownLevels:
-    fields, end = list[Any](), 0
-    for index, shape in enumerate(shapes):
-        field = packed[:, end : (end := end + math.prod(shape))].reshape(len(packed), *shape)
-        fields.append(field.astype(np.int64) if index % _FIELDS in _INT_FIELDS else field)
-    grown, width = [], 1
-    for first in range(0, len(fields), _FIELDS):
-        tokens, logprobs, entropy, hidden, *nodes = fields[first : first + _FIELDS]
-        if tokens.shape[1] < width:
-            tokens, logprobs = (np.broadcast_to(each, (len(each), width, each.shape[2])) for each in (tokens, logprobs))
-        children = Children(tokens, logprobs, entropy=entropy, hidden=hidden if hidden.size else None)
-        grown.append((children, Nodes(*nodes)))
-        width = min(beam.width, nodes[0].shape[1])
-    return grown
+def _trees(round: Round, plan: Plan, layout: Layout, packed: np.ndarray) -> list[Tree]:
+    results = {name: each[: round.batch] for name, each in unpack_results(packed, layout).items()}
+    rows, round.first_draft_tokens, trees = results.pop("trees"), results.pop("first"), []
+    notes: Notes = defaultdict(list)
+    for name in sorted(results, key=lambda name: int(name.split()[1])):
+        notes[name.split()[0]].append(results[name])
+    for row in rows:
+        fields: Any = row[:-1].reshape(len(Pool._fields), -1)[:, : int(row[-1])]
+        trees.append(Tree(*fields[:3].astype(np.int64), *fields[3:].astype(np.float64)))
+    plan.finish(trees, notes)
+    return trees

@@ -8,66 +8,72 @@ An *observation* is one node that the target reached, which shows which of its c
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from draftwood.core.arrays import Bools, Floats, Ints
-from draftwood.core.beam import Nodes
+from draftwood.core.calibrated_scores import BIN_EDGES
+from draftwood.core.plan import Notes
+from draftwood.methods.auto.cost_model import MAX_DRAFT_TOKENS
 
-_BIN_EDGES = np.array([0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97])
+_BINS = len(BIN_EDGES) + 1
 _PRIOR_COUNT = 4.0  # each bin starts as if the drafter had been well calibrated on this many draft tokens
 _DECAY = 0.998  # per observation
 _RECENT_WEIGHT = 0.04  # of one observation in the moving average `rank_rates`
 _PROBE_WEIGHT = 0.3  # the same while drafting is paused, when observations are rare
-
-
-@dataclass(frozen=True)
-class Proposal:
-    """One level's children, kept until the round is verified. Each array is [requests, nodes, children]."""
-
-    tokens: Ints
-    confidence: Floats
-    bins: Ints
-    expanded: Bools  # [requests, nodes]
+_TYPICAL_WEIGHT = 0.1  # of one round in `typical_tree_probs`
 
 
 class Calibration:
     def __init__(self) -> None:
         # Per bin of confidence; greedy requests use the first half and sampled ones the second.
-        midpoints = np.tile((np.append(0, _BIN_EDGES) + np.append(_BIN_EDGES, 1)) / 2, 2)
+        midpoints = np.tile((np.append(0, BIN_EDGES) + np.append(BIN_EDGES, 1)) / 2, 2)
         self._prior = np.maximum(_PRIOR_COUNT * midpoints, 1)
         self._expected, self._accepted = np.zeros(len(midpoints)), np.zeros(len(midpoints))
         self._ratios = np.ones(len(midpoints))
         self.rank_rates = np.array([0.7, 0.1])  # recent acceptance rates of the first and the second child
         self._observations = 2  # the initial rates count for this many
+        self._typical: dict[int, Floats] = {}  # by batch size
 
-    def bins(self, confidence: Floats, sampled: Bools) -> Ints:
-        result: Ints = np.searchsorted(_BIN_EDGES, confidence) + sampled[:, None, None] * (len(_BIN_EDGES) + 1)
-        return result
+    def ratios(self, sampled: bool) -> Floats:
+        return self._ratios[sampled * _BINS :][:_BINS]
 
-    def acceptance_probs(self, proposal: Proposal) -> Floats:
-        probs = proposal.confidence * self._ratios[proposal.bins]
-        result: Floats = probs / np.maximum(1, probs.sum(axis=2, keepdims=True) / 0.995)
-        return result
+    def typical_tree_probs(self, batch: int, depth: int) -> Floats:
+        """The path probabilities of a batch's best nodes, averaged rank by rank over recent rounds."""
+        if batch in self._typical:
+            return self._typical[batch]
+        return np.outer(self.rank_rates[0] ** np.arange(depth), self.rank_rates).repeat(batch)
+
+    def note_tree_probs(self, probs: Floats) -> None:
+        ranked = np.sort(np.append(probs, np.zeros(MAX_DRAFT_TOKENS)))[: -MAX_DRAFT_TOKENS - 1 : -1]
+        typical = self._typical.setdefault(len(probs), ranked)
+        typical += _TYPICAL_WEIGHT * (ranked - typical)
 
     def review(
-        self, proposals: Sequence[Proposal], levels: Sequence[Nodes], emitted: Sequence[Sequence[int]], probing: bool
+        self, notes: Notes, keep: int, emitted: Sequence[Sequence[int]], sampled: Sequence[bool], probing: bool
     ) -> None:
-        """Compare each emitted token with all the children proposed at its position, verified or not."""
+        """Compare each emitted token with all the children proposed at its position, verified or not.
+
+        `notes` are those of `GainRule`, for levels of at most `keep` nodes.
+        """
         confidence, bins, hits = [], [], []
+        pool_tokens, pool_parents, _ = notes["pool"]
         for row, tokens in enumerate(emitted):
-            node = 0
-            for token, proposal, level in zip(tokens, proposals, levels, strict=False):
-                if node >= proposal.expanded.shape[1] or not proposal.expanded[row, node]:
+            node = start = 0  # the pool's columns: of the node that was reached, and of its level's first
+            end = 1
+            for token, children, confidences, expanded in zip(
+                tokens, notes["children"], notes["confidence"], notes["expanded"], strict=False
+            ):
+                if (column := node - start) >= expanded.shape[1] or expanded[row, column] == -np.inf:
                     break
-                confidence.append(proposal.confidence[row, node])
-                bins.append(proposal.bins[row, node])
-                hits.append((proposal.tokens[row, node] == token) & (proposal.confidence[row, node] > 0))
-                reached = np.flatnonzero((level.tokens[row] == token) & (level.parents[row] == node))
-                if not len(reached):
+                confidence.append(own := confidences[row, column])
+                bins.append(np.searchsorted(BIN_EDGES, own) + sampled[row] * _BINS)
+                hits.append((children[row, column] == token) & (own > 0))
+                start, end = end, end + min(keep, confidences[0].size)
+                reached = (pool_tokens[row, start:end] == token) & (pool_parents[row, start:end] == node)
+                if not reached.any():
                     break
-                node = reached[0]
+                node = start + int(reached.argmax())
         if hits:
             self._learn(confidence, bins, hits, probing)
 

@@ -10,10 +10,13 @@ Maximising each round's own tokens per second would not maximise the overall spe
 Every `n` is tried, because the cost table may have steps and dips.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-from draftwood.core.arrays import Floats
+from draftwood.core.array_ops import HOST, ArrayOps
+from draftwood.core.arrays import Array, Floats
 from draftwood.core.drafting import Round
 
 MAX_DRAFT_TOKENS = 1024
@@ -35,27 +38,40 @@ class CostModel:
         """Of expanding this many nodes of a level."""
         return self.rate * self._passes[1] * self.round.expand_seconds(rows)
 
-    def best_size(self, path_probs: Floats) -> tuple[int, float]:
-        """How many of these draft tokens to verify, and the gain from verifying them."""
-        if not len(path_probs):
-            return 0, 0.0
-        ranked = np.sort(path_probs)[: -MAX_DRAFT_TOKENS - 1 : -1]
-        gains = ranked.cumsum() - self.row_prices[1 : len(ranked) + 1]
-        last = int(gains.argmax())
-        return (last + 1, float(gains[last])) if gains[last] > 0 else (0, 0.0)
+    def best_size(self, path_probs: Floats) -> int:
+        """How many of these draft tokens to verify."""
+        return int(best_size(HOST, HOST.sorted(path_probs), self.row_prices)[0])
 
-    def pays_to_expand(self, known: Floats, parents: Floats, rates: Floats, step_prices: Floats) -> bool:
-        """Whether drafting one or more levels below `parents` is expected to raise the gain.
+    def pays_to_draft(self, roots: Floats, rates: Floats, first_price: float, levels: int) -> bool:
+        price = self.level_prices([len(roots)])
+        gains = expansion_gains(HOST, roots[:0], roots, rates, price, np.array([levels]), levels, self.row_prices)
+        return bool(gains[0] > first_price - price[0])
 
-        `known` and `parents` are path probabilities: of all nodes drafted so far, and of those to expand. `rates` are
-        the acceptance rates of a first and a second child, and `step_prices` has one entry per level left. Several
-        depths are tried, because a big tree may repay a jump in the verification cost that a small one cannot.
-        """
-        current_gain = self.best_size(known)[1]
-        descendants = np.outer(rates[0] ** np.arange(len(step_prices)), np.outer(rates, parents))  # [levels, nodes]
-        return any(
-            self.best_size(np.concatenate([known, descendants[:levels].ravel()]))[1] - step_prices[:levels].sum()
-            > current_gain
-            for levels in (1, 4, len(step_prices))
-            if 0 < levels <= len(step_prices)
-        )
+
+def _gains(xp: ArrayOps, ranked: Array, row_prices: Array) -> Array:
+    """From verifying the first 1, 2, ... of these descending path probabilities, among which 0 is padding."""
+    ranked = ranked[..., : len(row_prices) - 1]
+    return xp.where(ranked > 0, ranked.cumsum(-1) - row_prices[1 : ranked.shape[-1] + 1], -math.inf)
+
+
+def best_size(xp: ArrayOps, ranked: Array, row_prices: Array) -> Array:
+    """How many of these descending path probabilities to verify, as an array of one number."""
+    return xp.concat([row_prices[:1], _gains(xp, ranked, row_prices)]).argmax(axis=0, keepdims=True)
+
+
+def expansion_gains(
+    xp: ArrayOps, known: Array, parents: Array, rates: Array, price: Array, left: Array, most: int, row_prices: Array
+) -> Array:
+    """The most that drafting further levels below `parents` is expected to add to the gain, as an array of one number.
+
+    `known` and `parents` are path probabilities: of all nodes drafted so far, and of those to expand. `rates` are the
+    acceptance rates of a first and a second child. Each level has the `price`, and `left` remain, which is at `most`
+    that many. Several depths are tried, because a big tree may repay a jump in the verification cost that a small one
+    cannot.
+    """
+    depths, tries = xp.arange(most), xp.concat([xp.arange(3) ** 2, left])  # 0, 1, 4 or all levels
+    decay = (depths < tries[:, None]) * rates[:1] ** depths
+    descendants = (decay[:, :, None] * (rates[:, None] * parents).reshape(-1)).reshape(len(tries), -1)
+    nodes = xp.concat([xp.broadcast_to(known, (len(tries), len(known))), descendants], 1)
+    gains = xp.max(_gains(xp, xp.sorted(nodes), row_prices))[:, 0].clip(min=0) - price * tries
+    return xp.max(xp.where(tries <= left, gains, -math.inf)[1:]) - gains[:1]

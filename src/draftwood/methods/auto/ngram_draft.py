@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
+from operator import eq
 
 import numpy as np
 
-from draftwood.core.arrays import Floats, Ints
-from draftwood.core.beam import Nodes
+from draftwood.core.arrays import Floats
+from draftwood.core.buckets import power_of_two
+from draftwood.core.calibrated_scores import MAX_PROB
 from draftwood.core.drafting import DraftRequest
 from draftwood.core.prediction import Prediction
 
 _MAX_TOKENS = 48
 _MAX_PREDICTED = 96
 _MIN_PATH_PROB = 0.02
-_MAX_PROB = 0.998
+_LEAST_PADDED = 16  # tokens
 # The calibrator's input for one token is
 #   (1, n-gram log-odds, 0, 0, 0)                   if the drafter has not expanded the token's parent, and
 #   (0, 0, 1, n-gram log-odds, drafter's log-odds)  if it has.
@@ -23,7 +26,7 @@ _FORGETTING = 0.002  # per accepted or rejected token
 
 
 def _log_odds(prob: float) -> float:
-    prob = min(max(prob, 1 - _MAX_PROB), _MAX_PROB)
+    prob = min(max(prob, 1 - MAX_PROB), MAX_PROB)
     return math.log(prob / (1 - prob))
 
 
@@ -36,8 +39,13 @@ class NgramCalibrator:
         self._covariance = self._prior.copy()
 
     def __call__(self, features: Floats) -> Floats:
-        probs: Floats = np.minimum(np.exp(-np.logaddexp(0, -features @ self._weights)), _MAX_PROB)
+        probs: Floats = np.minimum(np.exp(-np.logaddexp(0, -features @ self._weights)), MAX_PROB)
         return probs
+
+    def merge_weights(self, log_odds: Floats) -> Floats:
+        """For tokens with these n-gram log-odds: the `ngram_weights` of `calibrated_scores`."""
+        _, _, bias, own, drafted = self._weights
+        return np.column_stack([bias + own * log_odds, 0 * log_odds + drafted, 0 * log_odds])
 
     def learn(self, features: Floats, accepted: bool) -> None:
         prob, spread = float(self(features)), self._covariance @ features
@@ -47,7 +55,7 @@ class NgramCalibrator:
 
 
 class NgramDraft:
-    """One path from a request's root. Its first nodes may be in the drafter's tree too; the rest are its *tail*."""
+    """One path from a request's root."""
 
     def __init__(self, request: DraftRequest, calibrator: NgramCalibrator) -> None:
         draft = request.ngrams.continuation(request.tokens, (), _MIN_PATH_PROB, min(_MAX_TOKENS, request.max_depth))
@@ -56,38 +64,24 @@ class NgramDraft:
         self.tokens, self._calibrator = [token for token, _ in draft], calibrator
         self._features = np.array([(1, _log_odds(prob), 0, 0, 0) for _, prob in draft]).reshape(-1, 5)
         self.probs = calibrator(self._features)  # of each token being accepted, if those before it are
-        self.shared = 0  # how many of its nodes the drafter's tree has too
-        self.column = 0  # of the last shared node in its level, or of the root
 
-    def continues_from(self, depth: int) -> bool:
-        """Whether its last shared node is at `depth`, with more tokens to follow."""
-        return self.shared == depth < len(self.tokens)
-
-    def merge(self, tokens: Ints, probs: Floats) -> None:
-        """Combine the next token's estimate with the drafter's children of the last shared node. Updates `probs`."""
-        depth, same = self.shared, tokens == self.tokens[self.shared]
-        drafted = float(probs[same].sum())
-        merged = self.probs[depth] = self._merged_prob(depth, drafted)
-        probs *= np.where(same, merged / max(drafted, 1e-30), (1 - merged) / max(1 - drafted, 1e-9))
-
-    def _merged_prob(self, depth: int, drafted: float) -> float:
-        self._features[depth] = 0, 0, 1, self._features[depth, 1], _log_odds(drafted)
-        return float(self._calibrator(self._features[depth]))
-
-    def follow(self, level: Nodes, row: int) -> None:
-        """Advance to the next token's node, if the new `level` has it."""
-        same = (level.tokens[row] == self.tokens[self.shared]) & (level.parents[row] == self.column)
-        if len(found := np.flatnonzero(same & (level.scores[row] > -np.inf))):
-            self.shared, self.column = self.shared + 1, int(found[0])
+    @property
+    def merge_weights(self) -> Floats:
+        return self._calibrator.merge_weights(self._features[:, 1])
 
     @property
     def path_probs(self) -> Floats:
         return np.cumprod(self.probs)
 
-    def review(self, emitted: Sequence[int]) -> None:
-        for features, drafted, token in zip(self._features, self.tokens, emitted, strict=False):
-            self._calibrator.learn(features, drafted == token)
-            if drafted != token:
+    def common_length(self, tokens: Sequence[int]) -> int:
+        return sum(1 for _ in takewhile(bool, map(eq, self.tokens, tokens)))
+
+    def review(self, emitted: Sequence[int], drafted: Floats) -> None:
+        """`drafted` is the drafter's estimate for each token, or -1 if it has none."""
+        for features, prob, own, token in zip(self._features, drafted, self.tokens, emitted, strict=False):
+            merged = features if prob < 0 else np.array([0, 0, 1, features[1], _log_odds(prob)])
+            self._calibrator.learn(merged, own == token)
+            if own != token:
                 break
 
 
@@ -97,7 +91,7 @@ class PredictedDraft(NgramDraft):
     def __init__(self, request: DraftRequest, prediction: Prediction) -> None:
         tokens, probs = prediction.draft(request.tokens, min(_MAX_PREDICTED, request.max_depth))
         length = request.grammar.valid_length(tokens) if request.grammar else len(tokens)
-        self.tokens, self.probs, self.shared, self.column = tokens[:length], np.array(probs[:length]), 0, 0
+        self.tokens, self.probs = tokens[:length], np.array(probs[:length])
 
     def shorten(self, length: int) -> None:
         self.tokens, self.probs = self.tokens[:length], self.probs[:length]
@@ -109,8 +103,25 @@ class PredictedDraft(NgramDraft):
             self.probs[:shared] = np.maximum(self.probs[:shared], ngram.probs[:shared])
         return bool(self.path_probs.sum() >= ngram.path_probs[:shared].sum())
 
-    def _merged_prob(self, depth: int, drafted: float) -> float:
-        return min(max(float(self.probs[depth]), drafted), _MAX_PROB)
+    @property
+    def merge_weights(self) -> Floats:
+        """The higher of the two estimates counts."""
+        return np.array([(_log_odds(prob), 0, 1) for prob in self.probs.tolist()])
 
-    def review(self, emitted: Sequence[int]) -> None:
+    def review(self, emitted: Sequence[int], drafted: Floats) -> None:
         pass
+
+
+def ngram_inputs(drafts: dict[int, NgramDraft], batch: int, depth: int) -> dict[str, np.ndarray]:
+    """Those of `calibrated_scores`, for a plan of this depth. `drafts` is keyed by a request's index in the batch."""
+    if not drafts:
+        return {}
+    shape = batch, power_of_two(max(depth, *(len(each.tokens) for each in drafts.values())), _LEAST_PADDED)
+    tokens, probs, weights = np.full(shape, -1), np.zeros(shape), np.zeros((*shape, 3))
+    for row, draft in drafts.items():
+        here = row, slice(len(draft.tokens))
+        tokens[here], probs[here], weights[here] = draft.tokens, draft.probs, draft.merge_weights
+    columns = np.full((batch, 1 + shape[1]), -1)
+    columns[:, 0] = 0
+    state = {"ngram_probs": probs, "ngram_drafted": np.full(shape, -1.0), "ngram_columns": columns}
+    return {"ngram_tokens": tokens, "ngram_weights": weights, **state}

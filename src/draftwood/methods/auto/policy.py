@@ -11,19 +11,21 @@ from statistics import fmean
 import numpy as np
 
 from draftwood.core.arrays import Floats
-from draftwood.core.drafting import Emitted, Method, Round
-from draftwood.core.tree import Tree
+from draftwood.core.drafting import Emitted, Round
+from draftwood.core.plan import Plan
 from draftwood.methods.auto.calibration import Calibration
 from draftwood.methods.auto.cost_model import MAX_DRAFT_TOKENS, CostModel
 from draftwood.methods.auto.ngram_draft import NgramCalibrator, NgramDraft, PredictedDraft
-from draftwood.methods.auto.search import OPTIMISTIC_RATES, Search
+from draftwood.methods.auto.rule import OPTIMISTIC_RATES
+from draftwood.methods.auto.search import Search
+from draftwood.methods.planned import PlannedMethod
 
 _HORIZON = 256  # tokens that an answer is assumed to have left, unless its limit is nearer
 _RATE_DECAY = 0.97  # per round
 _PRIOR_ROUNDS = 2.0  # the weight of the first estimate of the rate
 _PROBE_SHARE = 0.01  # of time, spent on probes
 _CATCH_UP_SHARE = 0.02  # of time, spent on the prefill that probes need
-_SHORTEST_MATCH_ON_DEVICE = 4  # there, shorter n-gram matches are not worth the host's time
+_SHORTEST_FIXED_MATCH = 4  # with fixed shapes, rounds are so fast that shorter n-gram matches do not repay the search
 _MIN_ROW_SHARE = 0.1  # the least share of a drafter step that a row costs, since its logits must be ranked
 _BACKOFF_ROUNDS = 8
 _LEAST_PREDICTED = 0.25  # a prediction whose next token is less likely than this has lost its place
@@ -57,13 +59,13 @@ class _Pacing:
     probing: bool = False  # whether the round drafts only to check on the drafter
 
 
-class Auto(Method):
+class Auto(PlannedMethod):
     needs_costs = True
 
     def __init__(self) -> None:
         self._calibration, self._ngram_calibrator, self._pacing = Calibration(), NgramCalibrator(), _Pacing()
 
-    def build(self, round: Round) -> list[Tree]:
+    def plan(self, round: Round) -> Plan | None:
         pacing = replace(self._pacing, progress=dict(self._pacing.progress), probing=False)
         backoff = pacing.backoff
         predicted = _predicted_drafts(round)
@@ -74,27 +76,26 @@ class Auto(Method):
             pacing.backoff = replace(backoff, rounds=backoff.rounds - 1)
             pacing.paused_seconds += backoff.seconds
             round.reviewers.append(partial(self._learn, pacing=pacing, seconds=backoff.seconds, search=None))
-            return round.root_only()
+            return None
 
         cost_model = CostModel(round, self._rate(round, pacing), pacing.passes)
         ngrams_pay = (
             not round.drafter.drafts_from_ngrams
-            and cost_model.best_size(np.full(MAX_DRAFT_TOKENS, OPTIMISTIC_RATES[0]))[0] > 0
+            and cost_model.best_size(np.full(MAX_DRAFT_TOKENS, OPTIMISTIC_RATES[0])) > 0
         )
         ngrams = (ngrams or self._ngram_drafts(round)) if ngrams_pay else {}
         predicted = {row: each for row, each in predicted.items() if row not in ngrams or each.replaces(ngrams[row])}
         search = Search(cost_model, self._calibration, ngrams | predicted, self._lookahead_threshold(round))
-        if drafting := self._should_draft(cost_model, search.growth.max_depth, pacing, predicted):
-            search.draft()
-            pacing.passes = _average_passes(pacing.passes, round.level_passes)
-        rounds = 0 if drafting or round.other_rows or not search.growth.max_depth else _BACKOFF_ROUNDS
+        drafting = self._should_draft(cost_model, search.max_depth, pacing, predicted)
+        rounds = 0 if drafting or round.other_rows or not search.max_depth else _BACKOFF_ROUNDS
         pacing.backoff = _Backoff(rounds, round.batch, float(round.verify_seconds(0)), ngrams_pay)
-        trees = search.trees()
-        # A round shared with a prefill says nothing about the decoding rate.
-        drafted = sum(map(len, trees)) - len(trees)
-        seconds = 0.0 if round.other_rows else round.drafted_seconds() + float(round.verify_seconds(drafted))
-        round.reviewers.append(partial(self._learn, pacing=pacing, seconds=seconds, search=search))
-        return trees
+
+        def on_trees(seconds: float) -> None:
+            pacing.passes = _average_passes(pacing.passes, round.level_passes)
+            seconds *= not round.other_rows  # a round shared with a prefill says nothing about the decoding rate
+            round.reviewers.append(partial(self._learn, pacing=pacing, seconds=seconds, search=search))
+
+        return search.plan(drafting, on_trees)
 
     def _learn(self, emitted: Emitted, pacing: _Pacing, seconds: float, search: Search | None) -> None:
         self._pacing, batch = pacing, len(emitted)
@@ -112,7 +113,7 @@ class Auto(Method):
         return max(plain_rate * (_BATCH_MARGIN if round.batch > 1 else 1), float(tokens / seconds))
 
     def _ngram_drafts(self, round: Round) -> dict[int, NgramDraft]:
-        shortest = _SHORTEST_MATCH_ON_DEVICE if round.drafter.grows_on_device else 1
+        shortest = _SHORTEST_FIXED_MATCH if round.table.fixed_shapes else 1
         drafts = {
             row: NgramDraft(request, self._ngram_calibrator)
             for row, request in enumerate(round.requests)
@@ -123,7 +124,7 @@ class Auto(Method):
     def _lookahead_threshold(self, round: Round) -> float:
         """A lookahead row pays if its chance of saving a drafter step exceeds its price as a share of a step."""
         # In a batch, a step is saved only if every request has its nodes ready.
-        if round.batch > 1 or round.drafter.grows_on_device:
+        if round.batch > 1 or round.table.fixed_shapes:
             return np.inf
         one, five = round.expand_seconds([1, 5])
         return max(_MIN_ROW_SHARE, (five - one) / 4 / one) if one else np.inf
@@ -135,13 +136,13 @@ class Auto(Method):
         roots, step = np.ones(round.batch), cost_model.first_level_seconds()
         for row, draft in predicted.items():  # the drafter can gain only where the prediction is wrong
             roots[row] = 1 - draft.probs[0]
-        prices = np.full(levels, cost_model.level_prices(len(roots)))
-        prices[:1] = cost_model.rate * (step + _amortised_prefill(cost_model))
-        if not cost_model.pays_to_expand(roots[:0], roots, self._calibration.rank_rates, prices):
+        price = cost_model.rate * (step + _amortised_prefill(cost_model))
+        if not (levels and cost_model.pays_to_draft(roots, self._calibration.rank_rates, price, levels)):
             pacing.paused_seconds += float(round.verify_seconds(0))
             if not (
-                _probe_is_due(round, step, pacing)
-                and cost_model.pays_to_expand(roots[:0], roots, OPTIMISTIC_RATES, prices)
+                levels
+                and _probe_is_due(round, step, pacing)
+                and cost_model.pays_to_draft(roots, OPTIMISTIC_RATES, price, levels)
             ):
                 return False
             pacing.probing = True

@@ -1,25 +1,29 @@
-"""One round's tree search: draft while another step raises the expected gain, then keep the size that maximises it."""
+"""One round of `auto`: the plan that follows from its prices and calibration, and what the round then teaches."""
 
-from itertools import pairwise
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from draftwood.core.arrays import Bools, Floats, Ints
+from draftwood.core.arrays import Floats
 from draftwood.core.buckets import power_of_two
-from draftwood.core.drafting import Children, Emitted, Query
+from draftwood.core.calibrated_scores import BIN_EDGES
+from draftwood.core.drafting import DraftRequest, Emitted, Query
 from draftwood.core.grammar_drafts import GrammarLookahead
+from draftwood.core.plan import Notes, Plan
 from draftwood.core.tree import Tree
-from draftwood.methods.auto.calibration import Calibration, Proposal
-from draftwood.methods.auto.confidence import confidence
-from draftwood.methods.auto.cost_model import CostModel
-from draftwood.methods.auto.ngram_draft import NgramDraft
-from draftwood.methods.growth import Growth
+from draftwood.methods.auto.calibration import Calibration
+from draftwood.methods.auto.cost_model import MAX_DRAFT_TOKENS, CostModel
+from draftwood.methods.auto.ngram_draft import NgramDraft, ngram_inputs
+from draftwood.methods.auto.rule import GainRule
+from draftwood.methods.planned import filled_bucket
 
-OPTIMISTIC_RATES = np.array([0.9, 0.05])  # acceptance rates of a good drafter's first and second child
 _MAX_DEPTH = 16
+_MAX_TEMPERATURE = 10.0  # beyond it, the noise alone decides
 _FORCED_LEAVES = 3
-_DEVICE_WIDTH = 16
-_DEVICE_DEPTHS = np.array([1, 2, 3, 4, 6, 8, 12, 16])  # each needs a CUDA graph
+# With fixed shapes: the most nodes in a frontier, and the depths to choose from, each of which needs a CUDA graph.
+_FIXED_WIDTH = 16
+_FIXED_DEPTHS = np.array([1, 2, 3, 4, 6, 8, 12, 16])
 
 
 class Search:
@@ -29,45 +33,99 @@ class Search:
         """`ngrams` is keyed by a request's index in the batch. `lookahead_threshold` is as in `Query`."""
         round = self._round = cost_model.round
         self._cost_model, self._calibration, self._ngrams = cost_model, calibration, ngrams
+        self._fixed = round.table.fixed_shapes
         # The search need be no wider than the rows per request that cost less than one token to verify.
         width = min(max(int(np.count_nonzero(cost_model.row_prices < round.batch)) // round.batch, 4), 64)
-        self._width = power_of_two(width) if round.drafter.grows_on_device else width  # one CUDA graph per width
-        query = Query(top_k=min(max(self._width // 2, 4), 16), lookahead_threshold=lookahead_threshold)
-        self.growth = Growth(round, query, round.drafter.block_depth or _MAX_DEPTH)
-        self.proposals: list[Proposal] = []
-        self._scores = self.growth.scores
+        self._width = power_of_two(width) if self._fixed else width
+        self._query = Query(top_k=min(max(self._width // 2, 4), 16), lookahead_threshold=lookahead_threshold)
+        self._depth = round.drafter.block_depth or _MAX_DEPTH
+        self.max_depth = min(self._depth, max(request.max_depth for request in round.requests))
+        self._notes: Notes = {}
 
-    def draft(self) -> None:
-        growth = self.growth
-        if self._round.drafter.grows_on_device and growth.ahead([self._width] * self._device_depth(), _DEVICE_WIDTH):
-            self._scores = self._rescored()
-            return
-        while growth.deepen(self._width, self._calibrated_logprobs):
-            for row, ngram in self._ngrams_at(len(growth.levels) - 1):
-                ngram.follow(growth.levels[-1], row)
-            if not self._choose_frontier():
-                break
-        self._scores = growth.scores
-
-    def trees(self) -> list[Tree]:
-        batch, tails = self._round.batch, self._tails()
-        probs = np.concatenate([np.exp(self._scores).ravel(), *tails.values()])
-        # The owner of request i's drafter nodes is i, and that of its n-gram tail is batch + i.
-        owners = np.repeat(
-            [*range(batch), *(batch + row for row in tails)],
-            [self._scores.shape[1]] * batch + [len(tail) for tail in tails.values()],
+    def plan(self, drafting: bool, on_trees: Callable[[float], None]) -> Plan:
+        """`on_trees` takes the round's seconds by the cost table, once those are known."""
+        round, cost_model = self._round, self._cost_model
+        fixed = self._fixed and drafting
+        depth = 0 if not drafting else min(self._depth, self._fixed_depth()) if fixed else self._depth
+        row_prices = self._fixed_row_prices(depth) if fixed else cost_model.row_prices
+        by_request = ngram_inputs(self._ngrams, round.batch, depth)
+        limit = int(np.flatnonzero(row_prices <= self._most_tokens(depth))[-1])
+        inputs = {"row_prices": np.where(np.arange(len(row_prices)) <= limit, row_prices, np.inf)}
+        if drafting:
+            level_prices = cost_model.level_prices(np.arange(power_of_two(round.batch) * self._width + 1))
+            level_prices[0] = 0
+            inputs |= {"level_prices": level_prices, "rates": self._calibration.rank_rates, "bin_edges": BIN_EDGES}
+            inputs["depth"] = np.array([self.max_depth])
+            by_request |= self._scoring_inputs(depth)
+        plan = Plan(
+            self._query,
+            keeps=(self._width,) * depth,
+            budget=filled_bucket(round, limit),  # few sizes, since each needs a CUDA graph
+            width=_FIXED_WIDTH if fixed else None,
+            rule=GainRule(prunes=not fixed),
+            calibrated=True,
+            batch_budget=limit,
+            inputs=inputs,
+            by_request=by_request,
         )
-        best = np.argsort(-probs, kind="stable")[: self._cost_model.best_size(probs)[0]]
-        sizes = np.bincount(owners[best], minlength=2 * batch)
-        trees = self.growth.trees(sizes[:batch], self._scores)
+
+        def finish(trees: list[Tree], notes: Notes) -> None:
+            self._notes = notes
+            for row, request in enumerate(round.requests):
+                if request.grammar:
+                    trees[row] = self._with_forced_tails(trees[row], request.grammar, sum(map(len, trees)) - len(trees))
+            rows, prices = sum(map(len, trees)) - len(trees), sum(each.item() for each in notes["prices"])
+            if fixed:
+                rows, prices = limit, level_prices[round.batch * np.array(plan.frontiers(plan.query.top_k))][1:].sum()
+            seconds = drafting * cost_model.first_level_seconds() + prices / cost_model.rate
+            on_trees(seconds + float(round.verify_seconds(rows)))
+
+        return replace(plan, finish=finish)
+
+    def review(self, emitted: Emitted, probing: bool) -> None:
+        """Calibrate on the tokens that each request went on to emit."""
         for row, ngram in self._ngrams.items():
-            if sizes[batch + row]:
-                end = ngram.shared + sizes[batch + row]
-                trees[row] = trees[row].with_path(ngram.tokens[:end], np.log(ngram.path_probs[:end]))
-        for row, request in enumerate(self._round.requests):
-            if request.grammar:
-                trees[row] = self._with_forced_tails(trees[row], request.grammar, sum(map(len, trees)) - batch)
-        return trees
+            ngram.review(emitted[row], self._notes["drafted"][0][row])
+        if self._notes["pool"]:
+            sampled = [request.temperature > 0 for request in self._round.requests]
+            self._calibration.review(self._notes, self._width, emitted, sampled, probing)
+            if self._fixed:
+                self._calibration.note_tree_probs(np.exp(self._notes["pool"][2][:, 1:]))
+
+    def _most_tokens(self, depth: int) -> Floats:
+        """That 0, 1, ... draft tokens could yield. A tree's path probabilities add up to at most 1 at each depth."""
+        most = self._round.batch * depth + sum(len(each.tokens) for each in self._ngrams.values())
+        return np.arange(MAX_DRAFT_TOKENS + 1.0).clip(max=most)
+
+    def _scoring_inputs(self, depth: int) -> dict[str, np.ndarray]:
+        requests, lookahead = self._round.requests, self._round.drafter.lookahead
+        inputs = {"ratios": np.array([self._calibration.ratios(each.temperature > 0) for each in requests])}
+        if any(each.temperature for each in requests):
+            keys = [
+                [each.sampling.key_at(len(each.tokens) + d) if each.sampling else 0 for d in range(depth)]
+                for each in requests
+            ]
+            inputs |= {"keys": np.array(keys, np.uint64).view(np.int64)}
+            inputs |= {"sampling": np.array(list(map(_sampling, requests)), float)}
+        if self._ngrams:
+            free = inputs["free_depths"] = np.zeros(len(requests), np.int64)
+            for row, ngram in self._ngrams.items():
+                free[row] = ngram.common_length(lookahead(requests[row], self._query))
+        return inputs
+
+    def _fixed_depth(self) -> int:
+        """The depth with the best expected gain at recent acceptance rates."""
+        round, rate = self._round, min(float(self._calibration.rank_rates.sum()), 0.97)
+        reached = np.cumsum(rate ** np.arange(1, _FIXED_DEPTHS[-1] + 1))[_FIXED_DEPTHS - 1]
+        price = self._cost_model.level_prices(round.batch * min(self._width, _FIXED_WIDTH))
+        return int(_FIXED_DEPTHS[(round.batch * reached - price * _FIXED_DEPTHS).argmax()])
+
+    def _fixed_row_prices(self, depth: int) -> Floats:
+        """The pass takes the size that is best for a typical round's nodes. Its rows are then free."""
+        typical = self._calibration.typical_tree_probs(self._round.batch, depth)
+        probs = np.concatenate([typical, *(each.path_probs for each in self._ngrams.values())])
+        size = filled_bucket(self._round, max(self._round.batch, self._cost_model.best_size(probs)))
+        return np.where(np.arange(MAX_DRAFT_TOKENS + 1) <= size, 0, np.inf)
 
     def _with_forced_tails(self, tree: Tree, grammar: GrammarLookahead, draft_tokens: int) -> Tree:
         """Below its best leaves, as far as the rows pay. `draft_tokens` are those of the whole batch so far."""
@@ -82,91 +140,10 @@ class Search:
                 draft_tokens += count
         return tree
 
-    def review(self, emitted: Emitted, probing: bool) -> None:
-        """Calibrate on the tokens that each request went on to emit."""
-        for row, ngram in self._ngrams.items():
-            ngram.review(emitted[row])
-        self._calibration.review(self.proposals, self.growth.levels, emitted, probing)
 
-    def _tails(self) -> dict[int, Floats]:
-        return {row: ngram.path_probs[ngram.shared :] for row, ngram in self._ngrams.items()}
-
-    def _ngrams_at(self, depth: int) -> list[tuple[int, NgramDraft]]:
-        return [(row, ngram) for row, ngram in self._ngrams.items() if ngram.continues_from(depth)]
-
-    def _proposal(self, children: Children, live: Bools, depths: Ints) -> Proposal:
-        requests = self._round.requests
-        raw = confidence(children, requests, depths)
-        bins = self._calibration.bins(raw, np.array([request.temperature > 0 for request in requests]))
-        return Proposal(children.tokens, raw, bins, live if children.skipped is None else live & ~children.skipped)
-
-    def _merged_logprobs(self, proposal: Proposal, probs: Floats) -> Floats:
-        """Record a level's proposal, merge the n-gram drafts into its calibrated `probs`, and return their logs."""
-        for row, ngram in self._ngrams_at(len(self.proposals)):
-            if ngram.column < probs.shape[1] and proposal.expanded[row, ngram.column]:
-                ngram.merge(proposal.tokens[row, ngram.column], probs[row, ngram.column])
-        self.proposals.append(proposal)
-        with np.errstate(divide="ignore"):
-            return np.log(np.minimum(probs, 1))
-
-    def _calibrated_logprobs(self, children: Children, live: Bools) -> Floats:
-        proposal = self._proposal(children, live, np.full(live.shape[1], len(self.proposals)))
-        return self._merged_logprobs(proposal, self._calibration.acceptance_probs(proposal))
-
-    def _choose_frontier(self) -> bool:
-        """Narrow the newest level to the nodes worth expanding, and say whether another level pays."""
-        growth, cost_model, rates = self.growth, self._cost_model, self._calibration.rank_rates
-        level, children = growth.levels[-1], growth.proposals[-1]
-        newest = np.exp(level.scores)
-        if len(growth.levels) == growth.max_depth or not newest.any():
-            return False
-        known = np.concatenate([np.exp(growth.scores).ravel(), *self._tails().values()])
-        order = np.argsort(-newest, axis=None, kind="stable")[: np.count_nonzero(newest)]
-        ranked, needs_row = newest.ravel()[order], np.ones(len(order), bool)
-        if children.precomputed is not None:
-            needs_row = (np.take_along_axis(children.precomputed, level.parents, 1) != level.tokens).ravel()[order]
-        rows = needs_row.cumsum()
-        step_prices = cost_model.level_prices(rows) * (rows > 0)
-        # Expand a node only if its best child could, optimistically, make the verified tree and repay the drafter row.
-        optimistic = np.concatenate([known, ranked * OPTIMISTIC_RATES[0]])
-        size = cost_model.best_size(optimistic)[0]
-        cut = np.sort(optimistic)[-size] if size else np.inf
-        promising = ranked[ranked * OPTIMISTIC_RATES[0] >= min(cut, ranked[0] * OPTIMISTIC_RATES[0])]
-        count = 1 + int((np.cumsum(promising * rates[0]) - step_prices[: len(promising)]).argmax())
-        if rows[count - 1]:
-            prices = np.full(growth.max_depth - len(growth.levels), step_prices[count - 1])
-            if not cost_model.pays_to_expand(known, ranked[:count], rates, prices):
-                return False
-        elif ranked[0] < cut * OPTIMISTIC_RATES[0]:  # the step is free, but nothing from it would be verified
-            return False
-        growth.narrow((newest >= ranked[count - 1]).sum(axis=1))
-        return True
-
-    def _device_depth(self) -> int:
-        """The depth with the best expected gain at recent acceptance rates. A CUDA graph cannot stop half way."""
-        round, rate = self._round, min(float(self._calibration.rank_rates.sum()), 0.97)
-        reached = np.cumsum(rate ** np.arange(1, _DEVICE_DEPTHS[-1] + 1))[_DEVICE_DEPTHS - 1]
-        price = self._cost_model.rate * float(round.expand_seconds(round.batch * min(self._width, _DEVICE_WIDTH)))
-        return int(_DEVICE_DEPTHS[(round.batch * reached - price * _DEVICE_DEPTHS).argmax()])
-
-    def _rescored(self) -> Floats:
-        """Calibrated scores for all the levels that a device grew, which it ranked by the drafter's raw scores."""
-        growth = self.growth
-        while growth.deepen(keep=0):
-            pass
-        widths = [each.tokens.shape[1] for each in growth.proposals]
-        joined = Children(
-            np.concatenate([each.tokens for each in growth.proposals], 1),
-            np.concatenate([each.logprobs for each in growth.proposals], 1),
-        )
-        whole = self._proposal(joined, np.ones(joined.tokens.shape[:2], bool), np.arange(len(widths)).repeat(widths))
-        probs, rows = self._calibration.acceptance_probs(whole), np.arange(self._round.batch)[:, None]
-        scores = [np.zeros((len(rows), 1))]
-        for level, (first, end) in zip(growth.levels, pairwise(np.cumsum([0, *widths]).tolist()), strict=True):
-            steps = self._merged_logprobs(
-                Proposal(*(each[:, first:end] for each in vars(whole).values())), probs[:, first:end]
-            )
-            for row, ngram in self._ngrams_at(len(scores) - 1):
-                ngram.follow(level, row)
-            scores.append(scores[-1][rows, level.parents] + steps[rows, level.parents, level.ranks])
-        return np.where(growth.scores > -np.inf, np.concatenate(scores[1:], axis=1), -np.inf)
+def _sampling(request: DraftRequest) -> tuple[float, float, float, float]:
+    """As `calibrated_scores` takes it. An unset filter gets a value that drops nothing."""
+    if not (params := request.sampling):
+        return 0, np.inf, 2, 0
+    top_p = params.top_p if params.top_p < 1 else 2
+    return min(params.temperature, _MAX_TEMPERATURE), params.top_k or np.inf, top_p, params.min_p

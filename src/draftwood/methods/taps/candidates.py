@@ -1,15 +1,16 @@
 """TAPS's candidate pool, as the flat arrays that its scorer reads."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from draftwood.core.arrays import Floats, Ints
+from draftwood.core.arrays import Array, Floats, Ints
 from draftwood.core.drafting import Children
-from draftwood.methods.growth import Growth
+from draftwood.core.plan import Beam, Pool
 
 SCALARS = 7
+_ABSENT = -1000.0  # the log-probability of a node that is only padding
 _FLOOR = -30  # the log-probability of padding
 
 
@@ -37,75 +38,52 @@ class CandidatePool:
         return list(map(slice, starts, starts[1:]))
 
 
-def to_score_layout(growth: Growth, values: Floats) -> Floats:
-    """One value per node of the pool that was gathered from `growth`, laid out like its scores."""
-    padded = growth.scores.T.copy()
-    padded[padded > -np.inf] = values[len(growth.scores) :]
-    return padded.T
-
-
-def gather_pool(roots: Ints, growth: Growth, hidden_size: int, deepest: int) -> CandidatePool:
-    batch, levels, proposals = len(roots), growth.levels, growth.proposals
-    present = (growth.scores > -np.inf).T
-    if not levels:
-        none = np.zeros(batch, np.int64)
-        return CandidatePool(
-            roots, np.arange(batch), none, np.zeros((batch, SCALARS)), np.zeros((1, hidden_size)), none
-        )
-    columns, owners = present.nonzero()
-    widths = [1, *(level.tokens.shape[1] for level in levels)]
-    depths = growth.depths[columns]
-
-    def of_nodes(arrays: Sequence[Ints]) -> Ints:
-        return np.concatenate(arrays, axis=1)[owners, columns]
-
-    # With the roots as column 0, the padded levels number their nodes column by column.
-    numbers = np.concatenate([np.arange(batch), batch - 1 + present.cumsum()]).reshape(-1, batch)
-    above = of_nodes([level.parents for level in levels])
-    parents = numbers[np.cumsum([0, *widths])[depths - 1] + above, owners]
-
+def padded_pool(beam: Beam, pool: Pool, hidden_size: int, deepest: int) -> CandidatePool:
+    """Every node of `pool`, padding included, column after column. Its arrays are those of `beam.xp`."""
+    xp, batch, rows = beam.xp, len(pool.tokens), beam.xp.arange(len(pool.tokens))[:, None]
     # A block drafter has one distribution per depth, and any other has one per parent.
-    counts = [1 if _shared(children) else children.tokens.shape[1] for children in proposals]
-    sources = np.cumsum([0, *counts])[depths - 1] + np.minimum(above, np.array(counts)[depths - 1] - 1)
-    used, proposers = np.unique(owners * sum(counts) + sources, return_inverse=True)
-    summaries, hidden = _distributions(proposals, counts, used, hidden_size)
+    shared = all(each.hidden is not None and each.hidden.shape[1] == 1 for each in beam.proposals)
+    sources = (pool.depths - 1).clip(min=0) if shared else pool.parents
+    counts = [1 if shared else each.shape[1] for each in beam.frontiers]
+    parts = [_distributions(beam, each, count, hidden_size) for each, count in zip(beam.proposals, counts, strict=True)]
+    summaries, hidden = (xp.concat(each, 1) for each in zip(*parts, strict=True))
 
-    scalars = np.zeros((batch + len(depths), SCALARS), np.float32)
-    paths = np.concatenate([np.zeros(batch), growth.scores[owners, columns]])
-    scalars[batch:, 0], scalars[batch:, 1:4] = paths[batch:] - paths[parents], summaries[proposers]
-    scalars[batch:, 4], scalars[:, 5], scalars[batch:, 6] = depths / deepest, paths, paths[batch:] / depths
+    paths = pool.scores.clip(min=_ABSENT)
+    edges = xp.where(pool.scores > -math.inf, paths - xp.take(paths, pool.parents), _ABSENT)
+    columns = [each[:, :, None] for each in (edges, pool.depths / deepest, paths, paths / pool.depths.clip(min=1))]
+    scalars = xp.concat([columns[0], summaries[rows, sources], *columns[1:]], 2) * (pool.depths > 0)[:, :, None]
     return CandidatePool(
-        tokens=np.concatenate([roots, of_nodes([level.tokens for level in levels])]),
-        parents=np.concatenate([np.arange(batch), parents]),
-        depths=np.concatenate([0 * roots, depths]),
-        scalars=scalars,
-        hidden=hidden,
-        proposers=np.concatenate([0 * roots, proposers]),
+        tokens=pool.tokens.T.reshape(-1),
+        parents=(pool.parents * batch + rows).T.reshape(-1),
+        depths=pool.depths.T.reshape(-1),
+        scalars=scalars.swapaxes(0, 1).reshape(-1, SCALARS),
+        hidden=hidden.reshape(batch * sum(counts), hidden_size),
+        proposers=(rows * sum(counts) + sources).T.reshape(-1),
     )
 
 
-def _shared(children: Children) -> bool:
-    return children.hidden is not None and children.hidden.shape[1] == 1
+def gather_pool(beam: Beam, hidden_size: int, deepest: int) -> CandidatePool:
+    """Without padding, for training."""
+    pool = beam.pool()
+    padded, present = padded_pool(beam, pool, hidden_size, deepest), (pool.scores > -np.inf).T.ravel()
+    used, proposers = np.unique(padded.proposers[present], return_inverse=True)
+    return CandidatePool(
+        padded.tokens[present],
+        (present.cumsum() - 1)[padded.parents[present]],
+        padded.depths[present],
+        padded.scalars[present].astype(np.float32),
+        padded.hidden[used].astype(np.float32),
+        proposers,
+    )
 
 
-def _distributions(
-    proposals: Sequence[Children], counts: list[int], used: Ints, hidden_size: int
-) -> tuple[Floats, Floats]:
-    """The entropy, gap, mass and hidden state of each distribution in `used`.
-
-    `used` holds flat indices into [requests, sum(counts)].
-    """
-    shape, width = (len(proposals[0].tokens), sum(counts)), max(2, *(each.tokens.shape[2] for each in proposals))
-    listed, entropy = np.full((*shape, width), _FLOOR, np.float32), np.full(shape, np.nan, np.float32)
-    hidden, start = np.empty((*shape, hidden_size), np.float32), 0
-    for children, count in zip(proposals, counts, strict=True):
-        here = slice(start, start := start + count)
-        listed[:, here, : children.tokens.shape[2]] = children.logprobs[:, :count]
-        hidden[:, here] = 0 if children.hidden is None else children.hidden
-        if children.entropy is not None:
-            entropy[:, here] = children.entropy[:, :count]
-    rows = np.divmod(used, shape[1])
-    logprobs = np.maximum(listed[rows], _FLOOR)
-    probs, given = np.exp(logprobs), entropy[rows]
-    given = np.where(np.isnan(given), -(probs * logprobs).sum(axis=1), given)  # or else the listed children's
-    return np.column_stack([given, logprobs[:, 0] - logprobs[:, 1], probs.sum(axis=1)]), hidden[rows]
+def _distributions(beam: Beam, children: Children, count: int, hidden_size: int) -> tuple[Array, Array]:
+    """For each of `count` parents: the entropy, gap and mass of its children, and its hidden state."""
+    xp, shape = beam.xp, (len(children.tokens), count, 1)
+    logprobs = xp.broadcast_to(children.logprobs[:, :count], (*shape[:2], children.logprobs.shape[2])).clip(min=_FLOOR)
+    probs = xp.exp(logprobs)
+    entropy = -(probs * logprobs).sum(2) if children.entropy is None else children.entropy[:, :count]
+    gap = logprobs[:, :, :1] - (logprobs[:, :, 1:2] if logprobs.shape[2] > 1 else _FLOOR)
+    summary = xp.concat([xp.broadcast_to(entropy[:, :, None], shape), gap, probs.sum(axis=2, keepdims=True)], 2)
+    hidden = 0 * gap if children.hidden is None else children.hidden
+    return summary, xp.broadcast_to(hidden, (*shape[:2], hidden_size))

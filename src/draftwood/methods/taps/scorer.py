@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from draftwood.backends.base import Backend, Matrix, Ops, Value, Vector
-from draftwood.core.arrays import Activations, Floats, Ints
+from draftwood.core.array_ops import HOST, ArrayOps
+from draftwood.core.arrays import Array, Floats
 from draftwood.methods.taps.candidates import SCALARS, CandidatePool
 from draftwood.weights.formats import StoredTensor
 
@@ -59,71 +61,83 @@ class Head:
 
 def head_inputs(
     pool: CandidatePool, tokens: Any, depths: Any, scalars: Any, hidden: Any
-) -> tuple[list[Any], list[Any], Ints]:
-    """The input parts of the "edge" head (per draft token) and of the "other" head (per parent), and the parents.
+) -> tuple[list[Any], list[Any]]:
+    """For every node, the input parts of the "edge" head, as a child, and of the "other" head, as a parent.
 
     `tokens`, `depths` and `scalars` have a row per node and `hidden` one per row of `pool.hidden`, all projected.
-    They are NumPy's arrays when drafting and PyTorch's when training.
     """
-    drafts = slice(pool.roots, None)
-    parents, first_children = np.unique(pool.parents[drafts], return_index=True)
-    own_scalars = scalars[parents]
-    own_scalars[:, 0] = 0
-    edges = [tokens[drafts], tokens[pool.parents[drafts]], depths[drafts], scalars[drafts]]
-    others = [tokens[parents], depths[parents], own_scalars]
+    edges = [tokens, tokens[pool.parents], depths, scalars]
+    others = [tokens, depths, 0 * scalars[:, :1], scalars[:, 1:]]
     if hidden is not None:
-        edges.append(hidden[pool.proposers[drafts]])
-        others.append(hidden[pool.proposers[drafts][first_children]])
-    return edges, others, parents
+        own = 0 * pool.proposers  # the row that proposed each node's children; a root counts among its own
+        own[pool.parents] = pool.proposers
+        edges.append(hidden[pool.proposers])
+        others.append(hidden[own])
+    return edges, others
 
 
-def drafter_logits(pool: CandidatePool) -> Floats:
-    """Each draft token's logit minus its parent's "other" logit, by the drafter's own probabilities.
+def drafter_logits(pool: CandidatePool, xp: ArrayOps = HOST) -> Array:
+    """Each node's logit minus its parent's "other" logit, by the drafter's own probabilities.
 
     The heads learn a residual on this, so they start as good as the drafter. A few minutes of traces are too few to
     reach that from scratch.
     """
-    logprobs, above = pool.scalars[pool.roots :, 0], pool.parents[pool.roots :]
-    logits: Floats = logprobs - np.log(np.maximum(1 - np.bincount(above, np.exp(logprobs)), _EPS))[above]
-    return logits
+    logprobs = pool.scalars[:, 0]
+    return logprobs - xp.log((1 - _sibling_sums(pool, xp, xp.exp(logprobs))).clip(min=_EPS))
+
+
+def _sibling_sums(pool: CandidatePool, xp: ArrayOps, values: Array) -> Array:
+    return xp.sum_by(pool.parents, values * (pool.depths > 0), len(values))[pool.parents]
+
+
+class _Weights(NamedTuple):
+    tokens: Array
+    depths: Array
+    hidden: Callable[[Array], Array] | None
+    edge: Callable[[Array], Array]
+    other: Callable[[Array], Array]
 
 
 class Scorer:
     def __init__(self, tensors: Mapping[str, Floats], backend: Backend, embedding: Matrix) -> None:
-        self._backend, self._depths = backend, tensors["depth.weight"]
+        self._backend, self._tensors = backend, tensors
         # One product projects the target's whole embedding table: [vocabulary, 32].
         projection = tensors["token.weight"]
-        self._tokens = np.ascontiguousarray(self._linear(embedding, projection.shape[1])(projection).T)
-        backend = self._backend = backend.for_host_work()
-        stored = {name: StoredTensor.of(tensor) for name, tensor in tensors.items()}
-        self._hidden = None
-        if (weight := stored.get("hidden.weight")) is not None:
-            self._hidden = self._linear(backend.matrix(weight), weight.shape[1])
-        self._edge, self._other = (
-            self._on_host(Head.of(name, stored, backend.vector, backend.matrix), len(tensors[f"{name}.norm.weight"]))
-            for name in ("edge", "other")
-        )
+        [tokens] = backend.compile(partial(_project, embedding), [projection.shape[1]])(backend.from_host(projection))
+        self._tokens = np.ascontiguousarray(backend.to_host(tokens).T)
+        self._weights = {HOST: self._place(HOST)}
 
-    def log_reach(self, pool: CandidatePool) -> Floats:
-        """The log-probability that each node is accepted, along with all its ancestors."""
-        reach = np.zeros(len(pool.tokens))
-        if len(reach) == pool.roots:
-            return reach
-        hidden = None if self._hidden is None else self._hidden(pool.hidden)
-        depths = self._depths[np.minimum(pool.depths, DEPTHS - 1)]
-        edges, others, parents = head_inputs(pool, self._tokens[pool.tokens], depths, pool.scalars, hidden)
-        above, baseline = pool.parents[pool.roots :], np.zeros(len(reach))
-        baseline[parents] = self._other(np.concatenate(others, axis=1))[:, 0]
-        learned = np.nan_to_num(self._edge(np.concatenate(edges, axis=1))[:, 0] - baseline[above])
-        logits = (drafter_logits(pool) + learned).clip(-100, 100)
-        reach[pool.roots :] = np.minimum(0, logits - np.log1p(np.bincount(above, np.exp(logits)))[above])
-        for level in pool.levels[1:]:
-            reach[level] += reach[pool.parents[level]]
+    def log_reach(self, pool: CandidatePool, depth: int, xp: ArrayOps = HOST) -> Array:
+        """The log-probability that each node is accepted, along with all its ancestors. None is below `depth`."""
+        if xp not in self._weights:
+            self._weights[xp] = self._place(xp)
+        weights = self._weights[xp]
+        hidden = weights.hidden and weights.hidden(pool.hidden)
+        depths = weights.depths[pool.depths.clip(max=DEPTHS - 1)]
+        edges, others = head_inputs(pool, weights.tokens[pool.tokens], depths, pool.scalars, hidden)
+        learned = weights.edge(xp.concat(edges, 1))[:, 0] - weights.other(xp.concat(others, 1))[pool.parents, 0]
+        logits = (drafter_logits(pool, xp) + xp.where(learned == learned, learned, 0)).clip(-100, 60)
+        own = (logits - xp.log(1 + _sibling_sums(pool, xp, xp.exp(logits)))).clip(max=0) * (pool.depths > 0)
+        reach = own
+        for _ in range(depth - 1):
+            reach = own + reach[pool.parents]
         return reach
 
-    def _linear(self, matrix: Matrix, width: int) -> Callable[[Floats], Floats]:
-        return self._on_host(lambda ops, x: ops.linear(x, [matrix]), width)
+    def _place(self, xp: ArrayOps) -> _Weights:
+        stored = {name: StoredTensor.of(tensor) for name, tensor in self._tensors.items()}
+        compile, hidden = partial(xp.compile, self._backend), None
+        if (weight := stored.get("hidden.weight")) is not None:
+            hidden = compile(lambda backend: partial(_project, backend.matrix(weight)), weight.shape[1])
+        edge, other = (
+            compile(partial(_head, name, stored), len(self._tensors[f"{name}.norm.weight"]))
+            for name in ("edge", "other")
+        )
+        return _Weights(xp.constant(self._tokens), xp.constant(self._tensors["depth.weight"]), hidden, edge, other)
 
-    def _on_host(self, network: Callable[[Ops, Value], list[Activations]], width: int) -> Callable[[Floats], Floats]:
-        backend, program = self._backend, self._backend.compile(network, [width])
-        return lambda rows: backend.to_host(program(backend.from_host(rows))[0])
+
+def _project(matrix: Matrix, ops: Ops, x: Value) -> list[Value]:
+    return ops.linear(x, [matrix])
+
+
+def _head(name: str, tensors: Mapping[str, StoredTensor], backend: Backend) -> Head:
+    return Head.of(name, tensors, backend.vector, backend.matrix)

@@ -51,16 +51,14 @@ class GruCorrection(Correction):
     def __init__(self, config: BlockConfig, load: Loader, embedding: Matrix) -> None:
         self.embedding, self._scale_embedding = embedding, Scale(load, config.backbone.embedding_scale)
         self.input_widths = config.backbone.hidden_size, config.backbone.hidden_size, config.gru_size
-        self._from_token = load.split("prefix_gru.weight_ih_l0", 3)
-        self._from_state = load.split("prefix_gru.weight_hh_l0", 3)
-        self._down, self.table = load.matrix("embed_proj.0"), load.matrix("embed_proj.2")
+        self.from_token = load.split("prefix_gru.weight_ih_l0", 3)
+        self.from_state = load.split("prefix_gru.weight_hh_l0", 3)
+        self.down, self.table = load.matrix("embed_proj.0"), load.matrix("embed_proj.2")
 
     def step(self, ops: Ops, token: Value, hidden: Value, state: Value) -> list[Value]:
         token = self._scale_embedding(ops, token)
-        state = ops.elementwise(
-            "gru", *ops.linear(token, self._from_token), *ops.linear(state, self._from_state), state
-        )
-        return [ops.elementwise("silu", *ops.linear(ops.concat([hidden, state]), [self._down])), state]
+        state = ops.elementwise("gru", *ops.linear(token, self.from_token), *ops.linear(state, self.from_state), state)
+        return [ops.elementwise("silu", *ops.linear(ops.concat([hidden, state]), [self.down])), state]
 
 
 class MarkovCorrection(Correction):
