@@ -1,6 +1,7 @@
 """The CUDA-graph back end. Each test runs on the CPU, and again on a GPU where there is one."""
 
 import itertools
+import json
 from dataclasses import replace
 
 import internals
@@ -14,6 +15,8 @@ from draftwood import LLM, DraftwoodError, DraftwoodWarning, Method, SamplingPar
 from draftwood.backends.cuda.graphs import GraphCache
 from draftwood.backends.cuda.layout import ancestry
 from draftwood.core.buckets import row_bucket
+from draftwood.costs.table import Costs, Curve
+from draftwood.engine.engine import Engine
 from draftwood.engine.profiler import measure_costs
 from draftwood.methods import parse_method
 
@@ -22,8 +25,14 @@ GREEDY = SamplingParams(max_tokens=14, temperature=0, ignore_eos=True)
 EXACT = ["chain:depth=3", "ddtree:budget=9,depth=3", "dominotree:budget=7,top_k=3,candidates=9,depth=4"]
 EXACT += ["dominotree:budget=5,candidates=0,depth=3", "dartree:budget=10,width=4,depth=4"]
 EXACT += ["dartree:budget=7,variant=fixed,depth=3", "eagle:total_token=12,depth=2,top_k=3"]
-EXACT += ["taps:budget=8,top_k=4,beam=5,pool=13", "caddtree:max_budget=12,depth=3"]
-METHODS = [*EXACT, "cast:depth=3,top_k=3", "auto"]
+EXACT += ["taps:budget=8,top_k=4,beam=5,pool=13"]
+PRICED = ["caddtree:max_budget=12,depth=3", "cast:depth=3,top_k=3,breadth_threshold=1,depth_threshold=1", "auto"]
+METHODS = [*EXACT, *PRICED]
+PENALTIES = {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "presence_penalty": 0.2, "logit_bias": {7: 2.0}}
+PENALIZED = replace(GREEDY, **PENALTIES, min_tokens=14, stop_token_ids=[7])
+_STEP = Curve([1, 64], [0], [[0.002, 0.02]])
+# Under this table, a graph's levels and rows are paid for in full.
+FIXED = Costs(Curve([1, 8, 9, 16, 17, 64], [0], [[1, 1, 1.02, 1.02, 1.2, 1.3]]), _STEP, _STEP, {"fixed_shapes": True})
 DRAFTERS = ["similar", "domino", "dflash", "dspark", "eagle3"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -65,19 +74,28 @@ def tokens(outputs):
 
 
 @pytest.mark.filterwarnings("error:Capturing:draftwood.DraftwoodWarning")
-@pytest.mark.parametrize(("method", "drafter"), [*zip(METHODS * 2, itertools.cycle(DRAFTERS)), ("ddtree", "lookup")])
-def test_replayed_graphs_give_the_eager_tokens_with_two_host_reads_a_round(method, drafter, load, plain):
+@pytest.mark.parametrize(
+    ("method", "drafter", "params"),
+    [
+        *zip(METHODS * 2, itertools.cycle(DRAFTERS), [GREEDY] * len(METHODS) + [PENALIZED] * len(METHODS)),
+        ("ddtree", "lookup", PENALIZED),
+        ("plain", "lookup", PENALIZED),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "greedy" if value is GREEDY else "penalized",
+)
+def test_replayed_graphs_give_the_eager_tokens_with_one_host_read_a_round(method, drafter, params, load, plain):
     llm = load(drafter, method)
-    generations = [internals.loaded(llm).generation(prompt, GREEDY) for prompt in PROMPTS]
+    generations = [internals.loaded(llm).generation(prompt, params) for prompt in PROMPTS]
     engine = internals.engine(llm)
+    engine.costs = FIXED if params is PENALIZED else engine.costs
     for generation in generations:  # each joins a batch that is already decoding
         engine.add(generation.request)
         engine.step()
     while engine.busy:
         with tapes.HostReads() as reads:
-            engine.step().checked()
-        assert 1 <= reads.count <= 2
-    assert [each.request.output for each in generations] == tokens(plain.generate(PROMPTS, GREEDY))
+            engine.step(overlap=params is PENALIZED).checked()
+        assert reads.count == 1
+    assert [each.request.output for each in generations] == tokens(plain.generate(PROMPTS, params))
     assert graphs(llm).captured >= 2
     assert engine.cache.pool.used == 0
 
@@ -107,8 +125,31 @@ def test_the_device_builds_the_hosts_trees(drafter, methods, load, scorers):
             assert found == pytest.approx(expected, abs=2e-3), method
 
 
+@pytest.mark.parametrize("costs_name", ["given", "fixed"])
+@pytest.mark.parametrize(("drafter", "temperature"), [("similar", 0), ("similar", 0.8), ("domino", 1), ("eagle3", 0)])
+def test_the_device_builds_the_hosts_trees_under_a_cost_table(drafter, temperature, costs_name, load):
+    """Over whole answers, so that what each method learns is compared too. The prompts repeat, for n-gram drafts."""
+    ours, theirs = load(drafter, "chain"), load(drafter, "chain", backend="pytorch")
+    graphs(ours).record = None
+    params = replace(GREEDY, max_tokens=20, temperature=temperature, top_p=0.9, seed=1)
+    for method, prompts in [*itertools.product(PRICED, [PROMPTS]), ("auto", [PROMPTS[0] * 2])]:
+        rounds = []
+        for llm in (ours, theirs):
+            engine = internals.loaded(llm).engine(parse_method(method))
+            engine.costs = FIXED if costs_name == "fixed" else engine.costs
+            for prompt in prompts:
+                engine.add(internals.loaded(llm).generation(prompt, params).request)
+            rounds.append([])
+            while engine.busy:
+                rounds[-1] += [dict(zip(map(tuple, t.paths()), t.scores[1:], strict=True)) for t in engine.step().trees]
+        assert any(rounds[0]) or drafter != "similar", method
+        for found, expected in zip(*rounds, strict=True):
+            assert found == pytest.approx(expected, abs=5e-3), method
+
+
 @pytest.mark.parametrize(
-    ("drafter", "method"), [("similar", EXACT[1]), ("domino", EXACT[2]), ("dflash2", EXACT[4]), ("eagle3", EXACT[6])]
+    ("drafter", "method"),
+    [("similar", "auto"), ("domino", PRICED[1]), ("dflash2", EXACT[4]), ("dflash", EXACT[7]), ("eagle3", PRICED[0])],
 )
 @pytest.mark.parametrize("device", ["cpu"])  # a Triton kernel cannot be launched on fake tensors
 def test_every_region_traces_without_data(drafter, method, load, monkeypatch):
@@ -124,7 +165,7 @@ def test_every_region_traces_without_data(drafter, method, load, monkeypatch):
         return outputs
 
     monkeypatch.setattr(GraphCache, "run", tracing)
-    llm.generate(PROMPTS, replace(GREEDY, max_tokens=4, temperature=1, top_p=0.9, repetition_penalty=1.1, logprobs=2))
+    llm.generate(PROMPTS, replace(PENALIZED, max_tokens=4, min_tokens=3, temperature=1, top_p=0.9, logprobs=2))
     assert len(traced) >= 4  # the target, the drafter, the beam and the sampler
 
 
@@ -141,19 +182,102 @@ def test_the_device_samples_the_hosts_tokens(load, plain):
         {"temperature": 1.3, "top_p": 0.8, "seed": 2**63 + 5},
         {"temperature": 0.9, "min_p": 0.1, "top_k": 40, "top_p": 0.95, "repetition_penalty": 1.3},
         {"temperature": 0, "repetition_penalty": 1.5, "logprobs": 1},
-        {"temperature": 1.0, "frequency_penalty": 0.5},  # these two are sampled on the host
+        {"temperature": 1.0, "frequency_penalty": 0.5, "logit_bias": dict.fromkeys(range(20, 40), 3.0)},
+        {"temperature": 0, "presence_penalty": -1.5, "frequency_penalty": 0.4},
         {"temperature": 1.0, "min_tokens": 6, "stop_token_ids": list(range(100)), "ignore_eos": False},
     ]
     params = [replace(GREEDY, **{"seed": 3} | each) for each in settings]
     llm, expected = load("similar", EXACT[1]), plain.generate([PROMPTS[0]] * len(params), params)
     alone = [llm.generate([PROMPTS[0]], each)[0] for each in params]
     assert sum(each.stats.accepted for each in alone[:5]) > 10
-    for outputs in (alone, llm.generate([PROMPTS[0]] * 5, params[:5])):
-        for output, reference in zip(outputs, expected, strict=False):
+    for outputs in (alone, llm.generate([PROMPTS[0]] * len(params), params)):
+        for output, reference in zip(outputs, expected, strict=True):
             assert output.token_ids == reference.token_ids
             for ours, theirs in zip(output.logprobs, reference.logprobs, strict=True):
                 assert list(ours) == list(theirs)
                 assert ours == pytest.approx(theirs, abs=1e-3)
+
+
+@pytest.mark.parametrize("has_time", [True, False])
+@pytest.mark.parametrize(("drafter", "method"), [("similar", EXACT[1]), ("domino", "auto"), ("lookup", "plain")])
+def test_a_grammar_applies_on_the_device(drafter, method, has_time, load, plain, monkeypatch):
+    """Without time to look ahead, the draft nodes are sampled with no mask, and so none may be accepted."""
+    monkeypatch.setattr("draftwood.text.grammar._BURST_SECONDS", 1e9)
+    fields = {"first_field": {"enum": ["alpha", "beta"]}, "second_field": {"type": "boolean"}}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    bound = [{"json": schema}, {"regex": "[a-z]{30}"}, None]
+    params = [SamplingParams(structured_outputs=each, temperature=1, top_k=9, seed=2, max_tokens=60) for each in bound]
+    llm, expected = load(drafter, method), plain.generate(PROMPTS, params)
+    graphs(llm).record = None
+    monkeypatch.setattr(internals.loaded(llm).target.backend, "sample_on_host", None)
+    if not has_time:
+        monkeypatch.setattr("draftwood.text.grammar_lookahead.MatcherLookahead.mask", lambda *_: None)
+    outputs = llm.generate(PROMPTS, params)
+    assert tokens(outputs) == tokens(expected)
+    assert json.loads(outputs[0].text).keys() == fields.keys()
+    assert (outputs[0].stats.accepted > 0) == (has_time and drafter != "lookup")
+
+
+def test_the_next_round_starts_before_the_text_is_checked_for_a_stop_string(load, plain, monkeypatch):
+    params = replace(GREEDY, max_tokens=40, logit_bias=dict.fromkeys(range(64, 90), 100), temperature=2, seed=1)
+    text, llm, events = plain.generate(PROMPTS[0], params)[0].text, load("domino", "auto"), []
+    params, graphs(llm).record = replace(params, prediction=text), None  # so that rounds run past the stop string
+    internals.engine(llm).reuse_prefixes(4)
+    for owner, name in ((Engine, "_launch"), (Engine, "_finish"), (Engine, "_check_stops")):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, name=name, call=original: events.append(name) or call(*a))
+    for start in (0, 3, 17, 37):
+        both = [replace(params, stop=[text[start : start + 3]], logprobs=1), params]
+        events.clear()
+        outputs = llm.generate([PROMPTS[0]] * 2, both)
+        assert events[:5] == ["_launch", "_finish", "_launch", "_check_stops", "_finish"]
+        for ours, theirs in zip(outputs, plain.generate([PROMPTS[0]] * 2, both), strict=True):
+            assert (ours.text, ours.token_ids, ours.finish_reason) == (
+                theirs.text,
+                theirs.token_ids,
+                theirs.finish_reason,
+            )
+            assert len(ours.logprobs) == ours.stats.tokens == len(ours.token_ids)
+            assert ours.stats.accepted + ours.stats.rounds + 1 == ours.stats.tokens
+    assert outputs[1].stats.accepted > 5
+
+
+@pytest.mark.parametrize("leaves_at", [0, 1, 3])
+def test_a_request_can_leave_while_its_round_runs(leaves_at, load, plain):
+    llm = load("eagle3", EXACT[6])
+    graphs(llm).record = None
+    engine, requests = (
+        internals.engine(llm),
+        [internals.loaded(llm).generation(each, GREEDY).request for each in PROMPTS],
+    )
+    for number in itertools.count():
+        for request in requests[2 * number : 2 * number + 2]:  # the last one's prefill shares a round
+            engine.add(request)
+        engine.step(overlap=True).checked()
+        if number == leaves_at:
+            engine.cancel(requests[0])
+            engine.scheduler.remove(requests[2])  # as when it is paused
+            if number:
+                engine.step(overlap=True)
+                engine.add(requests[2])
+        if not engine.busy:
+            break
+    assert [each.output for each in requests[1:]] == tokens(plain.generate(PROMPTS[1:], GREEDY))
+    assert len(requests[0].output) < GREEDY.max_tokens
+    assert engine.cache.pool.used == 0
+
+
+def test_a_failure_to_start_the_next_round_loses_no_token_of_this_one(load, monkeypatch):
+    llm = load("similar", "chain")
+    engine = internals.engine(llm)
+    short, long = (internals.loaded(llm).generation([5], replace(GREEDY, max_tokens=n)).request for n in (1, 9))
+    monkeypatch.setattr(engine.drafter, "grow_on_device", lambda *_: 1 / 0)
+    engine.add(short), engine.add(long)
+    assert short in engine.step(overlap=True).scheduled.requests
+    assert short.finish_reason == "length"
+    with pytest.raises(ZeroDivisionError):
+        engine.step(overlap=True)
+    assert engine.interrupted == [long]
 
 
 @pytest.mark.parametrize(
@@ -207,8 +331,9 @@ def test_costs_are_a_staircase_of_buckets_and_leave_no_graphs_behind(load, monke
     llm = load("domino", "chain")
     graphs(llm).record = None
     target = internals.loaded(llm).target
-    curve = measure_costs(target, internals.loaded(llm).drafter, 512, lambda _: None).verify
-    rows = np.arange(1, 17)
+    costs = measure_costs(target, internals.loaded(llm).drafter, 512, lambda _: None)
+    curve, rows = costs.verify, np.arange(1, 17)
+    assert costs.fixed_shapes
     assert curve(rows) == pytest.approx(curve([row_bucket(count) for count in rows]))
     llm.generate([1], replace(GREEDY, max_tokens=1))
     owners = {key[0] for key in graphs(llm)._entries if type(key[0]) is object}

@@ -83,8 +83,8 @@ class TreeOps:
     def lay_out(self, trees: Tensor, rows: BatchTensors) -> None:
         """Write the trees' tokens, offsets and parents into a batch that has an empty slice for each."""
         fields, sizes = (each.long() for each in split_trees(trees))
-        nodes, total = fields.shape[2], len(rows.tokens)
-        rows.offsets[1:] = (sizes * rows.causal).cumsum(0)
+        nodes, total, sizes = fields.shape[2], len(rows.tokens), sizes * rows.causal  # which is 0 for padding
+        rows.offsets[1:] = sizes.cumsum(0)
         numbers = torch.arange(total, device=trees.device)
         sequences = (numbers[:, None] >= rows.offsets[1:-1]).sum(1)
         rows.tokens[:] = fields[sequences, 0, (numbers - rows.offsets[sequences]).clamp(max=nodes - 1)]
