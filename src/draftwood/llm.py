@@ -20,6 +20,7 @@ from draftwood.loading.answers import Answer, Answerer
 from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions, Location
 from draftwood.loading.source import ModelSource
+from draftwood.loading.tensor_parallel import divert_worker
 from draftwood.methods import parse_method
 from draftwood.text.chat import Chat
 from draftwood.text.chat_template import Conversation
@@ -53,6 +54,8 @@ class LLM:
         kv_tokens: the size of the KV cache. By default it follows from the free memory.
         prefixes: how many finished sequences are kept for prefix caching; 0 turns that off. By default 64, except that
             a loaded model, whose owner may change its weights, reuses prefixes only within a batch.
+        tensor_parallel_size: how many GPUs, or CPU processes, the model is split over. Under torchrun, the other
+            ranks work for rank 0 inside this call, and then exit.
     """
 
     def __init__(
@@ -70,14 +73,18 @@ class LLM:
         lora: Location | None = None,
         kv_tokens: int | None = None,
         prefixes: int | None = None,
+        tensor_parallel_size: int = 1,
     ) -> None:
         chosen = parse_method(method)
-        options = LoadOptions(drafter, device, dtype, quantize, costs, kv_tokens, kv_dtype).checked()
+        options = LoadOptions(drafter, device, dtype, quantize, costs, kv_tokens, kv_dtype, tensor_parallel_size)
+        divert_worker(tensor_parallel_size)
+        options.checked()
         if prefixes is not None:
             checked_number("prefixes", prefixes, int, 0, 2**20)
         source = ModelSource(model, tokenizer, lora)
         self._model: LoadedModel | None = LoadedModel(source, [chosen], options)
-        self._driver = Driver(self._model.engine(chosen))
+        with self._model.closed_on_error():
+            self._driver = Driver(self._model.engine(chosen))
         if prefixes != 0:
             self._driver.engine.reuse_prefixes(prefixes or (_KEPT_PREFIXES if source.checkpoint else 0))
 
@@ -167,9 +174,12 @@ class LLM:
         return self._driver.thread.call(partial(self._driver.engine.draft, tokens, loaded.context - len(tokens) - 1))
 
     def close(self) -> None:
-        """Free the model's memory. Calls that are still running, and later ones, raise an error."""
-        self._model = None
+        """Free the model's memory, and end its workers. Calls that are running, and later ones, raise an error."""
+        model, self._model = self._model, None
         self._driver.close()
+        if model:
+            model.target.close()
+            del model
         gc.collect()
 
     def __enter__(self) -> Self:

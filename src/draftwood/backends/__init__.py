@@ -36,9 +36,14 @@ def choose_backend(device: str, dtype: str, stored: str) -> Backend:
     from draftwood.backends.torch.backend import torch_backend
 
     eager = torch_backend(device, dtype, stored)
-    if forced == "static" or (forced == "auto" and eager.device.type == "cuda"):
+    if wants_graphs(eager.device.type):
         return CudaGraphBackend(eager.device, eager.dtype)
     return host_backend(dtype) if forced == "auto" and eager.device.type == "cpu" else eager
+
+
+def wants_graphs(device_type: str) -> bool:
+    """Whether the CUDA-graph back end is the one to use."""
+    return (forced := _forced_backend()) == "static" or (forced == "auto" and device_type == "cuda")
 
 
 def host_backend(dtype: str) -> Backend:

@@ -243,6 +243,10 @@ class Backend(ABC):
         return self
 
 
-def cache_pages(backend: Backend, page_bytes: int, context: int, share: float) -> int:
+class Memory(Protocol):
+    def free_bytes(self) -> int: ...
+
+
+def cache_pages(memory: Memory, page_bytes: int, context: int, share: float) -> int:
     """Pages for a full batch of full contexts, or as many as fit in `share` of the free memory."""
-    return max(1, min(MAX_BATCH * pages_for(context), int(share * backend.free_bytes()) // page_bytes))
+    return max(1, min(MAX_BATCH * pages_for(context), int(share * memory.free_bytes()) // page_bytes))

@@ -43,6 +43,7 @@ def bench(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
+    tensor_parallel_size: options.TensorParallelSize = 1,
     lora: options.Lora = None,
     costs: Annotated[
         Path | None, Option(help="Simulate: methods decide by this cost table, and times come from it.")

@@ -34,6 +34,7 @@ def chat(
     kv_dtype: options.KvDtype = "auto",
     kv_tokens: options.KvTokens = None,
     prefixes: Annotated[int, Option(min=0, help="Finished sequences kept for prefix caching. 0 turns it off.")] = 1,
+    tensor_parallel_size: options.TensorParallelSize = 1,
     lora: options.Lora = None,
     costs: options.Costs = None,
 ) -> None:

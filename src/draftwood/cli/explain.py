@@ -39,6 +39,7 @@ def explain(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
+    tensor_parallel_size: options.TensorParallelSize = 1,
     lora: options.Lora = None,
     costs: options.Costs = None,
 ) -> None:

@@ -43,6 +43,7 @@ def generate(
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
     kv_tokens: options.KvTokens = None,
+    tensor_parallel_size: options.TensorParallelSize = 1,
     lora: options.Lora = None,
     costs: options.Costs = None,
 ) -> None:

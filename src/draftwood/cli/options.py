@@ -8,7 +8,7 @@ from typer import Argument, Context, Option
 
 from draftwood.core.errors import warn
 from draftwood.core.params import SamplingParams
-from draftwood.loading.options import LoadOptions
+from draftwood.loading.options import MAX_RANKS, LoadOptions
 
 Model = Annotated[str, Argument(help="A hub id, a folder, a GGUF file, or org/repo:Q4_K_M.", metavar="MODEL")]
 Prompt = Annotated[str, Argument(help="The prompt, or - to read it from stdin.", metavar="PROMPT")]
@@ -26,6 +26,9 @@ Quantize = Annotated[str | None, Option(help="int8 or int4 rounds the model's we
 KvDtype = Annotated[str, Option(help="float16 halves the KV cache. auto chooses it for GGUF and int4, else float32.")]
 KvTokens = Annotated[
     int | None, Option(min=32, max=2**30, help="Size of the KV cache in tokens. Default: from the free memory.")
+]
+TensorParallelSize = Annotated[
+    int, Option(min=1, max=MAX_RANKS, help="Split the model over this many GPUs, or CPU processes.")
 ]
 Lora = Annotated[str | None, Option(help="The folder or hub id of a LoRA adapter for the model.")]
 Costs = Annotated[Path | None, Option(help="A cost table to use instead of measuring this machine.")]
@@ -55,7 +58,13 @@ def sampling_params(context: Context) -> SamplingParams:
 
 
 def load_options(context: Context) -> LoadOptions:
-    return LoadOptions(**_named_after_fields(context, LoadOptions))
+    """Under torchrun, a worker of a tensor-parallel model does not return, so only rank 0 runs the command."""
+    options = LoadOptions(**_named_after_fields(context, LoadOptions))
+    if options.tensor_parallel_size > 1:
+        from draftwood.loading.tensor_parallel import divert_worker
+
+        divert_worker(options.tensor_parallel_size)
+    return options
 
 
 def _named_after_fields(context: Context, settings: type) -> dict[str, Any]:

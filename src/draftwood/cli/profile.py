@@ -21,6 +21,7 @@ def profile(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
+    tensor_parallel_size: options.TensorParallelSize = 1,
     lora: options.Lora = None,
 ) -> None:
     """Show what a forward pass costs on this machine. The JSON is a cost table for --costs."""

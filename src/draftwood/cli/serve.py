@@ -44,6 +44,7 @@ def serve(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
+    tensor_parallel_size: options.TensorParallelSize = 1,
     lora: options.Lora = None,
     costs: options.Costs = None,
 ) -> None:
@@ -51,6 +52,8 @@ def serve(
     if api_key is not None and not api_key.strip():
         raise DraftwoodError("The API key is empty. Give one, or leave --api-key out.")
     replicated = bool(replicas or ray_address)
+    if replicated and tensor_parallel_size > 1:
+        raise DraftwoodError("A replica has one device, so it takes no --tensor-parallel-size. Leave one out.")
     for extra in ("serve", "ray")[: 1 + replicated]:
         if missing := [module for module in _EXTRAS[extra] if find_spec(module) is None]:
             raise DraftwoodError(f"This needs {missing[0]}. Install the extra: `pip install '.[{extra}]'` in a clone.")

@@ -40,6 +40,7 @@ def taps(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
+    tensor_parallel_size: options.TensorParallelSize = 1,
     lora: options.Lora = None,
 ) -> None:
     """Fit the scorer that --method taps needs, for one model and drafter."""

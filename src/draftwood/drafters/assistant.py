@@ -54,7 +54,10 @@ class AssistantDrafter(Drafter):
 
     def __init__(self, checkpoint: Checkpoint, config: AssistantConfig, target: LanguageModel, dtype: str) -> None:
         if not isinstance(target, Decoder) or target.backend.captures_graphs:
-            raise DraftwoodError(f"{checkpoint.name} cannot read the KV cache of {target.name}. Use another drafter.")
+            raise DraftwoodError(
+                f"{checkpoint.name} cannot read the KV cache of {target.name}, which runs through transformers, in "
+                "CUDA graphs or with tensor parallelism. Use another drafter."
+            )
         backend, weights, quantized = target.backend, WeightSource.of(checkpoint), drafter_format(dtype)
         tables = [name for name in (HEAD, EMBEDDING) if name in weights.shapes] or [EMBEDDING]
         shapes = config.shapes() | dict.fromkeys(tables, (config.backbone.vocab_size, config.backbone.hidden_size))

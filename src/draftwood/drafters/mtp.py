@@ -14,7 +14,7 @@ from draftwood.drafters.autoregressive import AutoregressiveDrafter, Ranker
 from draftwood.drafters.network import drafter_format
 from draftwood.drafters.shortlist import SHORTLIST_TOKENS, Shortlist
 from draftwood.models.config import ModelConfig
-from draftwood.models.decoder import Decoder
+from draftwood.models.decoder import FamilyModel
 from draftwood.models.draft.mtp import MtpNetwork, mtp_shapes
 from draftwood.models.language_model import LanguageModel
 from draftwood.models.loader import BackendLoader, require_memory
@@ -29,7 +29,7 @@ _PREDICTIONS = 8  # of the target's at each node, which join the shortlist
 
 def has_mtp_head(target: LanguageModel) -> bool:
     """By its tensors: transformers drops them when it saves a fine-tune, and keeps the config's keys."""
-    return isinstance(target, Decoder) and any(name.startswith(MTP) for name in target.weights.shapes)
+    return isinstance(target, FamilyModel) and any(name.startswith(MTP) for name in target.weights.shapes)
 
 
 class MtpDrafter(AutoregressiveDrafter):
@@ -47,7 +47,7 @@ class MtpDrafter(AutoregressiveDrafter):
         return config
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, target: LanguageModel, dtype: str) -> None:
-        if not (isinstance(target, Decoder) and config.mtp_layer):
+        if not (isinstance(target, FamilyModel) and config.mtp_layer):
             raise DraftwoodError(f"{target.name} takes no MTP head: only a Qwen3.5 that is loaded from its files does.")
         backend, layer, weights = target.backend, config.mtp_layer, open_weights(checkpoint, config)
         weights.rename(lambda name: name if name.startswith(MTP) else None)

@@ -1,7 +1,8 @@
 """A model with everything around it, loaded and wired together."""
 
 import logging
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -38,34 +39,51 @@ log = logging.getLogger("draftwood")
 class LoadedModel:
     def __init__(self, source: ModelSource, methods: Iterable[Method], options: LoadOptions, sharers: int = 1) -> None:
         """An automatic drafter is loaded only if one of `methods` needs it. `sharers` models divide the free memory."""
-        drafter, costs, kv_tokens = options.checked().drafter, options.costs, options.kv_tokens
+        drafter, costs = options.checked().drafter, options.costs
         self.source, self.tokenizer = source, source.tokenizer
         self._live_costs = costs is None  # a table that the user gives is used as it is
         given = None if costs is None else read_costs(costs, source.name)
         wanted = drafter != "auto" or any(method.needs_drafter for method in methods)
         choice = DrafterChoice(drafter, source) if wanted else None
-        target = self.target = source.load(options)
-        backend = target.backend
-        log.info("Model: %s (%s)", target.name, backend.describe() + ", through transformers" * source.config.wrapped)
+        self.target = source.load(options)
+        with self.closed_on_error():
+            self._load_drafter(choice, options)
+            self._make_cache(options.kv_tokens, sharers)
+        self._costs = given.for_drafter(self.drafter.block_depth) if isinstance(given, PublishedCosts) else given
+        self._last_prediction: tuple[str | None, list[int]] = None, []  # the choices of a request share it
+
+    @contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        """A traceback that someone keeps must not keep the target's workers running."""
+        try:
+            yield
+        except BaseException:
+            self.target.close()
+            raise
+
+    def _load_drafter(self, choice: DrafterChoice | None, options: LoadOptions) -> None:
+        source, target, ranks = self.source, self.target, options.tensor_parallel_size
+        how = ", through transformers" * source.config.wrapped + f", on each of {ranks} ranks" * (ranks > 1)
+        log.info("Model: %s (%s)", target.name, target.backend.describe() + how)
         if source.adapter:
             log.info("Adapter: %s", source.adapter)
         if target.plain_only and choice:
             warn(f"{target.name} decodes plainly, with no speedup, because {target.plain_only}.")
         self.drafter = choice.load(target, options.dtype) if choice and not target.plain_only else LookupDrafter()
-        self._costs = given.for_drafter(self.drafter.block_depth) if isinstance(given, PublishedCosts) else given
-        context = source.config.context
+
+    def _make_cache(self, kv_tokens: int | None, sharers: int) -> None:
+        target, backend, context = self.target, self.target.backend, self.source.config.context
         # A paused drafter holds the features of every token that it has not prefilled.
-        features = PAGE_SIZE * len(self.drafter.feature_layers) * source.config.hidden_size
+        features = PAGE_SIZE * len(self.drafter.feature_layers) * self.source.config.hidden_size
         page_bytes = target.page_bytes + features * backend.from_host(np.zeros((1, 1), np.float32)).itemsize
-        pages = pages_for(kv_tokens or 0) or cache_pages(backend, page_bytes, context, 0.6 / sharers)
-        if kv_tokens and (needed := pages * target.page_bytes) > (free := backend.free_bytes()):
+        pages = pages_for(kv_tokens or 0) or cache_pages(target, page_bytes, context, 0.6 / sharers)
+        if kv_tokens and (needed := pages * target.page_bytes) > (free := target.free_bytes()):
             raise DraftwoodError(
                 f"A cache of {kv_tokens} tokens needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB is free. Lower it."
             )
         self.cache = target.new_cache(pages)
         self.runner = ModelRunner(target, self.cache)
         self.context = min(context, self.cache.pool.capacity * PAGE_SIZE)
-        self._last_prediction: tuple[str | None, list[int]] = None, []  # the choices of a request share it
 
     @cached_property
     def vocabulary(self) -> "Vocabulary":

@@ -7,7 +7,7 @@ from pathlib import Path
 from draftwood.backends import check_backend_options
 from draftwood.core.batch import PAGE_SIZE
 from draftwood.core.drafting import Drafter
-from draftwood.core.errors import unknown
+from draftwood.core.errors import DraftwoodError, unknown
 from draftwood.core.params import checked_number
 from draftwood.core.plugins import SEPARATOR
 from draftwood.costs.files import read_costs
@@ -19,6 +19,7 @@ from draftwood.weights.gguf_location import check_location
 
 Location = str | os.PathLike[str]
 _KEYWORDS = ("auto", LOOKUP, MTP_HEAD, SELF)  # drafters that are not files
+MAX_RANKS = 256
 _KV_DTYPES = ("auto", "float16", "float32")
 
 
@@ -31,6 +32,7 @@ class LoadOptions:
     costs: Location | None = None
     kv_tokens: int | None = None  # by default, the KV cache takes a share of the free memory
     kv_dtype: str = "auto"
+    tensor_parallel_size: int = 1
 
     def checked(self) -> "LoadOptions":
         """Refuses all that can be refused before the model is opened."""
@@ -41,12 +43,21 @@ class LoadOptions:
         if self.kv_tokens is not None:
             checked_number("kv_tokens", self.kv_tokens, int, PAGE_SIZE, 2**30)
         check_backend_options(self.device, self.dtype)
+        if checked_number("tensor_parallel_size", self.tensor_parallel_size, int, 1, MAX_RANKS) > 1:
+            self._refuse_native_options()
         is_pipe = isinstance(self.costs, str | os.PathLike) and Path(self.costs).is_fifo()  # it can be read only once
         if self.costs is not None and not is_pipe:
             read_costs(self.costs)
         if not (isinstance(self.drafter, Drafter) or self.drafter in _KEYWORDS or SEPARATOR in str(self.drafter)):
             check_location(self.drafter)
         return self
+
+    def _refuse_native_options(self) -> None:
+        if self.quantize or self.drafter == SELF:
+            option = f"quantize={self.quantize!r}" if self.quantize else f"The drafter {SELF!r}"
+            raise DraftwoodError(
+                f"{option} needs the native CPU back end, and tensor parallelism runs on PyTorch. Leave one out."
+            )
 
     @property
     def quantized(self) -> WeightFormat | None:

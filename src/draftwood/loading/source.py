@@ -12,6 +12,7 @@ from draftwood.drafters.self_draft import SELF
 from draftwood.loading.checkpoints import open_checkpoint, open_tokenizer
 from draftwood.loading.generation_config import generation_defaults
 from draftwood.loading.options import LoadOptions, Location
+from draftwood.loading.tensor_parallel import load_parallel
 from draftwood.models.config import reading_config
 from draftwood.models.draft.assistant import is_assistant
 from draftwood.models.draft.config import is_draft_network
@@ -40,7 +41,8 @@ class ModelSource:
                 raise DraftwoodError("A loaded model takes no lora. Load the adapter with PEFT, and give that model.")
             self._take(model, tokenizer)
         else:
-            self._open(open_checkpoint(cast(Location, model), lora), tokenizer)
+            self._location = cast(Location, model), lora
+            self._open(open_checkpoint(*self._location), tokenizer)
 
     def _open(self, checkpoint: Checkpoint, tokenizer: Any) -> None:
         self.checkpoint, self.name = checkpoint, checkpoint.name
@@ -89,6 +91,8 @@ class ModelSource:
         return self.checkpoint
 
     def load(self, options: LoadOptions) -> LanguageModel:
+        if options.tensor_parallel_size > 1:
+            return self._load_parallel(options)
         device, dtype, quantized = options.device, options.dtype, options.quantized
         backend = None
         if not self.config.wrapped:
@@ -120,6 +124,14 @@ class ModelSource:
         from draftwood.models.hf.loading import wrap
 
         return wrap(self.live, self.name, self.config)
+
+    def _load_parallel(self, options: LoadOptions) -> LanguageModel:
+        if self.config.wrapped or not self.checkpoint:
+            raise DraftwoodError(
+                f"{self.name} runs through transformers, and tensor parallelism needs the files of a model of one of "
+                f"the types {', '.join(FAMILIES)}. Leave out tensor_parallel_size."
+            )
+        return load_parallel(*self._location, self.checkpoint, self.config, options)
 
     def _require_quantizable(self, option: str, format: WeightFormat, backend: Backend | None) -> None:
         if not backend or format not in backend.quantized_formats:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -23,6 +23,10 @@ class LayerInputs(Protocol):
 
 
 class LayerInputsConfig(Protocol):
+    @property
+    def tables(self) -> tuple[str, ...]:
+        """Its tensors that have a row for each token."""
+
     def shapes(self) -> TensorShapes: ...
 
     def build(self, load: Loader) -> LayerInputs: ...
@@ -69,6 +73,10 @@ class ModelConfig:
     def sizes(self) -> list[object]:
         """Those that decide speed, as JSON values."""
         return [self.vocab_size, *(layer.sizes for layer in self.layers)]
+
+    def shard(self, ranks: int) -> "ModelConfig":
+        """With the layers that each rank runs under tensor parallelism. Raises if a size does not divide."""
+        return replace(self, layers=tuple(layer.shard(ranks) for layer in self.layers))
 
 
 @contextmanager

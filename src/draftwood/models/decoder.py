@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from draftwood.backends.base import Backend, Matrix, Ops, Program, Value
+from draftwood.backends.base import Backend, Matrix, Ops, Program, Value, Vector
 from draftwood.cache.kv_cache import KVCache
 from draftwood.cache.specs import KVSpec
 from draftwood.core.batch import ForwardBatch
@@ -15,12 +15,12 @@ from draftwood.core.errors import warn
 from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel, ModelOutput
 from draftwood.models.layers import Softcap
-from draftwood.models.loader import BackendLoader, format_for, norm_weight, require_memory
+from draftwood.models.loader import BackendLoader, TensorShapes, format_for, norm_weight, require_memory
 from draftwood.models.lora import LoraLoader, LoraOps
 from draftwood.models.tensors import decoder_shapes, open_weights, rename_adapter, unused_tensors
 from draftwood.weights.formats import BLOCK_FORMATS, FLOAT_FORMATS, WeightFormat, block_format
 from draftwood.weights.hub import Checkpoint
-from draftwood.weights.source import EMBEDDING, HEAD
+from draftwood.weights.source import EMBEDDING, HEAD, WeightSource
 
 
 def _overall_format(
@@ -48,7 +48,15 @@ def _overall_format(
     return WeightFormat(weights.most_common(1)[0][0].name, size / weights.total())
 
 
-class Decoder(LanguageModel):
+class FamilyModel(LanguageModel):
+    """A model that runs through its family's file, in one process or on several ranks."""
+
+    weights: WeightSource
+    norm: Vector  # the final one
+    head: Matrix
+
+
+class Decoder(FamilyModel):
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -63,34 +71,39 @@ class Decoder(LanguageModel):
             checkpoint.adapter.require_supported(shapes, config.unadaptable_modules)
         self.format = _overall_format(checkpoint, config, backend, quantized)
         self.kv_dtype = kv_dtype if kv_dtype in backend.kv_dtypes[1:] else None
+        held, held_shapes = self._held_part(config)
         self._cache_specs = [
-            replace(spec, dtype=self.kv_dtype) if isinstance(spec, KVSpec) else spec for spec in config.cache_specs
+            replace(spec, dtype=self.kv_dtype) if isinstance(spec, KVSpec) else spec for spec in held.cache_specs
         ]
-        require_memory(checkpoint.name, shapes, self.format, backend)
+        require_memory(checkpoint.name, held_shapes, self.format, backend)
         self.weights = open_weights(checkpoint, config)
         # Like transformers, use a stored head that differs from the embedding even if the config ties them.
         own_head = not config.tied_head or self._stores_another_head()
         self.weights.check(shapes, ignored=unused_tensors(self.weights, config))
         self.name, self.config, self.backend = checkpoint.name, config, backend
-        base, load = (
-            BackendLoader(self.weights, backend, quantized),
-            LoraLoader(self.weights, backend, quantized, checkpoint.adapter),
-        )
+        load = self._loader(checkpoint, quantized)
         self._layer_inputs = config.layer_inputs.build(load) if config.layer_inputs else None
-        self._layers = [layer.build(load, f"model.layers.{index}", index) for index, layer in enumerate(config.layers)]
+        self._layers = [layer.build(load, f"model.layers.{index}", index) for index, layer in enumerate(held.layers)]
         self.norm = norm_weight(load, "model.norm", config.layers[-1].norm_offset)
         self._embedding_scale = None if config.embedding_scale == 1 else load.constant(config.embedding_scale)
         self._softcap = Softcap(load, config.logit_softcap)
-        self._head_name = "lm_head" if own_head else "model.embed_tokens"
-        self.head = base.matrix(self._head_name)  # drafters use these two, without the adapter's products
-        self.embedding = base.matrix("model.embed_tokens") if own_head else self.head
-        self._head = load.adapted("lm_head", self.head, self._head_name)
+        self.head_name = "lm_head" if own_head else "model.embed_tokens"
+        self.head = load.base_matrix(self.head_name)  # drafters use these two, without the adapter's products
+        self.embedding = load.base_matrix("model.embed_tokens") if own_head else self.head
+        self._head = load.adapted("lm_head", self.head, self.head_name)
         self._embedding = load.adapted("model.embed_tokens", self.embedding, embedding=True)
         self._adapter_weights = (
             sum(map(math.prod, checkpoint.adapter.weights.shapes.values())) if checkpoint.adapter else 0
         )
         self.page_bytes, self.hidden_size = backend.page_bytes(self._cache_specs), config.hidden_size
         self._programs: dict[tuple[int, ...], Program] = {}
+
+    def _held_part(self, config: ModelConfig) -> tuple[ModelConfig, TensorShapes]:
+        """The layers and tensors that this process loads."""
+        return config, decoder_shapes(config)
+
+    def _loader(self, checkpoint: Checkpoint, quantized: WeightFormat | None) -> LoraLoader:
+        return LoraLoader(self.weights, self.backend, quantized, checkpoint.adapter)
 
     def _stores_another_head(self) -> bool:
         head, table, shapes = HEAD, EMBEDDING, self.weights.shapes
@@ -131,7 +144,7 @@ class Decoder(LanguageModel):
         """The LM head is most of a draft network's work, so a quantized copy is worth its memory."""
         if quantized not in self.backend.quantized_formats or self.format.bytes_per_weight < 2:
             return self.head
-        return BackendLoader(self.weights, self.backend, quantized).matrix(self._head_name)
+        return BackendLoader(self.weights, self.backend, quantized).matrix(self.head_name)
 
     def identity(self) -> object:
         return [

@@ -1,12 +1,12 @@
 """Gated MLPs: a single one, and a mixture of experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from draftwood.backends.base import Experts, Ops, Value
 from draftwood.core.arrays import Floats
-from draftwood.models.loader import Loader, TensorShapes, under
+from draftwood.models.loader import Loader, TensorShapes, divided, under
 
 MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -54,6 +54,12 @@ class ExpertsConfig:
             ]
             for stack, names in stacks.items()
         }
+
+    def shard(self, ranks: int) -> "ExpertsConfig":
+        """Each rank has a part of every expert, so all have the same work whichever the router picks."""
+        size = divided(self.size, ranks, "an expert's intermediate size")
+        shared_size = divided(self.shared_size, ranks, "the shared expert's intermediate size")
+        return replace(self, size=size, shared_size=shared_size)
 
     def load(self, load: Loader, prefix: str, activation: str, scales: Floats | None = None) -> Experts:
         matrices = [

@@ -46,6 +46,18 @@ class LanguageModel(ABC):
     def identity(self) -> object:
         """Whatever decides this model's speed on its back end."""
 
+    @property
+    def failure(self) -> str | None:
+        """Why it can run no more passes, if that is so."""
+        return None
+
+    def free_bytes(self) -> int:
+        """The memory that its cache could take."""
+        return self.backend.free_bytes()
+
+    def close(self) -> None:  # noqa: B027
+        """End any processes that it has started."""
+
     def network(self, ops: Ops, aux_layers: Sequence[int] = ()) -> list[Value]:
         """The forward pass as a function over `Ops`. Every model on a back end that captures graphs has one."""
         raise NotImplementedError

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from draftwood.backends.base import Ops, Value, Vector
 from draftwood.cache.specs import CacheSpec, KVSpec
+from draftwood.core.errors import DraftwoodError
 from draftwood.models.experts import ExpertsConfig, MixtureOfExperts, Mlp, mlp_shapes
-from draftwood.models.loader import Loader, TensorShapes, norm_weight, under
+from draftwood.models.loader import Loader, TensorShapes, divided, norm_weight, under
 from draftwood.models.rope import RopeConfig
 
 ATTENTION_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -91,6 +93,23 @@ class LayerConfig:
     def unused(self, prefix: str) -> list[str]:
         """Tensors that a checkpoint may store although the layer does not read them."""
         return []
+
+    def shard(self, ranks: int) -> Self:
+        """The layer that each rank runs under tensor parallelism. A tensor is cut along the axis that is shorter there.
+
+        If there are fewer KV heads than ranks, several ranks have the same one.
+        """
+        heads = divided(self.heads, ranks, "the number of attention heads")
+        if self.kv_heads % ranks and ranks % self.kv_heads:
+            raise DraftwoodError(f"{ranks} neither divides the number of KV heads ({self.kv_heads}) nor is a multiple")
+        layer = replace(self, heads=heads, kv_heads=max(1, self.kv_heads // ranks))
+        if self.experts:
+            return replace(layer, experts=self.experts.shard(ranks))
+        return replace(layer, mlp_size=divided(self.mlp_size, ranks, "the MLP's intermediate size"))
+
+    def sections(self) -> dict[str, list[int]]:
+        """For each module or tensor that joins several along the axis that `shard` cuts, their lengths."""
+        return {}
 
     def build(self, load: Loader, prefix: str, index: int) -> "Layer":
         return Layer(self, load, prefix, index)

@@ -46,28 +46,35 @@ class BackendLoader:
         self._weights, self._backend, self._quantized = weights, backend, quantized
 
     def matrix(self, module: str) -> Matrix:
+        return self.base_matrix(module)
+
+    def base_matrix(self, module: str) -> Matrix:
+        """Without any adapter."""
         return self._backend.matrix(*self._parts(module))
 
     def matrices(self, *modules: str) -> list[Matrix]:
         return self._backend.matrices(map(self._parts, modules))
 
     def split(self, tensor: str, parts: int) -> list[Matrix]:
-        weights = self._weights.read_weight(tensor).split(parts)
+        weights = self._read(tensor).split(parts)
         return self._backend.matrices((weight, None, self._quantized) for weight in weights)
 
     def vector(self, *modules: str) -> Vector:
-        parts = [self._weights.read_weight(f"{module}.weight").numpy() for module in modules]
+        parts = [self._read(f"{module}.weight").numpy() for module in modules]
         return self._backend.vector(StoredTensor.of(np.concatenate(parts)))
 
     def numbers(self, tensor: str) -> Floats:
-        return self._weights.read_weight(tensor).numpy().astype(np.float32)
+        return self._read(tensor).numpy().astype(np.float32)
 
     def constant(self, numbers: ArrayLike) -> Vector:
         return self._backend.constant(np.asarray(numbers))
 
     def _parts(self, module: str) -> MatrixParts:
-        bias = self._weights.read_weight(f"{module}.bias") if f"{module}.bias" in self._weights.shapes else None
-        return self._weights.read_weight(f"{module}.weight"), bias, format_for(module, self._quantized)
+        bias = self._read(f"{module}.bias") if f"{module}.bias" in self._weights.shapes else None
+        return self._read(f"{module}.weight"), bias, format_for(module, self._quantized)
+
+    def _read(self, tensor: str) -> StoredTensor:
+        return self._weights.read_weight(tensor)
 
 
 def norm_weight(load: Loader, module: str, offset: float) -> Vector:
@@ -77,6 +84,13 @@ def norm_weight(load: Loader, module: str, offset: float) -> Vector:
 
 def under(prefix: str, shapes: Shapes) -> TensorShapes:
     return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+def divided(count: int, ranks: int, what: str) -> int:
+    """One rank's part under tensor parallelism."""
+    if count % ranks:
+        raise DraftwoodError(f"{ranks} does not divide {what} ({count})")
+    return count // ranks
 
 
 def format_for(module: str, quantized: WeightFormat | None) -> WeightFormat | None:

@@ -11,7 +11,7 @@ from typing import Any
 from draftwood.backends.base import Backend, Matrix, Ops, Value
 from draftwood.models.loader import BackendLoader
 from draftwood.weights.formats import WeightFormat
-from draftwood.weights.lora import LoraAdapter
+from draftwood.weights.lora import LoraAdapter, LoraFactors
 from draftwood.weights.source import WeightSource
 
 
@@ -39,7 +39,10 @@ class LoraLoader(BackendLoader):
         shape = self._weights.shapes[f"{stored_as or module}.weight"]
         if not (self._adapter and (factors := self._adapter.factors(module, shape, embedding))):
             return base
-        return LoraMatrix(base, self._backend.matrix(factors.down), self._backend.matrix(factors.up, factors.bias))
+        return LoraMatrix(base, *self._factor_matrices(module, factors, embedding))
+
+    def _factor_matrices(self, module: str, factors: LoraFactors, embedding: bool) -> tuple[Matrix, Matrix]:
+        return self._backend.matrix(factors.down), self._backend.matrix(factors.up, factors.bias)
 
 
 class LoraOps:

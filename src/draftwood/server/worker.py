@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from draftwood.engine.driver import Driver
 from draftwood.engine.engine import Engine
 from draftwood.engine.request import Stats
-from draftwood.server.errors import ApiError, as_api_error, no_engine, overloaded
+from draftwood.server.errors import ApiError, as_api_error, log, no_engine, overloaded
 from draftwood.server.metrics import Metrics
 from draftwood.text.output import Generation
 
@@ -41,12 +41,16 @@ class Worker:
     def __init__(self, engine: Engine, capacity: int) -> None:
         """`capacity` counts the choices that run and those that wait."""
         self._capacity, self.metrics = capacity, Metrics(engine)
-        self._driver = Driver(engine, self.metrics.record_step)
+        self._driver, self._target = Driver(engine, self.metrics.record_step), engine.target
         self._submitted = self._released = 0  # each is written by one thread only
+        self._logged_failure: str | None = None
 
     @property
     def alive(self) -> bool:
-        return self._driver.thread.alive
+        if (failure := self._target.failure) and failure != self._logged_failure:
+            self._logged_failure = failure
+            log.error("error: %s Restart the server.", failure)
+        return self._driver.thread.alive and not failure
 
     def require_room(self, count: int) -> None:
         if count > self._capacity:

@@ -1,7 +1,7 @@
 """Qwen3.5's multi-token prediction (MTP) head: one layer over a token and the hidden state that predicted it."""
 
 from draftwood.backends.base import Ops, Value
-from draftwood.models.decoder import Decoder
+from draftwood.models.decoder import FamilyModel
 from draftwood.models.layers import LayerConfig
 from draftwood.models.loader import Loader, TensorShapes, norm_weight
 from draftwood.models.tensors import MTP_LAYER
@@ -16,7 +16,7 @@ def mtp_shapes(layer: LayerConfig) -> TensorShapes:
 
 
 class MtpNetwork:
-    def __init__(self, layer: LayerConfig, load: Loader, target: Decoder) -> None:
+    def __init__(self, layer: LayerConfig, load: Loader, target: FamilyModel) -> None:
         self._embedding, self._target_norm, self._eps = target.embedding, target.norm, layer.eps
         self._token_norm, self._hidden_norm, self._norm = (
             norm_weight(load, name, layer.norm_offset) for name in _NORMS

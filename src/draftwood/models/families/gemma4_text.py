@@ -4,7 +4,7 @@ an embedding for each layer, and in some sizes experts beside the MLP.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from draftwood.models.families import gemma3_text as gemma3
 from draftwood.models.families.gemma3_text import FULL, SLIDING, GemmaConfig, GemmaLayer
 from draftwood.models.gguf_layout import EXPERT_KEYS, EXPERT_TENSORS, TENSOR_NAMES, Settings
 from draftwood.models.layers import Layer, LayerConfig
-from draftwood.models.loader import Loader, TensorShapes
+from draftwood.models.loader import Loader, TensorShapes, divided
 
 DEFAULTS = gemma3.DEFAULTS | {
     "vocab_size": 262144,
@@ -71,6 +71,9 @@ class Gemma4Config(GemmaConfig):
 
     def unused(self, prefix: str) -> list[str]:
         return [f"{prefix}.{module}.weight" for module in _KV_MODULES if self.kv_layer is not None]
+
+    def shard(self, ranks: int) -> Self:
+        return replace(super().shard(ranks), mlp_size=divided(self.mlp_size, ranks, "the MLP's intermediate size"))
 
     def build(self, load: Loader, prefix: str, index: int) -> Layer:
         return _Gemma4Layer(self, load, prefix, index if self.kv_layer is None else self.kv_layer)
@@ -137,10 +140,11 @@ class PerLayerEmbedding:
     layers: int
     size: int
     eps: float
+    tables = ("model.embed_tokens_per_layer.weight",)
 
     def shapes(self) -> TensorShapes:
         return {
-            "model.embed_tokens_per_layer.weight": (self.vocab_size, self.layers * self.size),
+            self.tables[0]: (self.vocab_size, self.layers * self.size),
             "model.per_layer_model_projection.weight": (self.layers * self.size, self.hidden_size),
             "model.per_layer_projection_norm.weight": (self.size,),
         }

@@ -1,7 +1,7 @@
 """LFM2: most layers have a short gated convolution in place of attention."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from draftwood.core.errors import DraftwoodError
 from draftwood.models.config_json import ConfigJson
 from draftwood.models.gguf_layout import TENSOR_NAMES, GgufLayout, Settings
 from draftwood.models.layers import Layer, LayerConfig
-from draftwood.models.loader import Loader, TensorShapes
+from draftwood.models.loader import Loader, TensorShapes, divided
 
 DEFAULTS = {
     "vocab_size": 65536,
@@ -42,11 +42,12 @@ _MODULE_NAMES = {
 
 @dataclass(frozen=True, kw_only=True)
 class ConvolutionConfig(LayerConfig):
+    channels: int
     taps: int
 
     @property
     def cache_spec(self) -> CacheSpec:
-        return StateSpec.convolution(self.hidden_size, self.taps)
+        return StateSpec.convolution(self.channels, self.taps)
 
     @property
     def sizes(self) -> list[int]:
@@ -54,23 +55,31 @@ class ConvolutionConfig(LayerConfig):
 
     def mixer_shapes(self, inputs: int) -> TensorShapes:
         return {
-            "conv.in_proj.weight": (3 * self.hidden_size, inputs),
-            "conv.conv.weight": (self.hidden_size, 1, self.taps),
-            "conv.out_proj.weight": (self.hidden_size, self.hidden_size),
+            "conv.in_proj.weight": (3 * self.channels, inputs),
+            "conv.conv.weight": (self.channels, 1, self.taps),
+            "conv.out_proj.weight": (self.hidden_size, self.channels),
         }
+
+    def shard(self, ranks: int) -> Self:
+        return replace(super().shard(ranks), channels=divided(self.channels, ranks, "a convolution's channels"))
+
+    def sections(self) -> dict[str, list[int]]:
+        return {"conv.in_proj": [self.channels] * 3}
 
     def build(self, load: Loader, prefix: str, index: int) -> Layer:
         return _Convolution(self, load, prefix, index)
 
 
 class _Convolution(Layer):
+    config: ConvolutionConfig
+
     def load_mixer(self, load: Loader, prefix: str) -> None:
         self._inputs, self.o = load.matrix(f"{prefix}.conv.in_proj"), load.matrix(f"{prefix}.conv.out_proj")
-        bias = load.numbers(f"{prefix}.conv.conv.bias") if self.config.biased else np.zeros(self.config.hidden_size)
+        bias = load.numbers(f"{prefix}.conv.conv.bias") if self.config.biased else np.zeros(self.config.channels)
         self._taps, self._bias = load.constant(load.numbers(f"{prefix}.conv.conv.weight")), load.constant(bias)
 
     def mixer(self, ops: Ops, normed: Value) -> Value:
-        input_gate, output_gate, x = ops.split(ops.linear(normed, [self._inputs])[0], [self.config.hidden_size] * 3)
+        input_gate, output_gate, x = ops.split(ops.linear(normed, [self._inputs])[0], [self.config.channels] * 3)
         mixed = ops.convolve(ops.elementwise("multiply", input_gate, x), self._taps, self._bias)
         return ops.linear(ops.elementwise("multiply", output_gate, mixed), [self.o])[0]
 
@@ -80,7 +89,8 @@ def layers(config: ConfigJson) -> list[LayerConfig]:
     attention = replace(config.llama_layer(), qk_norm=True)
     biased = ("in_proj", "conv", "out_proj") * config.flag("conv_bias")
     taps = config.size("conv_L_cache", least=2, most=256)
-    convolution = ConvolutionConfig(**vars(replace(attention, rope=None, biased=biased)), taps=taps)
+    base = replace(attention, rope=None, biased=biased)
+    convolution = ConvolutionConfig(**vars(base), channels=base.hidden_size, taps=taps)
     if config.get("layer_types") is None and (listed := config.get("full_attn_idxs")) is not None:
         return [attention if index in listed else convolution for index in range(config.num_layers)]
     return [convolution if kind == "conv" else attention for kind in config.layer_types("conv", period=1)]

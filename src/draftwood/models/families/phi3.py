@@ -36,6 +36,9 @@ class FusedConfig(LayerConfig):
         hidden, size = self.hidden_size, self.mlp_size
         return {"mlp.gate_up_proj.weight": (2 * size, hidden), "mlp.down_proj.weight": (hidden, size)}
 
+    def sections(self) -> dict[str, list[int]]:
+        return {"self_attn.qkv_proj": self.widths, "mlp.gate_up_proj": [self.mlp_size] * 2}
+
     def build(self, load: Loader, prefix: str, index: int) -> Layer:
         return _FusedLayer(self, load, prefix, index)
 

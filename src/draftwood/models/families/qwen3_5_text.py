@@ -1,7 +1,7 @@
 """Qwen3.5 and its successors: Gated DeltaNet in three layers of four, and gated attention in the fourth."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from draftwood.models.config_json import FROM_GGUF, ConfigJson
 from draftwood.models.experts import ExpertsConfig
 from draftwood.models.gguf_layout import GgufLayout, Settings
 from draftwood.models.layers import ATTENTION_PROJECTIONS, Layer, LayerConfig
-from draftwood.models.loader import Loader, TensorShapes, under
+from draftwood.models.loader import Loader, TensorShapes, divided, under
 
 DEFAULTS = {
     "vocab_size": 248320,
@@ -91,6 +91,18 @@ class DeltaNetConfig(LayerConfig):
     def fused(self, prefix: str) -> dict[str, list[str]]:
         stem, pairs = f"{prefix}.linear_attn.in_proj_", (("qkv", "z"), ("b", "a"))
         return super().fused(prefix) | {f"{stem}{a}_{b}": [f"{stem}{a}.weight", f"{stem}{b}.weight"] for a, b in pairs}
+
+    def shard(self, ranks: int) -> Self:
+        layer, key_heads = super().shard(ranks), divided(self.key_heads, ranks, "the number of DeltaNet key heads")
+        return replace(layer, key_heads=key_heads, value_heads=self.value_heads // ranks)
+
+    def sections(self) -> dict[str, list[int]]:
+        turns = self.value_heads // self.key_heads if self.from_gguf else 1
+        heads, values = ([count // turns] * turns for count in (self.value_heads, self.widths[2]))
+        sections = dict.fromkeys(("in_proj_qkv", "conv1d"), self.widths[:2] + values)
+        sections |= dict.fromkeys(("in_proj_z", "out_proj"), values)
+        sections |= dict.fromkeys(("in_proj_a", "in_proj_b", "A_log", "dt_bias"), heads)
+        return {f"linear_attn.{name}": lengths for name, lengths in sections.items()}
 
     def build(self, load: Loader, prefix: str, index: int) -> Layer:
         return _DeltaNet(self, load, prefix, index)

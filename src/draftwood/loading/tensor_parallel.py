@@ -1,0 +1,89 @@
+"""Loading one model on several ranks: rank 0's side, and the workers'."""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from draftwood.core.errors import DraftwoodError
+from draftwood.core.params import checked_number
+from draftwood.loading.checkpoints import open_checkpoint
+from draftwood.loading.options import MAX_RANKS, LoadOptions, Location
+from draftwood.models.config import ModelConfig
+from draftwood.models.language_model import LanguageModel
+from draftwood.models.registry import parse_model
+from draftwood.parallel.channel import Channel, Message
+from draftwood.parallel.launch import Placement, spawn, torchrun_placement
+from draftwood.parallel.worker import serve_rank_0
+from draftwood.parallel.workers import Workers
+from draftwood.weights.hub import Checkpoint
+
+if TYPE_CHECKING:
+    from draftwood.parallel.rank import Rank
+
+
+def load_parallel(
+    model: Location, lora: Location | None, checkpoint: Checkpoint, config: ModelConfig, options: LoadOptions
+) -> LanguageModel:
+    """On rank 0. `checkpoint` is what `model` and `lora` name."""
+    size = int(options.tensor_parallel_size)
+    _require_divisible(checkpoint.name, config, size)
+    if placement := torchrun_placement(size):
+        from draftwood.parallel.rendezvous import accept_workers
+
+        workers = Workers(accept_workers(placement))
+    else:  # they import PyTorch while this process does
+        placement, workers = Placement(0, size, 0, size), Workers([spawn(work, rank, size) for rank in range(1, size)])
+    try:
+        from draftwood.parallel.model import ParallelDecoder, resolve_settings
+
+        settings = resolve_settings(checkpoint.name, config, placement, options.device, options.dtype, options.kv_dtype)
+        if placement.one_machine:
+            checkpoint.weight_files()  # one download, with one progress bar
+        names = {"name": os.fspath(model), "lora": lora and os.fspath(lora)}
+        return ParallelDecoder(checkpoint, config, settings, placement, workers, names)
+    except BaseException:
+        workers.end("The model failed to load.")
+        raise
+
+
+def divert_worker(size: int) -> None:
+    """Under torchrun, every rank but 0 works for rank 0 in here, and then exits. Any other process just returns."""
+    if checked_number("tensor_parallel_size", size, int, 1, MAX_RANKS) == 1:
+        return
+    if (placement := torchrun_placement(size)) and placement.rank:
+        from draftwood.parallel.rendezvous import connect_to_rank_0
+
+        serve_rank_0(connect_to_rank_0(placement), partial(_load_rank, placement))
+        raise SystemExit(0)
+
+
+def work(descriptor: int, rank: int, size: int) -> None:
+    """The program of a worker that rank 0 has started."""
+    serve_rank_0(Channel(socket.socket(fileno=descriptor)), partial(_load_rank, Placement(rank, size, rank, size)))
+
+
+def _load_rank(placement: Placement, next_message: Callable[[], Message]) -> "Rank":
+    from draftwood.parallel.rank import Rank, RankSettings
+    from draftwood.parallel.rendezvous import join_store, torchrun_store
+
+    message = next_message()
+    checkpoint, settings = open_checkpoint(**message["names"]), RankSettings(**message["settings"])
+    store = join_store(message["port"]) if message["port"] else torchrun_store()
+    return Rank(checkpoint, parse_model(checkpoint.config, checkpoint.name), settings, placement, store)
+
+
+def _require_divisible(name: str, config: ModelConfig, size: int) -> None:
+    try:
+        config.shard(size)
+    except DraftwoodError as error:
+        sizes = []
+        for other in range(1, min(MAX_RANKS, config.layers[0].heads) + 1):
+            with suppress(DraftwoodError):
+                config.shard(other)
+                sizes.append(str(other))
+        raise DraftwoodError(
+            f"Cannot split {name} with tensor_parallel_size={size}: {error}. Choose from: {', '.join(sizes)}."
+        ) from None

@@ -1,0 +1,154 @@
+"""The model that rank 0's engine calls. It broadcasts each pass to the workers, and runs its own shard beside them."""
+
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import cached_property, partial
+from typing import Any, cast
+
+import torch
+
+from draftwood.backends import wants_graphs
+from draftwood.backends.base import Matrix
+from draftwood.backends.cuda.backend import CudaGraphBackend
+from draftwood.backends.torch.backend import TorchBackend, torch_backend
+from draftwood.cache.kv_cache import KVCache
+from draftwood.cache.recurrent import plan_states
+from draftwood.core.arrays import Activations
+from draftwood.core.batch import ForwardBatch
+from draftwood.core.errors import DraftwoodError
+from draftwood.core.sampler_output import SamplerOutput, SamplingMetadata
+from draftwood.models.config import ModelConfig
+from draftwood.models.decoder import FamilyModel
+from draftwood.models.language_model import ModelOutput
+from draftwood.models.loader import BackendLoader, require_memory
+from draftwood.models.tensors import decoder_shapes
+from draftwood.parallel.cache import ShardedCache, slice_fields
+from draftwood.parallel.channel import Message
+from draftwood.parallel.launch import Placement
+from draftwood.parallel.rank import Command, Rank, RankSettings, rank_device
+from draftwood.parallel.rendezvous import host_store, torchrun_store
+from draftwood.parallel.workers import Workers
+from draftwood.weights.formats import WeightFormat
+from draftwood.weights.hub import Checkpoint
+
+
+class _HostSampling(CudaGraphBackend):
+    """Drafters run in its graphs. Sampling on the device would also compact the KV cache, on rank 0 alone."""
+
+    def sample(
+        self, logits: Activations, requests: Sequence[SamplingMetadata], cache: Any, top_k: int
+    ) -> SamplerOutput:
+        return self.sample_on_host(logits, top_k)
+
+
+def resolve_settings(
+    name: str, config: ModelConfig, placement: Placement, device: str, dtype: str, kv_dtype: str
+) -> RankSettings:
+    """Refuses what no rank could run."""
+    backend = torch_backend(device, dtype, config.stored)
+    rank_device(backend.device_name, placement)
+    if kv_dtype not in ("auto", *backend.kv_dtypes):
+        raise DraftwoodError(
+            f"With tensor parallelism the KV cache is in the model's dtype, {backend.kv_dtypes[0]}. Leave out kv_dtype."
+        )
+    if backend.device.type == "cpu" and placement.one_machine:  # each rank's own check sees only its shard
+        require_memory(name, decoder_shapes(config), backend.weight_format(config.stored), backend)
+    return RankSettings(
+        backend.device_name, str(backend.dtype).removeprefix("torch."), wants_graphs(backend.device.type)
+    )
+
+
+class ParallelDecoder(FamilyModel):
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        config: ModelConfig,
+        settings: RankSettings,
+        placement: Placement,
+        workers: Workers,
+        names: Message,
+    ) -> None:
+        """`names` tell the workers which checkpoint to open."""
+        self._workers, self._placement, self._queue = workers, placement, deque[Command]()
+        self._threads_before = torch.get_num_threads()
+        self._stop = weakref.finalize(self, workers.stop)  # also at exit
+        store, port = host_store() if workers.spawned else (torchrun_store(), None)
+        with ExitStack() as on_error:
+            on_error.callback(self.close)
+            with workers.lockstep():
+                workers.broadcast({"names": names, "settings": asdict(settings), "port": port})
+                self._rank = Rank(checkpoint, config, settings, placement, store)
+                _require_same(checkpoint.name, workers.replies(self._rank.fingerprint))
+            workers.on_end = self._rank.group.abort
+            self._ask("connect")
+            on_error.pop_all()
+        shard, backend = self._rank.shard, cast(TorchBackend, self._rank.shard.backend)
+        self.name, self.config, self.format, self.weights = shard.name, config, shard.format, shard.weights
+        self.norm, self.hidden_size, self.page_bytes = shard.norm, shard.hidden_size, shard.page_bytes
+        self.backend = _HostSampling(backend.device, backend.dtype) if backend.captures_graphs else backend
+
+    def __call__(self, batch: ForwardBatch, cache: KVCache, aux_layers: tuple[int, ...] = ()) -> ModelOutput:
+        # The plans keep their arrays from being freed before the pass.
+        plans = plan_states(batch.slices, cache.states) if cache.states else [None] * len(batch.slices)
+        slices = list(map(slice_fields, batch.slices, plans))
+        with self._workers.lockstep(timed=True):
+            commands = self._broadcast(("forward", cast(ShardedCache, cache).key, slices, aux_layers), reply=False)
+            output: ModelOutput = self._rank.execute(commands)
+            self.backend.synchronize()  # only now is it known that every rank has done its part
+        return output
+
+    def new_cache(self, pages: int) -> KVCache:
+        cache = ShardedCache(self._queue, self._rank.shard.held.cache_specs, pages, self.free_bytes())
+        self._ask("new_cache", cache.key, pages)
+        return cache
+
+    @cached_property
+    def embedding(self) -> Matrix:
+        """Rank 0 loads this and the head whole only if a drafter or a method asks for them."""
+        return BackendLoader(self.weights, self.backend, None).matrix("model.embed_tokens")
+
+    @cached_property
+    def head(self) -> Matrix:
+        name = self._rank.shard.head_name
+        return BackendLoader(self.weights, self.backend, None).matrix(name) if name == "lm_head" else self.embedding
+
+    def draft_head(self, quantized: WeightFormat | None) -> Matrix:
+        return self.head
+
+    def identity(self) -> object:
+        return [self._rank.shard.identity(), "tensor parallel", self._placement.size, self._placement.local_size]
+
+    @property
+    def failure(self) -> str | None:
+        return self._workers.failure
+
+    def free_bytes(self) -> int:
+        """On the rank that has the least. `page_bytes` is one rank's too."""
+        return int(min(self._ask("free_bytes")))
+
+    def close(self) -> None:
+        if self._stop.alive:
+            self._stop()
+            torch.set_num_threads(self._threads_before)
+
+    def _ask(self, *command: Any) -> list[Any]:
+        with self._workers.lockstep(timed=True):
+            return self._workers.replies(partial(self._rank.execute, self._broadcast(command, reply=True)))
+
+    def _broadcast(self, command: Command, reply: bool) -> list[Command]:
+        commands = [*(self._queue.popleft() for _ in range(len(self._queue))), command]
+        self._workers.broadcast({"commands": commands, "reply": reply})
+        return commands
+
+
+def _require_same(name: str, fingerprints: list[dict[str, str]]) -> None:
+    for rank, fingerprint in enumerate(fingerprints):
+        for what, value in fingerprint.items():
+            if value != fingerprints[0][what]:
+                raise DraftwoodError(
+                    f"Ranks 0 and {rank} differ in their {what} for {name}. Give every machine the same files and "
+                    "packages."
+                )

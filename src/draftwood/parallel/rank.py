@@ -1,0 +1,138 @@
+"""What every rank does, rank 0 included: it holds a shard and its caches, and executes commands on them."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftwood.backends import machine
+from draftwood.backends.cuda.backend import CudaGraphBackend
+from draftwood.backends.torch.backend import TorchBackend, usable_device
+from draftwood.cache.kv_cache import KVCache
+from draftwood.cache.recurrent import StatePlan, StateStep
+from draftwood.core.batch import ForwardBatch, SequenceSlice
+from draftwood.core.errors import DraftwoodError
+from draftwood.models.config import ModelConfig
+from draftwood.models.language_model import ModelOutput
+from draftwood.parallel.group import Group
+from draftwood.parallel.launch import Placement
+from draftwood.parallel.rendezvous import Store
+from draftwood.parallel.shard import DecoderShard
+from draftwood.weights.hub import Checkpoint
+
+Command = Sequence[Any]  # the name of a method of `Rank`, and its arguments as JSON values
+
+
+@dataclass(frozen=True)
+class RankSettings:
+    """Rank 0 resolves them, so that all ranks compute alike."""
+
+    device: str  # that of a machine's first rank
+    dtype: str
+    static_buffers: bool  # whether to use the kernels of the CUDA-graph back end
+
+
+@dataclass(frozen=True)
+class _Planned:
+    """Stands in for a sequence's recurrent state, whose steps rank 0 has planned."""
+
+    steps: StatePlan
+
+    def plan(self, seq: SequenceSlice) -> StatePlan:
+        return self.steps
+
+
+def rank_device(first: str, placement: Placement) -> torch.device:
+    device = torch.device(first)
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda":
+        raise DraftwoodError(f"Tensor parallelism runs on CUDA GPUs or on CPUs, not on {first!r}. Use one of those.")
+    if device.index + placement.local_size > (count := torch.cuda.device_count()):
+        raise DraftwoodError(
+            f"Each of this machine's {placement.local_size} ranks needs a GPU of its own, from {first} on, and PyTorch "
+            f"sees {count}. Lower tensor_parallel_size, or use the device 'cpu'."
+        )
+    return usable_device(f"cuda:{device.index + placement.local_rank}")
+
+
+class Rank:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        config: ModelConfig,
+        settings: RankSettings,
+        placement: Placement,
+        store: Store,
+    ) -> None:
+        self.device, self._checkpoint = rank_device(settings.device, placement), checkpoint
+        if placement.rank and self.device.type == "cuda":
+            torch.cuda.set_device(self.device)  # or a worker would also take memory on the first GPU
+        self._sharers = placement.local_size if self.device.type == "cpu" else 1  # of its cores and memory
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), machine.allowed_cores() // self._sharers)))
+        kind = CudaGraphBackend if settings.static_buffers else TorchBackend
+        backend = kind(self.device, getattr(torch, settings.dtype))
+        if isinstance(backend, CudaGraphBackend):
+            backend.graphs.record = None  # NCCL needs all ranks to capture a collective or none, and each decides alone
+        self.group = Group(store, placement, self.device)
+        self.shard = DecoderShard(checkpoint, config, backend, placement.rank, placement.size, self.group)
+        self._caches: dict[int, KVCache] = {}
+        self._arrays: dict[int, Tensor] = {}  # recurrent states and their records
+
+    def fingerprint(self) -> dict[str, str]:
+        """What must be the same on all ranks. The attention kernel decides how a batch is divided into passes."""
+        kernel = getattr(self.shard.backend, "attention", type(None)).__name__
+        config, weights = json.dumps(self._checkpoint.config, default=str), self._checkpoint.fingerprint()
+        return {"config": config, "weights": weights, "attention kernel": kernel}
+
+    def execute(self, commands: Sequence[Command]) -> Any:
+        """Returns the last one's result."""
+        result = None
+        for name, *arguments in commands:
+            result = getattr(self, name)(*arguments)
+        return result
+
+    def connect(self) -> None:
+        self.group.connect()
+
+    def free_bytes(self) -> int:
+        return self.shard.backend.free_bytes() // self._sharers
+
+    def new_cache(self, key: int, pages: int) -> None:
+        self._caches[key] = self.shard.new_cache(pages)
+
+    def copy(self, key: int, sources: list[int], targets: list[int]) -> None:
+        self._caches[key].copy(sources, targets)
+
+    def new_array(self, key: int, shape: list[int]) -> None:
+        self._arrays[key] = torch.zeros(shape, dtype=torch.float32, device=self.device)
+
+    def copy_rows(self, source: int, target: int) -> None:
+        self._arrays[target][: len(self._arrays[source])] = self._arrays[source]
+
+    def free(self, key: int) -> None:
+        self._caches.pop(key, None)
+        self._arrays.pop(key, None)
+
+    @torch.inference_mode()
+    def forward(self, key: int, slices: list[dict[str, Any]], aux_layers: list[int]) -> ModelOutput | None:
+        """Only rank 0 gets the output."""
+        shard, batch = self.shard, ForwardBatch(list(map(self._local_slice, slices)))
+        output = shard(batch, self._caches[key], tuple(aux_layers))
+        if not (parts := self.group.gather(output.logits[:, : shard.tokens_per_rank])):
+            return None
+        return ModelOutput(torch.cat(parts, 1)[:, : shard.config.vocab_size], output.features, output.hidden)
+
+    def _local_slice(self, fields: dict[str, Any]) -> SequenceSlice:
+        state = None
+        if fields["state"]:
+            steps, states, scratch_states, records = fields["state"]
+            arrays = [self._arrays[key] for key in states]
+            state = _Planned(
+                StatePlan([StateStep(*each) for each in steps], arrays, scratch_states, self._arrays[records])
+            )
+        changes: dict[str, Any] = {"tokens": self.shard.local_tokens(fields["tokens"]), "state": state}
+        return SequenceSlice(**fields | changes)

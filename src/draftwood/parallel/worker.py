@@ -1,0 +1,71 @@
+"""A worker's loop: it does what rank 0 says, and ends when rank 0 does."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, NoReturn
+
+from draftwood.core.errors import DraftwoodError, DraftwoodWarning
+from draftwood.parallel.channel import Channel, Message, encode
+from draftwood.parallel.workers import CAUSE_SECONDS, CollectiveError, describe_error
+
+if TYPE_CHECKING:
+    from draftwood.parallel.rank import Rank
+
+
+def serve_rank_0(channel: Channel, load: Callable[[Callable[[], Message]], "Rank"]) -> None:
+    """Returns after an orderly end, and ends the process after any other.
+
+    `load` gets a function that waits for rank 0's first message, so that it can do its slow imports before.
+    """
+    inbox = SimpleQueue[Message]()
+    threading.Thread(target=_receive, args=[channel, inbox], name="draftwood rank 0", daemon=True).start()
+    warnings.simplefilter("ignore", DraftwoodWarning)  # rank 0 gives the same ones
+    try:
+        rank = load(inbox.get)
+        channel.send(encode({"reply": rank.fingerprint()}))
+        # A supervisor signals all ranks at once, and rank 0 needs its workers to finish the requests in flight.
+        with suppress(ValueError):  # only the main thread may do this
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+        while "stop" not in (message := inbox.get()):
+            result = rank.execute(message["commands"])
+            if message["reply"]:
+                channel.send(encode({"reply": result}))
+            del result
+        rank.group.abort()
+    except Exception as error:
+        if isinstance(error, CollectiveError | ConnectionError):
+            time.sleep(CAUSE_SECONDS / 2)  # let rank 0 hear of the rank at fault first
+        elif not isinstance(error, DraftwoodError):
+            traceback.print_exc()
+        with suppress(OSError):
+            channel.send(encode({"error": describe_error(error)}))
+        _exit()
+
+
+def _receive(channel: Channel, inbox: "SimpleQueue[Message]") -> None:
+    """It has a thread of its own, so that the process ends even while it loads or is stuck in a collective."""
+    try:
+        while "stop" not in (message := channel.receive()):
+            inbox.put(message)
+    except OSError:
+        _exit("error: A worker stops, because rank 0 has died, failed or lost another rank.\n")
+    with suppress(OSError):  # to leave before rank 0 has told all the others would count as a failure
+        channel.receive()
+    inbox.put(message)
+
+
+def _exit(words: str = "") -> NoReturn:
+    """Without the destructors of the group, which would wait for its peers."""
+    with suppress(OSError, ValueError):
+        sys.stderr.write(words)
+        sys.stderr.flush()
+    os._exit(1)
