@@ -36,6 +36,7 @@ QWEN3_4B = {
 }
 TINY = QWEN3_4B | {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "max_position_embeddings": 256}
+_CONFIDENCE = 20  # on a drafter's logits. Without it they are so flat that no tree would be more than a few levels deep.
 
 
 def write_models(folder: Path, config: dict, device: torch.device, block_size: int = 0) -> dict[str, Path]:
@@ -69,5 +70,6 @@ def _write(folder: Path, config: dict, shapes: Shapes, device: torch.device, **m
     tensors = {}
     for name, shape in shapes.items():
         drawn = torch.randn(shape, generator=random, device=device) * shape[-1] ** -0.5
-        tensors[name] = (drawn + (len(shape) == 1)).bfloat16().cpu()  # a norm's weights lie around 1
+        drawn += len(shape) == 1  # a norm's weights lie around 1
+        tensors[name] = (drawn * (_CONFIDENCE if name == "norm.weight" else 1)).bfloat16().cpu()
     save_file(tensors | more, folder / "model.safetensors", {"format": "pt"})

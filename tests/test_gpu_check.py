@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -22,3 +23,6 @@ def test_the_check_runs_on_tiny_models(device, monkeypatch, capsys):
     assert printed.count("graphs give the eager tokens") == 8
     assert "transformers ms" in printed
     assert "overhead" in printed
+    forced = printed[printed.index("FORCED acceptance") :]
+    assert re.search(r"domino\W+chain\W+7\.11\W+5\.00", forced)  # all of the tiny drafter's block
+    assert len(re.findall(r"\d\.\d\dx", forced)) == 10

@@ -20,15 +20,15 @@ class GrammarMasks:
         self.bits = np.full((sum(len(each.tree) for each in requests), -(-vocabulary // 8)), 255, np.uint8)
         first = 0
         for tree, tokens, _, sampler in requests:
-            if lookahead := sampler.grammar_lookahead(tokens):
-                with suppress(DraftwoodError):  # choosing the root's token raises it again, for this request alone
-                    if (allowed := sampler.allowed()) is not None:
-                        self._set(first, np.packbits(allowed, bitorder="little").tobytes())
+            with suppress(DraftwoodError):  # choosing the root's token raises it again, for this request alone
+                if (allowed := sampler.allowed()) is not None:
+                    self._set(first, np.packbits(allowed, bitorder="little").tobytes())
+                if lookahead := sampler.grammar_lookahead(tokens):
                     for row, path in enumerate(tree.paths(), first + 1):
                         if (mask := lookahead.mask(path)) is not None:
                             self._set(row, mask)
-                edges = tree.nodes_by_edge().items()
-                self._children |= {(first + parent, token): first + node for (parent, token), node in edges if node}
+                    edges = tree.nodes_by_edge().items()
+                    self._children |= {(first + above, token): first + node for (above, token), node in edges if node}
             first += len(tree)
 
     def _set(self, row: int, mask: bytes) -> None:
