@@ -91,7 +91,9 @@ class Check:
             for context, window, rope in ((70, 0, True), (300, 0, False), (3000, 0, True), (3000, 100, True)):
                 error = kernel_error(backend.attention, backend, layer.cache_spec, layer.heads, context, window, rope)
                 self.require(f"the kernel is within {error:.4f} of SDPA at a context of {context}", error < 0.05)
-            self.require("the round's kernels agree with PyTorch", tree_kernels_agree(backend.tree_ops, backend.device, 1))
+            self.require(
+                "the round's kernels agree with PyTorch", tree_kernels_agree(backend.tree_ops, backend.device, 1)
+            )
         weights = sum(map(math.prod, decoder_shapes(config).values())) * backend.dtype.itemsize
         floor = (weights + target.page_bytes * pages_for(self.context)) / self.bandwidth()
 
@@ -127,7 +129,9 @@ class Check:
         """The tokens, the rounds that count, and their seconds each. Rounds overlap as they do when serving."""
         engine = loaded.engine(parse_method(method))
         length = int(self.repeats * tokens_per_round) + 20  # max_tokens limits the last rounds' depth
-        request = loaded.generation(self.prompt, SamplingParams(max_tokens=length, temperature=0, ignore_eos=True)).request
+        request = loaded.generation(
+            self.prompt, SamplingParams(max_tokens=length, temperature=0, ignore_eos=True)
+        ).request
         steps, ends = [], []
         engine.add(request)
         while engine.busy:
@@ -151,7 +155,9 @@ class Check:
                 [drafter, method, f"{published:.2f}", f"{reached:.2f}", f"{speed:.0f}", f"{speed / plain:.2f}x"]
             )
             if method == "dartree":
-                self.targets += [("dartree, forced: tokens a second (the target is an H200's)", speed, "at least", 1600)]
+                self.targets += [
+                    ("dartree, forced: tokens a second (the target is an H200's)", speed, "at least", 1600)
+                ]
                 self.targets += [("dartree, forced, over plain", speed / plain, "at least", 5.5)]
 
     def rounds(self, drafter: str) -> list[list[str]]:
@@ -219,7 +225,10 @@ def main() -> int:
     if options.device.startswith("cuda") and not options.tiny:
         useless = check.speeds["domino", "auto"] / check.speeds["domino", "plain"]
         rows = []
-        for name, got, side, goal in [*check.targets, ("auto with a useless drafter, over plain", useless, "at least", 0.98)]:
+        for name, got, side, goal in [
+            *check.targets,
+            ("auto with a useless drafter, over plain", useless, "at least", 0.98),
+        ]:
             met = got <= goal if side == "at most" else got >= goal
             rows.append([name, f"{got:.2f}", f"{side} {goal}", "met" if met else "MISSED"])
         print_table("Targets", ["figure", "measured", "target", ""], rows)
