@@ -38,7 +38,7 @@ class ArrayOps:
 
     def max(self, x: Array) -> Array:
         """Along the last axis, which is kept."""
-        return x.max(axis=-1, keepdims=True)
+        return np.maximum.reduce(x, -1, keepdims=True)
 
     def take(self, x: Array, columns: Array) -> Array:
         """These columns of each row."""

@@ -55,7 +55,7 @@ class NgramIndex:
         if end > len(self._padded):
             self._padded = np.resize(self._padded, 2 * end)
         self._padded[MAX_MATCH + self._length : end], self._length = tokens[self._length :], len(tokens)
-        places, followers = list[Ints](), np.flatnonzero(self._padded[MAX_MATCH - 1 : end - 1] == suffix[-1])
+        places, followers = list[Ints](), (self._padded[MAX_MATCH - 1 : end - 1] == suffix[-1]).nonzero()[0]
         while len(followers):
             places.append(followers)
             if (known := len(places)) == len(suffix):

@@ -11,6 +11,7 @@ Every `n` is tried, because the cost table may have steps and dips.
 """
 
 import math
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,6 +32,7 @@ class CostModel:
         self.row_prices = rate * round.verify_seconds(np.arange(MAX_DRAFT_TOKENS + 1))
         self.row_prices -= self.row_prices[0]
 
+    @cached_property
     def first_level_seconds(self) -> float:
         return self.round.begin_seconds() + (self._passes[0] - 1) * float(self.round.expand_seconds(self.round.batch))
 
@@ -43,6 +45,8 @@ class CostModel:
         return int(best_size(HOST, HOST.sorted(path_probs), self.row_prices)[0])
 
     def pays_to_draft(self, roots: Floats, rates: Floats, first_price: float, levels: int) -> bool:
+        if roots.sum() * rates[0] - self.row_prices[min(len(roots), MAX_DRAFT_TOKENS)] > first_price:
+            return True  # the roots' first children pay by themselves
         price = self.level_prices([len(roots)])
         gains = expansion_gains(HOST, roots[:0], roots, rates, price, np.array([levels]), levels, self.row_prices)
         return bool(gains[0] > first_price - price[0])
@@ -72,6 +76,6 @@ def expansion_gains(
     depths, tries = xp.arange(most), xp.concat([xp.arange(3) ** 2, left])  # 0, 1, 4 or all levels
     decay = (depths < tries[:, None]) * rates[:1] ** depths
     descendants = (decay[:, :, None] * (rates[:, None] * parents).reshape(-1)).reshape(len(tries), -1)
-    nodes = xp.concat([xp.broadcast_to(known, (len(tries), len(known))), descendants], 1)
+    nodes = xp.concat([known + 0 * tries[:, None], descendants], 1)
     gains = xp.max(_gains(xp, xp.sorted(nodes), row_prices))[:, 0].clip(min=0) - price * tries
     return xp.max(xp.where(tries <= left, gains, -math.inf)[1:]) - gains[:1]

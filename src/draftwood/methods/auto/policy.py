@@ -133,7 +133,7 @@ class Auto(PlannedMethod):
         self, cost_model: CostModel, levels: int, pacing: _Pacing, predicted: dict[int, PredictedDraft]
     ) -> bool:
         round = cost_model.round
-        roots, step = np.ones(round.batch), cost_model.first_level_seconds()
+        roots, step = np.ones(round.batch), cost_model.first_level_seconds
         for row, draft in predicted.items():  # the drafter can gain only where the prediction is wrong
             roots[row] = 1 - draft.probs[0]
         price = cost_model.rate * (step + _amortised_prefill(cost_model))

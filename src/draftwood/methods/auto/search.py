@@ -77,7 +77,7 @@ class Search:
             rows, prices = sum(map(len, trees)) - len(trees), sum(each.item() for each in notes["prices"])
             if fixed:
                 rows, prices = limit, level_prices[round.batch * np.array(plan.frontiers(plan.query.top_k))][1:].sum()
-            seconds = drafting * cost_model.first_level_seconds() + prices / cost_model.rate
+            seconds = drafting * cost_model.first_level_seconds + prices / cost_model.rate
             on_trees(seconds + float(round.verify_seconds(rows)))
 
         return replace(plan, finish=finish)
