@@ -280,6 +280,71 @@ def test_a_failure_to_start_the_next_round_loses_no_token_of_this_one(load, monk
     assert engine.interrupted == [long]
 
 
+def started(llm, prompts, params=GREEDY):
+    requests = [internals.loaded(llm).generation(each, params).request for each in prompts]
+    for request in requests:
+        internals.engine(llm).add(request)
+    return internals.engine(llm), requests
+
+
+def test_no_request_gets_the_error_of_one_that_has_left(load, plain, monkeypatch):
+    engine, (faulty, healthy) = started(load("similar", "chain"), PROMPTS[:2])
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.drafter, "grow_on_device", lambda *_: 1 / 0)
+        engine.step(overlap=True)
+    engine.cancel(faulty)
+    while engine.busy:
+        engine.step(overlap=True).checked()
+    assert [healthy.output] == tokens(plain.generate(PROMPTS[1:2], GREEDY))
+
+
+def test_a_paused_request_is_not_failed_with_the_round_that_it_left(load, monkeypatch):
+    engine, (paused, running) = started(load("similar", "chain"), PROMPTS[:2])
+    engine.step(overlap=True)
+    engine.scheduler.remove(paused)
+    monkeypatch.setattr("draftwood.backends.cuda.verify.DeviceSamplerOutput.wait", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        engine.step(overlap=True)
+    assert engine.interrupted == [running]
+
+
+def test_a_detokenizer_that_raises_fails_only_its_own_request(load, plain):
+    engine, (faulty, healthy) = started(load("similar", "chain"), PROMPTS[:2])
+    faulty._on_token = lambda _: 1 / 0
+    while engine.busy:
+        engine.step(overlap=True)
+    assert isinstance(faulty.error, ZeroDivisionError)
+    assert [healthy.output] == tokens(plain.generate(PROMPTS[1:2], GREEDY))
+    assert engine.cache.pool.used == 0
+
+
+def test_a_plug_in_reviews_every_round_that_it_built(load):
+    calls = []
+
+    class Reviewing(DuplicateSiblings):
+        def build(self, round):
+            calls.append("build")
+            return super().build(round)
+
+        def review(self, emitted):
+            calls.append("review")
+
+    engine, (leaving, _) = started(load("lookup", "plain"), PROMPTS[:2])
+    engine.method = Reviewing()
+    engine.step(overlap=True)
+    engine.cancel(leaving)
+    engine.step(overlap=True)
+    assert calls == ["build", "review"]
+
+
+@pytest.mark.parametrize("fixed", [True, False])
+def test_a_first_round_does_not_verify_the_largest_trees_that_the_settings_allow(fixed, load):
+    engine, _ = started(load("dflash", "caddtree"), [[each] for each in range(5, 13)])
+    engine.costs = Costs(Curve([1, 64, 128], [0], [[1, 1.01, 2]]), _STEP, _STEP, {"fixed_shapes": fixed})
+    engine.step()
+    assert 8 < engine._launch(False).rows <= 128
+
+
 @pytest.mark.parametrize(
     ("family", "settings"),
     [("mistral", {"sliding_window": 5}), ("qwen2", {}), ("qwen3", {"head_dim": 16}), ("smollm3", tiny.SMOLLM3)],

@@ -13,6 +13,7 @@ from itertools import accumulate, count
 from draftwood.cache.prefixes import PrefixCache
 from draftwood.core.acceptance import accept
 from draftwood.core.batch import MAX_BATCH
+from draftwood.core.buckets import ROW_BUCKETS
 from draftwood.core.drafting import Drafter, DraftRequest, Method, Round
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.grammar_drafts import without_forbidden
@@ -24,7 +25,7 @@ from draftwood.engine.hit_rate import HitRateMonitor
 from draftwood.engine.model_runner import ModelRunner, Prefilling, RunnerOutput
 from draftwood.engine.request import Request
 from draftwood.engine.scheduler import Scheduler, SchedulerOutput
-from draftwood.engine.step import STAGES, LaunchedStep, StepOutput
+from draftwood.engine.step import STAGES, FailedLaunch, LaunchedStep, StepOutput
 from draftwood.methods.planned import build_without_reading
 
 _IDLE_SECONDS = 0.001  # while every request waits for its grammar's mask
@@ -48,7 +49,7 @@ class Engine:
         self.keep_logits = False
         self._live_costs = LiveCosts(costs) if costs and live_costs else None
         self._hit_rate = HitRateMonitor(drafter, self.target.name)
-        self._ahead: LaunchedStep | Exception | None = None  # the next step, or what launching it raised
+        self._ahead: LaunchedStep | FailedLaunch | None = None  # the next step
 
     @property
     def busy(self) -> bool:
@@ -80,15 +81,16 @@ class Engine:
         Requests may still leave in between. Nothing else should use the device, or the steps' timings will be wrong.
         """
         ahead, self._ahead = self._ahead, None
-        if isinstance(ahead, Exception):
-            self.interrupted = [request for request in self.interrupted if request in self.scheduler.waiting]
-            if self.interrupted:
-                raise ahead
+        # If one of its requests has left, that one may have been the cause, so the others try again.
+        if isinstance(ahead, FailedLaunch) and all(request in self.scheduler.waiting for request in ahead.preempted):
+            raise ahead.error
         launched = ahead if isinstance(ahead, LaunchedStep) else self._launch(prefill_first)
         if launched is None:
             time.sleep(_IDLE_SECONDS)
             return StepOutput(SchedulerOutput([], []))
-        step, overlap = launched.step, overlap and self.target.backend.captures_graphs
+        # A plug-in's `review` expects every round's whole batch, which a request that leaves in between would break.
+        overlap = overlap and self.target.backend.captures_graphs and type(self.method).review is Method.review
+        step = launched.step
         try:
             with self._restarting_on_error(step):
                 self._finish(launched, overlap)
@@ -96,7 +98,7 @@ class Engine:
                 try:
                     self._ahead = self._launch(prefill_first)
                 except Exception as error:  # this step's tokens must still reach their callers
-                    self._ahead = error
+                    self._ahead = FailedLaunch(error, [r for r in self.interrupted if r in self.scheduler.waiting])
         finally:
             if step.round:
                 step.round.close()
@@ -109,7 +111,10 @@ class Engine:
         try:
             yield
         except BaseException:
-            self.interrupted = step.scheduled.requests if step else self.scheduler.suspects()
+            self.interrupted = self.scheduler.suspects()
+            if step:  # without any request that has been paused since its launch
+                running = self.scheduler.running
+                self.interrupted = [each for each in step.scheduled.requests if each in running or each.finish_reason]
             # The step may have been applied in part, so every request starts again from a clean prefill.
             self.scheduler.preempt_all()
             if step and step.round:
@@ -165,6 +170,7 @@ class Engine:
         if (
             isinstance(trees, DeviceTrees)
             and self.runner.can_verify(trees)
+            and trees.batch_nodes <= ROW_BUCKETS[-1]  # beyond that, a read costs less than the rows that it may save
             and not (step.scheduled.prefilling or self.keep_logits or any(view.grammar for view in views))
         ):
             if all(request.sequence.reserve(request.cached + trees.nodes) for request in requests):
@@ -283,7 +289,11 @@ class Engine:
         """A request that turns out to have reached a stop string gives back the tokens after it."""
         paths = dict(zip(step.scheduled.decoding, step.paths, strict=False))
         for request in step.scheduled.requests:
-            surplus = request.check_stops()
+            try:
+                surplus = request.check_stops()
+            except Exception as error:
+                surplus = 0
+                request.fail(error, in_engine=True)
             if request.finish_reason and request.defers_stops:
                 self.scheduler.remove(request)
             if surplus:

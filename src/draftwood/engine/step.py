@@ -7,6 +7,7 @@ from draftwood.core.arrays import Floats
 from draftwood.core.drafting import Round
 from draftwood.core.tree import Tree
 from draftwood.engine.model_runner import RunnerOutput
+from draftwood.engine.request import Request
 from draftwood.engine.scheduler import SchedulerOutput
 
 STAGES = ("draft", "build", "verify", "commit")
@@ -29,6 +30,14 @@ class StepOutput:
             if request.error:
                 raise request.error
         return self
+
+
+@dataclass
+class FailedLaunch:
+    """What launching a step ahead raised. It is kept until that step is due."""
+
+    error: Exception
+    preempted: list[Request]
 
 
 @dataclass

@@ -17,6 +17,7 @@ from draftwood.core.tree import Tree
 from draftwood.methods.growth import Growth, best_trees
 
 _RECENT_ROUNDS = 10
+_FIRST_DRAFT_TOKENS = 63  # before any round has said what it wants
 
 
 class PlannedMethod(Method):
@@ -100,9 +101,11 @@ class RecentSizes:
 
     def limit(self, round: Round, most: int) -> int:
         """On the draft tokens of the whole batch, which is never more than `most`."""
-        if not (round.table.fixed_shapes and self._wanted[round.batch]):
+        if not round.table.fixed_shapes:
             return most
-        return min(most, filled_bucket(round, max(round.batch, median_high(self._wanted[round.batch]))))
+        nearest = min(self._wanted, key=lambda batch: abs(batch - round.batch), default=None)
+        wanted = _FIRST_DRAFT_TOKENS if nearest is None else median_high(self._wanted[nearest])
+        return min(most, filled_bucket(round, max(round.batch, wanted)))
 
     def note(self, round: Round, wanted: int) -> None:
         round.reviewers.append(lambda emitted: self._wanted[len(emitted)].append(wanted))

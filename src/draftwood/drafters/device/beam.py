@@ -92,8 +92,9 @@ class DeviceExecutor:
         arrays = {name: padded(each, batch) for name, each in {**plan.by_request, **by_request, **own}.items()}
         arrays["root_scores"] = np.where(arrays["max_depths"] > 0, 0, -np.inf)
         numbers, input_layout = pack({**plan.inputs, **arrays})
-        # The key must not keep this round's requests alive.
-        key = owner, replace(plan, inputs={}, by_request={}, finish=Plan.finish), input_layout
+        # The key must not keep this round's requests alive, nor change with the lookahead, which no graph uses.
+        query = replace(plan.query, lookahead_threshold=np.inf)
+        key = owner, replace(plan, query=query, inputs={}, by_request={}, finish=Plan.finish), input_layout
 
         def region(numbers: Tensor, *rest: Tensor) -> list[Tensor]:
             inputs = unpack(numbers, input_layout)
