@@ -1,6 +1,7 @@
 """What the library shares with the server: choices, prompt log-probabilities, structure, async calls and closing."""
 
 import asyncio
+import io
 import json
 import weakref
 from dataclasses import replace
@@ -15,7 +16,8 @@ import torch
 from command import call
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from draftwood import LLM, DraftwoodError, SamplingParams
+from draftwood import LLM, DraftwoodError, DraftwoodWarning, SamplingParams
+from draftwood.text.messages import template_tools
 
 TEXT = [token % 251 for token in range(0, 2100, 7)]
 PARAMS = SamplingParams(max_tokens=12, temperature=1, seed=0, ignore_eos=True)
@@ -93,6 +95,9 @@ def test_structured_outputs(llm):
         ({"structured_outputs": {}}, "exactly one"),
         ({"structured_outputs": {"regexp": "a"}}, "Did you mean 'regex'"),
         ({"structured_outputs": {"json": "{"}}, "Cannot read the JSON schema"),
+        ({"structured_outputs": {"json": '{"maximum": NaN}'}}, "Cannot read the JSON schema"),
+        ({"structured_outputs": {"json": {"name": "a", "schema": {"type": "null"}}}}, 'Give only its "schema"'),
+        ({"structured_outputs": {"json": {"title": "a", "city": "string"}}}, "any JSON, despite its key 'city'"),
         ({"structured_outputs": {"choice": "ab"}}, "list of non-empty texts"),
         ({"structured_outputs": {"regex": "a"}, "ignore_eos": True}, "Leave out ignore_eos"),
     ],
@@ -190,6 +195,40 @@ def test_generate_follows_a_schema_file(target, costs, tmp_path, capsys):
     assert Verdict.model_validate_json(call(capsys, *arguments)[1])
     file.write_text("{'type': 'object'}")
     assert "schema.json: Cannot read the JSON schema" in call(capsys, *arguments)[2]
+
+
+def test_generate_says_when_the_json_is_cut_short(target, costs, tmp_path, capsys):
+    (file := tmp_path / "schema.json").write_text(json.dumps(Verdict.model_json_schema()))
+    with pytest.warns(DraftwoodWarning, match="JSON is incomplete"):
+        call(capsys, "generate", target, "Hi", "--schema", file, "--costs", costs, "--device", "cpu", "--max-tokens", 2)
+
+
+def test_json_stays_valid_on_a_stdout_that_is_not_utf_8(target, costs, tmp_path, capsys, monkeypatch):
+    (file := tmp_path / "schema.json").write_text(json.dumps({"const": "Zürich 😀"}))
+    monkeypatch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii", "backslashreplace"))
+    call(capsys, "generate", target, "Hi", "--schema", file, "--costs", costs, "--device", "cpu")
+    assert json.loads(stdout.buffer.getvalue()) == "Zürich 😀"
+
+
+def test_chat_checks_its_settings_and_takes_none_as_the_default(tmp_path):
+    llm, hello = LLM(scripted_model.write(tmp_path), method="plain", device="cpu"), [{"role": "user", "content": "Hi"}]
+    with pytest.raises(DraftwoodError, match="Did you mean 'none'"):
+        llm.chat(hello, reasoning_effort="None")
+    with pytest.raises(DraftwoodError, match="must be a dict"):
+        llm.chat(hello, chat_template_kwargs="enable_thinking")
+    tools = [{"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}]
+    [default], [unset] = (
+        llm.chat(hello, tools=tools),
+        llm.chat(hello, tools=tools, tool_choice=None, parallel_tool_calls=None),
+    )
+    assert len(unset.tool_calls) == len(default.tool_calls) == 2
+
+
+def test_a_tool_may_have_anthropics_shape():
+    schema = {"type": "object", "required": ["city"]}
+    assert template_tools([{"name": "f", "input_schema": schema}]) == template_tools(
+        [{"name": "f", "parameters": schema}]
+    )
 
 
 def test_tools_and_reasoning_over_two_steps(tmp_path):

@@ -251,6 +251,11 @@ def test_a_stop_string_is_never_streamed(server):
     assert text_of(server.chat("Hello", max_tokens=60, stop=stop, stream=True)) == text[: text.index(stop)]
 
 
+def test_json_mode_takes_llama_cpps_schema(server):
+    answer = server.chat(HELLO, response_format={"type": "json_object", "schema": {"const": [7]}})
+    assert answer.choices[0].message.content == "[7]"
+
+
 def test_json_mode_and_the_clients_own_parser(server):
     class Thing(BaseModel):
         ok: bool
@@ -303,6 +308,10 @@ def test_a_disconnect_frees_the_slot_and_the_queue(solo, stream):
         ({"reasoning_effort": "utmost"}, 400, "reasoning_effort: Input should be"),
         ({"use_beam_search": True}, 400, "does not support this use of use_beam_search"),
         ({"bad_words": ["a"]}, 400, "bad_words"),
+        ({"thinking": {"type": "disabled"}}, 400, "thinking"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"type": "null"}}}, 400, "json_schema.type"),
+        ({"response_format": {"type": "text", "schema": {"type": "null"}}}, 400, "only if its type is json_object"),
+        ({"structured_outputs": {"choices": ["a"]}}, 400, "structured_outputs.choices"),
         ({"truncate_prompt_tokens": 5}, 400, "truncate_prompt_tokens"),
         ({"functions": [{"name": "f"}]}, 400, "functions"),
         ({"modalities": ["text", "audio"]}, 400, "modalities"),
@@ -311,6 +320,7 @@ def test_a_disconnect_frees_the_slot_and_the_queue(solo, stream):
         ({"continue_final_message": True, "add_generation_prompt": True}, 400, "Leave out add_generation_prompt"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, 400, "exactly one"),
         ({"structured_outputs": {"regex": "("}}, 400, "Cannot use structured_outputs"),
+        ({"guided_regex": "(?=a)"}, 400, "look-ahead and look-behind, is not supported"),
         ({"structured_outputs": {"regex": "a" * 2**18}}, 400, "over the limit"),
         ({"guided_regex": "a", "response_format": FORMAT}, 400, "only one of response_format and guided_regex"),
         ({"guided_regex": "a", "ignore_eos": True}, 400, "ignore_eos"),

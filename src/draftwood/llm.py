@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from draftwood.core.drafting import Drafter, Method
-from draftwood.core.errors import DraftwoodError, naming_prompt
+from draftwood.core.errors import DraftwoodError, naming_prompt, unknown
 from draftwood.core.params import SamplingParams, checked_number
 from draftwood.core.tree import Tree
 from draftwood.engine.driver import Driver, closed_error
@@ -22,7 +22,7 @@ from draftwood.loading.options import LoadOptions, Location
 from draftwood.loading.source import ModelSource
 from draftwood.loading.tensor_parallel import divert_worker
 from draftwood.methods import parse_method
-from draftwood.text.chat import Chat
+from draftwood.text.chat import Chat, ReasoningEffort
 from draftwood.text.chat_template import Conversation
 from draftwood.text.output import Generation, Output, run_all, run_all_async, stream_text, stream_text_async
 from draftwood.text.tokenizer import is_token_id
@@ -114,9 +114,8 @@ class LLM:
         continue_final_message: bool = False,
     ) -> list[Output]:
         """Answer one conversation or many. Tools and the last four arguments are as in OpenAI's or vLLM's API."""
-        options = chat_template_kwargs or {}
-        chat = Chat(
-            (), tools or (), tool_choice, parallel_tool_calls, options, continue_final_message, reasoning_effort
+        chat = _settings(
+            chat_template_kwargs, tools, tool_choice, parallel_tool_calls, reasoning_effort, continue_final_message
         )
         return self._run(partial(_chats, messages, chat, _either(params, sampling_params)), use_tqdm)
 
@@ -149,9 +148,8 @@ class LLM:
         continue_final_message: bool = False,
     ) -> list[Output]:
         """`chat`. Cancelling the task cancels its requests."""
-        options = chat_template_kwargs or {}
-        chat = Chat(
-            (), tools or (), tool_choice, parallel_tool_calls, options, continue_final_message, reasoning_effort
+        chat = _settings(
+            chat_template_kwargs, tools, tool_choice, parallel_tool_calls, reasoning_effort, continue_final_message
         )
         return await self._run_async(partial(_chats, messages, chat, _either(params, sampling_params)))
 
@@ -224,6 +222,17 @@ class LLM:
         if isinstance(prompt, list | tuple) and any(isinstance(first, Mapping) for first in prompt[:1]):
             return answerer.chat(Chat(prompt, template_options=options or {}), params).choices[0]
         return answerer.prompt(prompt, params).choices[0]
+
+
+def _settings(
+    options: Any, tools: Any, tool_choice: Any, parallel: bool | None, effort: str | None, continued: bool
+) -> Chat:
+    """A chat with no messages yet. None stands for an argument's default, as in the server."""
+    if options and not isinstance(options, Mapping):
+        raise DraftwoodError("chat_template_kwargs must be a dict, such as {'enable_thinking': False}.")
+    if effort is not None and effort not in get_args(ReasoningEffort):
+        raise unknown("reasoning_effort", effort, get_args(ReasoningEffort))
+    return Chat((), tools or (), tool_choice or "auto", parallel is None or parallel, options or {}, continued, effort)
 
 
 def _either(params: Params, sampling_params: Params) -> Params:

@@ -1,4 +1,7 @@
+import codecs
 import json
+import re
+import sys
 from dataclasses import asdict, replace
 from typing import Annotated, Any
 
@@ -8,7 +11,7 @@ from draftwood.cli import options
 from draftwood.cli.answer import say_speed, stream_answer
 from draftwood.cli.prompt import prompt_text, warn_of_unread_stdin
 from draftwood.cli.terminal import say, write_answer
-from draftwood.core.errors import DraftwoodError
+from draftwood.core.errors import DraftwoodError, warn
 from draftwood.core.files import expanded
 from draftwood.core.structure import checked_structure
 from draftwood.text.text_files import decode_text, read_bytes
@@ -78,10 +81,19 @@ def generate(
     elif schema:  # only the JSON goes to stdout
         for line in (output.reasoning or "").splitlines():
             say(line)
-        write_answer([output.content])
+        write_answer([_encodable(output.content)])
     else:
         output = stream_answer(driver, answer.choices[0])
+    if schema and output.finish_reason == "length":
+        warn("The answer reached its limit of tokens, so its JSON is incomplete. Raise --max-tokens.")
     say_speed(output)
+
+
+def _encodable(text: str) -> str:
+    """JSON that stdout's encoding cannot hold gets JSON's own escapes."""
+    if codecs.lookup(sys.stdout.encoding).name == "utf-8":
+        return text
+    return re.sub(r"[^\x00-\x7f]+", lambda found: json.dumps(found[0])[1:-1], text)
 
 
 def _read_schema(name: str) -> dict[str, Any]:

@@ -40,5 +40,7 @@ def warn_of_unread_stdin(remedy: str) -> None:
 
 def _read(name: str) -> str:
     if name == _STDIN:
+        if sys.stdin is None:
+            raise DraftwoodError("Stdin is closed, so - cannot be read.")
         return decode_text(read_stream(sys.stdin.buffer, "stdin"), "stdin")
     return decode_text(read_bytes(expanded(name)), name)

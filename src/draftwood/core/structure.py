@@ -7,6 +7,20 @@ from typing import Any
 from draftwood.core.errors import DraftwoodError, brief, unknown
 
 _KINDS = ("json", "choice", "regex", "grammar")
+# The keywords of JSON Schema that constrain a value, and those that only describe it.
+_CONSTRAINING = {"type", "enum", "const", "$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if"}
+_CONSTRAINING |= {"properties", "patternProperties", "additionalProperties", "required"}
+_CONSTRAINING |= {"items", "prefixItems", "minItems", "maxItems", "pattern", "format", "minLength", "maxLength"}
+_CONSTRAINING |= {
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "minProperties",
+    "maxProperties",
+}
+_DESCRIBING = ("title", "description", "default", "examples", "$schema", "$id", "$comment", "$defs", "definitions")
 
 
 def checked_structure(given: object) -> dict[str, Any]:
@@ -35,9 +49,14 @@ def checked_structure(given: object) -> dict[str, Any]:
 def _schema(given: Any) -> dict[str, Any]:
     try:
         given = given.model_json_schema() if hasattr(given, "model_json_schema") else given
-        schema = json.loads(given if isinstance(given, str) else json.dumps(given, allow_nan=False))
+        schema = json.loads(json.dumps(json.loads(given) if isinstance(given, str) else given, allow_nan=False))
     except Exception as error:  # pydantic raises its own
         raise DraftwoodError(f"Cannot read the JSON schema: {brief(error)}.") from error
     if not isinstance(schema, dict):
         raise DraftwoodError("A JSON schema must be an object or a pydantic class.")
+    if _CONSTRAINING.isdisjoint(schema) and (others := [key for key in schema if key not in _DESCRIBING]):
+        remedy = (
+            'Give only its "schema".' if "schema" in schema else 'Give it a "type", and its fields in "properties".'
+        )
+        raise DraftwoodError(f"The JSON schema would allow any JSON, despite its key {others[0][:40]!r}. {remedy}")
     return schema

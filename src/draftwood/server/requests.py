@@ -90,7 +90,7 @@ class RequestPreparer:
             try:
                 return prepare_chat(chat, self._tokenizer, self._loaded.context, lambda: self._vocabulary)
             except ChatError as error:  # it names the fields of chat completions
-                names = {"messages": param} | ({"response_format": structure.param} if structure else {})
+                names = {"messages": param} | ({"structured_outputs": structure.param} if structure else {})
                 name = names.get(error.param, error.param)
                 message = str(error) if error.param == "messages" else str(error).replace(error.param, name, 1)
                 raise ApiError(400, message, name, error.code) from error

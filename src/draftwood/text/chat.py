@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.sampling import Constraint
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from draftwood.text.vocabulary import Vocabulary
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # template options
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _UNSUPPORTED = "unsupported_parameter"
 
 
@@ -198,7 +199,7 @@ def _constraint(
         return None
     from draftwood.text.answer_grammar import AnswerGrammar  # imports llguidance, which a plain chat does not need
 
-    known, param = vocabulary(), "response_format" if chat.structure else "tools"
+    known, param = vocabulary(), "structured_outputs" if chat.structure else "tools"
     if not known.allows_grammars:
         raise ChatError("This model's tokenizer allows no grammars.", param, _UNSUPPORTED)
     if dialect and not dialect.opening and form.start is Start.PREFILL:  # its calls cannot follow text
@@ -207,7 +208,7 @@ def _constraint(
         form, dialect = replace(form, dialect=None), None
     grammar = AnswerGrammar(known, form, may_reason)
     if chat.structure:
-        with _blaming("response_format", "invalid_schema", "Cannot use response_format. "):
+        with _blaming("structured_outputs", "invalid_schema", "Cannot use structured_outputs. "):
             alone = known.compile_structure(chat.structure, chat.strict)
             if not dialect:
                 preceded = may_reason or (form.split and (form.start is Start.REASONING or form.reasoning is HARMONY))

@@ -83,7 +83,9 @@ class Grammar:
     def allowed(self) -> Bools | None:
         bits = np.frombuffer(self._mask if isinstance(self._mask, bytes) else self._mask.result(), np.uint8)
         if self._matcher.is_error():
-            cause = brief(Exception(self._matcher.get_error())).split("failed to compile JSON schema: ")[-1]
+            # A regex's fault comes after a drawing of its place.
+            error = re.sub(r"regex parse error:\n(?s:.*?)\nerror: ", "", self._matcher.get_error())
+            cause = brief(Exception(error)).split("failed to compile JSON schema: ")[-1]
             if re.search("too many|max is|fuel", cause, re.IGNORECASE):
                 cause = "it has too many alternatives, such as optional properties, at one point"
             raise DraftwoodError(f"The schema could not be followed: {cause}.")

@@ -72,6 +72,8 @@ def _tool(tool: object, index: int) -> dict[str, Any]:
     except Exception as error:  # transformers raises its own, for a function that is poorly documented
         raise DraftwoodError(f"Cannot read tool {index}: {brief(error)}.") from error
     function = described.get("function", described)
+    if _has_name(function) and "input_schema" in function:  # Anthropic's name for it
+        function.setdefault("parameters", function.pop("input_schema"))
     if not _has_name(function) or not isinstance(function.get("parameters") or {}, dict):
         raise DraftwoodError(f"Tool {index} needs a function with a name, and a JSON schema as its parameters.")
     return {"type": "function", "function": _without_nulls(function)}

@@ -13,7 +13,7 @@ def read_bytes(path: Path) -> bytes:
         with path.open("rb") as file:
             return read_stream(file, path)
     except OSError as error:
-        raise DraftwoodError(f"Cannot read the prompt file {path}: {error.strerror}. Check the path.") from error
+        raise DraftwoodError(f"Cannot read the file {path}: {error.strerror}. Check the path.") from error
 
 
 def read_stream(file: BinaryIO, name: object) -> bytes:

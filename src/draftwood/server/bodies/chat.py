@@ -6,11 +6,11 @@ from pydantic import Field, model_validator
 
 from draftwood.server import limits
 from draftwood.server.bodies.base import Body, Name, Parts, Refused, TextPart
-from draftwood.server.bodies.conversation import ReasoningEffort, TemplateFields, function_tool, joined, named_function
+from draftwood.server.bodies.conversation import TemplateFields, function_tool, joined, named_function
 from draftwood.server.bodies.generation import ChoicesRequest
 from draftwood.server.errors import ApiError
 from draftwood.server.inference import InferenceRequest, Json
-from draftwood.text.chat import Chat
+from draftwood.text.chat import Chat, ReasoningEffort
 
 
 class CalledFunction(Body):
@@ -51,6 +51,7 @@ class Message(Body):
 
 
 class Function(Body):
+    refused: ClassVar[Refused] = {"input_schema": ()}  # Anthropic's name for `parameters`
     name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -105,6 +106,7 @@ class ChatRequest(ChoicesRequest, ChatFields):
         # Other routes' spellings.
         "max_output_tokens": (),
         "stop_sequences": ([],),
+        **dict.fromkeys(("system", "instructions", "reasoning", "thinking", "enable_thinking"), ()),
     }
     messages: Parts[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=0)

@@ -13,7 +13,7 @@ from draftwood.server.inference import InferenceRequest, RawPrompts
 
 
 class CompletionRequest(ChoicesRequest):
-    refused: ClassVar[Refused] = {**ChoicesRequest.refused, "suffix": ("",)}
+    refused: ClassVar[Refused] = {**ChoicesRequest.refused, "suffix": ("",), "tools": ([],)}
     prompt: str | Items[TokenId] | Annotated[list[str | Items[TokenId]], Field(max_length=limits.CHOICES)]
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
     echo: bool = False

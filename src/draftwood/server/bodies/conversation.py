@@ -1,15 +1,13 @@
 """What the routes with a conversation share. Their messages and tools become those of chat completions."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from draftwood.server.bodies.base import Body
 from draftwood.server.errors import ApiError, unsupported
 from draftwood.server.inference import Json
 from draftwood.text.chat import Chat
 from draftwood.text.chat_template import RESERVED_OPTIONS
-
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class TemplateFields(Body):

@@ -32,6 +32,7 @@ class StructuredOutputs(Body):
         "structural_tag": (),
         "whitespace_pattern": (),
         "disable_additional_properties": (False,),
+        **dict.fromkeys(("choices", "schema", "json_schema"), ()),  # mistaken for `choice` and `json`
     }
     json_: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool | None = None
@@ -41,6 +42,10 @@ class StructuredOutputs(Body):
 
 
 class JsonSchema(Body):
+    # A schema that was put here instead of under `schema` would be lost.
+    refused: ClassVar[Refused] = dict.fromkeys(
+        ("type", "properties", "items", "enum", "anyOf", "$ref", "json_schema"), ()
+    )
     name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
@@ -50,6 +55,9 @@ class JsonSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    schema_: dict[str, Any] | None = Field(
+        default=None, alias="schema"
+    )  # llama.cpp's spelling, with the type json_object
 
 
 def structure(param: str, given: dict[str, Any], strict: bool = True) -> Structure:
@@ -178,6 +186,10 @@ class ChoicesRequest(GenerationRequest):
             raise ApiError(
                 400, "Give response_format.json_schema if its type is json_schema, and only then.", "response_format"
             )
+        if wanted.schema_ is not None:
+            if wanted.type != "json_object":
+                raise ApiError(400, "Give response_format.schema only if its type is json_object.", "response_format")
+            return structure("response_format", {"json": wanted.schema_}, strict=False)
         return json_format("response_format", wanted.type, wanted.json_schema or JsonSchema())
 
 

@@ -8,7 +8,6 @@ from draftwood.server import limits
 from draftwood.server.bodies.base import Body, Name, Parts, Refused, TextPart
 from draftwood.server.bodies.conversation import (
     History,
-    ReasoningEffort,
     TemplateFields,
     function_tool,
     joined,
@@ -17,6 +16,7 @@ from draftwood.server.bodies.conversation import (
 from draftwood.server.bodies.generation import GenerationRequest, StopStrings, structure
 from draftwood.server.errors import ApiError
 from draftwood.server.inference import InferenceRequest, Json, Structure
+from draftwood.text.chat import ReasoningEffort
 
 
 class Block(Body):
@@ -97,6 +97,7 @@ class MessagesRequest(GenerationRequest, TemplateFields):
     refused: ClassVar[Refused] = {
         **GenerationRequest.refused,
         "container": (),
+        "logprobs": (False,),
         "mcp_servers": ([],),
         "compaction": (),
         "thread": (),
@@ -117,7 +118,11 @@ class MessagesRequest(GenerationRequest, TemplateFields):
         messages, thinking = self._messages(), self.thinking.type if self.thinking else None
         # The answer continues a final message of the assistant's.
         prefilled = bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        if self.stop and self.stop_sequences:
+            raise ApiError(400, "Give only one of stop and stop_sequences.", "stop")
         if prefilled and not messages[-1]["content"]:
+            if messages[-1].get("reasoning_content"):
+                raise ApiError(400, "The assistant's final message cannot end in a thinking block.", "messages")
             messages, prefilled = messages[:-1], False
         chat = self._chat(
             messages,

@@ -8,7 +8,6 @@ from draftwood.server import limits
 from draftwood.server.bodies.base import Body, Items, Name, Parts, Refused
 from draftwood.server.bodies.conversation import (
     History,
-    ReasoningEffort,
     TemplateFields,
     function_tool,
     joined,
@@ -17,6 +16,7 @@ from draftwood.server.bodies.conversation import (
 from draftwood.server.bodies.generation import GenerationRequest, JsonSchema, json_format
 from draftwood.server.errors import unsupported
 from draftwood.server.inference import InferenceRequest, Json
+from draftwood.text.chat import ReasoningEffort
 
 
 class ContentPart(Body):
@@ -103,6 +103,7 @@ class ResponsesRequest(GenerationRequest, TemplateFields):
         "top_logprobs": (0,),
         # Other routes' spellings.
         **dict.fromkeys(("response_format", "max_completion_tokens", "reasoning_effort", "stop_sequences"), ()),
+        **dict.fromkeys(("messages", "system", "prompt_logprobs"), ()),
     }
     input: str | Parts[AnyItem]
     instructions: str | None = None
