@@ -222,8 +222,8 @@ def test_a_strict_schema_that_cannot_be_enforced_is_refused(name, parameters):
         ({"messages": [*QUESTION, calling(("wait", "[1"))]}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         ({"continue_final_message": True}, "messages"),
-        ({"structure": {"regex": "("}}, "response_format"),
-        ({"structure": {"grammar": "root ::= missing"}}, "response_format"),
+        ({"structure": {"regex": "("}}, "structured_outputs"),
+        ({"structure": {"grammar": "root ::= missing"}}, "structured_outputs"),
     ],
 )
 def test_an_error_names_its_field(options, param):
