@@ -78,12 +78,30 @@ def test_a_forbidden_draft_takes_no_row(plain, make, monkeypatch, seed):
     assert {token for _, tree in verified for token in tree.tokens[1:]} == {64}
 
 
-def test_where_rows_are_dear_an_edit_wastes_few(plain, make, tmp_path):
-    step = {"rows": [1], "contexts": [32], "seconds": [[1e-4]]}
+def dear_rows(folder, step_seconds):
+    step = {"rows": [1], "contexts": [32], "seconds": [[step_seconds]]}
     verify = {"rows": [1, 8, 64], "contexts": [32], "seconds": [[0.1, 0.16, 1.2]]}
-    (table := tmp_path / "costs.json").write_text(
+    (table := folder / "costs.json").write_text(
         json.dumps({"version": 1, "verify": verify, "begin": step, "expand": step})
     )
+    return table
+
+
+def test_the_drafter_takes_over_where_a_prediction_ends(plain, make, every_drafter, tmp_path):
+    [expected], table = plain.generate("abc", LETTERS), dear_rows(tmp_path, 0.01)
+    llm = make(every_drafter["similar"], "auto", costs=table)
+    loaded = internals.loaded(llm)
+    request = loaded.generation(
+        loaded.tokenizer.encode("abc", 99), replace(LETTERS, prediction=expected.text[:150])
+    ).request
+    (engine := internals.engine(llm)).add(request)
+    while len(request.output) < 150:
+        engine.step()
+    assert sum(bool(engine.step().round.draft_rows) for _ in range(6)) >= 3
+
+
+def test_where_rows_are_dear_an_edit_wastes_few(plain, make, tmp_path):
+    table = dear_rows(tmp_path, 1e-4)
     [expected] = plain.generate("abc", LETTERS)
     edited = "".join("?" if index % 50 == 49 else letter for index, letter in enumerate(expected.text))
     [output] = make("lookup", "auto", costs=table).generate("abc", replace(LETTERS, prediction=edited))

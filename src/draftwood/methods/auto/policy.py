@@ -49,8 +49,10 @@ class _Backoff:
 class _Pacing:
     """When to draft. Each round works on a copy, which replaces the original once that round has been verified."""
 
-    # Batch size -> decaying sums of tokens emitted and of seconds by the cost table.
-    progress: dict[int, Floats] = field(default_factory=dict)
+    # (Batch size, `predicting`) -> decaying sums of tokens emitted and of seconds by the cost table.
+    progress: dict[tuple[int, bool], Floats] = field(default_factory=dict)
+    # Whether the round follows a prediction. Those rounds' speed cannot be had for the text between them.
+    predicting: bool = False
     speedup: float = 1.0  # the latest, which a new batch size starts from
     paused_seconds: float = 0.0  # since the drafter last ran
     prefill_debt: float = 0.0  # seconds that probes spent on the drafter's backlog
@@ -66,9 +68,9 @@ class Auto(PlannedMethod):
         self._calibration, self._ngram_calibrator, self._pacing = Calibration(), NgramCalibrator(), _Pacing()
 
     def plan(self, round: Round) -> Plan | None:
-        pacing = replace(self._pacing, progress=dict(self._pacing.progress), probing=False)
-        backoff = pacing.backoff
         predicted = _predicted_drafts(round)
+        pacing = replace(self._pacing, progress=dict(self._pacing.progress), probing=False, predicting=bool(predicted))
+        backoff = pacing.backoff
         hinted = predicted or any(each.grammar and each.grammar.forced(()) for each in round.requests)
         backing_off = backoff.rounds and backoff.batch == round.batch and not round.other_rows and not hinted
         ngrams = self._ngram_drafts(round) if backing_off and backoff.ngrams_pay else {}
@@ -87,7 +89,7 @@ class Auto(PlannedMethod):
         predicted = {row: each for row, each in predicted.items() if row not in ngrams or each.replaces(ngrams[row])}
         search = Search(cost_model, self._calibration, ngrams | predicted, self._lookahead_threshold(round))
         drafting = self._should_draft(cost_model, search.max_depth, pacing, predicted)
-        rounds = 0 if drafting or round.other_rows or not search.max_depth else _BACKOFF_ROUNDS
+        rounds = 0 if drafting or predicted or round.other_rows or not search.max_depth else _BACKOFF_ROUNDS
         pacing.backoff = _Backoff(rounds, round.batch, float(round.verify_seconds(0)), ngrams_pay)
 
         def on_trees(seconds: float) -> None:
@@ -98,9 +100,9 @@ class Auto(PlannedMethod):
         return search.plan(drafting, on_trees)
 
     def _learn(self, emitted: Emitted, pacing: _Pacing, seconds: float, search: Search | None) -> None:
-        self._pacing, batch = pacing, len(emitted)
+        self._pacing, key = pacing, (len(emitted), pacing.predicting)
         if seconds:
-            pacing.progress[batch] = _RATE_DECAY * pacing.progress[batch] + (sum(map(len, emitted)), seconds)
+            pacing.progress[key] = _RATE_DECAY * pacing.progress[key] + (sum(map(len, emitted)), seconds)
         if search:
             search.review(emitted, pacing.probing)
 
@@ -108,8 +110,9 @@ class Auto(PlannedMethod):
         """The long-run tokens per second at this batch size."""
         plain_rate = round.batch / float(round.verify_seconds(-round.other_rows))
         prior = _PRIOR_ROUNDS * round.batch * np.array([pacing.speedup, 1 / plain_rate])
-        tokens, seconds = pacing.progress.setdefault(round.batch, prior)
-        pacing.speedup = max(1.0, float(tokens / seconds) / plain_rate)
+        tokens, seconds = pacing.progress.setdefault((round.batch, pacing.predicting), prior)
+        if not pacing.predicting:
+            pacing.speedup = max(1.0, float(tokens / seconds) / plain_rate)
         return max(plain_rate * (_BATCH_MARGIN if round.batch > 1 else 1), float(tokens / seconds))
 
     def _ngram_drafts(self, round: Round) -> dict[int, NgramDraft]:
