@@ -224,11 +224,9 @@ def main() -> int:
     print_table(title, headings, check.forced_rows, text_columns=(0, 1))
     if options.device.startswith("cuda") and not options.tiny:
         useless = check.speeds["domino", "auto"] / check.speeds["domino", "plain"]
+        check.targets += [("auto with a useless drafter, over plain", useless, "at least", 0.98)]
         rows = []
-        for name, got, side, goal in [
-            *check.targets,
-            ("auto with a useless drafter, over plain", useless, "at least", 0.98),
-        ]:
+        for name, got, side, goal in check.targets:
             met = got <= goal if side == "at most" else got >= goal
             rows.append([name, f"{got:.2f}", f"{side} {goal}", "met" if met else "MISSED"])
         print_table("Targets", ["figure", "measured", "target", ""], rows)

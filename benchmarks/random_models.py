@@ -36,9 +36,8 @@ QWEN3_4B = {
 }
 TINY = QWEN3_4B | {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "max_position_embeddings": 256}
-_CONFIDENCE = (
-    20  # on a drafter's logits. Without it they are so flat that no tree would be more than a few levels deep.
-)
+# Scales a drafter's logits, which are otherwise so flat that no tree would be more than a few levels deep.
+_CONFIDENCE = 20
 
 
 def write_models(folder: Path, config: dict, device: torch.device, block_size: int = 0) -> dict[str, Path]:

@@ -280,8 +280,8 @@ def test_a_failure_to_start_the_next_round_loses_no_token_of_this_one(load, monk
     assert engine.interrupted == [long]
 
 
-def started(llm, prompts, params=GREEDY):
-    requests = [internals.loaded(llm).generation(each, params).request for each in prompts]
+def started(llm, prompts):
+    requests = [internals.loaded(llm).generation(each, GREEDY).request for each in prompts]
     for request in requests:
         internals.engine(llm).add(request)
     return internals.engine(llm), requests

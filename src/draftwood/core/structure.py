@@ -9,17 +9,9 @@ from draftwood.core.errors import DraftwoodError, brief, unknown
 _KINDS = ("json", "choice", "regex", "grammar")
 # The keywords of JSON Schema that constrain a value, and those that only describe it.
 _CONSTRAINING = {"type", "enum", "const", "$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if"}
-_CONSTRAINING |= {"properties", "patternProperties", "additionalProperties", "required"}
+_CONSTRAINING |= {"properties", "patternProperties", "additionalProperties", "minProperties", "maxProperties"}
 _CONSTRAINING |= {"items", "prefixItems", "minItems", "maxItems", "pattern", "format", "minLength", "maxLength"}
-_CONSTRAINING |= {
-    "minimum",
-    "maximum",
-    "exclusiveMinimum",
-    "exclusiveMaximum",
-    "multipleOf",
-    "minProperties",
-    "maxProperties",
-}
+_CONSTRAINING |= {"required", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _DESCRIBING = ("title", "description", "default", "examples", "$schema", "$id", "$comment", "$defs", "definitions")
 
 
@@ -49,7 +41,8 @@ def checked_structure(given: object) -> dict[str, Any]:
 def _schema(given: Any) -> dict[str, Any]:
     try:
         given = given.model_json_schema() if hasattr(given, "model_json_schema") else given
-        schema = json.loads(json.dumps(json.loads(given) if isinstance(given, str) else given, allow_nan=False))
+        given = json.loads(given) if isinstance(given, str) else given
+        schema = json.loads(json.dumps(given, allow_nan=False))
     except Exception as error:  # pydantic raises its own
         raise DraftwoodError(f"Cannot read the JSON schema: {brief(error)}.") from error
     if not isinstance(schema, dict):

@@ -111,10 +111,11 @@ class Engine:
         try:
             yield
         except BaseException:
-            self.interrupted = self.scheduler.suspects()
             if step:  # without any request that has been paused since its launch
                 running = self.scheduler.running
                 self.interrupted = [each for each in step.scheduled.requests if each in running or each.finish_reason]
+            else:
+                self.interrupted = self.scheduler.suspects()
             # The step may have been applied in part, so every request starts again from a clean prefill.
             self.scheduler.preempt_all()
             if step and step.round:
@@ -170,7 +171,7 @@ class Engine:
         if (
             isinstance(trees, DeviceTrees)
             and self.runner.can_verify(trees)
-            and trees.batch_nodes <= ROW_BUCKETS[-1]  # beyond that, a read costs less than the rows that it may save
+            and trees.batch_nodes <= ROW_BUCKETS[-1]  # a larger pass has no graph, so it is sized by the real trees
             and not (step.scheduled.prefilling or self.keep_logits or any(view.grammar for view in views))
         ):
             if all(request.sequence.reserve(request.cached + trees.nodes) for request in requests):

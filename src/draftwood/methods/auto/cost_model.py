@@ -76,6 +76,6 @@ def expansion_gains(
     depths, tries = xp.arange(most), xp.concat([xp.arange(3) ** 2, left])  # 0, 1, 4 or all levels
     decay = (depths < tries[:, None]) * rates[:1] ** depths
     descendants = (decay[:, :, None] * (rates[:, None] * parents).reshape(-1)).reshape(len(tries), -1)
-    nodes = xp.concat([known + 0 * tries[:, None], descendants], 1)
+    nodes = xp.concat([known + 0 * tries[:, None], descendants], 1)  # `known` again for each try
     gains = xp.max(_gains(xp, xp.sorted(nodes), row_prices))[:, 0].clip(min=0) - price * tries
     return xp.max(xp.where(tries <= left, gains, -math.inf)[1:]) - gains[:1]

@@ -51,7 +51,8 @@ class _Pacing:
 
     # (Batch size, `predicting`) -> decaying sums of tokens emitted and of seconds by the cost table.
     progress: dict[tuple[int, bool], Floats] = field(default_factory=dict)
-    # Whether the round follows a prediction. Those rounds' speed cannot be had for the text between them.
+    # Whether the round drafts from a `prediction`. Such rounds are so fast that, in one shared rate, they would make
+    # the drafter look too slow for the text that the prediction lacks.
     predicting: bool = False
     speedup: float = 1.0  # the latest, which a new batch size starts from
     paused_seconds: float = 0.0  # since the drafter last ran

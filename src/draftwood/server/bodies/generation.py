@@ -55,9 +55,8 @@ class JsonSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-    schema_: dict[str, Any] | None = Field(
-        default=None, alias="schema"
-    )  # llama.cpp's spelling, with the type json_object
+    # llama.cpp's spelling, with the type json_object.
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
 def structure(param: str, given: dict[str, Any], strict: bool = True) -> Structure:

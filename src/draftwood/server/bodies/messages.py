@@ -115,11 +115,11 @@ class MessagesRequest(GenerationRequest, TemplateFields):
     output_format: OutputFormat | None = None  # the older spelling of `output_config.format`
 
     def translate(self) -> InferenceRequest:
+        if self.stop and self.stop_sequences:
+            raise ApiError(400, "Give only one of stop and stop_sequences.", "stop")
         messages, thinking = self._messages(), self.thinking.type if self.thinking else None
         # The answer continues a final message of the assistant's.
         prefilled = bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        if self.stop and self.stop_sequences:
-            raise ApiError(400, "Give only one of stop and stop_sequences.", "stop")
         if prefilled and not messages[-1]["content"]:
             if messages[-1].get("reasoning_content"):
                 raise ApiError(400, "The assistant's final message cannot end in a thinking block.", "messages")
