@@ -77,6 +77,11 @@ def test_a_converted_mtp_head_drafts_as_before(make, name, head):
     assert (tree.paths(), tree.logprobs) == ([[expected.argmax()]], pytest.approx([expected.max()], abs=1e-3))
 
 
+def test_an_mtp_head_alone_is_refused_as_the_model():
+    with pytest.raises(DraftwoodError, match=r"qwen35-mtp\.gguf holds only an MTP head.*this as the drafter"):
+        internals.load(CONVERTED / "qwen35-mtp.gguf")
+
+
 @pytest.mark.parametrize("model_type", MULTIMODAL)
 def test_a_multimodal_checkpoint_loads_as_its_text_model(model_type, tmp_path):
     expected = their_logits(multimodal(tmp_path, model_type))

@@ -19,7 +19,7 @@ from draftwood.models.draft.mtp import MtpNetwork, mtp_shapes
 from draftwood.models.language_model import LanguageModel
 from draftwood.models.loader import BackendLoader, require_memory
 from draftwood.models.registry import parse_model
-from draftwood.models.tensors import MTP, open_weights
+from draftwood.models.tensors import MTP, is_mtp_head_only, open_weights
 from draftwood.weights.formats import INT4
 from draftwood.weights.hub import Checkpoint
 
@@ -37,9 +37,7 @@ class MtpDrafter(AutoregressiveDrafter):
 
     @classmethod
     def recognise(cls, checkpoint: Checkpoint, target: ModelConfig, target_name: str) -> ModelConfig | None:
-        """A GGUF file that holds the head without the model's layers."""
-        names = checkpoint.encodings
-        if "mtp.fc.weight" not in names or any(name.startswith("model.layers.") for name in names):
+        if not is_mtp_head_only(checkpoint):
             return None
         config = parse_model(checkpoint.config, checkpoint.name)
         if (config.hidden_size, config.vocab_size) != (target.hidden_size, target.vocab_size):

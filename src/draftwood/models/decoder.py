@@ -11,13 +11,13 @@ from draftwood.backends.base import Backend, Matrix, Ops, Program, Value, Vector
 from draftwood.cache.kv_cache import KVCache
 from draftwood.cache.specs import KVSpec
 from draftwood.core.batch import ForwardBatch
-from draftwood.core.errors import warn
+from draftwood.core.errors import DraftwoodError, warn
 from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel, ModelOutput
 from draftwood.models.layers import Softcap
 from draftwood.models.loader import BackendLoader, TensorShapes, format_for, norm_weight, require_memory
 from draftwood.models.lora import LoraLoader, LoraOps
-from draftwood.models.tensors import decoder_shapes, open_weights, rename_adapter, unused_tensors
+from draftwood.models.tensors import decoder_shapes, is_mtp_head_only, open_weights, rename_adapter, unused_tensors
 from draftwood.weights.formats import BLOCK_FORMATS, FLOAT_FORMATS, WeightFormat, block_format
 from draftwood.weights.hub import Checkpoint
 from draftwood.weights.source import EMBEDDING, HEAD, WeightSource
@@ -65,7 +65,13 @@ class Decoder(FamilyModel):
         quantized: WeightFormat | None,
         kv_dtype: str | None = None,
     ) -> None:
-        shapes, backend = decoder_shapes(config), backend if config.has_static_shapes else backend.without_graphs()
+        if is_mtp_head_only(checkpoint):
+            raise DraftwoodError(
+                f"{checkpoint.name} holds only an MTP head, which is a drafter. "
+                "Give the model that it was made for, and this as the drafter."
+            )
+        shapes = decoder_shapes(config)
+        backend = backend if config.has_static_shapes else backend.without_graphs()
         rename_adapter(checkpoint, config)
         if checkpoint.adapter:
             checkpoint.adapter.require_supported(shapes, config.unadaptable_modules)

@@ -18,6 +18,12 @@ _TEXT_MODEL = re.compile(r"model\.(layers|embed_tokens|norm|embed_tokens_per_lay
 _LEFTOVERS = re.compile(r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector)\.")  # in text-only exports
 
 
+def is_mtp_head_only(checkpoint: Checkpoint) -> bool:
+    """Whether it is a GGUF file that holds an MTP head without the model's layers."""
+    names = checkpoint.encodings
+    return "mtp.fc.weight" in names and not any(name.startswith("model.layers.") for name in names)
+
+
 def decoder_shapes(config: ModelConfig) -> TensorShapes:
     table = (config.vocab_size, config.hidden_size)
     shapes = {EMBEDDING: table, "model.norm.weight": table[1:]}
