@@ -351,6 +351,24 @@ def test_a_plain_script_that_forks_and_is_killed_leaves_no_worker(model, tmp_pat
         eventually(lambda: has_ended(worker))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads thread names from /proc")
+def test_no_thread_of_the_collectives_outlives_an_orderly_end(model, tmp_path):
+    """One that frees a tensor while the interpreter exits aborts the process."""
+    report = """
+import atexit, os, pathlib
+def gloo_threads():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    print(any("gloo_run" in name for name in names), flush=True)
+atexit.register(gloo_threads)
+"""
+    (script := tmp_path / "script.py").write_text(report + SCRIPT + "gloo_threads()")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
+    run = subprocess.run([*launcher, script, model], stdout=-1, text=True, timeout=240, check=True)
+    assert (run.stdout.count("True"), run.stdout.count("False")) == (1, 2)
+
+
 def test_under_torchrun_on_two_machines_only_rank_0_acts(model, tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     with socket.create_server(("127.0.0.1", 0)) as probe:

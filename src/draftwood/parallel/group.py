@@ -68,9 +68,16 @@ class Group:
 
     def abort(self) -> None:
         """NCCL's kernels would wait for a dead peer for ever. Gloo notices by itself. Any thread may call this."""
-        if self._backend and self._device.type == "cuda":
+        if self._device.type == "cuda" and (backend := self._backend):
             with suppress(RuntimeError), made_current(self._device):
-                self._backend.abort()
+                backend.abort()
+
+    def close(self) -> None:
+        """After an orderly end. It waits for the group's threads, which take the GIL to free a collective's tensors:
+        one that did so while the interpreter exits would abort the process.
+        """
+        self.abort()
+        self._backend = None
 
     def _run(self, part: Tensor, start: Callable[[], Any]) -> None:
         if part.numel():

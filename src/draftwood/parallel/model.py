@@ -82,7 +82,7 @@ class ParallelDecoder(FamilyModel):
                 workers.broadcast({"names": names, "settings": asdict(settings), "port": port})
                 self._rank = Rank(checkpoint, config, settings, placement, store)
                 _require_same(checkpoint.name, workers.replies(self._rank.fingerprint))
-            workers.on_end = self._rank.group.abort
+            workers.on_end, workers.on_stop = self._rank.group.abort, self._rank.group.close
             self._ask("connect")
             on_error.pop_all()
         shard, backend = self._rank.shard, cast(TorchBackend, self._rank.shard.backend)

@@ -26,7 +26,8 @@ def serve_rank_0(channel: Channel, load: Callable[[Callable[[], Message]], "Rank
     `load` gets a function that waits for rank 0's first message, so that it can do its slow imports before.
     """
     inbox = SimpleQueue[Message]()
-    threading.Thread(target=_receive, args=[channel, inbox], name="draftwood rank 0", daemon=True).start()
+    receiver = threading.Thread(target=_receive, args=[channel, inbox], name="draftwood rank 0", daemon=True)
+    receiver.start()
     warnings.simplefilter("ignore", DraftwoodWarning)  # rank 0 gives the same ones
     try:
         rank = load(inbox.get)
@@ -40,7 +41,8 @@ def serve_rank_0(channel: Channel, load: Callable[[Callable[[], Message]], "Rank
             if message["reply"]:
                 channel.send(encode({"reply": result}))
             del result
-        rank.group.abort()
+        receiver.join()
+        rank.group.close()
     except Exception as error:
         if isinstance(error, CollectiveError | ConnectionError):
             time.sleep(CAUSE_SECONDS / 2)  # let rank 0 hear of the rank at fault first

@@ -35,6 +35,7 @@ def describe_error(error: BaseException) -> str:
 class Workers:
     def __init__(self, peers: Sequence[Peer]) -> None:
         self.on_end: Callable[[], None] = lambda: None  # called once, on the thread that watches
+        self.on_stop: Callable[[], None] = lambda: None  # called after an orderly end
         self._peers, self._deadline = peers, math.inf
         self._failures: list[str] = []  # the first is the cause of the others
         self._replies = SimpleQueue[tuple[int, Any] | None]()
@@ -99,11 +100,13 @@ class Workers:
 
     def stop(self) -> None:
         """An orderly end, after which torchrun's workers exit with success."""
-        if not self.failure:
+        if orderly := not self.failure:
             self._failures.append("This model has been closed. Load it again.")
             with suppress(CollectiveError):
                 self.broadcast({"stop": True})
         self.end("")
+        if orderly:
+            self.on_stop()
 
     def end(self, failure: str) -> None:
         """Any thread may call this at any moment, and so may a finalizer."""
