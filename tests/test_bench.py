@@ -1,4 +1,6 @@
 import json
+from collections import Counter
+from pathlib import Path
 
 import internals
 import pytest
@@ -6,8 +8,12 @@ import tiny
 from command import call
 
 from draftwood import DraftwoodError
+from draftwood.bench.papers import _climb
+from draftwood.bench.prompt_sets import load_prompts
 from draftwood.bench.summary import summarize
 from draftwood.bench.trials import Trial
+from draftwood.core.errors import DraftwoodWarning
+from draftwood.costs.table import Costs, Curve
 from draftwood.engine.engine import Engine
 from draftwood.engine.model_runner import ModelRunner
 from draftwood.text.prompt_files import read_prompts
@@ -110,10 +116,85 @@ def test_speedup_is_a_ratio_of_totals():
     def trial(method, tokens, seconds):
         return Trial(method, 1, [0], "a", tokens, 5, 5, 5, {"draft": 0, "build": 0, "verify": seconds, "commit": 0})
 
-    _, ours = summarize([trial("plain", 10, 10), trial("x", 10, 2), trial("plain", 30, 30), trial("x", 30, 18)])
-    assert (ours.speedup, ours.tokens_per_round) == (2, 4)
-    # Leaving out one trial gives 5 or 30 / 18, so the log's standard error is log(3) / 2. t is 12.706.
-    assert ours.interval == pytest.approx((2 / 3**6.3531, 2 * 3**6.3531), rel=1e-3)
+    pairs = [trial("plain", 10, 10), trial("x", 10, 2), trial("plain", 30, 30), trial("x", 30, 18)]
+    _, ours = summarize(pairs)
+    assert (ours.speedup, ours.tokens_per_round, ours.interval) == (2, 4, None)
+    # Leaving out one of six trials gives 110 / 58 or 90 / 42. So the log's standard error is 5 ** 0.5 times half the
+    # log of their ratio, and t is 2.5706.
+    factor = (90 / 42 / (110 / 58)) ** (2.5706 * 5**0.5 / 2)
+    assert summarize(3 * pairs)[1].interval == pytest.approx((2 / factor, 2 * factor), rel=1e-3)
+
+
+def test_the_built_in_sets(tmp_path, monkeypatch):
+    standard, short, long = (load_prompts(Path(name)) for name in ("standard", "short", "long"))
+    categories = [each.category for each in standard]
+    assert (len(set(categories)), categories) == (8, 6 * categories[:8])
+    texts = [each.messages[0]["content"] for each in (*standard, *long, *load_prompts(None))]
+    assert (len(set(texts)), len(short)) == (48 + 3 + 8, 36)
+    monkeypatch.chdir(tmp_path)
+    Path("standard").write_text("My own")
+    assert [each.messages[0]["content"] for each in load_prompts(Path("standard"))] == ["My own"]
+    with pytest.raises(DraftwoodError, match="a built-in set: standard"):
+        load_prompts(Path("standart"))
+
+
+@pytest.mark.parametrize("extra", [[], ["--costs", "h200"]])
+def test_a_batch_that_is_kept_full_never_drains(bench, tmp_path, extra):
+    (tmp_path / "prompts.csv").write_text("\n".join(["prompt", *(f"text {'ab' * i}" for i in range(13))]))
+    status, out, _ = bench("--method", "chain", "--batch", 2, "--keep-full", "--json", *extra)
+    trials = [each for each in json.loads(out)["trials"] if each["method"] == "chain"]
+    assert (status, [len(each["prompts"]) for each in trials]) == (0, [2, 2, 2, 2, 5])
+    assert all(each["rounds"] == 2 * each["passes"] > 0 for each in trials)
+    assert json.loads(out)["summary"][1]["interval"]
+
+
+def test_a_changed_output_fails_a_full_batch_too(bench, monkeypatch, tmp_path):
+    (tmp_path / "prompts.csv").write_text("prompt\na\nb\nc\nd")
+    monkeypatch.setattr(ModelRunner, "run", corrupting(ModelRunner.run))
+    assert "DIFFERS" in bench("--method", "chain", "--batch", 2, "--keep-full")[1]
+
+
+def test_the_papers_are_compared_at_their_defaults_at_equal_budgets_and_at_their_best(bench, tmp_path):
+    files = ["--out", tmp_path / "out.json", "--plot", tmp_path / "out.svg"]
+    with pytest.warns(DraftwoodWarning, match="taps is left out: taps needs a scorer"):
+        status, out, _ = bench("--papers", "--budget", 3, "--costs", "h200", "--max-tokens", 6, *files)
+    report = json.loads((tmp_path / "out.json").read_text())
+    settings = Counter(each["setting"] for each in report["papers"])
+    assert (status, settings) == (0, {"published defaults": 7, "budget 3": 6, "best for this machine": 7})
+    rows = {each["method"]: each["rows_per_round"] for each in report["summary"] if each["category"] is None}
+    assert all(1 < rows[each["method"]] <= 4 for each in report["papers"] if each["setting"] == "budget 3")
+    assert rows["eagle"] > 20
+    assert all(setting in out and setting in (tmp_path / "out.svg").read_text() for setting in settings)
+
+
+def test_the_search_climbs_to_the_peak_from_either_side():
+    values = (1, 2, 4, 8, 16, 32)
+    assert {_climb(values, start, lambda value: -abs(value - 7)) for start in values} == {8}
+
+
+def test_a_tree_too_dear_for_the_machine_is_explained(bench, tmp_path):
+    linear = Curve([1, 2], [0], [[1.0, 2.0]])
+    Costs(linear, Curve.constant(0), Curve.constant(0)).save(tmp_path / "costs.json")
+    out = bench("--method", "eagle", "--costs", tmp_path / "costs.json")[1]
+    assert "eagle is slower than plain because its" in out
+    assert "An interval needs at least 5 batches" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--budget", 4], "--budget does nothing without --papers"),
+        (["--against-model", "x"], "without --against"),
+        (["--against", "127.0.0.1:1", "--papers"], "--papers is for comparing methods"),
+        (["--against", "127.0.0.1:1", "--batch", 1, "--batch", 2], "one --method and one --batch"),
+        (["--against", "file:///tmp"], "it needs http or https"),
+        (["--against", "http://me:secret@127.0.0.1"], "no password"),
+        (["--keep-full", "--batch", 2], "at least 4 prompts, and there are 3"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(bench, arguments, message):
+    status, _, err = bench(*arguments)
+    assert (status, message in err, "secret" in err) == (1, True, False)
 
 
 def test_it_does_not_overwrite_its_prompts(bench, tmp_path):

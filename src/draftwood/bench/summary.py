@@ -3,14 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-from scipy.special import stdtrit
-
 from draftwood.bench.trials import BASELINE, Trial
-from draftwood.core.arrays import Floats
+from draftwood.core.intervals import ratio_interval
 from draftwood.engine.step import STAGES
-
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -20,7 +15,7 @@ class Summary:
     category: str | None  # None covers every prompt
     tokens_per_second: float
     speedup: float
-    interval: tuple[float, float] | None  # 95%, over prompts; None if there was only one batch of them
+    interval: tuple[float, float] | None  # 95%, over trials; None if there were too few
     tokens_per_round: float
     rows_per_round: float
     stage_seconds: dict[str, float]  # per pass
@@ -38,38 +33,24 @@ def summarize(trials: Sequence[Trial]) -> list[Summary]:
             plain = [trial for trial in chosen if trial.method == BASELINE]
             for method in dict.fromkeys(trial.method for trial in chosen):
                 ours = [trial for trial in chosen if trial.method == method]
-                if any(trial.tokens for trial in ours) and any(trial.tokens for trial in plain):
+                if any(a.tokens and b.tokens for a, b in zip(ours, plain, strict=True)):
                     summaries.append(_summary(ours, plain, category))
     return summaries
 
 
-def _speedup(sums: Floats) -> Floats:
-    speedup: Floats = sums[..., 0] / sums[..., 1] / (sums[..., 2] / sums[..., 3])
-    return speedup
-
-
 def _summary(ours: list[Trial], plain: list[Trial], category: str | None) -> Summary:
-    # [trials, 4]: our tokens and seconds, then the baseline's on the same prompts.
-    pairs = np.array(
-        [
-            (a.tokens, sum(a.seconds.values()), b.tokens, sum(b.seconds.values()))
-            for a, b in zip(ours, plain, strict=True)
-            if a.tokens and b.tokens
-        ]
-    )
-    totals = pairs.sum(axis=0)
-    speedup, interval = float(_speedup(totals)), None
-    if (count := len(pairs)) > 1:
-        # A jackknife with Student's t. A bootstrap of so few trials would be far too narrow.
-        error = np.sqrt(count - 1) * np.log(_speedup(totals - pairs)).std()
-        factor = float(np.exp(stdtrit(count - 1, 0.975) * error))
-        interval = speedup / factor, speedup * factor
+    pairs = [
+        (a.tokens, sum(a.seconds.values()), b.tokens, sum(b.seconds.values()))
+        for a, b in zip(ours, plain, strict=True)
+        if a.tokens and b.tokens
+    ]
+    speedup, interval = ratio_interval(pairs)
     rounds, passes = sum(trial.rounds for trial in ours), sum(trial.passes for trial in ours)
     return Summary(
         method=ours[0].method,
         batch=ours[0].batch,
         category=category,
-        tokens_per_second=float(totals[0] / totals[1]),
+        tokens_per_second=sum(pair[0] for pair in pairs) / sum(pair[1] for pair in pairs),
         speedup=speedup,
         interval=interval,
         tokens_per_round=sum(trial.tokens for trial in ours) / rounds,

@@ -4,8 +4,9 @@ A machine's speed drifts within seconds, so the methods take turns round by roun
 Everything after the first token is timed, the drafter's prefill included.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from draftwood.core.arrays import Floats
 from draftwood.core.batch import pages_for
@@ -30,7 +31,7 @@ class BenchPrompt:
 
 @dataclass
 class Trial:
-    """One method on one batch of prompts."""
+    """One method on one batch of prompts. If the batch is kept full, the rounds in which that many requests finish."""
 
     method: str
     batch: int
@@ -63,29 +64,52 @@ class Trial:
 
 @dataclass(frozen=True)
 class _MethodRun:
-    """One method's engine and requests, for the batch at hand."""
+    """One method's engine and requests, for the prompts at hand."""
 
     engine: Engine
     requests: list[Request]
-    trial: Trial
+    trials: list[Trial]  # one for each batch's worth of requests that finish
+    least_left: int  # the run ends when fewer requests than this are unfinished
+
+    @property
+    def left(self) -> int:
+        return len(self.engine.scheduler.running) + len(self.engine.scheduler.waiting)
+
+    @property
+    def tokens(self) -> int:
+        return sum(trial.tokens for trial in self.trials)
+
+    def step(self, simulated: bool) -> None:
+        finished = len(self.requests) - self.left
+        trial = self.trials[min(finished // self.trials[0].batch, len(self.trials) - 1)]
+        trial.add(self.engine.step(prefill_first=True).checked(), simulated)
+        if self.left < self.least_left:
+            self.engine.close()
 
 
 class Benchmark:
     def __init__(
-        self, loaded: LoadedModel, prompts: Sequence[BenchPrompt], params: SamplingParams, simulated: bool
+        self,
+        loaded: LoadedModel,
+        prompts: Sequence[BenchPrompt],
+        params: SamplingParams,
+        simulated: bool,
+        keep_full: bool = False,
     ) -> None:
-        self._loaded, self._prompts, self._simulated = loaded, prompts, simulated
+        """With `keep_full`, a finished request is replaced at once, and a run ends when no prompt is left for that."""
+        self._loaded, self._prompts, self._simulated, self._keep_full = loaded, prompts, simulated, keep_full
         self._params = with_defaults(params, loaded.source.defaults)
         self._drafter_learns = loaded.drafter.target_top_k > 0 and not simulated
         self._recorded: dict[int, Request] = {}
         self._features: dict[int, Floats] = {}  # of the batch at hand
 
     def require_room(self, batch: int) -> None:
-        if not self._simulated and max(map(self._pages, self._batches(batch))) > self._loaded.cache.pool.capacity:
+        pages = max(self._pages(indices, batch) for indices in self._groups(batch))
+        if not self._simulated and pages > self._loaded.cache.pool.capacity:
             raise DraftwoodError(f"The KV cache cannot hold a batch of {batch}. Lower --batch or --max-tokens.")
 
-    def run(self, engines: Mapping[str, Engine], batch: int, advance: Callable[[int], None]) -> list[Trial]:
-        """Every prompt under every method, `batch` at a time. `engines` includes the baseline."""
+    def run(self, engines: Mapping[str, Engine], batch: int, advance: Callable[[float], None]) -> list[Trial]:
+        """Every prompt under every method, `batch` at a time. `advance` takes the share that has just been done."""
         if self._simulated:
             engines = {
                 name: Engine(
@@ -93,35 +117,39 @@ class Benchmark:
                 )
                 for name, each in engines.items()
             }
-        trials = []
-        for turn, indices in enumerate(self._batches(batch)):
+        trials, groups = [], self._groups(batch)
+        for turn, indices in enumerate(groups):
             if turn and 0 in indices and self._drafter_learns:  # it would remember the repeated prompts' answers
                 engines = {name: self._loaded.engine(each.method, batch) for name, each in engines.items()}
-            category = self._prompts[indices[0]].category if batch == 1 else "mixed"
-            self._features.clear()
-            runs = {
-                name: _MethodRun(
-                    engine, [self._request(index, engine) for index in indices], Trial(name, batch, indices, category)
-                )
-                for name, engine in engines.items()
-            }
-            self._interleave(list(runs.values()), turn, self._pages(indices))
+            runs = {name: self._method_run(name, engine, indices, batch) for name, engine in engines.items()}
+            for share in self._interleave(list(runs.values()), turn, self._pages(indices, batch)):
+                advance(share / len(groups))
             for run in runs.values():
-                pairs = zip(indices, run.requests, runs[BASELINE].requests, strict=True)
-                run.trial.differing = [index for index, ours, plain in pairs if ours.tokens != plain.tokens]
-                trials.append(run.trial)
-            advance(min(batch, len(self._prompts) - turn * batch))
+                _note_differences(run, runs.get(BASELINE, run))
+                trials += run.trials
+            if len(groups) > 1:
+                self._features.clear()
         return trials
 
-    def _batches(self, batch: int) -> list[list[int]]:
-        """The last one is filled from the start, so that every batch has the size it claims."""
+    def _groups(self, batch: int) -> list[list[int]]:
+        """The prompts that are queued together. A last batch is filled from the start, to have the size it claims."""
         count = len(self._prompts)
+        if self._keep_full and batch > 1:
+            return [list(range(count))]
         return [[index % count for index in range(first, first + batch)] for first in range(0, count, batch)]
 
-    def _pages(self, indices: Sequence[int]) -> int:
+    def _pages(self, indices: Sequence[int], batch: int) -> int:
         context = self._loaded.context
         lengths = (len(self._prompts[index].tokens) + (self._params.max_tokens or context) for index in indices)
-        return sum(pages_for(min(length, context)) + 1 for length in lengths)
+        return sum(pages_for(min(length, context)) + 1 for length in sorted(lengths)[-batch:])
+
+    def _method_run(self, name: str, engine: Engine, indices: list[int], batch: int) -> _MethodRun:
+        category = self._prompts[indices[0]].category if batch == 1 else "mixed"
+        count = max(1, len(indices) // batch - 1)
+        ends = [*range(0, count * batch, batch), len(indices)]
+        trials = [Trial(name, batch, indices[start:end], category) for start, end in pairwise(ends)]
+        requests = [self._request(index, engine) for index in indices]
+        return _MethodRun(engine, requests, trials, batch if self._keep_full else 1)
 
     def _request(self, index: int, engine: Engine) -> Request:
         if not self._simulated:
@@ -143,16 +171,31 @@ class Benchmark:
         while engine.busy:
             engine.step().checked()
 
-    def _interleave(self, runs: list[_MethodRun], turn: int, pages: int) -> None:
-        """Always step the method that is furthest behind. Those that do not fit in the KV cache run afterwards."""
+    def _interleave(self, runs: list[_MethodRun], turn: int, pages: int) -> Iterator[float]:
+        """Always step the method that is furthest behind. Those that do not fit in the KV cache run afterwards.
+
+        Yields the share of all requests that has just ended.
+        """
         runs = runs[turn % len(runs) :] + runs[: turn % len(runs)]
-        pool = self._loaded.cache.pool
-        together = max(1, (pool.capacity - len(runs[0].requests) * pages_for(_TREE_TOKENS)) // pages)
+        for_trees = runs[0].trials[0].batch * pages_for(_TREE_TOKENS)
+        together = max(1, (self._loaded.cache.pool.capacity - for_trees) // pages)
         for start in range(0, len(runs), together):
             wave = runs[start : start + together]
             for run in wave:
                 for request in run.requests:
                     run.engine.add(request)
             while running := [run for run in wave if run.engine.busy]:
-                run = min(running, key=lambda each: each.trial.tokens)
-                run.trial.add(run.engine.step(prefill_first=True).checked(), self._simulated)
+                run = min(running, key=lambda each: each.tokens)
+                before = run.left
+                run.step(self._simulated)
+                if ended := before - run.left:
+                    yield ended / len(run.requests) / len(runs)
+
+
+def _note_differences(run: _MethodRun, baseline: _MethodRun) -> None:
+    """A request that the end of a run cut short is compared as far as it got."""
+    places = [(trial, index) for trial in run.trials for index in trial.prompts]
+    for (trial, index), *pair in zip(places, run.requests, baseline.requests, strict=True):
+        length = min((len(each.tokens) for each in pair if each.finish_reason == "abort"), default=None)
+        if pair[0].tokens[:length] != pair[1].tokens[:length]:
+            trial.differing.append(index)

@@ -1,19 +1,24 @@
 """Charts in files, through the optional matplotlib."""
 
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from draftwood.cli.terminal import printable
 from draftwood.core.errors import DraftwoodError, unknown
 from draftwood.core.files import require_writable
 from draftwood.costs.table import Costs
 
-if TYPE_CHECKING:
-    from draftwood.bench.summary import Summary
-
 _FORMATS = (".png", ".svg", ".pdf")
+
+
+class Bar(NamedTuple):
+    label: str
+    value: float
+    interval: tuple[float, float] | None
+    remark: str = ""
 
 
 def require_chart(path: Path | None) -> None:
@@ -26,12 +31,12 @@ def require_chart(path: Path | None) -> None:
     require_writable(path)
 
 
-def _figure(title: str, height: float, columns: int = 1) -> tuple[Any, Any]:
+def _figure(title: str, height: float, panel_heights: Sequence[int] = (1,)) -> tuple[Any, Any]:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(4 + 3.5 * columns, height), layout="constrained", dpi=130)
-    figure.suptitle(printable(title), parse_math=False, fontsize=10)
-    panels = figure.subplots(1, columns, sharey=True, squeeze=False)[0]
+    figure = Figure(figsize=(7.5, height), layout="constrained", dpi=130)
+    figure.suptitle(textwrap.fill(printable(title), 95), parse_math=False, fontsize=10)
+    panels = figure.subplots(len(panel_heights), sharex=True, squeeze=False, height_ratios=panel_heights)[:, 0]
     for panel in panels:
         panel.spines[["top", "right"]].set_visible(False)
     return figure, panels
@@ -49,20 +54,21 @@ def draw_costs(costs: Costs, path: Path) -> None:
     figure.savefig(path)
 
 
-def draw_speedups(summaries: Sequence["Summary"], title: str, path: Path) -> None:
-    overall = [each for each in summaries if each.category is None]
-    batches = list(dict.fromkeys(each.batch for each in overall))
-    figure, panels = _figure(title, 1.5 + 0.4 * len(overall) / len(batches), len(batches))
-    for batch, panel in zip(batches, panels, strict=True):
-        bars = [each for each in overall if each.batch == batch]
-        spans = [each.interval or (each.speedup, each.speedup) for each in bars]
-        errors = [[abs(span[side] - each.speedup) for each, span in zip(bars, spans, strict=True)] for side in (0, 1)]
-        drawn = panel.barh(range(len(bars)), [each.speedup for each in bars], xerr=errors, color="#5b9a7d")
-        panel.bar_label(drawn, [f"{each.speedup:.2f}x" for each in bars], padding=3)
-        panel.set_yticks(range(len(bars)), [printable(each.method) for each in bars], parse_math=False)
+def draw_speedups(panels: Mapping[str, Sequence[Bar]], title: str, measure: str, path: Path) -> None:
+    """The panels stand one above the other, on one scale."""
+    sizes = [max(1, len(bars)) for bars in panels.values()]
+    figure, axes = _figure(title, 1 + 0.5 * len(sizes) + 0.24 * sum(sizes), sizes)
+    for (name, bars), size, panel in zip(panels.items(), sizes, axes, strict=True):
+        spans = [each.interval or (each.value, each.value) for each in bars]
+        errors = [[abs(span[side] - each.value) for each, span in zip(bars, spans, strict=True)] for side in (0, 1)]
+        drawn = panel.barh(range(len(bars)), [each.value for each in bars], xerr=errors, color="#5b9a7d")
+        panel.bar_label(drawn, [f"{each.value:.2f}x  {each.remark}" for each in bars], padding=3, fontsize=9)
+        panel.set_yticks(range(len(bars)), [printable(each.label) for each in bars], parse_math=False)
         panel.axvline(1, color="grey", linewidth=0.8)
-        panel.set(xlabel=f"speedup over plain at batch {batch}, 95% interval", ylim=(len(bars) - 0.4, -0.6))
-        panel.margins(x=0.15)
+        panel.set_title(name, loc="left", fontsize=10)
+        panel.set(ylim=(size - 0.4, -0.6))
+        panel.margins(x=0.4)
+    axes[-1].set(xlabel=f"{measure}, with 95% intervals where the sample supports them")
     figure.savefig(path)
 
 

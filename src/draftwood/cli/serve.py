@@ -12,6 +12,11 @@ from draftwood.core.errors import DraftwoodError
 _EXTRAS = {"serve": ("fastapi", "uvicorn", "prometheus_client"), "ray": ("ray",)}
 
 
+def require_extra(extra: str) -> None:
+    if missing := [module for module in _EXTRAS[extra] if find_spec(module) is None]:
+        raise DraftwoodError(f"This needs {missing[0]}. Install the extra: `pip install '.[{extra}]'` in a clone.")
+
+
 def serve(
     context: Context,
     model: options.Model,
@@ -55,8 +60,7 @@ def serve(
     if replicated and tensor_parallel_size > 1:
         raise DraftwoodError("A replica has one device, so it takes no --tensor-parallel-size. Leave one out.")
     for extra in ("serve", "ray")[: 1 + replicated]:
-        if missing := [module for module in _EXTRAS[extra] if find_spec(module) is None]:
-            raise DraftwoodError(f"This needs {missing[0]}. Install the extra: `pip install '.[{extra}]'` in a clone.")
+        require_extra(extra)
 
     from draftwood.methods import parse_method
     from draftwood.server.cors import checked_origin

@@ -14,6 +14,7 @@ from draftwood.core.params import checked_number
 from draftwood.costs.table import FORMAT_VERSION, Costs, Curve
 
 _LEVEL_SHARE = 1 / 5  # an autoregressive step (one layer) as a share of a block drafter's pass (DFlash's five)
+_BUILT_IN = {"h200": Path(__file__).with_name("h200.json")}
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,18 @@ class PublishedCosts:
 
 
 def read_costs(location: str | os.PathLike[str], model: str = "") -> Costs | PublishedCosts:
-    """Of several models in a file, `FILE#NAME` picks one. The default is `model` if it is there, else the first."""
+    """From a file, or else the built-in table of that name.
+
+    Of several models in a file, `FILE#NAME` picks one. The default is `model` if it is there, else the first.
+    """
     if not isinstance(location, str | os.PathLike):
         raise DraftwoodError(f"costs must name a file, not be a {type(location).__name__}. Save the table as JSON.")
     path, name = os.fspath(location), ""
     if "#" in path and not Path(path).exists():
         path, _, name = path.rpartition("#")
+    file = _BUILT_IN[path] if path in _BUILT_IN and not Path(path).is_file() else Path(path)
     try:
-        stored = json.loads(Path(path).read_bytes())
+        stored = json.loads(file.read_bytes())
         if "models" in stored and "version" not in stored:
             return _published(stored, name or next((key for key in stored["models"] if key in model), ""))
         if stored["version"] != FORMAT_VERSION:
@@ -51,7 +56,8 @@ def read_costs(location: str | os.PathLike[str], model: str = "") -> Costs | Pub
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else brief(error)
         raise DraftwoodError(
-            f"Cannot use the cost table {path}: {cause}. Make one with `draftwood profile MODEL --json`."
+            f"Cannot use the cost table {path}: {cause}. Make one with `draftwood profile MODEL --json`, "
+            f"or name a built-in one: {', '.join(_BUILT_IN)}."
         ) from error
 
 

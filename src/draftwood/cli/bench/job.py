@@ -1,0 +1,57 @@
+"""What both kinds of benchmark are given, and how they report."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+
+from draftwood.bench import FORMAT_VERSION
+from draftwood.core.params import SamplingParams
+from draftwood.loading.options import LoadOptions
+from draftwood.text.prompt_files import FilePrompt
+
+
+@dataclass(frozen=True)
+class BenchJob:
+    model: str
+    lora: str | None
+    loading: LoadOptions
+    prompts: list[FilePrompt]
+    params: SamplingParams
+    raw: bool
+    template_options: dict[str, Any]
+    methods: list[str]
+    batches: list[int]
+    as_json: bool
+    out: Path | None
+    plot: Path | None
+
+    def report(self, results: Mapping[str, Any], draw: Callable[[Path], None], show: Callable[[], None]) -> None:
+        settings = {name: getattr(self.params, name) for name in ("max_tokens", "temperature", "seed")}
+        settings |= {name: getattr(self.loading, name) for name in ("dtype", "quantize", "kv_dtype")}
+        text = json.dumps({"version": FORMAT_VERSION, "model": self.model, **settings, **results})
+        if self.out:  # before printing, which a closed pipe would end
+            self.out.write_text(text)
+        if self.plot:
+            draw(self.plot)
+        if self.as_json:
+            print(text)
+        else:
+            show()
+
+
+@contextmanager
+def progress(description: str, total: float = 1) -> Iterator[Callable[[float], None]]:
+    """Drawn only when it advances: a refresh thread would disturb the timings."""
+    with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda done: bar.update(task, advance=done, refresh=True)
+
+
+def interval_text(interval: tuple[float, float] | None) -> str:
+    return "{:.2f}-{:.2f}".format(*interval) if interval else ""
