@@ -16,6 +16,7 @@ from draftwood import DraftwoodError, SamplingParams
 from draftwood.loading.options import LoadOptions
 from draftwood.server import limits
 from draftwood.server.bodies.completions import CompletionRequest
+from draftwood.server.bodies.responses import ResponsesRequest
 from draftwood.server.connections import WatchedConnection
 from draftwood.server.errors import ApiError
 from draftwood.server.guard import Guard
@@ -211,3 +212,28 @@ def test_too_many_optional_properties_are_refused_at_once(plain):
     assert constrained(plain, schema(490)).startswith('{"big":')
     with pytest.raises(DraftwoodError, match=r"optional properties .* 'big'"):
         internals.vocabulary(plain).compile(schema(491))
+
+
+def test_left_recursion_is_named_only_if_it_has_no_way_out(plain):
+    loop = {"$ref": "#/$defs/loop"}
+    field = {"type": "object", "properties": {"a": loop}, "required": ["a"], "additionalProperties": False}
+    for schema in (loop, field):  # the first fails as it is compiled, and the second when the answer gets there
+        with pytest.raises(DraftwoodError, match=r"left recursion: a \$ref"):
+            constrained(plain, schema | {"$defs": {"loop": loop}})
+    assert json.loads(constrained(plain, field | {"$defs": {"loop": {"anyOf": [loop, {"const": 1}]}}})) == {"a": 1}
+
+
+@pytest.mark.parametrize("keyword", ["properties", "oneOf", "const", "required", "pattern", "json_schema"])
+def test_a_keyword_beside_the_schema_is_refused_and_openais_own_fields_are_not(keyword):
+    def parse(fields):
+        completion = {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": fields}}
+        response = {"input": "a", "text": {"format": {"type": "json_schema", **fields}}}
+        for model, body in ((CompletionRequest, completion), (ResponsesRequest, response)):
+            try:
+                yield parse_body(model, json.dumps(body).encode()).translate().structure.wanted
+            except ApiError as error:
+                yield error.param
+
+    valid = {"name": "a", "description": "b", "strict": True, "schema": {"type": "null"}}
+    assert list(parse(valid)) == [{"json": {"type": "null"}}] * 2
+    assert list(parse(valid | {keyword: {}})) == [f"response_format.json_schema.{keyword}", f"text.format.{keyword}"]

@@ -83,12 +83,7 @@ class Grammar:
     def allowed(self) -> Bools | None:
         bits = np.frombuffer(self._mask if isinstance(self._mask, bytes) else self._mask.result(), np.uint8)
         if self._matcher.is_error():
-            # A regex's fault comes after a drawing of its place.
-            error = re.sub(r"regex parse error:\n(?s:.*?)\nerror: ", "", self._matcher.get_error())
-            cause = brief(Exception(error)).split("failed to compile JSON schema: ")[-1]
-            if re.search("too many|max is|fuel", cause, re.IGNORECASE):
-                cause = "it has too many alternatives, such as optional properties, at one point"
-            raise DraftwoodError(f"The schema could not be followed: {cause}.")
+            raise DraftwoodError(f"The schema could not be followed: {_cause(self._matcher.get_error())}.")
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
 
     def advance(self, *tokens: int) -> None:
@@ -107,3 +102,18 @@ class Grammar:
         mask: bytes = self._matcher.compute_bitmask()
         self._budget.charge(started)
         return mask
+
+
+def _cause(error: str) -> str:
+    """An error of llguidance's, as one line in the user's terms."""
+    # The message for a bad regex first draws where the fault is.
+    error = re.sub(r"regex parse error:\n(?s:.*?)\nerror: ", "", error)
+    cause = brief(Exception(error)).split("failed to compile JSON schema: ")[-1]
+    if cause == "NoExtensionBias":  # the text is incomplete, and no token may come next
+        return (
+            "it reaches a point where no text is allowed. The usual cause is left recursion: "
+            "a $ref or rule that leads only back to itself. Give that an alternative that does not"
+        )
+    if re.search("too many|max is|fuel", cause, re.IGNORECASE):
+        return "it has too many alternatives, such as optional properties, at one point"
+    return cause
