@@ -49,7 +49,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class DeltaHeads:
-    """Of a Gated DeltaNet layer. The last three fields have an entry for each value head."""
+    """The heads of a Gated DeltaNet layer. The last three fields have an entry for each value head."""
 
     key_dim: int
     key_heads: Sequence[int]  # the query and key head that it uses
@@ -103,7 +103,7 @@ class Ops(Protocol):
         """
 
     def convolve(self, x: Value, weight: Vector, bias: Vector) -> Value:
-        """A causal convolution of each channel, over a row and its ancestors. The weight is [channels][taps].
+        """A causal convolution of each channel, over a row and its ancestors. The weight is [channels][kernel].
 
         This and `delta_rule` keep a recurrent state. Each call takes the next part of the sequence's.
         """
@@ -114,9 +114,9 @@ class Ops(Protocol):
         """For each token and head: S *= decay; S += key * sigmoid(beta input) * (value - key @ S); output query @ S."""
 
     def block_convolve(self, x: Value, dynamic_weight: Value, weight: Vector, block_size: int) -> Value:
-        """A causal convolution inside each run of `block_size` rows, with tap 0 on the row itself.
+        """A causal convolution inside each run of `block_size` rows, with kernel index 0 on the row itself.
 
-        Its weight is the sum of `weight`, [taps][channels], and the row's `dynamic_weight`, [taps][groups of channels].
+        Its weight is the sum of `weight`, [kernel][channels], and the row's `dynamic_weight`, [kernel][channel groups].
         """
 
 
@@ -140,7 +140,7 @@ class Backend(ABC):
     device_name: str  # as PyTorch spells it
     prefill_rows: int  # prompt tokens per pass: enough to run at full speed
     quantized_formats: tuple[WeightFormat, ...] = ()  # those that it has kernels for
-    kv_dtypes: tuple[str, ...]  # what its KV cache can hold
+    kv_dtypes: tuple[str, ...]  # what its KV cache can hold; the first is the default
     row_buckets: tuple[int, ...] = ()  # if any, a pass is padded to one of these sizes and costs what that size does
     warm_up_passes = 0  # of a new shape, before it runs at full speed
     captures_graphs = False  # if so, a whole round can run without the host

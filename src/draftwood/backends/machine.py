@@ -62,9 +62,8 @@ def free_memory() -> int:
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdecimal():
             words = _words(group / "memory.stat")
-            usage = dict(
-                zip(words[::2], words[1::2], strict=False)
-            )  # the page cache can be reclaimed, so it is ignored
+            usage = dict(zip(words[::2], words[1::2], strict=False))
+            # The page cache can be reclaimed, so it does not count as used.
             free = min(free, int(limit[0]) - int(usage.get("anon") or usage.get("total_rss") or 0))
     if hasattr(process := psutil.Process(), "rlimit"):  # `ulimit -v` and `-d` count memory that is only reserved, too
         used = process.memory_info()

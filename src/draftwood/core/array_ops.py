@@ -15,7 +15,7 @@ from draftwood.core.sampling import gumbel_noise
 
 
 class ArrayOps:
-    """On the host."""
+    """The NumPy implementation. `DeviceArrayOps` is PyTorch's."""
 
     where: Callable[..., Array] = staticmethod(np.where)
     exp: Callable[..., Array] = staticmethod(np.exp)
@@ -49,7 +49,7 @@ class ArrayOps:
         return np.sort(x)[..., ::-1]
 
     def order(self, x: Array) -> Array:
-        """The indices that sort it so. The earlier one wins a tie."""
+        """The indices that sort it, highest first. The earlier one wins a tie."""
         return (-x).argsort(kind="stable")
 
     def sum_by(self, indices: Array, values: Array, count: int) -> Array:

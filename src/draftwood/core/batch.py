@@ -37,7 +37,7 @@ class SequenceSlice:
     parents: Sequence[int] = ()
     causal: bool = True  # if not, every row attends to the whole sequence
     state: Any = None  # `SequenceCache.state`
-    stores: bool = True  # if not, every row stands at the position `start`, and attends only to the tokens before it
+    writes_kv: bool = True  # if not, every row has the position `start`, and attends only to the tokens before it
 
 
 @dataclass(frozen=True)
@@ -96,10 +96,10 @@ class FlatBatch:
 
     def append(self, seq: SequenceSlice) -> None:
         self.tokens += seq.tokens
-        if seq.stores:
+        if seq.writes_kv:
             self._place_rows(seq)
         else:
-            self.kv_indices += [seq.start - 1] * len(seq.tokens)  # any valid one
+            self.kv_indices += [seq.start - 1] * len(seq.tokens)  # nothing is written, so any valid index will do
             self.positions += [seq.start] * len(seq.tokens)
             self.prefix_lengths += [seq.start] * len(seq.tokens)
             self.branch_offsets += [len(self.branches)] * len(seq.tokens)

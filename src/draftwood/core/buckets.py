@@ -13,4 +13,5 @@ def row_bucket(rows: int) -> int:
 
 
 def power_of_two(size: int, least: int = 1) -> int:
+    """`size` rounded up to a power of two, and no less than `least`."""
     return max(least, 1 << (size - 1).bit_length()) if size else least

@@ -89,12 +89,12 @@ def _confidence(beam: Beam, children: Children) -> Array:
     xp, logprobs = beam.xp, children.logprobs
     probs = xp.exp(logprobs)
     # One extra column stands for all unlisted tokens. None of them is likelier than the last listed child, so they are
-    # scored as exp(mass - least) tokens of that probability.
-    least = -xp.max(xp.where(probs > 0, -logprobs, 0))
-    mass = xp.log((1 - probs.sum(axis=2, keepdims=True)).clip(min=1e-9))
+    # scored as exp(unlisted_logprob - min_logprob) tokens of that probability.
+    min_logprob = -xp.max(xp.where(probs > 0, -logprobs, 0))
+    unlisted_logprob = xp.log((1 - probs.sum(axis=2, keepdims=True)).clip(min=1e-9))
     sampled = hasattr(beam.inputs, "keys")
     spread = beam.inputs.sampling[:, :1, None].clip(min=ERROR_SCALE) if sampled else ERROR_SCALE
-    scores = xp.concat([logprobs, least + spread * (mass - least)], 2)
+    scores = xp.concat([logprobs, min_logprob + spread * (unlisted_logprob - min_logprob)], 2)
     if sampled:
         scores = scores + _gumbel_bonus(beam, children.tokens, scores)
     weights = xp.exp((scores - xp.max(scores)) / ERROR_SCALE)

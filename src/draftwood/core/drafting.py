@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from draftwood.models.language_model import LanguageModel
 
 DEFAULT_DEPTH = 8
-Emitted = Sequence[Sequence[int]]  # by request: the tokens that a round yielded
+Emitted = Sequence[Sequence[int]]  # by request: the tokens that a round emitted
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Query:
 
 @dataclass(frozen=True)
 class Level:
-    """Nodes of one depth whose children are wanted."""
+    """The nodes of one depth that a drafter is asked to expand."""
 
     paths: Ints  # [requests, nodes, depth]: tokens from the root down, the root left out
     parents: Ints  # [requests, nodes]: each node's column in the level before; 0 at depth 1
@@ -100,6 +100,10 @@ class Children:
     @classmethod
     def empty(cls, requests: int, nodes: int, count: int) -> "Children":
         return cls(np.zeros((requests, nodes, count), np.int64), np.full((requests, nodes, count), -np.inf))
+
+    def expanded(self, live: Bools) -> Bools:
+        """Which of the `live` nodes the drafter did expand."""
+        return live if self.skipped is None else live & ~self.skipped
 
 
 class Drafter(ABC):
@@ -190,17 +194,18 @@ class Round:
     draft_rows: list[int] = field(default_factory=list)  # rows of each drafter step so far
     level_passes: list[int] = field(default_factory=list)  # how many of those steps each level took
     first_draft_tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # each root's best child, or -1
-    # A built-in method learns only in these callbacks, so building a tree that is never verified changes nothing.
+    # Called after verification. A built-in method learns only here, so a tree that is never verified changes nothing.
     reviewers: list[Callable[[Emitted], None]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        # The mean number of tokens in a request's KV cache.
         self.context = sum(len(request.tokens) - 1 for request in self.requests) / len(self.requests)
 
     def begin(self, query: Query) -> Children:
         started = time.perf_counter()
         children = self.drafter.begin(self.requests, query)
         self.draft_wall_seconds += time.perf_counter() - started
-        self._count(children.pass_rows or [self.batch])
+        self._count_passes(children.pass_rows or [self.batch])
         children = self._constrained(children, np.zeros((self.batch, 1, 0), np.int64), np.ones((self.batch, 1), bool))
         self.first_draft_tokens = np.where(children.logprobs[:, 0, 0] > -np.inf, children.tokens[:, 0, 0], -1)
         if children.skipped is not None:
@@ -212,26 +217,25 @@ class Round:
         children = self.drafter.expand(self.requests, level, query)
         self.draft_wall_seconds += time.perf_counter() - started
         if query.corrected or not self.drafter.block_depth:  # otherwise `begin` has done all the work
-            self._count([int(level.live.sum())] if children.pass_rows is None else children.pass_rows)
+            self._count_passes([int(level.live.sum())] if children.pass_rows is None else children.pass_rows)
         return self._constrained(children, level.paths, level.live)
 
     def _constrained(self, children: Children, paths: Ints, live: Bools) -> Children:
+        """The children after each request's grammar is applied."""
         if not any(request.grammar for request in self.requests):
             return children
         shape = (*live.shape, children.tokens.shape[2])
-        tokens, logprobs = (
-            np.broadcast_to(children.tokens, shape).copy(),
-            np.broadcast_to(children.logprobs, shape).copy(),
-        )
+        tokens = np.broadcast_to(children.tokens, shape).copy()
+        logprobs = np.broadcast_to(children.logprobs, shape).copy()
         # A drafter could not expand a forced child of a node that it has skipped.
-        for node in map(tuple, np.argwhere(live if children.skipped is None else live & ~children.skipped).tolist()):
+        for node in map(tuple, np.argwhere(children.expanded(live)).tolist()):
             if grammar := self.requests[node[0]].grammar:
                 tokens[node], logprobs[node] = constrained_children(
                     grammar, paths[node].tolist(), tokens[node], logprobs[node]
                 )
         return replace(children, tokens=tokens, logprobs=logprobs)
 
-    def _count(self, pass_rows: Sequence[int]) -> None:
+    def _count_passes(self, pass_rows: Sequence[int]) -> None:
         self.draft_rows += filter(None, pass_rows)
         self.level_passes.append(len(pass_rows))
 
@@ -240,7 +244,7 @@ class Round:
             reviewer(emitted)
 
     def close(self) -> None:
-        """Drop the drafter's and the method's state, whose reference cycles would keep logits until a collection."""
+        """Drop the drafter's and the method's state, whose reference cycles would keep logits until the next GC."""
         self.reviewers.clear()
         for request in self.requests:
             request.scratch.clear()
@@ -250,7 +254,7 @@ class Round:
         return len(self.requests)
 
     def depth(self, wanted: int | None = None) -> int:
-        """How deep to draft: as `wanted` within the drafter's block, or else the whole block, or else 8."""
+        """How deep to draft: `wanted`, capped at the drafter's block. By default, the whole block or 8."""
         block = self.drafter.block_depth
         return min(wanted, block or wanted) if wanted else block or DEFAULT_DEPTH
 
@@ -284,6 +288,7 @@ class Round:
 
     @property
     def table(self) -> "Costs":
+        """The cost table."""
         if self.costs is None:
             raise RuntimeError("a method that prices its trees must set needs_costs")
         return self.costs

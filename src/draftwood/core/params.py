@@ -12,7 +12,7 @@ from draftwood.core.structure import checked_structure
 MAX_LOGPROBS = 1024
 MAX_CHOICES = 2**14
 
-# Field: (type, least, most).
+# Field: (type, minimum, maximum).
 _RANGES: dict[str, tuple[type, float, float]] = {
     "temperature": (float, 0, math.inf),
     "top_k": (int, -1, math.inf),

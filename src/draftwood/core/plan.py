@@ -19,7 +19,7 @@ from draftwood.core.arrays import Array
 from draftwood.core.drafting import Children, Query
 from draftwood.core.tree import Tree
 
-Notes = dict[str, list[Array]]
+Notes = dict[str, list[Array]]  # see `Beam.notes`
 
 
 class Nodes(NamedTuple):
@@ -43,7 +43,7 @@ class Pool(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
-    """The decisions that a method takes while its trees grow. Its fields are settings, and its code is over `xp`."""
+    """The decisions that a method takes while its trees grow. It computes only with `beam.xp`, so a GPU can run it."""
 
     def frontier(self, beam: "Beam") -> Array | None:
         """How many of the newest level's nodes to expand: [requests], or [1] for all. None is the plan's `width`."""
@@ -86,8 +86,8 @@ class Beam(ABC):
 
     def __init__(self, plan: Plan, xp: ArrayOps, inputs: Mapping[str, Array]) -> None:
         self.plan, self.xp, self.inputs = plan, xp, SimpleNamespace(**inputs)
-        # What the rule wants to remember, and to show to `Plan.finish`. For each level of a calibrated plan, it has the
-        # children's "confidence", and "expanded": -inf for each node that the drafter did not expand.
+        # Arrays that the rule saves for later levels or for `Plan.finish`. A calibrated plan adds two for each level:
+        # the children's "confidence", and "expanded", which is -inf for each node that the drafter did not expand.
         self.notes: Notes = defaultdict(list)
         self.levels: list[Nodes] = []
         self.proposals: list[Children] = []  # what each level was chosen from
@@ -106,7 +106,8 @@ class Beam(ABC):
         """Add a level. False if it is known to be empty."""
 
     @abstractmethod
-    def narrow(self, widths: Array) -> None: ...
+    def narrow(self, widths: Array) -> None:
+        """Keep only the newest level's best `widths` nodes in the frontier."""
 
     @abstractmethod
     def pool(self) -> Pool: ...
@@ -114,7 +115,7 @@ class Beam(ABC):
     @property
     @abstractmethod
     def scores(self) -> Array:
-        """The pool's, without the roots'."""
+        """The scores of every draft token so far: `pool().scores` without the roots."""
 
 
 @dataclass(frozen=True)

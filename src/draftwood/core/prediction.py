@@ -1,17 +1,17 @@
-"""Following an answer through a text that it was predicted to resemble.
+"""Predicted outputs: drafting from a text that the user expects the answer to resemble, as when a file is edited.
 
-After an edit, the place is found again by the longest match of the answer's last tokens, and of equal matches the
-nearest to where it was lost. Every token of the answer shows whether the prediction was right there, drafted or not, so
-a useless prediction soon draws no drafts.
+A cursor follows the answer through the prediction. When they diverge, it jumps to the longest match of the answer's
+last tokens, and among equal matches to the one nearest to where they diverged. Every output token updates the
+prediction's hit rate, whether it was drafted or not, so a useless prediction soon stops being drafted.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-_LONGEST_MATCH = 16
-_START_MATCH = 3  # what it counts for that both texts start here
-_NEAR = 24  # tokens past the place that was lost, within which a match is more likely real
+_MAX_MATCH = 16
+_START_MATCH = 3  # the match length that is assumed at the start of the answer
+_NEAR = 24  # a match within this many tokens after the divergence is more likely real
 # The chance that the next token is right, by the length of the match so far, and how many observations that counts for.
 _MATCH_LENGTHS = np.array([1, 2, 3, 4, 8, 16])
 _PRIOR_RATES = np.array([0.3, 0.6, 0.8, 0.92, 0.97, 0.99])
@@ -23,33 +23,34 @@ _TRUSTED_RATE = 0.4  # below this average, every probability is lowered
 class Prediction:
     def __init__(self, tokens: Sequence[int], prompt_length: int) -> None:
         self._tokens, self._prompt_length, self._seen = np.array(tokens), prompt_length, prompt_length
-        self._place: int | None = 0  # of the token that should come next
-        self._matched, self._lost_at = _START_MATCH, 0
+        self._cursor: int | None = 0  # the index of the predicted next token
+        self._matched, self._diverged_at = _START_MATCH, 0
         self._hits, self._counts = _PRIOR_RATES * _PRIOR_COUNTS, _PRIOR_COUNTS.astype(float)
         self._recent_rate = 0.5
 
-    def draft(self, text: Sequence[int], most: int) -> tuple[list[int], list[float]]:
+    def draft(self, text: Sequence[int], max_tokens: int) -> tuple[list[int], list[float]]:
         """What should follow the text, which may only grow. Each token's probability is given those before it."""
         while self._seen < len(text):
             self._seen += 1
-            self._follow(text[max(self._prompt_length, self._seen - _LONGEST_MATCH) : self._seen])
-        if self._place is None:
+            self._follow(text[max(self._prompt_length, self._seen - _MAX_MATCH) : self._seen])
+        if self._cursor is None:
             return [], []
-        tokens = self._tokens[self._place : self._place + most]
+        tokens = self._tokens[self._cursor : self._cursor + max_tokens]
         rates = self._hits / self._counts * min(1, self._recent_rate / _TRUSTED_RATE) ** 0.5
         return tokens.tolist(), rates[_bin(self._matched + np.arange(len(tokens)))].tolist()
 
     def _follow(self, recent: Sequence[int]) -> None:
         """`recent` ends in the answer's next token."""
         self._recent_rate *= 1 - _RECENT_WEIGHT
-        if self._place is not None and self._place < len(self._tokens):
-            right, observed = self._tokens[self._place] == recent[-1], _bin(self._matched)
+        if self._cursor is not None and self._cursor < len(self._tokens):
+            right, observed = self._tokens[self._cursor] == recent[-1], _bin(self._matched)
             self._hits[observed] += right
             self._counts[observed] += 1
             if right:
                 self._recent_rate += _RECENT_WEIGHT
-                self._place, self._matched = self._place + 1, self._matched + 1
-                self._lost_at = self._place if self._matched > 3 else self._lost_at  # a short match may be chance
+                self._cursor, self._matched = self._cursor + 1, self._matched + 1
+                if self._matched > 3:  # a short match may be chance
+                    self._diverged_at = self._cursor
                 return
         ends, length = np.flatnonzero(self._tokens == recent[-1]), 1
         while length < len(recent):
@@ -58,11 +59,11 @@ class Prediction:
                 break
             ends, length = ends[same], length + 1
         if not len(ends):
-            self._place = None
+            self._cursor = None
             return
-        ahead = ends - self._lost_at
+        ahead = ends - self._diverged_at
         nearest = int(np.where(ahead >= 0, ahead, -4 * ahead + _NEAR).argmin())  # an answer seldom goes back
-        self._place, self._matched = int(ends[nearest]) + 1, length + int(0 <= ahead[nearest] < _NEAR)
+        self._cursor, self._matched = int(ends[nearest]) + 1, length + int(0 <= ahead[nearest] < _NEAR)
 
 
 def _bin(matched: "int | np.ndarray") -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What a back end's `sample` takes and gives."""
+"""The input and output of `Backend.sample`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,7 +34,7 @@ class SamplerOutput:
         return []
 
     def finite(self, rows: slice = slice(None)) -> bool:
-        """A NaN inside the model reaches all of a row, so one column tells."""
+        """A NaN inside the model reaches all of a row, so it is enough to check one column."""
         return bool(np.isfinite(self.rows[rows, :1]).all())
 
     def choose(self, row: int, sampler: Sampler) -> tuple[int, dict[int, float]]:

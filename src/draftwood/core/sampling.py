@@ -76,7 +76,7 @@ class Constraint(Protocol):
 
     @property
     def grammar(self) -> Any:
-        """The `Grammar` that binds the next token, if one does. Drafting looks ahead in it."""
+        """The `Grammar` that constrains the next token, if one does. Drafting looks ahead in it."""
 
     def allowed(self) -> Bools | None:
         """Which tokens may come next, or None if all may."""
@@ -104,9 +104,9 @@ class Adjustments(NamedTuple):
     logit_bias: Mapping[int, float]
     frequency_penalty: float
     presence_penalty: float
-    emitted: int  # the text's last tokens, which are those that these two penalties count
+    num_output_tokens: int  # these two penalties count only the output, not the prompt
     end_tokens: Sequence[int]
-    too_early: int  # for this many more tokens, an end token is forbidden
+    min_tokens_left: int  # end tokens are forbidden for this many more tokens
 
 
 class Sampler:
@@ -131,10 +131,10 @@ class Sampler:
             repetition_penalty=params.repetition_penalty or 1.0,
         )
         self._end_tokens = list(end_tokens)
-        self._start = self._position = len(prompt)
+        self._prompt_length = self._position = len(prompt)
         self._earliest_end = len(prompt) + (params.min_tokens or 0)
         self._seen = set(prompt)
-        self._emitted: Counter[int] = Counter()
+        self._output_counts: Counter[int] = Counter()
 
     def choose(self, logits: Floats) -> int:
         if not np.isfinite(logits.max()):
@@ -148,7 +148,7 @@ class Sampler:
         return self._constraint is None or self._constraint.ready
 
     def grammar_lookahead(self, text: Sequence[int]) -> GrammarLookahead | None:
-        """For drafting what follows the text so far, if a grammar binds that."""
+        """For drafting what follows the text so far, if a grammar constrains that."""
         grammar = self._constraint and self._constraint.grammar
         return grammar.lookahead(text, ends_answer=grammar is self._constraint) if grammar else None
 
@@ -162,10 +162,13 @@ class Sampler:
 
     @property
     def adjustments(self) -> Adjustments:
-        params, too_early = self._params, max(0, self._earliest_end - self._position) * bool(self._end_tokens)
-        penalties = params.frequency_penalty or 0.0, params.presence_penalty or 0.0
         return Adjustments(
-            params.logit_bias or {}, *penalties, self._position - self._start, self._end_tokens, too_early
+            logit_bias=self._params.logit_bias or {},
+            frequency_penalty=self._params.frequency_penalty or 0.0,
+            presence_penalty=self._params.presence_penalty or 0.0,
+            num_output_tokens=self._position - self._prompt_length,
+            end_tokens=self._end_tokens,
+            min_tokens_left=max(0, self._earliest_end - self._position) if self._end_tokens else 0,
         )
 
     def advance(self, token: int) -> None:
@@ -173,7 +176,7 @@ class Sampler:
             self._constraint.advance(token)
         self._position += 1
         self._seen.add(token)
-        self._emitted[token] += 1
+        self._output_counts[token] += 1
 
     def _adjusted(self, logits: Floats) -> Floats:
         params, scores = self._params, logits.copy()
@@ -183,15 +186,16 @@ class Sampler:
             seen = np.fromiter(self._seen, np.int64)
             scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
         if params.frequency_penalty or params.presence_penalty:
-            counts = np.fromiter(self._emitted.values(), np.float32)
-            scores[list(self._emitted)] -= counts * (params.frequency_penalty or 0) + (params.presence_penalty or 0)
+            counts = np.fromiter(self._output_counts.values(), np.float32)
+            penalties = counts * (params.frequency_penalty or 0) + (params.presence_penalty or 0)
+            scores[list(self._output_counts)] -= penalties
         if (allowed := self.allowed()) is not None:
             scores[~allowed] = -np.inf
         if self._position < self._earliest_end:
-            longer = scores.copy()
-            longer[self._end_tokens] = -np.inf
-            if longer.max() > -np.inf:  # a grammar that is complete allows nothing but the end
-                return longer
+            without_end = scores.copy()
+            without_end[self._end_tokens] = -np.inf
+            if without_end.max() > -np.inf:  # a grammar that is complete allows nothing but the end
+                return without_end
         return scores
 
     def _draw(self, scores: Floats) -> int:

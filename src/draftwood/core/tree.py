@@ -73,17 +73,16 @@ class Tree:
             last, shared = nodes[last, tokens[shared]], shared + 1
         if shared == len(tokens):
             return self
-        new_scores, places = np.minimum(scores[shared:], self.scores[last]), np.arange(len(tokens) - shared)
-        fields = [
-            np.concatenate([self.tokens, tokens[shared:]]),
-            np.concatenate([self.parents, [last], len(self) + places[:-1]]),
-            np.concatenate([self.depths, shared + 1 + places]),
-            np.concatenate([self.scores, new_scores]),
-            np.concatenate([self.path_logprobs, self.path_logprobs[last] + new_scores - self.scores[last]]),
-        ]
-        order = np.argsort(-fields[3], kind="stable")
-        fields[1][1:] = np.argsort(order)[fields[1][1:]]
-        return Tree(*(each[order] for each in fields))
+        new_scores = np.minimum(scores[shared:], self.scores[last])
+        offsets = np.arange(len(tokens) - shared)
+        all_tokens = np.concatenate([self.tokens, tokens[shared:]])
+        parents = np.concatenate([self.parents, [last], len(self) + offsets[:-1]])
+        depths = np.concatenate([self.depths, shared + 1 + offsets])
+        all_scores = np.concatenate([self.scores, new_scores])
+        logprobs = np.concatenate([self.path_logprobs, self.path_logprobs[last] + new_scores - self.scores[last]])
+        order = np.argsort(-all_scores, kind="stable")
+        parents[1:] = np.argsort(order)[parents[1:]]
+        return Tree(all_tokens[order], parents[order], depths[order], all_scores[order], logprobs[order])
 
     def pruned(self, size: int, depth: int) -> "Tree":
         """The best `size` nodes, root included, among those no deeper than `depth`."""

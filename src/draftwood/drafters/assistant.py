@@ -32,16 +32,16 @@ from draftwood.weights.source import EMBEDDING, HEAD, WeightSource
 
 
 @dataclass
-class _State:
+class _AssistantState:
     feature: Activations = None  # the target's last layer's output at the token before the root
-    sequence: SequenceCache | None = None  # in place of the target's, where that has not run: in a replay, for one
+    sequence: SequenceCache | None = None  # used when the target has no KV cache, as in a replay
 
 
 @dataclass
-class _Round:
+class _AssistantRound:
     sequences: list[SequenceCache | None]
     hidden: Activations = None  # of the last level
-    rows: Ints | None = None  # each of that level's nodes' row in `hidden`
+    rows: Ints | None = None  # the row of `hidden` for each node of that level
 
 
 class AssistantDrafter(Drafter):
@@ -62,13 +62,11 @@ class AssistantDrafter(Drafter):
         tables = [name for name in (HEAD, EMBEDDING) if name in weights.shapes] or [EMBEDDING]
         shapes = config.shapes() | dict.fromkeys(tables, (config.backbone.vocab_size, config.backbone.hidden_size))
         weights.check(shapes)
-        format, load = (
-            backend.weight_format(config.backbone.stored, quantized),
-            BackendLoader(weights, backend, quantized),
-        )
+        format = backend.weight_format(config.backbone.stored, quantized)
+        load = BackendLoader(weights, backend, quantized)
         require_memory(checkpoint.name, shapes, format, backend)
         head, self._clusters = weights.read_weight(tables[0]), _clusters(config, weights)
-        if self._clusters is not None:  # a cluster's rows become neighbours
+        if self._clusters is not None:  # make each cluster's rows contiguous
             head = replace(head, data=head.rows()[self._clusters].ravel())
         self._head = backend.matrix(head, None, quantized)
         scores = load.matrix(CENTROIDS) if config.clusters else self._head
@@ -89,20 +87,20 @@ class AssistantDrafter(Drafter):
         timed._prefills = False
         return timed
 
-    def open(self) -> _State:
-        return _State()
+    def open(self) -> _AssistantState:
+        return _AssistantState()
 
-    def fork(self, state: _State, tokens: Sequence[int]) -> _State:
-        return _State()  # the new request prefills at least one token
+    def fork(self, state: _AssistantState, tokens: Sequence[int]) -> _AssistantState:
+        return _AssistantState()  # the new request prefills at least one token
 
-    def close(self, state: _State) -> None:
+    def close(self, state: _AssistantState) -> None:
         if state.sequence:
             state.sequence.release()
             state.sequence = None
 
     mark_evictable = close
 
-    def observe(self, state: _State, tokens: Sequence[int], features: Activations | None) -> None:
+    def observe(self, state: _AssistantState, tokens: Sequence[int], features: Activations | None) -> None:
         assert features is not None
         state.feature = self._backend.stack([features[-1:]])  # a copy, which lets the rest be freed
 
@@ -110,7 +108,7 @@ class AssistantDrafter(Drafter):
         sequences = [
             None if each.state.feature is None else each.target_sequence or self._prefill(each) for each in requests
         ]
-        round = requests[0].scratch[self] = _Round(sequences)
+        round = requests[0].scratch[self] = _AssistantRound(sequences)
         if not (ready := np.array([[bool(each)] for each in sequences])).any():
             return all_skipped(ready)
         features = self._backend.stack([requests[index].state.feature for index in np.flatnonzero(ready).tolist()])
@@ -118,15 +116,17 @@ class AssistantDrafter(Drafter):
         return self._children(round, roots, ready, features, query)
 
     def expand(self, requests: Sequence[DraftRequest], level: Level, query: Query) -> Children:
-        round: _Round = requests[0].scratch[self]
+        round: _AssistantRound = requests[0].scratch[self]
         if round.rows is None or not level.live.any():
             return all_skipped(level.live)
         parents = round.hidden[round.rows[np.nonzero(level.live)[0], level.parents[level.live]]]
         return self._children(round, level.tokens, level.live, parents, query)
 
-    def _children(self, round: _Round, tokens: Ints, live: Bools, inputs: Activations, query: Query) -> Children:
+    def _children(
+        self, round: _AssistantRound, tokens: Ints, live: Bools, inputs: Activations, query: Query
+    ) -> Children:
         rows = [(each, tokens[i, live[i]].tolist()) for i, each in enumerate(round.sequences) if each and live[i].any()]
-        batch = ForwardBatch([SequenceSlice(each.pages, each.length, new, stores=False) for each, new in rows])
+        batch = ForwardBatch([SequenceSlice(each.pages, each.length, new, writes_kv=False) for each, new in rows])
         run = self._first_level if round.rows is None else self._level
         scores, round.hidden, final = run(inputs, batch=batch, cache=rows[0][0].cache)
         round.rows = row_numbers(live)

@@ -1,4 +1,4 @@
-"""Drafters that take one forward pass for each level of the tree: small language models and EAGLE-3."""
+"""Drafters that take one forward pass for each level of the tree: small language models, EAGLE-3 and MTP."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -35,12 +35,17 @@ class AutoregressiveDrafter(NetworkDrafter):
         """`draft_level` as a function over `Ops`, if it `grows_on_device`."""
         raise NotImplementedError
 
+    def input_tokens(self, request: DraftRequest, start: int, stop: int) -> Sequence[int]:
+        """A drafter that reads features pairs those of position t with the token at t + 1."""
+        shift = 1 if self.feature_layers else 0
+        return request.tokens[start + shift : stop + shift]
+
     def top(self, logits: Activations, count: int) -> TopLogprobs:
         top = self.backend.top_logprobs(logits, count, self.draft_vocab_size)
         return top if self.target_ids is None else top._replace(tokens=self.target_ids[top.tokens])
 
     def ranker(self, requests: Sequence[DraftRequest]) -> Ranker:
-        """What takes the place of `top` in one round."""
+        """The function that turns one round's outputs into each row's best tokens."""
         return self.top
 
     def new_round(self, requests: Sequence[DraftRequest], query: Query) -> DraftRound:

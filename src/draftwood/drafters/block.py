@@ -34,7 +34,7 @@ class BlockDrafter(NetworkDrafter):
     """KV index t holds keys and values that are projected from the target's features at position t."""
 
     block_depth: int
-    root_logits = 0
+    num_root_logits = 0
 
     @classmethod
     def recognise(cls, checkpoint: Checkpoint, target: ModelConfig, target_name: str) -> BlockConfig | None:
@@ -77,8 +77,8 @@ class BlockDrafter(NetworkDrafter):
     def identity(self) -> object:
         config = self.config
         sizes = [len(config.aux_layers), config.block_size, config.gru_size, config.correction_size]
-        if config.conv_taps or config.draft_vocab_size < config.backbone.vocab_size:
-            sizes += [config.conv_taps, config.conv_groups, config.draft_vocab_size]
+        if config.conv_kernel_size or config.draft_vocab_size < config.backbone.vocab_size:
+            sizes += [config.conv_kernel_size, config.conv_groups, config.draft_vocab_size]
         return [config.kind, *sizes, *config.backbone.sizes, self._format.bytes_per_weight]
 
     def prefill(self, batch: ForwardBatch, features: Activations | None) -> list[Activations]:

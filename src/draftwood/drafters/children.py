@@ -11,12 +11,12 @@ from draftwood.core.drafting import Children
 
 
 def row_numbers(nodes: Bools) -> Ints:
-    """Each true entry's place among them all."""
+    """For each true entry of `nodes`, its index among the packed rows."""
     return np.cumsum(nodes).reshape(nodes.shape) - 1
 
 
 def spread(nodes: Bools, rows: Any, padding: float = 0) -> Any:
-    """Lay one row per true entry of `nodes` over the padded level."""
+    """Unpack `rows`, one for each true entry of `nodes`, to [requests, nodes, ...]."""
     if nodes.all():
         return rows.reshape(*nodes.shape, *rows.shape[1:])
     padded = np.full((*nodes.shape, *rows.shape[1:]), padding, rows.dtype)
@@ -29,6 +29,7 @@ def all_skipped(nodes: Bools) -> Children:
 
 
 def scatter(nodes: Bools, top: TopLogprobs, hidden: Floats | None = None) -> Children:
+    """`top` and `hidden` have a row for each true entry of `nodes`. The other nodes count as skipped."""
     rows = None if hidden is None else spread(nodes, hidden)
     tokens, logprobs = spread(nodes, top.tokens), spread(nodes, top.logprobs, -np.inf)
     return Children(tokens, logprobs, entropy=spread(nodes, top.entropy), hidden=rows, skipped=~nodes)

@@ -6,7 +6,6 @@ from functools import partial
 from draftwood.backends.base import Ops, Value
 from draftwood.core.arrays import Activations
 from draftwood.core.batch import ForwardBatch
-from draftwood.core.drafting import DraftRequest
 from draftwood.drafters.autoregressive import AutoregressiveDrafter
 from draftwood.drafters.network import drafter_format
 from draftwood.models.config import ModelConfig
@@ -46,9 +45,6 @@ class Eagle3Drafter(AutoregressiveDrafter):
 
     def identity(self) -> object:
         return self._identity
-
-    def input_tokens(self, request: DraftRequest, start: int, stop: int) -> Sequence[int]:
-        return request.tokens[start + 1 : stop + 1]
 
     def prefill(self, batch: ForwardBatch, features: Activations | None) -> list[Activations]:
         return self.draft_level(batch, *self._fuse(features))

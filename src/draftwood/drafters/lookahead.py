@@ -17,16 +17,16 @@ from draftwood.drafters.autoregressive import AutoregressiveDrafter
 from draftwood.drafters.children import all_skipped, scatter
 from draftwood.drafters.network import DraftRound
 
-_LONGEST = 8
+_MAX_LOOKAHEAD = 8
 
 TreePath = tuple[int, ...]  # from the root down, the root left out
 
 
 def lookahead_tokens(drafter: AutoregressiveDrafter, request: DraftRequest, query: Query, path: TreePath) -> list[int]:
     """Forced tokens or an n-gram draft, to follow `path`."""
-    most = min(_LONGEST, request.max_depth - len(path) - 1)
-    forced = request.grammar.forced(path)[: max(0, most)] if request.grammar else []
-    drafted = forced or request.ngrams.continuation(request.tokens, path, query.lookahead_threshold, most)
+    max_tokens = min(_MAX_LOOKAHEAD, request.max_depth - len(path) - 1)
+    forced = request.grammar.forced(path)[: max(0, max_tokens)] if request.grammar else []
+    drafted = forced or request.ngrams.continuation(request.tokens, path, query.lookahead_threshold, max_tokens)
     return list(takewhile(lambda token: token < drafter.draft_vocab_size, (token for token, _ in drafted)))
 
 
@@ -47,7 +47,8 @@ class LookaheadRound(DraftRound):
         return self._children([()], ready, rows=len(paths))
 
     def expand(self, level: Level) -> Children:
-        paths, sequence = list(map(tuple, level.paths[level.live].tolist())), self._request.state.sequence
+        paths = list(map(tuple, level.paths[level.live].tolist()))
+        sequence = self._request.state.sequence
         new = self._paths_to_run(paths)
         if not paths or (new and not sequence.reserve(sequence.length + len(self._parents) + len(new))):
             return all_skipped(level.live)

@@ -24,11 +24,11 @@ from draftwood.weights.formats import INT4
 from draftwood.weights.hub import Checkpoint
 
 MTP_HEAD = "mtp"
-_PREDICTIONS = 8  # of the target's at each node, which join the shortlist
+_TARGET_TOP_K = 8  # the target's best tokens at each node join the shortlist
 
 
 def has_mtp_head(target: LanguageModel) -> bool:
-    """By its tensors: transformers drops them when it saves a fine-tune, and keeps the config's keys."""
+    """It checks the tensors, since transformers drops them from a fine-tune but keeps the config's MTP keys."""
     return isinstance(target, FamilyModel) and any(name.startswith(MTP) for name in target.weights.shapes)
 
 
@@ -50,7 +50,9 @@ class MtpDrafter(AutoregressiveDrafter):
         backend, layer, weights = target.backend, config.mtp_layer, open_weights(checkpoint, config)
         weights.rename(lambda name: name if name.startswith(MTP) else None)
         weights.check(shapes := mtp_shapes(layer))
-        quantized = drafter_format(dtype) and (INT4 if target.format.bytes_per_weight < 1 else drafter_format(dtype))
+        quantized = drafter_format(dtype)
+        if quantized and target.format.bytes_per_weight < 1:
+            quantized = INT4
         format = backend.weight_format(config.stored, quantized)
         require_memory(checkpoint.name, shapes, format, backend)
         network = MtpNetwork(layer, BackendLoader(weights, backend, quantized), target)
@@ -60,10 +62,12 @@ class MtpDrafter(AutoregressiveDrafter):
         self.name, self.checkpoint_folder, self.grows_on_device = MTP_HEAD, None, False
         self.feature_layers, self.hidden_size = (target.config.num_layers,), layer.hidden_size
         self._head, self.draft_vocab_size = target.head, config.vocab_size
-        self._ranked = min(SHORTLIST_TOKENS if quantized in backend.quantized_formats else 2**30, config.vocab_size)
-        self._shortlist = Shortlist(config.vocab_size, self._ranked)
-        self.target_top_k = _PREDICTIONS * (self._ranked < config.vocab_size)
-        self._identity = [MTP_HEAD, *layer.sizes, format.bytes_per_weight, self._ranked]
+        self._shortlist_size = config.vocab_size
+        if quantized in backend.quantized_formats:
+            self._shortlist_size = min(SHORTLIST_TOKENS, config.vocab_size)
+        self._shortlist = Shortlist(config.vocab_size, self._shortlist_size)
+        self.target_top_k = _TARGET_TOP_K if self._shortlist_size < config.vocab_size else 0
+        self._identity = [MTP_HEAD, *layer.sizes, format.bytes_per_weight, self._shortlist_size]
         self._prefill = backend.compile(network.prefill, [self.hidden_size])
         self._draft = backend.compile(network.draft, [self.hidden_size])
 
@@ -72,20 +76,19 @@ class MtpDrafter(AutoregressiveDrafter):
 
     def for_new_engine(self) -> Drafter:
         fresh = copy(self)
-        fresh._shortlist = Shortlist(self.draft_vocab_size, self._ranked)
+        fresh._shortlist = Shortlist(self.draft_vocab_size, self._shortlist_size)
         return fresh
 
     def observe_target(self, text: Sequence[int], tree: Tree, top_tokens: Ints, top_logprobs: Floats) -> None:
         self._shortlist.note(top_tokens)
 
-    def input_tokens(self, request: DraftRequest, start: int, stop: int) -> Sequence[int]:
-        return request.tokens[start + 1 : stop + 1]
-
     def prefill(self, batch: ForwardBatch, features: Activations | None) -> list[Activations]:
-        return 2 * self._prefill(features, batch=batch, cache=self.cache)
+        [hidden] = self._prefill(features, batch=batch, cache=self.cache)
+        return [hidden, hidden]
 
     def draft_level(self, batch: ForwardBatch, parent_hidden: Activations | None) -> list[Activations]:
-        return 2 * self._draft(parent_hidden, batch=batch, cache=self.cache)
+        [hidden] = self._draft(parent_hidden, batch=batch, cache=self.cache)
+        return [hidden, hidden]
 
     def ranker(self, requests: Sequence[DraftRequest]) -> Ranker:
         blocks = self._shortlist.blocks(request.tokens for request in requests)

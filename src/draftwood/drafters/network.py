@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _SCRATCH_TOKENS = 8192  # room for a round's draft nodes
 _SHORT_BACKLOG = 24  # tokens; more than a round usually commits
-_REVISABLE = 8  # last tokens that recurrent layers leave unabsorbed, since a drafter runs some of them again
+_REVISABLE_TOKENS = 8  # last tokens that recurrent layers leave unabsorbed, since a drafter runs some of them again
 
 
 def drafter_format(dtype: str) -> WeightFormat | None:
@@ -53,7 +53,7 @@ class NetworkDrafter(Drafter):
     has_tokenizer = False  # whether its checkpoint has one, which may then differ from the target's
     # 1 if the last row of its prefill gives the logits of the root's children, else 0. That row is run in every round,
     # even if it is in the KV cache already.
-    root_logits = 1
+    num_root_logits = 1
 
     @classmethod
     @abstractmethod
@@ -92,17 +92,18 @@ class NetworkDrafter(Drafter):
             state.pending.append(features)
 
     def begin(self, requests: Sequence[DraftRequest], query: Query) -> Children:
-        round = requests[0].scratch[self] = self.new_round(requests, query)
-        return round.begin()
+        drafting = requests[0].scratch[self] = self.new_round(requests, query)
+        return drafting.begin()
 
     def expand(self, requests: Sequence[DraftRequest], level: Level, query: Query) -> Children:
-        round: DraftRound = requests[0].scratch[self]
-        return round.expand(level)
+        drafting: DraftRound = requests[0].scratch[self]
+        return drafting.expand(level)
 
     def backlog(self, request: DraftRequest) -> int:
         return max(0, self.uncached(request) - _SHORT_BACKLOG)
 
     def uncached(self, request: DraftRequest) -> int:
+        """How many committed tokens its KV cache lacks."""
         return self._kv_length(request) - int(request.state.sequence.length)
 
     def fork(self, state: DrafterState, tokens: Sequence[int]) -> DrafterState:
@@ -142,7 +143,7 @@ class NetworkDrafter(Drafter):
             sequence, end = request.state.sequence, self._kv_length(request)
             sequence.truncate(end)
             if sequence.recurrent:
-                sequence.recurrent.revisable = _REVISABLE
+                sequence.recurrent.revisable = _REVISABLE_TOKENS
                 if sequence.recurrent.length == end > 0:  # the last token must run again, for its logits
                     sequence.truncate(end - 1)
         # In a batch, long backlogs are spread over several rounds, so that the other requests do not stall.
@@ -152,9 +153,9 @@ class NetworkDrafter(Drafter):
         ready, slices, slice_features = np.zeros((len(requests), 1), bool), [], []
         for index, request in enumerate(requests):
             sequence, end, chain = request.state.sequence, self._kv_length(request), chains[index] if chains else ()
-            if end < self.root_logits or not sequence.reserve(end + spare + len(chain)):
+            if end < self.num_root_logits or not sequence.reserve(end + spare + len(chain)):
                 continue
-            start, stop = min(sequence.length, end - self.root_logits), end
+            start, stop = min(sequence.length, end - self.num_root_logits), end
             if end - start > _SHORT_BACKLOG:
                 stop = min(end, start + budget)
                 budget -= stop - start
@@ -168,7 +169,7 @@ class NetworkDrafter(Drafter):
                         ForwardBatch([SequenceSlice(sequence.pages, first, tokens, state=sequence.state)]), rows
                     )
                 else:
-                    count, parents = self.root_logits + len(chain), range(-1, len(chain) - 1)
+                    count, parents = self.num_root_logits + len(chain), range(-1, len(chain) - 1)
                     slices.append(
                         SequenceSlice(sequence.pages, first, [*tokens, *chain], count, parents, state=sequence.state)
                     )
@@ -179,7 +180,7 @@ class NetworkDrafter(Drafter):
         return ready, self.prefill(ForwardBatch(slices), self._stack(slice_features) if self.feature_layers else None)
 
     def _kv_length(self, request: DraftRequest) -> int:
-        """When it is up to date. The target has not run on the root yet, so the root has no features."""
+        """The length of an up-to-date KV cache. With features it lacks the root, which the target has not run."""
         return len(request.tokens) - bool(self.feature_layers)
 
     def _take_features(self, state: DrafterState, count: int) -> Activations | None:

@@ -13,15 +13,17 @@ from draftwood.backends.base import OUTPUT_BLOCK
 from draftwood.core.arrays import Ints
 
 SHORTLIST_TOKENS = 2**16
-_LAST_TOKENS = 1024
+_LAST_TOKENS = 1024  # of the vocabulary, where the special tokens are
 _RECENT_TEXT = 1024  # tokens
 
 
 class Shortlist:
     def __init__(self, vocab_size: int, size: int) -> None:
         count, self._blocks = -(-vocab_size // OUTPUT_BLOCK), -(-min(size, vocab_size) // OUTPUT_BLOCK)
-        self._last_seen = -np.arange(count) / count  # a time for each block; at first, the lower ids are the later
-        self._last_seen[: self._blocks // 2] = self._last_seen[-min(_LAST_TOKENS, size // 4) // OUTPUT_BLOCK :] = np.inf
+        self._last_seen = -np.arange(count) / count  # by block; at first, lower ids count as more recent
+        # The fixed blocks never expire.
+        self._last_seen[: self._blocks // 2] = np.inf
+        self._last_seen[-min(_LAST_TOKENS, size // 4) // OUTPUT_BLOCK :] = np.inf
         self._time = 0
 
     def note(self, tokens: Ints) -> None:
@@ -29,7 +31,7 @@ class Shortlist:
         np.maximum.at(self._last_seen, tokens.ravel() // OUTPUT_BLOCK, self._time)
 
     def blocks(self, texts: Iterable[Sequence[int]]) -> Ints:
-        """In ascending order."""
+        """The indices of the blocks to rank for these texts, in ascending order."""
         times = self._last_seen.copy()
         for text in texts:
             blocks = np.array(text[-_RECENT_TEXT:]) // OUTPUT_BLOCK

@@ -66,9 +66,9 @@ class SmallLMDrafter(AutoregressiveDrafter):
     def _load(self, checkpoint: Checkpoint, config: ModelConfig, target: LanguageModel, dtype: str) -> LanguageModel:
         # It takes nothing but tokens from its target, so each runs on the best back end for itself.
         on_pytorch = target.config.wrapped and not target.backend.quantized_formats
-        beside, format = None if on_pytorch else target.backend, drafter_format(dtype)
+        backend, format = None if on_pytorch else target.backend, drafter_format(dtype)
         kv_dtype = "float16" if format else None
-        return load_model(checkpoint, config, target.backend.device_name, dtype, format, beside, kv_dtype)
+        return load_model(checkpoint, config, target.backend.device_name, dtype, format, backend, kv_dtype)
 
     def fit_own_context(self) -> None:
         """Narrow the window, so that the text and its draft tokens stay within the positions that the model has."""

@@ -15,30 +15,33 @@ from draftwood.core.errors import DraftwoodError, brief, warn
 from draftwood.engine.engine import Engine
 from draftwood.engine.request import Request
 from draftwood.engine.step import StepOutput
-from draftwood.engine.thread import EngineThread, Reply, Result
+from draftwood.engine.thread import EngineThread, Result, TaskFuture
 
 # Called on the engine's thread, after every step that a request took part in, and when it is cancelled.
 Listener = Callable[[Request], None]
 
 
-class _AsyncReply:
+class _AsyncTaskFuture:
     def __init__(self) -> None:
-        self.future = asyncio.get_running_loop().create_future()
+        self._future = asyncio.get_running_loop().create_future()
 
     def set(self, compute: Callable[[], Any]) -> None:
         def resolve() -> None:
-            if not self.future.cancelled():
-                self.future.set_result(compute)
+            if not self._future.cancelled():
+                self._future.set_result(compute)
 
         with suppress(RuntimeError):  # the loop has closed
-            self.future.get_loop().call_soon_threadsafe(resolve)
+            self._future.get_loop().call_soon_threadsafe(resolve)
+
+    async def get(self) -> Any:
+        return (await self._future)()
 
 
 @dataclass(eq=False)
 class _Waiter:
     requests: Sequence[Request]  # all of the caller's
     condition: Callable[[], object]
-    reply: Reply[Any] | _AsyncReply
+    future: TaskFuture[Any] | _AsyncTaskFuture
 
 
 class Driver:
@@ -52,7 +55,7 @@ class Driver:
         self._step_posted = self._closed = False
 
     def submit(self, requests: Sequence[Request], listener: Listener | None = None) -> None:
-        """They count as one when the batch is shared out."""
+        """The requests form one group, which the scheduler gives one share of the batch."""
         self.thread.post(partial(self._add, requests, listener))
 
     def cancel(self, requests: Sequence[Request], wait: bool = False) -> None:
@@ -68,19 +71,20 @@ class Driver:
 
     def wait(self, requests: Sequence[Request], condition: Callable[[], Result | None]) -> Result:
         """Step until `condition`, which runs on the engine's thread, gives something other than None. Return that."""
-        reply = Reply[Result]()
-        self.thread.post(partial(self._add_waiter, _Waiter(requests, condition, reply)))
-        return reply.get()
+        future = TaskFuture[Result]()
+        self.thread.post(partial(self._add_waiter, _Waiter(requests, condition, future)))
+        return future.get()
 
     async def wait_async(self, requests: Sequence[Request], condition: Callable[[], Result | None]) -> Result:
-        reply = _AsyncReply()
-        self.thread.post(partial(self._add_waiter, _Waiter(requests, condition, reply)))
-        result: Result = (await reply.future)()
+        future = _AsyncTaskFuture()
+        self.thread.post(partial(self._add_waiter, _Waiter(requests, condition, future)))
+        result: Result = await future.get()
         return result
 
     def close(self) -> None:
         """Let go of the engine. Whoever waits, now or later, gets an error."""
-        self.thread.call(self._close) if self.thread.can_be_awaited else self.thread.post(self._close)
+        run = self.thread.call if self.thread.can_be_awaited else self.thread.post
+        run(self._close)
 
     def _close(self) -> None:
         if not self._closed:
@@ -132,20 +136,20 @@ class Driver:
     def _proceed(self) -> None:
         """Answer the waiters whose conditions hold, and post a step if anyone still wants one."""
         while self._closed and self._waiters:
-            self._waiters.pop().reply.set(partial(_raise, closed_error()))
+            self._waiters.pop().future.set(partial(_raise, closed_error()))
         self._waiters = [waiter for waiter in self._waiters if not _answer(waiter)]
-        if self._wanted and not self._step_posted:
+        if self._needs_step and not self._step_posted:
             self._step_posted = True
             self.thread.post(self._step)
 
     @property
-    def _wanted(self) -> bool:
+    def _needs_step(self) -> bool:
         return bool(self._waiters or self._listeners) and self.engine.busy
 
     def _step(self) -> None:
         self._step_posted = False
         try:
-            step = self.engine.step(overlap=True) if self._wanted else None
+            step = self.engine.step(overlap=True) if self._needs_step else None
         except BaseException as error:
             self._recover(error)
         else:
@@ -163,13 +167,13 @@ class Driver:
                 if self._waiters and len(failed) > 1:
                     warn(f"A round of several callers' requests failed ({brief(error)}). Each tries again alone.")
                 return self._notify(self.engine.isolate(error))
-            except Exception as other:  # such as a warning that the program has made an error
+            except Exception as other:  # such as the warning, if a filter turns it into an error
                 error = other
         if not self._waiters:
             raise error
         waiter = (owners or self._waiters)[0]
         self._waiters.remove(waiter)
-        return waiter.reply.set(partial(_raise, error))
+        return waiter.future.set(partial(_raise, error))
 
     def _notify(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -187,10 +191,10 @@ def closed_error() -> DraftwoodError:
 def _answer(waiter: _Waiter) -> bool:
     try:
         if (result := waiter.condition()) is not None:
-            waiter.reply.set(lambda: result)
+            waiter.future.set(lambda: result)
         return result is not None
     except Exception as error:
-        waiter.reply.set(partial(_raise, error))
+        waiter.future.set(partial(_raise, error))
         return True
 
 

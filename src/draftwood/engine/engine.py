@@ -49,7 +49,7 @@ class Engine:
         self.keep_logits = False
         self._live_costs = LiveCosts(costs) if costs and live_costs else None
         self._hit_rate = HitRateMonitor(drafter, self.target.name)
-        self._ahead: LaunchedStep | FailedLaunch | None = None  # the next step
+        self._next_step: LaunchedStep | FailedLaunch | None = None  # if it was launched early
 
     @property
     def busy(self) -> bool:
@@ -69,7 +69,7 @@ class Engine:
 
     def close(self) -> None:
         """Cancel every request, and release all that the drafter holds for them."""
-        self._ahead = None
+        self._next_step = None
         for request in [*self.scheduler.running, *self.scheduler.waiting]:
             self.cancel(request)
         if self.scheduler.prefixes:
@@ -80,11 +80,11 @@ class Engine:
 
         Requests may still leave in between. Nothing else should use the device, or the steps' timings will be wrong.
         """
-        ahead, self._ahead = self._ahead, None
+        early, self._next_step = self._next_step, None
         # If one of its requests has left, that one may have been the cause, so the others try again.
-        if isinstance(ahead, FailedLaunch) and all(request in self.scheduler.waiting for request in ahead.preempted):
-            raise ahead.error
-        launched = ahead if isinstance(ahead, LaunchedStep) else self._launch(prefill_first)
+        if isinstance(early, FailedLaunch) and all(request in self.scheduler.waiting for request in early.preempted):
+            raise early.error
+        launched = early if isinstance(early, LaunchedStep) else self._launch(prefill_first)
         if launched is None:
             time.sleep(_IDLE_SECONDS)
             return StepOutput(SchedulerOutput([], []))
@@ -96,14 +96,14 @@ class Engine:
                 self._finish(launched, overlap)
             if overlap and self.scheduler.running:
                 try:
-                    self._ahead = self._launch(prefill_first)
+                    self._next_step = self._launch(prefill_first)
                 except Exception as error:  # this step's tokens must still reach their callers
-                    self._ahead = FailedLaunch(error, [r for r in self.interrupted if r in self.scheduler.waiting])
+                    self._next_step = FailedLaunch(error, [r for r in self.interrupted if r in self.scheduler.waiting])
         finally:
             if step.round:
                 step.round.close()
             self._check_stops(step)
-        self._record(launched)
+        self._record_timings(launched)
         return step
 
     @contextmanager
@@ -153,17 +153,17 @@ class Engine:
         if not step.scheduled.requests:
             return None
         with self._restarting_on_error(step):
-            unread = self._draft(step) if step.scheduled.decoding else None
+            device_trees = self._draft(step) if step.scheduled.decoding else None
             host_seconds, drafted = time.perf_counter() - started, backend.timestamp()
-            if unread:
-                output = self.runner.verify(step.scheduled.decoding, unread, self.drafter.feature_layers)
+            if device_trees:
+                output = self.runner.verify(step.scheduled.decoding, device_trees, self.drafter.feature_layers)
             else:
                 output = self._verify(step, step.scheduled.prefilling)
-        rows = unread.batch_nodes if unread else sum(map(len, step.trees))
+        rows = device_trees.batch_nodes if device_trees else sum(map(len, step.trees))
         return LaunchedStep(step, output, rows, host_seconds, (before, drafted, backend.timestamp()))
 
     def _draft(self, step: StepOutput) -> DeviceTrees | None:
-        """Fill in `step.trees` and reserve their pages, or return trees that the device can verify unread."""
+        """Fill in `step.trees` and reserve their pages, or return the trees if they can stay on the device."""
         requests = step.scheduled.decoding
         views = [request.for_drafting() for request in requests]
         step.round = Round(self.drafter, views, self.costs, sum(rows for _, rows in step.scheduled.prefilling))
@@ -192,7 +192,7 @@ class Engine:
             self.drafter.end_drafting(round.requests)
 
     def _checked(self, round: Round, trees: list[Tree] | DeviceTrees) -> list[Tree]:
-        """Methods and drafters can come from outside the package."""
+        """Validate the trees, since methods and drafters can be plug-ins."""
         trees = trees.read() if isinstance(trees, DeviceTrees) else trees
         builder = f"The method {type(self.method).__name__} with the drafter {self.drafter.name}"
         if len(trees) != len(round.requests):
@@ -209,8 +209,8 @@ class Engine:
 
     def _finish(self, launched: LaunchedStep, defer_stops: bool) -> None:
         step, output = launched.step, launched.output
-        unread, started = output.sampled.wait(), time.perf_counter()
-        step.trees = step.trees or unread
+        device_trees, started = output.sampled.wait(), time.perf_counter()
+        step.trees = step.trees or device_trees
         running = set(self.scheduler.running)
         for request in running:
             request.defers_stops = defer_stops
@@ -255,7 +255,7 @@ class Engine:
         if step.round and len(emitted) == step.round.batch:
             step.round.review(emitted)
             self.method.review(emitted)
-            self._hit_rate.note(step.round, [tokens[0] for tokens in emitted])
+            self._hit_rate.record(step.round, [tokens[0] for tokens in emitted])
 
     def _commit_prefills(self, step: StepOutput, output: RunnerOutput, running: set[Request]) -> None:
         row = sum(map(len, step.trees))
@@ -287,7 +287,7 @@ class Engine:
             self.scheduler.remove(request)
 
     def _check_stops(self, step: StepOutput) -> None:
-        """A request that turns out to have reached a stop string gives back the tokens after it."""
+        """Run the deferred stop-string checks, and drop any tokens that were emitted after a stop string."""
         paths = dict(zip(step.scheduled.decoding, step.paths, strict=False))
         for request in step.scheduled.requests:
             try:
@@ -298,10 +298,10 @@ class Engine:
             if request.finish_reason and request.defers_stops:
                 self.scheduler.remove(request)
             if surplus:
-                request.take_back(surplus)
+                request.drop_last_tokens(surplus)
                 del paths.get(request, [])[-surplus:]
 
-    def _record(self, launched: LaunchedStep) -> None:
+    def _record_timings(self, launched: LaunchedStep) -> None:
         step, (before, drafted, verified) = launched.step, launched.timestamps
         between = self.target.backend.seconds_between
         building = launched.host_seconds - (step.round.draft_wall_seconds if step.round else 0.0)

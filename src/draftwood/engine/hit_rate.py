@@ -15,7 +15,7 @@ class HitRateMonitor:
         self._drafted = self._hits = 0
         self._silenced = drafter.drafts_from_ngrams  # an n-gram drafter suits every model
 
-    def note(self, round: Round, emitted: Sequence[int]) -> None:
+    def record(self, round: Round, emitted: Sequence[int]) -> None:
         """Compare each root's best draft token, verified or not, with the token that followed."""
         if not round.draft_rows:
             return

@@ -29,8 +29,8 @@ class RunnerOutput:
 
 
 @dataclass(frozen=True)
-class _Network:
-    """Equal ones share their CUDA graphs, also across engines."""
+class _TargetNetwork:
+    """The target's forward pass as a hashable key, so that all engines share its CUDA graphs."""
 
     model: LanguageModel
     aux_layers: tuple[int, ...]
@@ -53,7 +53,7 @@ class ModelRunner:
         top_k: int = 0,
         host_logits: bool = False,
     ) -> RunnerOutput:
-        """One pass that verifies every tree and prefills every chunk. With `host_logits`, the rows are the logits."""
+        """One pass that verifies every tree and prefills every chunk. `host_logits` copies all logits to the host."""
         slices = [
             request.sequence.slice(tree.tokens.tolist(), len(tree), tree.parents.tolist()) for request, tree in decoding
         ]
@@ -61,33 +61,33 @@ class ModelRunner:
         sampled_rows, scored = list(range(row)), dict[Request, slice]()
         for request, rows in prefilling:
             end, unscored = request.cached + rows, request.first_unscored
-            last = end == len(request.tokens)
-            count = max(int(last), 0 if unscored is None else end - max(unscored, request.cached))
-            slices.append(request.sequence.slice(request.tokens[request.cached : end], count))
-            if count > last:
-                scored[request] = slice(row, row + count - last)
-            row += count
-            if last:
+            # A prompt's last row is sampled. Earlier rows get logits only for the prompt's log-probabilities.
+            num_sampled = int(end == len(request.tokens))
+            num_logits = max(num_sampled, 0 if unscored is None else end - max(unscored, request.cached))
+            slices.append(request.sequence.slice(request.tokens[request.cached : end], num_logits))
+            if num_logits > num_sampled:
+                scored[request] = slice(row, row + num_logits - num_sampled)
+            row += num_logits
+            if num_sampled:
                 sampled.append((request, Tree.root_only(request.tokens[-1])))
                 sampled_rows.append(row - 1)
         output, backend = self.model(ForwardBatch(slices), self.cache, aux_layers), self.model.backend
         logits = output.logits[sampled_rows] if scored else output.logits
         prompt_logits = {request: output.logits[rows] for request, rows in scored.items()}
-        rest = output.features, prompt_logits, {request for request, _ in sampled[len(decoding) :]}
         if host_logits:
-            return RunnerOutput(backend.sample_on_host(logits, top_k), *rest)
-        metadata = [SamplingMetadata(tree, each.tokens, each.sequence.pages, each.sampler) for each, tree in sampled]
-        return RunnerOutput(backend.sample(logits, metadata, self.cache, top_k), *rest)
+            result = backend.sample_on_host(logits, top_k)
+        else:
+            result = backend.sample(logits, [_sampling_metadata(*each) for each in sampled], self.cache, top_k)
+        prefilled = {request for request, _ in sampled[len(decoding) :]}
+        return RunnerOutput(result, output.features, prompt_logits, prefilled)
 
     def can_verify(self, trees: DeviceTrees) -> bool:
         return type(self.model) is Decoder and trees.backend is self.model.backend
 
     def verify(self, requests: Sequence[Request], trees: DeviceTrees, aux_layers: tuple[int, ...]) -> RunnerOutput:
         """`run` for trees that are still on the device, and no prefill. `SamplerOutput.wait` returns the trees."""
-        metadata = [
-            SamplingMetadata(Tree.root_only(0), each.tokens, each.sequence.pages, each.sampler) for each in requests
-        ]
-        network, vocabulary = _Network(self.model, aux_layers), self.model.config.vocab_size
+        metadata = [_sampling_metadata(request, Tree.root_only(0)) for request in requests]  # the tree is not read
+        network, vocabulary = _TargetNetwork(self.model, aux_layers), self.model.config.vocab_size
         return RunnerOutput(*trees.backend.verify(network, trees, metadata, self.cache, vocabulary))
 
     def features(self, tokens: Sequence[int], aux_layers: tuple[int, ...]) -> Activations | None:
@@ -104,3 +104,7 @@ class ModelRunner:
             return backend.stack(parts)
         finally:
             sequence.release()
+
+
+def _sampling_metadata(request: Request, tree: Tree) -> SamplingMetadata:
+    return SamplingMetadata(tree, request.tokens, request.sequence.pages, request.sampler)

@@ -67,10 +67,10 @@ class Request:
         self.sampler = Sampler(params, prompt, end_tokens, choice, constraint)
         self._end_tokens, self._on_token = end_tokens, on_token
         self.defers_stops = False  # if so, `on_token` sees new tokens only in `check_stops`
-        self._checked = len(prompt)  # tokens that are past that check
+        self._checked = len(prompt)  # how many tokens have been checked
         self._ngrams, self._prompt_alternatives = NgramIndex(), params.prompt_logprobs or 0
         self._prediction = Prediction(prediction, len(prompt)) if prediction else None
-        # Held while running.
+        # Set only while the request is running.
         self._sequence: SequenceCache | None = None
         self.draft_state: Any = None
 
@@ -114,7 +114,7 @@ class Request:
 
     @property
     def max_depth(self) -> int:
-        """The deepest draft token that would save a pass."""
+        """The deepest useful draft token: the target adds one more token, which must fit in `max_length` too."""
         return self.max_length - len(self.tokens) - 1
 
     def for_drafting(self) -> DraftRequest:
@@ -178,7 +178,7 @@ class Request:
                 return surplus
         return 0
 
-    def take_back(self, count: int) -> None:
-        """The last tokens of a request that has ended."""
+    def drop_last_tokens(self, count: int) -> None:
+        """Only for a request that has ended, since its sampler and KV cache are not rolled back."""
         del self.tokens[len(self.tokens) - count :], self.logprobs[len(self.logprobs) - count :]
         self.stats.tokens -= count

@@ -18,7 +18,7 @@ from draftwood.core.drafting import Drafter
 from draftwood.engine.request import Request
 from draftwood.engine.waiting import WaitingQueue
 
-_SHARED_PREFILL = 8  # while others decode, prefill chunks are this many times smaller
+_PREFILL_SHRINK = 8  # while others decode, prefill chunks are this many times smaller
 # A recurrent state is saved this many tokens before a prompt's end. The next turn's prompt often leaves out the last
 # few, such as a `<think>` that the chat template added.
 _UNSTABLE_TAIL = 8
@@ -42,12 +42,12 @@ class Scheduler:
         self.preemptions, self.prefill_rows = 0, prefill_rows
         self._max_batch = min(max_batch, cache.states.max_sequences) if cache.states else max_batch
         self._isolated: dict[Request, int] = {}  # each runs alone until it has this many tokens
-        self._refused: Request | None = None  # it cannot fit until another leaves, and every try costs a fork
+        self._did_not_fit: Request | None = None  # not retried until another leaves, since each try forks a prefix
         self._admitting: Request | None = None
         self._cache, self._drafter = cache, drafter
 
     def schedule(self, prefill_first: bool = False) -> SchedulerOutput:
-        """With `prefill_first`, nobody decodes until every prompt is prefilled."""
+        """With `prefill_first`, no request decodes until every prompt is prefilled."""
         self._make_room()
         self._admit()
         self._isolated = {
@@ -57,15 +57,15 @@ class Scheduler:
         chosen = [request for request in chosen if request.sampler.ready]
         prompts = [request for request in chosen if not request.decoding]
         decoding = [] if prefill_first and prompts else [request for request in chosen if request.decoding]
-        prefilling, budget = [], self.prefill_rows // (_SHARED_PREFILL if decoding else 1)
+        prefilling, token_budget = [], self.prefill_rows // (_PREFILL_SHRINK if decoding else 1)
         # Short prompts go first, but the oldest always gets half of the token budget, so that neither kind starves.
-        left = {request: len(request.tokens) - request.cached for request in prompts}
-        given = {request: min(left[request], budget // 2) for request in prompts[:1]}
-        budget -= sum(given.values())
-        for request in sorted(prompts, key=left.__getitem__):
-            extra = min(budget, left[request] - given.get(request, 0))
-            budget -= extra
-            if rows := given.get(request, 0) + extra:
+        remaining = {request: len(request.tokens) - request.cached for request in prompts}
+        reserved = {request: min(remaining[request], token_budget // 2) for request in prompts[:1]}
+        token_budget -= sum(reserved.values())
+        for request in sorted(prompts, key=remaining.__getitem__):
+            extra = min(token_budget, remaining[request] - reserved.get(request, 0))
+            token_budget -= extra
+            if rows := reserved.get(request, 0) + extra:
                 prefilling.append((request, rows))
         return SchedulerOutput(decoding, prefilling)
 
@@ -73,7 +73,7 @@ class Scheduler:
         """If its KV cache is `reusable`, that goes to the prefix cache."""
         if request in self.running:
             self.running.remove(request)
-            self._refused = None
+            self._did_not_fit = None
             if self.prefixes and reusable and request.cached:
                 self.prefixes.add(Prefix(np.array(request.tokens), *request.detach()))
             else:
@@ -94,7 +94,7 @@ class Scheduler:
             self._preempt(self.running[-1])
 
     def _preempt(self, request: Request, reusable: bool = False) -> None:
-        """It waits to be prefilled again, which gives the same bits."""
+        """Preemption by recomputation: the request goes back to the queue, and is prefilled again later."""
         self.remove(request, reusable)
         if not request.finish_reason:
             self.waiting.prepend(request)
@@ -107,6 +107,7 @@ class Scheduler:
         return request, sizes[request.group]
 
     def _make_room(self) -> None:
+        """Reserve pages for each running request's tokens, and preempt requests until they fit."""
         self._admitting = None
         for request in list(self.running):
             while request in self.running and not request.sequence.reserve(len(request.tokens)):
@@ -115,13 +116,14 @@ class Scheduler:
             self.prefixes.drop_evicted()
 
     def _admit(self) -> None:
-        held_back: set[Request] = set()  # each has its place in the batch saved
+        """Start waiting requests while they fit, and preempt from larger groups to even out the shares."""
+        held_back: set[Request] = set()  # they wait for a prefix, and count towards the batch meanwhile
         while len(held_back) < len(self.waiting):
             places = Counter[Hashable](request.group for request in (*self.running, *held_back))
             heads = (next((r for r in queue if r not in held_back), None) for queue in self.waiting.groups.values())
             request = self._admitting = min(filter(None, heads), key=lambda each: places[each.group])
-            if places.total() < self._max_batch and (request is not self._refused or not self.running):
-                if self.prefixes and request.first_unscored is None and self._prefix_is_coming(request):
+            if places.total() < self._max_batch and (request is not self._did_not_fit or not self.running):
+                if self.prefixes and request.first_unscored is None and self._should_wait_for_prefix(request):
                     held_back.add(request)
                     continue
                 if self._start(request):
@@ -139,7 +141,7 @@ class Scheduler:
         wanted = len(request.tokens) + PAGE_SIZE * len(self.running)
         if request.sequence.room(wanted) < wanted:
             self._release(request)
-            self._refused = request
+            self._did_not_fit = request
             return False
         self.waiting.admit(request)
         self.running.append(request)
@@ -148,7 +150,7 @@ class Scheduler:
             request.stats.reused_tokens = request.cached
         return True
 
-    def _prefix_is_coming(self, request: Request) -> bool:
+    def _should_wait_for_prefix(self, request: Request) -> bool:
         """Whether to wait, because a prompt that is being prefilled will give this one a much longer prefix."""
         tokens = np.array(request.tokens)
         for prefix in (_prefix_of(each) for each in self.running if not each.decoding):
@@ -161,19 +163,20 @@ class Scheduler:
     def _attach(self, request: Request) -> None:
         """Give it a KV cache and a drafter state: those of its longest cached prefix, or else empty ones."""
         # A preempted request must prefill at least one token, or it would decode before its drafter had any features.
-        most = len(request.tokens) - 1 - bool(request.stats.tokens)
-        most = most if request.first_unscored is None else request.first_unscored
+        max_reused = len(request.tokens) - (2 if request.stats.tokens else 1)
+        if request.first_unscored is not None:  # the prompt's log-probabilities need the logits from there on
+            max_reused = request.first_unscored
         if not self.prefixes:
             request.attach(self._cache.new_sequence(), self._drafter.open())
             return
         tokens, running = np.array(request.tokens), list(map(_prefix_of, self.running))
-        if found := self.prefixes.fork_longest(tokens, running, most):
+        if found := self.prefixes.fork_longest(tokens, running, max_reused):
             request.attach(found.sequence, found.draft_state)
         else:
             request.attach(self._cache.new_sequence(), self._drafter.open())
         if state := request.sequence.recurrent:
             state.save_at.add(request.stats.prompt_tokens - _UNSTABLE_TAIL)
-            # Where two texts part, as after a system prompt, a third probably will.
+            # Where two prompts diverge, as after a system prompt, later ones probably will too.
             if (common := self.prefixes.longest_common(tokens, running)) - request.cached >= PAGE_SIZE:
                 _save_state_near(request.sequence, common)
 

@@ -34,7 +34,7 @@ class StepOutput:
 
 @dataclass
 class FailedLaunch:
-    """What launching a step ahead raised. It is kept until that step is due."""
+    """The error from launching the next step early. It is raised when that step is due."""
 
     error: Exception
     preempted: list[Request]
@@ -46,6 +46,6 @@ class LaunchedStep:
 
     step: StepOutput
     output: RunnerOutput
-    rows: int  # that the trees take in the pass, or at most take if the host has not seen them
+    rows: int  # the trees' rows in the pass; an upper bound if the trees are still on the device
     host_seconds: float  # spent on scheduling and drafting
-    timestamps: tuple[Any, Any, Any]  # the back end's: before those two, after them, and after the pass
+    timestamps: tuple[Any, Any, Any]  # from `Backend.timestamp`: at the start, after drafting, and after the pass

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 Task = Callable[[], None]
 
 
-class Reply(Generic[Result]):
+class TaskFuture(Generic[Result]):
     """A future that an interrupt cannot leave locked."""
 
     def __init__(self) -> None:
@@ -62,9 +62,9 @@ class EngineThread:
         self._tasks.put(task)
 
     def call(self, task: Callable[[], Result]) -> Result:
-        reply = Reply[Result]()
-        self.post(lambda: reply.set(task))
-        return reply.get()
+        future = TaskFuture[Result]()
+        self.post(lambda: future.set(task))
+        return future.get()
 
     def stop(self) -> None:
         self._tasks.put(None)

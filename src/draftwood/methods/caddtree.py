@@ -83,7 +83,8 @@ class CaDDTree(PlannedMethod):
             self._fitted = round.table.verify, convex_fit(round.table.verify)
         padded_batch, fixed = power_of_two(round.batch), round.table.fixed_shapes
         rows = round.batch + round.other_rows + np.arange(padded_batch * self.max_budget + 1)
-        verify, stepped = self._fitted[1](rows, round.batch, round.context), not round.drafter.block_depth
+        verify = self._fitted[1](rows, round.batch, round.context)
+        stepped = not round.drafter.block_depth
         width = self._width(round, verify)
         width = power_of_two(width) if fixed else width
         limit = self._sizes.limit(round, round.batch * self.max_budget)

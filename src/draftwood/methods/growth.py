@@ -33,15 +33,15 @@ class Growth:
     def __init__(self, round: Round, query: Query, depth: int | None = None) -> None:
         self._round, self._query = round, query
         limits = [min(round.depth(depth), request.max_depth) for request in round.requests]
-        self._depth_limits, self._least_limit = np.array(limits)[:, None], min(limits)
+        self._depth_limits, self._min_depth_limit = np.array(limits)[:, None], min(limits)
         self.max_depth = max(limits)  # less when every request is about to end
         self.levels: list[Nodes] = []
         self.proposals: list[Children] = []  # what each level was chosen from
         self._rows = np.arange(len(round.requests))[:, None]
         # The frontier: the nodes that the next `deepen` expands. It starts as the roots.
         self._paths = np.zeros((len(round.requests), 1, 0), np.int64)
-        self._scores: Floats = np.where(self._depth_limits > 0, 0.0, -np.inf)
-        self.scores = self._scores[:, :0]  # of every draft token so far, level after level: [requests, nodes]
+        self.frontier_scores: Floats = np.where(self._depth_limits > 0, 0.0, -np.inf)
+        self.scores = self.frontier_scores[:, :0]  # of every draft token so far, level after level: [requests, nodes]
 
     @property
     def depths(self) -> Ints:
@@ -54,7 +54,7 @@ class Growth:
         A child's score is its parent's plus its own log-probability, or what `rescore` gives in its place
         from the children and the mask of expanded nodes.
         """
-        live = self._scores > -np.inf
+        live = self.frontier_scores > -np.inf
         if not live.any():
             return False
         above = self.levels[-1] if self.levels else None
@@ -64,7 +64,7 @@ class Growth:
             children = self._round.expand(Level(self._paths, above.parents[:, : live.shape[1]], live), self._query)
         steps = children.logprobs if rescore is None else rescore(children, live)
         # Steps are capped at 0, or a child could sort before its parent.
-        scores = (self._scores[:, :, None] + np.minimum(steps, 0)).reshape(len(live), -1)
+        scores = (self.frontier_scores[:, :, None] + np.minimum(steps, 0)).reshape(len(live), -1)
         chosen = _best_of_many(scores, keep)
         parents, ranks = np.divmod(chosen, steps.shape[2])
         logprobs = children.logprobs[self._rows, parents, ranks]
@@ -75,38 +75,40 @@ class Growth:
         self.levels.append(level)
         self.scores = np.concatenate([self.scores, level.scores], axis=1)
         self._paths = np.concatenate([self._paths[self._rows, parents], level.tokens[:, :, None]], axis=2)
-        self._scores = level.scores
-        if len(self.levels) >= self._least_limit:
-            self._scores = np.where(self._depth_limits > len(self.levels), level.scores, -np.inf)
+        self.frontier_scores = level.scores
+        if len(self.levels) >= self._min_depth_limit:
+            self.frontier_scores = np.where(self._depth_limits > len(self.levels), level.scores, -np.inf)
         return bool(level.scores.max() > -np.inf)
 
     def narrow(self, widths: ArrayLike) -> None:
         """Expand only the best `widths` nodes of the newest level: one number, or one per request."""
         limits = np.asarray(widths).reshape(-1, 1)
         widest = int(limits.max())
-        self._paths, self._scores = self._paths[:, :widest], self._scores[:, :widest]
+        self._paths, self.frontier_scores = self._paths[:, :widest], self.frontier_scores[:, :widest]
         if len(limits) > 1:
-            self._scores = np.where(np.arange(self._scores.shape[1]) < limits, self._scores, -np.inf)
+            kept = np.arange(self.frontier_scores.shape[1]) < limits
+            self.frontier_scores = np.where(kept, self.frontier_scores, -np.inf)
 
     def best_first(self, budget: int) -> list[Tree]:
         """The trees that a best-first search would pop. Only a node that beats the worst of them is expanded."""
         while self.deepen(keep=budget):
-            self._narrow_to_best(budget)
+            self.narrow_to_best(budget)
         return self.trees(budget)
 
     def trees(self, sizes: ArrayLike, scores: Floats | None = None) -> list[Tree]:
         """Each request's best `sizes` nodes: by their own scores, or by `scores`, which never rise along a path."""
-        pool = self._pool()
+        pool = self.pool()
         if scores is not None and self.levels:
             pool.scores[:, 1:] = scores
         return best_trees(pool, sizes)
 
-    def _narrow_to_best(self, budget: int) -> None:
+    def narrow_to_best(self, budget: int) -> None:
+        """Expand only the nodes that beat the worst of the `budget` best so far."""
         if (surplus := self.scores.shape[1] - budget) >= 0:
             worst = np.partition(self.scores, surplus, axis=1)[:, surplus, None]
             self.narrow((self.levels[-1].scores > worst).sum(axis=1))
 
-    def _pool(self) -> Pool:
+    def pool(self) -> Pool:
         widths = [1] + [level.tokens.shape[1] for level in self.levels]
         starts, depths = np.cumsum([0, *widths]), np.repeat(np.arange(len(widths)), widths)
         roots = np.array([[request.tokens[-1]] for request in self._round.requests])

@@ -17,7 +17,7 @@ from draftwood.core.tree import Tree
 from draftwood.methods.growth import Growth, best_trees
 
 _RECENT_ROUNDS = 10
-_FIRST_DRAFT_TOKENS = 63  # before any round has said what it wants
+_FIRST_DRAFT_TOKENS = 63  # the limit until a round has been observed
 
 
 class PlannedMethod(Method):
@@ -59,28 +59,28 @@ class HostBeam(Beam):
         self.levels, self.proposals = growth.levels, growth.proposals
 
     def deepen(self, keep: int) -> bool:
-        growth, plan, frontier = self._growth, self.plan, self._growth._scores
+        growth, plan, frontier = self._growth, self.plan, self._growth.frontier_scores
         more = growth.deepen(keep, self._calibrated if plan.calibrated else None)
         if len(self.frontiers) < len(self.levels):
             self.frontiers.append(frontier)
         if more and plan.width and plan.width < keep:
             growth.narrow(plan.width)
         if more and plan.best_first:
-            growth._narrow_to_best(plan.budget)
+            growth.narrow_to_best(plan.budget)
         return more
 
     def narrow(self, widths: Array) -> None:
         self._growth.narrow(widths)
 
     def pool(self) -> Pool:
-        return self._growth._pool()
+        return self._growth.pool()
 
     @property
     def scores(self) -> Array:
         return self._growth.scores
 
     def _calibrated(self, children: Children, live: Bools) -> Floats:
-        expanded = live if children.skipped is None else live & ~children.skipped
+        expanded = children.expanded(live)
         scores, confidence = calibrated_scores(self, children, expanded)
         self.notes["confidence"].append(confidence)
         self.notes["expanded"].append(np.where(expanded, 0, -np.inf))
@@ -100,7 +100,7 @@ class RecentSizes:
         self._wanted = defaultdict[int, deque[int]](lambda: deque(maxlen=_RECENT_ROUNDS))  # by batch size
 
     def limit(self, round: Round, most: int) -> int:
-        """On the draft tokens of the whole batch, which is never more than `most`."""
+        """How many draft tokens the whole batch may have this round. It is never more than `most`."""
         if not round.table.fixed_shapes:
             return most
         nearest = min(self._wanted, key=lambda batch: abs(batch - round.batch), default=None)

@@ -71,7 +71,7 @@ class ModelConfig:
 
     @property
     def sizes(self) -> list[object]:
-        """Those that decide speed, as JSON values."""
+        """The sizes that decide its speed, as JSON values."""
         return [self.vocab_size, *(layer.sizes for layer in self.layers)]
 
     def shard(self, ranks: int) -> "ModelConfig":

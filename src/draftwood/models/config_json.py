@@ -42,7 +42,7 @@ class ConfigJson:
         return ConfigJson(self._values | values, self._defaults)
 
     def number(self, key: str) -> float:
-        """One that cannot be negative. Null is 0."""
+        """A number that cannot be negative. Null is 0."""
         return float(checked_number(key, self.get(key) or 0, float, 0, 1e9))
 
     def size(self, key: str, if_null: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
@@ -63,10 +63,7 @@ class ConfigJson:
     def layer_types(self, usual: str, period: int) -> Sequence[str]:
         """Each is `usual` or "full_attention". Unless they are listed, every `period`th is the latter."""
         default = [usual if (index + 1) % period else "full_attention" for index in range(self.num_layers)]
-        kinds = self.per_layer("layer_types", default)
-        if others := [kind for kind in kinds if kind not in (usual, "full_attention")]:
-            raise Unsupported(f"the layer type {others[0]!r} is unsupported")
-        return kinds
+        return self._checked_layer_types(usual, default)
 
     def experts(self, top_k_key: str, normalize: bool) -> ExpertsConfig:
         key = "num_local_experts" if self.get("num_local_experts") else "num_experts"
@@ -77,15 +74,15 @@ class ConfigJson:
         """Each layer's sliding window, or 0. `sliding` says which layers have one, unless `layer_types` does."""
         if not self.get("sliding_window"):
             return [0] * self.num_layers
-        kinds = self.per_layer("layer_types", ["sliding_attention" if each else "full_attention" for each in sliding])
-        if others := [kind for kind in kinds if kind not in ("sliding_attention", "full_attention")]:
-            raise Unsupported(f"the layer type {others[0]!r} is unsupported")
+        default = ["sliding_attention" if each else "full_attention" for each in sliding]
+        kinds = self._checked_layer_types("sliding_attention", default)
         return [self.size("sliding_window", most=MAX_CONTEXT) * (kind == "sliding_attention") for kind in kinds]
 
     def llama_layer(self, partial_rope: bool = False) -> LayerConfig:
         """With RoPE, full attention and no biases. A family changes what differs."""
         hidden, heads = self.size("hidden_size"), self.size("num_attention_heads")
-        kv_heads, head_dim = self.size("num_key_value_heads", heads), self.size("head_dim", hidden // heads, most=2**14)
+        kv_heads = self.size("num_key_value_heads", heads)
+        head_dim = self.size("head_dim", hidden // heads, most=2**14)
         if heads % kv_heads or head_dim % 2:
             raise DraftwoodError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
         if self.get("hidden_act") not in ("silu", "swish"):
@@ -109,6 +106,12 @@ class ConfigJson:
             tied_head=self.flag("tie_word_embeddings"),
             stored=_HALF_DTYPES.get(str(stored), "float32"),
         )
+
+    def _checked_layer_types(self, usual: str, default: Sequence[str]) -> Sequence[str]:
+        kinds = self.per_layer("layer_types", default)
+        if others := [kind for kind in kinds if kind not in (usual, "full_attention")]:
+            raise Unsupported(f"the layer type {others[0]!r} is unsupported")
+        return kinds
 
     def _context(self) -> int:
         return self.size("max_position_embeddings", most=MAX_CONTEXT)

@@ -14,7 +14,7 @@ from draftwood.core.batch import ForwardBatch
 from draftwood.core.errors import DraftwoodError, warn
 from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel, ModelOutput
-from draftwood.models.layers import Softcap
+from draftwood.models.layers import Scale, Softcap
 from draftwood.models.loader import BackendLoader, TensorShapes, format_for, norm_weight, require_memory
 from draftwood.models.lora import LoraLoader, LoraOps
 from draftwood.models.tensors import decoder_shapes, is_mtp_head_only, open_weights, rename_adapter, unused_tensors
@@ -26,7 +26,7 @@ from draftwood.weights.source import EMBEDDING, HEAD, WeightSource
 def _overall_format(
     checkpoint: Checkpoint, config: ModelConfig, backend: Backend, quantized: WeightFormat | None
 ) -> WeightFormat:
-    """The name of the matrices' commonest format, and their mean size. Warns of those that must be widened."""
+    """The name of the matrices' commonest format, and their mean size. Warns of any that must be dequantized."""
     weights, widened = Counter[WeightFormat](), Counter[str]()
     # Other checkpoints have one encoding, so they can be refused for their size before they are downloaded.
     mixed = open_weights(checkpoint, config) if checkpoint.encodings else None
@@ -91,7 +91,7 @@ class Decoder(FamilyModel):
         self._layer_inputs = config.layer_inputs.build(load) if config.layer_inputs else None
         self._layers = [layer.build(load, f"model.layers.{index}", index) for index, layer in enumerate(held.layers)]
         self.norm = norm_weight(load, "model.norm", config.layers[-1].norm_offset)
-        self._embedding_scale = None if config.embedding_scale == 1 else load.constant(config.embedding_scale)
+        self._scale_embedding = Scale(load, config.embedding_scale)
         self._softcap = Softcap(load, config.logit_softcap)
         self.head_name = "lm_head" if own_head else "model.embed_tokens"
         self.head = load.base_matrix(self.head_name)  # drafters use these two, without the adapter's products
@@ -112,10 +112,10 @@ class Decoder(FamilyModel):
         return LoraLoader(self.weights, self.backend, quantized, checkpoint.adapter)
 
     def _stores_another_head(self) -> bool:
-        head, table, shapes = HEAD, EMBEDDING, self.weights.shapes
-        if head not in shapes or shapes[head] != shapes.get(table):
+        shapes = self.weights.shapes
+        if HEAD not in shapes or shapes[HEAD] != shapes.get(EMBEDDING):
             return False
-        return not self.weights.read_weight(head).equals(self.weights.read_weight(table))
+        return not self.weights.read_weight(HEAD).equals(self.weights.read_weight(EMBEDDING))
 
     def __call__(self, batch: ForwardBatch, cache: KVCache, aux_layers: tuple[int, ...] = ()) -> ModelOutput:
         if aux_layers not in self._programs:
@@ -125,8 +125,7 @@ class Decoder(FamilyModel):
 
     def network(self, ops: Ops, aux_layers: Sequence[int] = ()) -> list[Value]:
         ops = cast(Ops, LoraOps(ops))
-        x = ops.embed(self._embedding)
-        x = x if self._embedding_scale is None else ops.scale(x, self._embedding_scale)
+        x = self._scale_embedding(ops, ops.embed(self._embedding))
         hidden_states = {0: x}
         inputs = [[each] for each in self._layer_inputs(ops, x)] if self._layer_inputs else [[]] * len(self._layers)
         *layers, last = self._layers

@@ -33,12 +33,12 @@ class ExpertsConfig:
     shared_size: int = 0  # of an expert that every token uses, behind a gate of its own
 
     def shapes(self, hidden: int) -> TensorShapes:
-        """Of the routed experts, one by one."""
+        """The tensors of the routed experts."""
         each = mlp_shapes(hidden, self.size)
         return {f"experts.{expert}.{name}": shape for expert in range(self.count) for name, shape in each.items()}
 
     def block_shapes(self, hidden: int) -> TensorShapes:
-        """Of a `MixtureOfExperts`."""
+        """The tensors of a whole `MixtureOfExperts`."""
         shapes = {"gate.weight": (self.count, hidden), **self.shapes(hidden)}
         if not self.shared_size:
             return shapes
@@ -70,7 +70,7 @@ class ExpertsConfig:
 
 
 class MixtureOfExperts:
-    """Qwen's."""
+    """Qwen's sparse MLP: routed experts, and in some models a shared expert."""
 
     def __init__(self, config: ExpertsConfig, load: Loader, prefix: str, activation: str) -> None:
         self._router = load.matrix(f"{prefix}.gate")

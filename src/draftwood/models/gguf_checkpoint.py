@@ -99,9 +99,8 @@ class GgufCheckpoint(Checkpoint):
         for key in (each.format(self._architecture) for each in _NOT_FOLLOWED):
             if self.metadata.get(key):
                 warn(f"Draftwood does not follow {key} in {name}.")
-        self._permuted = (
-            family_config(self.config, name, self.config_name).layers[0].head_dim * self._layout.permutes_qk
-        )
+        head_dim = family_config(self.config, name, self.config_name).layers[0].head_dim
+        self._permuted_head_dim = head_dim if self._layout.permutes_qk else 0
 
     def weight_files(self) -> list[Path]:
         return list(self._files)
@@ -109,10 +108,10 @@ class GgufCheckpoint(Checkpoint):
     def open_weights(self, path: Path) -> "_RenamedFile":
         file = self._files[path]
         names = {self._our_name(name): name for name in file.tensors if name not in _ROPE_FACTORS}
-        return _RenamedFile(file, names, self._permuted)
+        return _RenamedFile(file, names, self._permuted_head_dim)
 
     def generation_config(self) -> tuple[dict[str, Any], str]:
-        """A model that names a temperature samples."""
+        """Sampling is on by default if the metadata gives a temperature."""
         keys = {ours: f"general.sampling.{key}" for key, ours in _SAMPLING.items()}
         settings = {ours: _as_written(self.metadata[key]) for ours, key in keys.items() if key in self.metadata}
         return settings | {"do_sample": "temperature" in settings}, f"the metadata of {self.name}"
@@ -219,7 +218,7 @@ class GgufCheckpoint(Checkpoint):
 
 class _RenamedFile:
     def __init__(self, file: GgufFile, names: Mapping[str, str], permuted_head_dim: int) -> None:
-        """`names` are the file's, by ours."""
+        """`names` maps our tensor names to the file's."""
         self._file, self._names, self._head_dim = file, names, permuted_head_dim
         self.shapes: Shapes = {ours: file.tensors[name].shape for ours, name in self._names.items()}
 

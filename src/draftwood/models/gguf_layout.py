@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 Settings: TypeAlias = Mapping[str, Any]
-TENSOR_NAMES = "tensor names"  # under this key, the metadata that `GgufLayout.config` gets also has those
+TENSOR_NAMES = "tensor names"  # a key that is added to the metadata for `GgufLayout.config`
 # The stacked experts and their router, as Qwen's families name them.
 EXPERT_TENSORS = {
     "ffn_gate_inp": "mlp.gate",

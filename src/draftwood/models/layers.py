@@ -31,7 +31,7 @@ class LayerConfig:
     window: int = 0  # 0 is full attention
     qk_norm: bool = False
     biased: tuple[str, ...] = ()  # the projections that have a bias
-    causal: bool = False  # whether it stays causal in a block drafter's pass, which is not
+    causal: bool = False  # whether it stays causal in a block drafter's pass, whose mask is bidirectional
     scale: float | None = None  # on the attention scores, if not 1 / sqrt(head_dim)
     norm_offset: float = 0.0  # added to the stored weights of its norms
     activation: str = "swiglu"
@@ -43,17 +43,17 @@ class LayerConfig:
 
     @property
     def sizes(self) -> list[int]:
-        """Those that decide speed."""
+        """The sizes that decide its speed."""
         experts = map(int, vars(self.experts).values()) if self.experts else ()
         return [self.hidden_size, self.mlp_size, self.heads, self.kv_heads, self.head_dim, self.window, *experts]
 
     @property
     def parameters(self) -> int:
-        """Those that one token uses."""
-        idle = (
-            3 * self.hidden_size * self.experts.size * (self.experts.count - self.experts.top_k) if self.experts else 0
-        )
-        return sum(map(math.prod, self.shapes("").values())) - idle
+        """The number of active parameters, which one token uses."""
+        total = sum(map(math.prod, self.shapes("").values()))
+        if not (experts := self.experts):
+            return total
+        return total - 3 * self.hidden_size * experts.size * (experts.count - experts.top_k)
 
     @property
     def attention_scale(self) -> float:
@@ -70,7 +70,7 @@ class LayerConfig:
         return under(prefix, shapes | biases)
 
     def mixer_shapes(self, inputs: int) -> TensorShapes:
-        """Of the part that mixes tokens: attention, or what a family has in its place."""
+        """The tensors of the token mixer: attention, or what a family has in its place."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         shapes: TensorShapes = {
             "q_proj.weight": (queries, inputs),
@@ -108,11 +108,21 @@ class LayerConfig:
         return replace(layer, mlp_size=divided(self.mlp_size, ranks, "the MLP's intermediate size"))
 
     def sections(self) -> dict[str, list[int]]:
-        """For each module or tensor that joins several along the axis that `shard` cuts, their lengths."""
+        """For each fused module or tensor, the lengths of its parts along the sharded axis. Each is cut separately."""
         return {}
 
     def build(self, load: Loader, prefix: str, index: int) -> "Layer":
         return Layer(self, load, prefix, index)
+
+
+class Scale:
+    """Multiplies by a constant. A factor of 1 adds no operation."""
+
+    def __init__(self, load: Loader, factor: float) -> None:
+        self._factor = None if factor == 1 else load.constant(factor)
+
+    def __call__(self, ops: Ops, x: Value) -> Value:
+        return x if self._factor is None else ops.scale(x, self._factor)
 
 
 class Softcap:

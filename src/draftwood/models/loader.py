@@ -25,16 +25,16 @@ class Loader(Protocol):
     def matrix(self, module: str) -> Matrix: ...
 
     def matrices(self, *modules: str) -> list[Matrix]:
-        """Those that multiply the same input."""
+        """Matrices that multiply the same input, which a back end may fuse."""
 
     def split(self, tensor: str, parts: int) -> list[Matrix]:
-        """Matrices that are stored one above the other."""
+        """One tensor, cut by rows into `parts` equal matrices."""
 
     def vector(self, *modules: str) -> Vector:
-        """Several are joined end to end."""
+        """The weights of these modules, concatenated."""
 
     def numbers(self, tensor: str) -> Floats:
-        """For working out a constant."""
+        """A tensor as a NumPy array, from which to compute a `constant`."""
 
     def constant(self, numbers: ArrayLike) -> Vector: ...
 

@@ -77,12 +77,12 @@ def load_model(
     device: str,
     dtype: str,
     quantized: WeightFormat | None,
-    beside: Backend | None = None,
+    backend: Backend | None = None,
     kv_dtype: str | None = None,
 ) -> LanguageModel:
-    """Only the native back end follows `quantized` and `kv_dtype`. Our own decoder runs on `beside`, if given."""
+    """Only the native back end follows `quantized` and `kv_dtype`. Our own decoder runs on `backend`, if given."""
     if not config.wrapped:
-        return Decoder(checkpoint, config, beside or choose_backend(device, dtype, config.stored), quantized, kv_dtype)
+        return Decoder(checkpoint, config, backend or choose_backend(device, dtype, config.stored), quantized, kv_dtype)
     from draftwood.models.hf.loading import load_wrapped
 
-    return load_wrapped(checkpoint, config, device, dtype, quantized, beside, kv_dtype)
+    return load_wrapped(checkpoint, config, device, dtype, quantized, backend, kv_dtype)

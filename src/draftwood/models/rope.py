@@ -51,9 +51,8 @@ class RopeConfig:
         if kind == "longrope" and "short_factor" not in settings:
             raise DraftwoodError("the RoPE type 'longrope' needs a short_factor")
         # GGUF stores Llama 3's scaling as such factors.
-        if (
-            factors := settings["short_factor"] if kind == "longrope" else settings.get("frequency_factors")
-        ) is not None:
+        factors = settings["short_factor"] if kind == "longrope" else settings.get("frequency_factors")
+        if factors is not None:
             if np.shape(factors) != frequencies.shape:
                 raise DraftwoodError(f"it needs {len(frequencies)} RoPE frequency factors")
             frequencies = np.divide(frequencies, factors, dtype=np.float32)
@@ -86,23 +85,15 @@ def usable_context(settings: Mapping[str, Any], context: int) -> int:
 
     The text would then depend on the draft tokens and on the other requests.
     """
-    original = settings.get("original_max_position_embeddings") or context
-    if settings.get("rope_type") == "longrope" and original < context:
+    original = settings.get("original_max_position_embeddings")
+    if settings.get("rope_type") == "longrope" and original and original < context:
         warn(
             f"The context is limited to {original} tokens, since beyond that LongRoPE makes a text depend on its batch."
         )
         return int(original)
-    return _stretched_context(settings, context)
-
-
-def _stretched_context(settings: Mapping[str, Any], context: int) -> int:
-    """Models that are switched to YaRN often keep their old max_position_embeddings."""
-    if (
-        settings.get("rope_type") == "yarn"
-        and settings.get("factor")
-        and settings.get("original_max_position_embeddings")
-    ):
-        return max(context, int(settings["factor"] * settings["original_max_position_embeddings"]))
+    # Models that are switched to YaRN often keep their old max_position_embeddings.
+    if settings.get("rope_type") == "yarn" and settings.get("factor") and original:
+        return max(context, int(settings["factor"] * original))
     return context
 
 
@@ -110,7 +101,8 @@ def _yarn_kept(settings: Mapping[str, Any], head_dim: int, trained: int) -> Floa
     def pair_that_turns(times: float) -> float:
         return head_dim / 2 * math.log(trained / (2 * math.pi * times), settings["rope_theta"])
 
-    first, last = pair_that_turns(settings.get("beta_fast") or 32), pair_that_turns(settings.get("beta_slow") or 1)
+    first = pair_that_turns(settings.get("beta_fast") or 32)
+    last = pair_that_turns(settings.get("beta_slow") or 1)
     if settings.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, head_dim - 1)

@@ -10,7 +10,7 @@ from torch.nn import functional
 from draftwood.backends.base import RopeSpec
 from draftwood.backends.cuda.cache import CudaCache
 from draftwood.backends.cuda.layout import AttentionMetadata
-from draftwood.backends.torch.ops import Rotations, within_reach
+from draftwood.backends.torch.ops import Rotations, windowed_mask
 from draftwood.core.batch import PAGE_SIZE
 
 
@@ -71,7 +71,7 @@ class SdpaAttention:
         keys, values = self._cache.layers[layer][self._slots].permute(2, 0, 3, 1, 4)
         # Query heads that share a KV head become extra rows: SDPA's fast kernels take a mask or GQA, but not both.
         grouped = queries[self._query_rows].unflatten(2, (keys.shape[1], -1, keys.shape[3])).permute(0, 2, 3, 1, 4)
-        visible = within_reach(self._visible, self._distances, window, causal) if window or causal else self._visible
+        visible = windowed_mask(self._visible, self._distances, window, causal) if window or causal else self._visible
         mask = visible.repeat(1, grouped.shape[2], 1)[:, None]
         output = functional.scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, mask, scale=scale)
         output = torch.unflatten(output, 2, grouped.shape[2:4])

@@ -38,7 +38,8 @@ def kernel_error(
     first_level = [SequenceSlice(tables[0], context, [0] * 4, parents=parents[:4])]
     rope_spec, results = RopeSpec(tuple(0.8**pair for pair in range(spec.head_dim // 2)), spec.head_dim, 1.1), []
     for kind in (kernel, SdpaAttention):
-        cache, random = CudaCache([spec], 4 * pages, backend.device, backend.dtype), torch.Generator().manual_seed(0)
+        cache = CudaCache([spec], 4 * pages, backend.device, backend.dtype)
+        random = torch.Generator().manual_seed(0)
         cache.layers[:, : cache.spare_slot] = torch.nan
         outputs = []
         for slices in (prompts, first_level, mixed):
@@ -66,11 +67,10 @@ def tree_kernels_agree(ops: TreeOps, device: torch.device, seed: int = 0) -> boo
     depths, scores = torch.zeros_like(parents), torch.zeros(batch, count)
     for node in range(1, count):
         above = torch.arange(batch), parents[:, node]
-        depths[:, node], scores[:, node] = (
-            depths[above] + 1,
-            scores[above] - torch.randint(3, (batch,), generator=random),
-        )
-    tokens, chosen = torch.randint(2, parents.shape, generator=random), torch.randint(2, (32,), generator=random)
+        depths[:, node] = depths[above] + 1
+        scores[:, node] = scores[above] - torch.randint(3, (batch,), generator=random)
+    tokens = torch.randint(2, parents.shape, generator=random)
+    chosen = torch.randint(2, (32,), generator=random)
     pool = Pool(*(each.to(device) for each in (tokens, parents, depths, scores, scores)))
     sizes, results = PaddedSizes(32, 32, batch, 16, 16, 4), []
     empty = sizes.pack([SequenceSlice([3 + index, index, 9 - index], 27 + 2 * index, []) for index in range(3)])

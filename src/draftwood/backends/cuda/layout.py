@@ -38,7 +38,8 @@ class PaddedSizes(NamedTuple):
 
     @classmethod
     def of(cls, slices: Sequence[SequenceSlice], min_pages: int) -> "PaddedSizes":
-        lengths, num_logits = [len(each.tokens) for each in slices], sum(each.num_logits for each in slices)
+        lengths = [len(each.tokens) for each in slices]
+        num_logits = sum(each.num_logits for each in slices)
         rows, padded = row_bucket(sum(lengths)), row_bucket(num_logits)
         # An output's length tells whether it has all rows or those with logits, so the two sizes must differ
         # whenever the counts do.

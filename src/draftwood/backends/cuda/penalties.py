@@ -10,33 +10,35 @@ from draftwood.backends.cuda.layout import AttentionMetadata
 from draftwood.core.buckets import power_of_two
 from draftwood.core.sampler_output import SamplingMetadata
 
-_LEAST_TEXT, _LEAST_LISTED = 1024, 16  # padded lengths
+_MIN_TEXT, _MIN_IDS = 1024, 16  # padded lengths of a request's text, and of a list of token ids
 
 
 def penalty_inputs(requests: Sequence[SamplingMetadata]) -> dict[str, np.ndarray]:
     """Arrays by request, for only those changes that some request needs."""
     adjustments, inputs = [request.sampler.adjustments for request in requests], {}
     if any(each.logit_bias for each in adjustments):
-        inputs["bias_ids"] = _padded([list(each.logit_bias) or [0] for each in adjustments], _LEAST_LISTED)
+        inputs["bias_ids"] = _padded([list(each.logit_bias) or [0] for each in adjustments], _MIN_IDS)
         inputs["biases"] = np.zeros(inputs["bias_ids"].shape)
         for row, each in zip(inputs["biases"], adjustments, strict=True):
             row[: len(each.logit_bias)] = list(each.logit_bias.values())
     repetition = np.array([each.sampler.resolved.repetition_penalty for each in requests], float)
     if (repetition != 1).any():
         inputs["repetition"] = repetition
-    if (counted := np.array([(each.frequency_penalty, each.presence_penalty) for each in adjustments], float)).any():
+    count_penalties = np.array([(each.frequency_penalty, each.presence_penalty) for each in adjustments], float)
+    if count_penalties.any():
         lengths = np.array([len(each.tokens) for each in requests])
-        inputs |= {"counted": counted, "lengths": lengths, "starts": lengths - [each.emitted for each in adjustments]}
-    if "repetition" in inputs or "counted" in inputs:
-        inputs["texts"] = _padded([each.tokens for each in requests], _LEAST_TEXT)
-    if any(each.too_early for each in adjustments):
-        inputs["too_early"] = np.array([each.too_early for each in adjustments])
-        inputs["end_ids"] = _padded([each.end_tokens or [0] for each in adjustments], _LEAST_LISTED)
+        output_starts = lengths - [each.num_output_tokens for each in adjustments]
+        inputs |= {"count_penalties": count_penalties, "lengths": lengths, "output_starts": output_starts}
+    if "repetition" in inputs or "count_penalties" in inputs:
+        inputs["texts"] = _padded([each.tokens for each in requests], _MIN_TEXT)
+    if any(each.min_tokens_left for each in adjustments):
+        inputs["min_tokens_left"] = np.array([each.min_tokens_left for each in adjustments])
+        inputs["end_ids"] = _padded([each.end_tokens or [0] for each in adjustments], _MIN_IDS)
     return inputs
 
 
 def _padded(lists: Sequence[Sequence[int]], least: int) -> np.ndarray:
-    """Each list's last entry repeats."""
+    """Each list is padded by repeating its last entry."""
     table = np.empty((len(lists), power_of_two(max(map(len, lists)), least)), np.int64)
     for row, numbers in zip(table, lists, strict=True):
         row[: len(numbers)], row[len(numbers) :] = numbers, numbers[-1]
@@ -55,20 +57,21 @@ def adjusted(scores: Tensor, metadata: AttentionMetadata, inputs: Mapping[str, T
     if "texts" in inputs:
         texts, path = inputs["texts"], (rows.tokens[metadata.tree_rows], (metadata.ranks > 1).float())
     if "repetition" in inputs:
-        seen, factor = sums(texts, torch.ones_like(texts)).scatter_add_(1, *path), inputs["repetition"].float()
+        seen = sums(texts, torch.ones_like(texts)).scatter_add_(1, *path)
+        factor = inputs["repetition"].float()
         factor = factor[sequences, None]
         scores = torch.where(seen > 0, torch.where(scores > 0, scores / factor, scores * factor), scores)
-    if "counted" in inputs:
+    if "count_penalties" in inputs:
         places = torch.arange(texts.shape[1], device=texts.device)
-        emitted = (places >= inputs["starts"][:, None]) & (places < inputs["lengths"][:, None])
+        emitted = (places >= inputs["output_starts"][:, None]) & (places < inputs["lengths"][:, None])
         counts = sums(texts, emitted).scatter_add_(1, *path)
-        frequency, presence = inputs["counted"].float()[sequences].split(1, 1)
+        frequency, presence = inputs["count_penalties"].float()[sequences].split(1, 1)
         scores = torch.where(counts > 0, scores - (counts * frequency + presence), scores)
     if masks is not None:
         bits = masks[:, :, None] >> torch.arange(8, device=masks.device, dtype=masks.dtype) & 1
         scores = scores.masked_fill(bits.flatten(1)[:, :vocabulary] == 0, -torch.inf)
-    if "too_early" in inputs:
-        longer = scores.scatter(1, inputs["end_ids"][sequences], -torch.inf)
-        early = metadata.positions - rows.committed[sequences] < inputs["too_early"][sequences]
-        scores = longer.where((early & (longer.amax(1) > -torch.inf))[:, None], scores)
+    if "min_tokens_left" in inputs:
+        without_end = scores.scatter(1, inputs["end_ids"][sequences], -torch.inf)
+        early = metadata.positions - rows.committed[sequences] < inputs["min_tokens_left"][sequences]
+        scores = without_end.where((early & (without_end.amax(1) > -torch.inf))[:, None], scores)
     return scores

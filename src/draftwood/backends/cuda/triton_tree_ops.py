@@ -99,7 +99,8 @@ class TritonTreeOps(TreeOps):
             return super().select(pool, sizes, nodes)
         tokens, parents, depths, logprobs = _same_strides(pool.tokens, pool.parents, pool.depths, pool.logprobs)
         [scores] = _same_strides(pool.scores.float())
-        output, limits = scores.new_empty(batch, len(pool) * nodes + 1), scores if sizes is None else sizes
+        output = scores.new_empty(batch, len(pool) * nodes + 1)
+        limits = scores if sizes is None else sizes
         kernels.select[batch, _programs(count)](
             *(tokens, parents, depths, scores, logprobs, limits, output),
             *(tokens.stride(0), scores.stride(0), limits.stride(0) * (len(limits) > 1), count, nodes),
@@ -116,7 +117,8 @@ class TritonTreeOps(TreeOps):
 
     def metadata(self, rows: BatchTensors, longest: int, spare_slot: int) -> AttentionMetadata:
         count, (batch, tree) = len(rows.tokens), rows.parents.shape
-        output, ranks = rows.tokens.new_empty(5, count), rows.tokens.new_empty(count, tree, dtype=torch.int32)
+        output = rows.tokens.new_empty(5, count)
+        ranks = rows.tokens.new_empty(count, tree, dtype=torch.int32)
         kernels.metadata[(count,)](
             *(rows.offsets, rows.starts, rows.committed, rows.causal, rows.parents, rows.pages, output, ranks),
             *(count, rows.pages.shape[1], spare_slot),

@@ -104,9 +104,11 @@ def verify(
 ) -> tuple[SamplerOutput, Tensor | None]:
     """For trees that are still on the device: the model's pass and all that follows, in one graph.
 
-    It also gives the pass's features. No request may be bound by a grammar, and each has pages for `trees.nodes`.
+    It also gives the pass's features. No request may have a grammar, and each has pages for `trees.nodes`.
     """
-    rows, tree, batch = row_bucket(trees.batch_nodes), power_of_two(trees.nodes), power_of_two(len(requests))
+    rows = row_bucket(trees.batch_nodes)
+    tree = power_of_two(trees.nodes)
+    batch = power_of_two(len(requests))
     pages = power_of_two(max(len(each.pages) for each in requests), backend.attention.min_pages)
     sizes = PaddedSizes(rows, rows, batch, min(rows, tree), tree, pages)
     empty = sizes.pack([_slice(each, [], []) for each in requests])
@@ -142,7 +144,8 @@ def _prepare(
     sizes: PaddedSizes, batch: np.ndarray, requests: Sequence[SamplingMetadata], vocabulary: int, top_k: int
 ) -> tuple[_Variant, np.ndarray]:
     requests = [*requests, *[requests[-1]] * (sizes.sequences - len(requests))]
-    inputs, params = {"batch": batch, **penalty_inputs(requests)}, [each.sampler.resolved for each in requests]
+    inputs = {"batch": batch, **penalty_inputs(requests)}
+    params = [each.sampler.resolved for each in requests]
     if sampled := [each for each in params if each.temperature]:
         keys = [signed((own.key + len(each.tokens)) % 2**64) for own, each in zip(params, requests, strict=True)]
         inputs |= {

@@ -29,13 +29,13 @@ class TorchCache(KVCache):
             for layer, spec in kv_specs(specs).items()
         }
 
-    def reach(self, slot: int) -> None:
+    def grow_to(self, slot: int) -> None:
         for index, layer in self.layers.items():
             self.layers[index] = grown(layer, slot, self.pool.capacity * PAGE_SIZE)
 
     @torch.inference_mode()
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self.reach(max(targets))
+        self.grow_to(max(targets))
         read, written = (torch.tensor(slots, device=self.device) for slots in (sources, targets))
         for layer in self.layers.values():
             layer[written] = layer[read]

@@ -87,9 +87,9 @@ class RowOps:
         return [part.flatten(-2) for part in periods.split(list(widths), -1)]
 
     def block_convolve(self, x: Tensor, dynamic_weight: Tensor, weight: Tensor, block_size: int) -> Tensor:
-        taps, places = len(weight) // x.shape[1], torch.arange(len(x), device=x.device)[:, None] % block_size
+        kernel_size, places = len(weight) // x.shape[1], torch.arange(len(x), device=x.device)[:, None] % block_size
         dynamic = dynamic_weight.repeat_interleave(len(weight) // dynamic_weight.shape[1], 1)
-        inputs = torch.stack([x.roll(tap, 0).where(places >= tap, 0) for tap in range(taps)], 1)
+        inputs = torch.stack([x.roll(shift, 0).where(places >= shift, 0) for shift in range(kernel_size)], 1)
         return ((weight + dynamic).view(inputs.shape) * inputs).sum(1).to(x.dtype)
 
 
@@ -123,8 +123,8 @@ class Rotations:
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).flatten(-2)
 
 
-def within_reach(visible: Tensor, distances: Tensor, window: int, causal: bool) -> Tensor:
-    """The mask, less what `Ops.attend` hides. A distance is the query's position minus the key's."""
+def windowed_mask(visible: Tensor, distances: Tensor, window: int, causal: bool) -> Tensor:
+    """The mask with `Ops.attend`'s window and causality applied. A distance is the query's position minus the key's."""
     visible = visible & (distances.abs() < window) if window else visible
     return visible & (distances >= 0) if causal else visible
 
@@ -157,7 +157,7 @@ class _DeviceMask:
 class BatchOps(RowOps):
     def __init__(self, batch: ForwardBatch, cache: TorchCache) -> None:
         self._cache, self._device = cache, cache.device
-        cache.reach((max(max(seq.pages) for seq in batch.slices) + 1) * PAGE_SIZE - 1)
+        cache.grow_to((max(max(seq.pages) for seq in batch.slices) + 1) * PAGE_SIZE - 1)
         masks = list(map(SliceMask.of, batch.slices))
         ends = list(accumulate(len(mask.tokens) for mask in masks))
         self._tokens = np.concatenate([mask.tokens for mask in masks])
@@ -194,7 +194,7 @@ class BatchOps(RowOps):
         outputs = []
         for mask in self._masks:
             keys, values = self._cache.layers[layer][mask.slots].unbind(1)
-            visible = within_reach(mask.visible, mask.distances, window, causal)
+            visible = windowed_mask(mask.visible, mask.distances, window, causal)
             outputs.append(attention(queries[mask.rows], keys, values, visible, scale))
         return torch.cat(outputs)
 

@@ -33,9 +33,9 @@ class RecurrentLayer(Protocol):
 class Convolution:
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor) -> None:
         self._x, self._weight, self._bias = x.float(), weight.view(x.shape[1], -1), bias
-        channels, taps = self._weight.shape
-        self.spec, self.outputs = StateSpec.convolution(channels, taps), torch.empty_like(self._x)
-        self.state_shape: tuple[int, ...] = (taps - 1, channels)
+        channels, kernel_size = self._weight.shape
+        self.spec, self.outputs = StateSpec.convolution(channels, kernel_size), torch.empty_like(self._x)
+        self.state_shape: tuple[int, ...] = (kernel_size - 1, channels)
         self.record_shape: tuple[int, ...] = (1, channels)
 
     def absorb(self, rows: slice, state: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ class DeltaRule:
 
 
 class Recurrences:
-    """One pass's. Each layer that it runs takes the next part of every state and record."""
+    """The recurrent layers of one forward pass. Each takes the next part of every state and record."""
 
     def __init__(self, plans: Sequence[StatePlan], first_rows: Sequence[int]) -> None:
         self._sequences = [

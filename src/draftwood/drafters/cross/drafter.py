@@ -11,7 +11,7 @@ from draftwood.drafters.small_lm import SmallLMDrafter
 
 
 @dataclass
-class _State:
+class _TranslatedState:
     inner: Any  # the small model's
     tokens: list[int] = field(default_factory=list)  # the drafter's; just after a fork, those of the text forked from
     translated: int = 0  # how many of the target's tokens they stand for
@@ -30,17 +30,17 @@ class CrossTokenizerDrafter(Drafter):
     def for_profiling(self) -> Drafter:
         return self.small
 
-    def open(self) -> _State:
-        return _State(self.small.open())
+    def open(self) -> _TranslatedState:
+        return _TranslatedState(self.small.open())
 
-    def fork(self, state: _State, tokens: Sequence[int]) -> _State:
-        """Where the two texts part in the drafter's tokens shows only once the new one is translated."""
-        return _State(self.small.fork(state.inner, state.tokens), list(state.tokens))
+    def fork(self, state: _TranslatedState, tokens: Sequence[int]) -> _TranslatedState:
+        """It forks the whole state. `_translated` then rewinds it to where the two translations diverge."""
+        return _TranslatedState(self.small.fork(state.inner, state.tokens), list(state.tokens))
 
-    def mark_evictable(self, state: _State) -> None:
+    def mark_evictable(self, state: _TranslatedState) -> None:
         self.small.mark_evictable(state.inner)
 
-    def close(self, state: _State) -> None:
+    def close(self, state: _TranslatedState) -> None:
         self.small.close(state.inner)
 
     def backlog(self, request: DraftRequest) -> int:
@@ -57,7 +57,7 @@ class CrossTokenizerDrafter(Drafter):
 
     def _translated(self, request: DraftRequest) -> DraftRequest:
         """The request as the small model sees it. Only the text that is new since the last call is translated."""
-        state: _State = request.state
+        state: _TranslatedState = request.state
         if not state.translated:
             old, state.tokens = state.tokens, self._translator.translate(request.tokens)
             self.small.rewind(state.inner, common_length(old, state.tokens))

@@ -27,7 +27,7 @@ _HEALED_CHOICES = 4  # at each such start
 _WORTH_A_PASS = 0.25  # a candidate's share of the probability at which it causes a pass
 _WORTH_A_ROW = 0.08  # and at which it joins a pass that runs anyway
 _MAX_PASSES = 12  # for one level
-_UNLIKELY = log(0.01)  # the penalty on a text that the target's last token speaks against
+_UNLIKELY = log(0.01)  # the penalty on a text that would have merged with the target's last token
 _TINY = 1e-30
 
 
@@ -41,7 +41,7 @@ class _Candidate(NamedTuple):
 
 @dataclass
 class _Node:
-    """Of the target's tree."""
+    """A node of the target's tree."""
 
     request: int
     prob: float = 0.0
@@ -95,10 +95,8 @@ class CrossRound:
         # Token healing: the text may end inside one of the drafter's tokens.
         found, logprob = list[tuple[float, bytes, int, int]](), 0.0
         for place, (token, row) in enumerate(zip(tail, rows, strict=True)):
-            normalizer, known = (
-                float(row[top.tokens[place, 0]] - top.logprobs[place, 0]),
-                vocabulary.decode(tail[place:]),
-            )
+            normalizer = float(row[top.tokens[place, 0]] - top.logprobs[place, 0])
+            known = vocabulary.decode(tail[place:])
             longer = vocabulary.extensions(known)
             for other in longer[(-row[longer]).argsort()[:_HEALED_CHOICES]].tolist():
                 text = self._translator.draftable[other][len(known) :]
@@ -120,7 +118,7 @@ class CrossRound:
 
     def _children(self, nodes: dict[tuple[int, int], _Node], width: int, pass_rows: list[int]) -> Children:
         """`nodes` are keyed by request and column."""
-        while len(pass_rows) < _MAX_PASSES and (rows := self._run(self._wanted(list(nodes.values())))):
+        while len(pass_rows) < _MAX_PASSES and (rows := self._run(self._candidates_to_run(list(nodes.values())))):
             pass_rows.append(rows)
         children = Children.empty(len(self._requests), width, self._top_k)
         skipped = np.ones((len(self._requests), width), bool)
@@ -142,7 +140,7 @@ class CrossRound:
                 group.candidates.append(_Candidate(prob, rest, first_token(rest), token, parent))
         return groups
 
-    def _wanted(self, nodes: list[_Node]) -> list[tuple[_Node, _Candidate]]:
+    def _candidates_to_run(self, nodes: list[_Node]) -> list[tuple[_Node, _Candidate]]:
         """The candidates for the next pass, in order of request. Empty if no pass is needed."""
         best: dict[int, float] = defaultdict(float)
         for node in nodes:
@@ -163,7 +161,8 @@ class CrossRound:
         placed, tokens = [], defaultdict[int, list[int]](list)
         for node, candidate in wanted:
             parents, positions = self._parents[node.request], self._positions[node.request]
-            sequence, position = self._requests[node.request].state.sequence, positions[candidate.parent] + 1
+            sequence = self._requests[node.request].state.sequence
+            position = positions[candidate.parent] + 1
             if position < self._small.model.config.context and sequence.reserve(sequence.length + len(parents) + 1):
                 placed.append((node, candidate, len(parents)))
                 positions[len(parents)] = position

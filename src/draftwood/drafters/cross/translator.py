@@ -33,7 +33,8 @@ class Translator:
         # The drafter's special tokens stand for no text that the target could write, unless it has them too.
         self.draftable = list(drafter.pieces)
         for token in drafter.special:
-            self.draftable[token] *= drafter.pieces[token] in target
+            if drafter.pieces[token] not in target:
+                self.draftable[token] = b""
         self._cached_first_token = lru_cache(_CACHED_TEXTS)(lambda text: _first_token(target, text))
 
     def translate(self, tokens: Sequence[int]) -> list[int]:

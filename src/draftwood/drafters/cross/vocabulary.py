@@ -117,7 +117,7 @@ class ByteVocabulary:
         return np.array([self._ids[piece] for piece in self._sorted])
 
     def _encode_bytes(self, text: bytes) -> list[int]:
-        """Past the pre-tokenizer, which takes only whole characters."""
+        """It bypasses the pre-tokenizer, which takes only whole characters."""
         if not self._characters:
             return [self._ids[text]] if text in self._ids else []
         return [token.id for token in self._encoder.model.tokenize(text.decode("latin-1").translate(self._characters))]

@@ -107,12 +107,15 @@ class DeviceExecutor:
 
         inputs: list[Padded] = [(each, len(each) // round.batch * batch) for each in tensors]
         [packed] = backend.run(key, region, [backend.upload(numbers), *inputs])
-        stepped = plan.query.corrected or not round.drafter.block_depth
-        round.draft_rows += [round.batch * size for size in plan.frontiers(plan.query.top_k)[: None if stepped else 1]]
+        expanded = plan.frontiers(plan.query.top_k)
+        if round.drafter.block_depth and not plan.query.corrected:  # the block's one pass has done all the work
+            expanded = expanded[:1]
+        round.draft_rows += [round.batch * size for size in expanded]
         layout = self._layouts[key]
-        nodes = layout[0][1][1] // len(Pool._fields)
-        most = round.batch + min(round.batch * (nodes - 1), plan.batch_budget or round.batch * plan.budget)
-        return DeviceTrees(backend, packed.clone(), nodes, most, partial(_trees, round, plan, layout))
+        _, trees_shape, _ = layout[0]
+        nodes = trees_shape[1] // len(Pool._fields)
+        batch_nodes = round.batch + min(round.batch * (nodes - 1), plan.batch_budget or round.batch * plan.budget)
+        return DeviceTrees(backend, packed.clone(), nodes, batch_nodes, partial(_trees, round, plan, layout))
 
 
 def _trees(round: Round, plan: Plan, layout: Layout, packed: np.ndarray) -> list[Tree]:

@@ -156,7 +156,8 @@ class AutoregressiveGrower:
         if not all(each.reserve(each.length + sum(frontiers[1:])) for each in sequences):
             return None
         width = power_of_two(max(len(each.pages) for each in sequences), self.executor.backend.attention.min_pages)
-        pages, cached = np.zeros((round.batch, width), np.int64), np.array([each.length for each in sequences])
+        pages = np.zeros((round.batch, width), np.int64)
+        cached = np.array([each.length for each in sequences])
         for row, sequence in zip(pages, sequences, strict=True):
             row[: len(sequence.pages)] = sequence.pages
         start = partial(_PassSteps, self, plan.query, power_of_two(sum(frontiers[1:])))

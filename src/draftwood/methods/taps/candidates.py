@@ -11,7 +11,7 @@ from draftwood.core.plan import Beam, Pool
 
 SCALARS = 7
 _ABSENT = -1000.0  # the log-probability of a node that is only padding
-_FLOOR = -30  # the log-probability of padding
+_FLOOR = -30  # children's log-probabilities are clipped to this, so that padding gives finite features
 
 
 @dataclass(frozen=True)

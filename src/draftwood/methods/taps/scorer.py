@@ -108,7 +108,7 @@ class Scorer:
         self._weights = {HOST: self._place(HOST)}
 
     def log_reach(self, pool: CandidatePool, depth: int, xp: ArrayOps = HOST) -> Array:
-        """The log-probability that each node is accepted, along with all its ancestors. None is below `depth`."""
+        """The log-probability that each node is accepted, along with all its ancestors. `depth` is the deepest."""
         if xp not in self._weights:
             self._weights[xp] = self._place(xp)
         weights = self._weights[xp]
@@ -116,7 +116,8 @@ class Scorer:
         depths = weights.depths[pool.depths.clip(max=DEPTHS - 1)]
         edges, others = head_inputs(pool, weights.tokens[pool.tokens], depths, pool.scalars, hidden)
         learned = weights.edge(xp.concat(edges, 1))[:, 0] - weights.other(xp.concat(others, 1))[pool.parents, 0]
-        logits = (drafter_logits(pool, xp) + xp.where(learned == learned, learned, 0)).clip(-100, 60)
+        learned = xp.where(learned == learned, learned, 0)  # false for a NaN
+        logits = (drafter_logits(pool, xp) + learned).clip(-100, 60)
         own = (logits - xp.log(1 + _sibling_sums(pool, xp, xp.exp(logits)))).clip(max=0) * (pool.depths > 0)
         reach = own
         for _ in range(depth - 1):

@@ -1,1 +1,1 @@
-"""The networks of DFlash, DFlash2, Domino, DSpark and EAGLE-3."""
+"""The draft networks: DFlash, DFlash2, Domino, DSpark, EAGLE-3, the MTP head and Gemma 4's assistant."""

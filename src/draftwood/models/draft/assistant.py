@@ -65,13 +65,13 @@ def parse_assistant(raw: Mapping[str, Any], name: str, target: ModelConfig, targ
         # A draft token has no key of its own, so one more position is within its window.
         widened = [replace(layer, window=layer.window and layer.window + 1) for layer in layers]
         backbone = replace(target, layers=tuple(widened), hidden_size=config.size("hidden_size"), eps=layers[0].eps)
-        its = [
+        expected = [
             outer.size("backbone_hidden_size"),
             config.size("vocab_size"),
             *((each.kv_heads, each.head_dim) for each in layers),
         ]
     read = (target.layers[sources[bool(layer.window)]] for layer in layers)
-    if its != [target.hidden_size, target.vocab_size, *((each.kv_heads, each.head_dim) for each in read)]:
+    if expected != [target.hidden_size, target.vocab_size, *((each.kv_heads, each.head_dim) for each in read)]:
         raise DraftwoodError(f"{name} was made for another size of Gemma 4 than {target_name}. Use that model's own.")
     return AssistantConfig(backbone, target.hidden_size, clusters, ranked)
 

@@ -4,24 +4,26 @@ from collections.abc import Callable
 
 from draftwood.backends.base import Matrix, Ops, Value
 from draftwood.models.draft.block_config import BlockConfig
-from draftwood.models.draft.scale import Scale
-from draftwood.models.layers import Layer, Softcap
+from draftwood.models.layers import Layer, Scale, Softcap
 from draftwood.models.loader import Loader, TensorShapes, under
 
 _CONVOLUTIONS = ("attention_conv", "mlp_conv")
 
 
 def block_shapes(config: BlockConfig) -> TensorShapes:
-    hidden, taps = config.backbone.hidden_size, config.conv_taps
+    hidden, kernel_size = config.backbone.hidden_size, config.conv_kernel_size
     shapes: TensorShapes = {
         "fc.weight": (hidden, len(config.aux_layers) * hidden),
         "hidden_norm.weight": (hidden,),
         "norm.weight": (hidden,),
     }
-    kernels = {"base_kernel": (2, taps, hidden), "kernel_projection.weight": (2 * taps * config.conv_groups, hidden)}
+    kernels = {
+        "base_kernel": (2, kernel_size, hidden),
+        "kernel_projection.weight": (2 * kernel_size * config.conv_groups, hidden),
+    }
     for index, layer in enumerate(config.backbone.layers):
         shapes |= layer.shapes(f"layers.{index}")
-        for name in _CONVOLUTIONS if taps else ():
+        for name in _CONVOLUTIONS if kernel_size else ():
             shapes |= under(f"layers.{index}.{name}", kernels)
     return shapes
 
@@ -30,7 +32,7 @@ class _Convolutions:
     """DFlash2's convolutions along the block, before and after a sublayer. Its input adds to the weights of both."""
 
     def __init__(self, config: BlockConfig, load: Loader, prefix: str) -> None:
-        self._block_size, self._dynamic_size = config.block_size, config.conv_taps * config.conv_groups
+        self._block_size, self._dynamic_size = config.block_size, config.conv_kernel_size * config.conv_groups
         self._before, self._after = map(load.constant, load.numbers(f"{prefix}.base_kernel"))
         self._projection = load.matrix(f"{prefix}.kernel_projection")
 
@@ -44,7 +46,7 @@ class _BlockLayer(Layer):
     def __init__(self, config: BlockConfig, load: Loader, index: int) -> None:
         super().__init__(config.backbone.layers[index], load, f"layers.{index}", index)
         self._scale_values = Scale(load, config.value_scale)
-        names = _CONVOLUTIONS if config.conv_taps else ()
+        names = _CONVOLUTIONS if config.conv_kernel_size else ()
         self._convolutions = [_Convolutions(config, load, f"layers.{index}.{name}") for name in names]
 
     def __call__(self, ops: Ops, x: Value, *inputs: Value) -> Value:

@@ -36,7 +36,7 @@ class BlockConfig:
     adjacent_rope_pairs: bool
     value_scale: float  # on attention's values
     logit_scale: float  # applied before the softcap
-    conv_taps: int = 0  # 0 if there are no convolutions
+    conv_kernel_size: int = 0  # 0 if there are no convolutions
     conv_groups: int = 0  # of channels that share a dynamic weight
     selector_top_k: int = 0  # if set, the correction is trained only on this many of a depth's best tokens
     uncorrected_depths: int = 0
@@ -49,7 +49,7 @@ class BlockConfig:
         return self.block_size - (not self.shifted)
 
     def candidates(self, asked: int, depth: int) -> int:
-        """Of how many of a depth's best tokens the logits are corrected, given `Query.candidates`. 0 is all."""
+        """How many of a depth's best tokens get corrected logits, if `Query.candidates` is `asked`. 0 is all."""
         if self.selector_top_k:
             return min(asked or self.selector_top_k, self.selector_top_k)
         return asked if depth and asked < self.draft_vocab_size else 0
@@ -158,7 +158,7 @@ def _with_additions(config: BlockConfig, settings: DrafterJson) -> BlockConfig:
                 raise DraftwoodError("conv_group_size must divide hidden_size")
         return replace(
             config,
-            conv_taps=settings.integer("conv_kernel_size", most=MAX_BLOCK),
+            conv_kernel_size=settings.integer("conv_kernel_size", most=MAX_BLOCK),
             conv_groups=groups,
             correction_size=settings.integer("selector_rank"),
             selector_top_k=settings.integer("selector_top_k", most=config.draft_vocab_size),

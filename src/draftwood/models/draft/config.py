@@ -12,6 +12,7 @@ from draftwood.models.registry import family_config
 
 SPECULATORS_TYPE = "speculators_model_type"  # the key that marks the layout of the `speculators` library
 BLOCK_SPECULATORS = ("dflash", "dflash2", "dspark")
+_MODEL_SIZE = re.compile(r"[-_]([\d.]+)b(?![a-z\d])")  # as in "qwen3-4b"
 _LAYER_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")  # whose layers the draft networks can be made of
 # Keys that change the computation in ways that no draft network here follows, each with the value that changes nothing.
 _UNSUPPORTED = {
@@ -105,16 +106,16 @@ class DrafterJson:
     def has_adjacent_rope_pairs(self) -> bool:
         return self.first_flag("is_neox_style", "rope_is_neox_style") is False
 
-    def require_same(self, what: str, its: int, targets: int) -> None:
-        if its != targets:
-            raise self.other_target(f"it expects {what} of {its} and the model's is {targets}")
+    def require_same(self, what: str, expected: int, actual: int) -> None:
+        if expected != actual:
+            raise self.other_target(f"it expects {what} of {expected} and the model's is {actual}")
 
     def require_verifier(self, target_name: str) -> None:
         """Two sizes of one family can have the same width. Only the names' sizes are compared, so fine-tunes pass."""
         verifier = DrafterJson(self.name, self.get("speculators_config")).get("verifier")
         made_for = str(verifier.get("name_or_path")) if isinstance(verifier, dict) else ""
-        its, ours = (set(re.findall(r"[-_]([\d.]+)b(?![a-z\d])", name.lower())) for name in (made_for, target_name))
-        if its and ours and not its & ours:
+        expected, actual = (set(_MODEL_SIZE.findall(name.lower())) for name in (made_for, target_name))
+        if expected and actual and not expected & actual:
             raise self.other_target(f"its config names {made_for}")
 
     def other_target(self, cause: str) -> DraftwoodError:

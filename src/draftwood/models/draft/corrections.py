@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 
 from draftwood.backends.base import Matrix, Ops, Value
 from draftwood.models.draft.block_config import BlockConfig
-from draftwood.models.draft.scale import Scale
-from draftwood.models.loader import Loader
+from draftwood.models.layers import Scale
+from draftwood.models.loader import Loader, TensorShapes
 
 
-def correction_shapes(config: BlockConfig) -> dict[str, tuple[int, ...]]:
+def correction_shapes(config: BlockConfig) -> TensorShapes:
     hidden, gru, code = config.backbone.hidden_size, config.gru_size, config.correction_size
     embedding, table = (config.backbone.vocab_size, code), (config.draft_vocab_size, code)
     if config.kind == "dflash2":
@@ -24,7 +24,7 @@ def correction_shapes(config: BlockConfig) -> dict[str, tuple[int, ...]]:
             "embed_proj.0.weight": (code, hidden + gru),
             "embed_proj.2.weight": table,
         }
-    shapes: dict[str, tuple[int, ...]] = {}
+    shapes: TensorShapes = {}
     if code:
         shapes |= {"markov_head.markov_w1.weight": embedding, "markov_head.markov_w2.weight": table}
     if config.confidence_inputs:
@@ -65,7 +65,8 @@ class MarkovCorrection(Correction):
     """DSpark's correction. It sees only the last token."""
 
     def __init__(self, config: BlockConfig, load: Loader) -> None:
-        self.embedding, self.table = load.matrix("markov_head.markov_w1"), load.matrix("markov_head.markov_w2")
+        self.embedding = load.matrix("markov_head.markov_w1")
+        self.table = load.matrix("markov_head.markov_w2")
         self.input_widths = config.correction_size, config.backbone.hidden_size, 1
 
     def step(self, ops: Ops, token: Value, hidden: Value, state: Value) -> list[Value]:

@@ -2,11 +2,11 @@
 
 from draftwood.backends.base import Matrix, Ops, Value
 from draftwood.models.draft.eagle3_config import Eagle3Config
-from draftwood.models.draft.scale import Scale
-from draftwood.models.loader import Loader
+from draftwood.models.layers import Scale
+from draftwood.models.loader import Loader, TensorShapes
 
 
-def eagle3_shapes(config: Eagle3Config) -> dict[str, tuple[int, ...]]:
+def eagle3_shapes(config: Eagle3Config) -> TensorShapes:
     """Without the embedding and the vocabulary maps, which a checkpoint may leave out."""
     hidden, features = config.backbone.hidden_size, len(config.aux_layers) * config.feature_size
     shapes = config.backbone.layers[0].shapes(config.prefix, attention_inputs=2 * hidden) | {

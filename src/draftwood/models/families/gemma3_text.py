@@ -29,7 +29,7 @@ DEFAULTS = {
     "rope_theta": 1e6,
     "rope_local_base_freq": 1e4,
 }
-_DEPTH_OF_27B = 62  # GGUF does not store the attention scale, which only that size has apart from its head_dim
+_DEPTH_OF_27B = 62  # GGUF omits the attention scale, which follows head_dim in every size but this one
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,9 @@ class GemmaConfig(LayerConfig):
 class GemmaLayer(Layer):
     def __init__(self, config: LayerConfig, load: Loader, prefix: str, index: int) -> None:
         super().__init__(config, load, prefix, index)
-        # Llama's name for the MLP's norm is here that of the norm after attention.
-        self.mixer_output_norm, self.mlp_norm = (
-            self.mlp_norm,
-            self.load_norm(load, f"{prefix}.pre_feedforward_layernorm"),
-        )
+        # `post_attention_layernorm` comes before the MLP in Llama, but is on attention's output in Gemma.
+        self.mixer_output_norm = self.mlp_norm
+        self.mlp_norm = self.load_norm(load, f"{prefix}.pre_feedforward_layernorm")
         self.mlp_output_norm = self.load_norm(load, f"{prefix}.post_feedforward_layernorm")
 
     def mixer_block(self, ops: Ops, x: Value) -> Value:
@@ -105,7 +103,8 @@ def model(config: ConfigJson) -> dict[str, Any]:
 
 
 def gemma_from_gguf(metadata: Settings, config: Settings) -> dict[str, Any]:
-    window, pattern = metadata.get("attention.sliding_window"), metadata.get("attention.sliding_window_pattern", 6)
+    window = metadata.get("attention.sliding_window")
+    pattern = metadata.get("attention.sliding_window_pattern", 6)
     listed = isinstance(pattern, list)
     sliding_rope = {"rope_theta": metadata.get("rope.freq_base_swa", 1e4)}
     return {

@@ -102,7 +102,8 @@ class _Gemma4Layer(GemmaLayer):
         self._projections = load.matrices(*(f"{prefix}.{name}_proj" for name in names))
         self.o, self.q_norm = load.matrix(f"{prefix}.o_proj"), load.vector(f"{prefix}.q_norm")
         if config.kv_layer is None:
-            self.k_norm, self._v_norm = load.vector(f"{prefix}.k_norm"), load.constant(np.ones(config.head_dim))
+            self.k_norm = load.vector(f"{prefix}.k_norm")
+            self._v_norm = load.constant(np.ones(config.head_dim))
 
     def load_mlp(self, load: Loader, prefix: str) -> Callable[[Ops, Value], Value]:
         return Mlp(load, prefix, self.config.activation)
@@ -150,7 +151,8 @@ class PerLayerEmbedding:
         }
 
     def build(self, load: Loader) -> LayerInputs:
-        table, projection = load.matrix("model.embed_tokens_per_layer"), load.matrix("model.per_layer_model_projection")
+        table = load.matrix("model.embed_tokens_per_layer")
+        projection = load.matrix("model.per_layer_model_projection")
         norm = load.constant(load.numbers("model.per_layer_projection_norm.weight") * 0.5**0.5)
         table_scale = load.constant((self.size / 2) ** 0.5)
 

@@ -43,20 +43,20 @@ _MODULE_NAMES = {
 @dataclass(frozen=True, kw_only=True)
 class ConvolutionConfig(LayerConfig):
     channels: int
-    taps: int
+    kernel_size: int
 
     @property
     def cache_spec(self) -> CacheSpec:
-        return StateSpec.convolution(self.channels, self.taps)
+        return StateSpec.convolution(self.channels, self.kernel_size)
 
     @property
     def sizes(self) -> list[int]:
-        return [*super().sizes, self.taps]
+        return [*super().sizes, self.kernel_size]
 
     def mixer_shapes(self, inputs: int) -> TensorShapes:
         return {
             "conv.in_proj.weight": (3 * self.channels, inputs),
-            "conv.conv.weight": (self.channels, 1, self.taps),
+            "conv.conv.weight": (self.channels, 1, self.kernel_size),
             "conv.out_proj.weight": (self.hidden_size, self.channels),
         }
 
@@ -67,20 +67,21 @@ class ConvolutionConfig(LayerConfig):
         return {"conv.in_proj": [self.channels] * 3}
 
     def build(self, load: Loader, prefix: str, index: int) -> Layer:
-        return _Convolution(self, load, prefix, index)
+        return _ConvolutionLayer(self, load, prefix, index)
 
 
-class _Convolution(Layer):
+class _ConvolutionLayer(Layer):
     config: ConvolutionConfig
 
     def load_mixer(self, load: Loader, prefix: str) -> None:
-        self._inputs, self.o = load.matrix(f"{prefix}.conv.in_proj"), load.matrix(f"{prefix}.conv.out_proj")
+        self._inputs = load.matrix(f"{prefix}.conv.in_proj")
+        self.o = load.matrix(f"{prefix}.conv.out_proj")
         bias = load.numbers(f"{prefix}.conv.conv.bias") if self.config.biased else np.zeros(self.config.channels)
-        self._taps, self._bias = load.constant(load.numbers(f"{prefix}.conv.conv.weight")), load.constant(bias)
+        self._kernel, self._bias = load.constant(load.numbers(f"{prefix}.conv.conv.weight")), load.constant(bias)
 
     def mixer(self, ops: Ops, normed: Value) -> Value:
         input_gate, output_gate, x = ops.split(ops.linear(normed, [self._inputs])[0], [self.config.channels] * 3)
-        mixed = ops.convolve(ops.elementwise("multiply", input_gate, x), self._taps, self._bias)
+        mixed = ops.convolve(ops.elementwise("multiply", input_gate, x), self._kernel, self._bias)
         return ops.linear(ops.elementwise("multiply", output_gate, mixed), [self.o])[0]
 
 
@@ -88,9 +89,9 @@ def layers(config: ConfigJson) -> list[LayerConfig]:
     config = config.changed(rms_norm_eps=config.get("norm_eps"), intermediate_size=_mlp_size(config))
     attention = replace(config.llama_layer(), qk_norm=True)
     biased = ("in_proj", "conv", "out_proj") * config.flag("conv_bias")
-    taps = config.size("conv_L_cache", least=2, most=256)
+    kernel_size = config.size("conv_L_cache", least=2, most=256)
     base = replace(attention, rope=None, biased=biased)
-    convolution = ConvolutionConfig(**vars(base), channels=base.hidden_size, taps=taps)
+    convolution = ConvolutionConfig(**vars(base), channels=base.hidden_size, kernel_size=kernel_size)
     if config.get("layer_types") is None and (listed := config.get("full_attn_idxs")) is not None:
         return [attention if index in listed else convolution for index in range(config.num_layers)]
     return [convolution if kind == "conv" else attention for kind in config.layer_types("conv", period=1)]

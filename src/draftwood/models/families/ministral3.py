@@ -1,4 +1,4 @@
-"""Ministral 3: a Mistral whose queries grow with their position, as in Llama 4."""
+"""Ministral 3: a Mistral whose queries are scaled up with their position, as in Llama 4."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,7 +30,7 @@ DEFAULTS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class GrowingQueryConfig(LayerConfig):
+class QueryScalingConfig(LayerConfig):
     growth: float  # as in `RopeSpec`
     growth_interval: int
 
@@ -43,8 +43,9 @@ class GrowingQueryConfig(LayerConfig):
 def layers(config: ConfigJson) -> list[LayerConfig]:
     plain = config.llama_layer()
     rope = config.changed(**config.get("rope_scaling") or config.get("rope_parameters") or {})
-    growth, interval = rope.number("llama_4_scaling_beta"), rope.size("original_max_position_embeddings", 1)
-    layer = GrowingQueryConfig(**vars(plain), growth=growth, growth_interval=interval)
+    growth = rope.number("llama_4_scaling_beta")
+    interval = rope.size("original_max_position_embeddings", 1)
+    layer = QueryScalingConfig(**vars(plain), growth=growth, growth_interval=interval)
     return [replace(layer, window=window) for window in config.windows([True] * config.num_layers)]
 
 

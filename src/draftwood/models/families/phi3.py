@@ -48,7 +48,8 @@ class _FusedLayer(Layer):
     q_norm = k_norm = None
 
     def load_mixer(self, load: Loader, prefix: str) -> None:
-        self._qkv, self.o = load.matrix(f"{prefix}.self_attn.qkv_proj"), load.matrix(f"{prefix}.self_attn.o_proj")
+        self._qkv = load.matrix(f"{prefix}.self_attn.qkv_proj")
+        self.o = load.matrix(f"{prefix}.self_attn.o_proj")
 
     def mixer(self, ops: Ops, normed: Value) -> Value:
         queries, keys, values = ops.split(ops.linear(normed, [self._qkv])[0], self.config.widths)
@@ -56,11 +57,9 @@ class _FusedLayer(Layer):
         return ops.linear(self.attend(ops, queries), [self.o])[0]
 
     def load_mlp(self, load: Loader, prefix: str) -> Callable[[Ops, Value], Value]:
-        gate_up, down, size = (
-            load.matrix(f"{prefix}.gate_up_proj"),
-            load.matrix(f"{prefix}.down_proj"),
-            self.config.mlp_size,
-        )
+        gate_up = load.matrix(f"{prefix}.gate_up_proj")
+        down = load.matrix(f"{prefix}.down_proj")
+        size = self.config.mlp_size
 
         def mlp(ops: Ops, x: Value) -> Value:
             gate, up = ops.split(ops.linear(x, [gate_up])[0], [size, size])

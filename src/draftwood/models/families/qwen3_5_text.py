@@ -55,9 +55,9 @@ class DeltaNetConfig(LayerConfig):
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int
-    # llama.cpp's converter stores -exp(A_log), and deals the value heads out to the key heads in turn. Quantized
-    # blocks span heads, so that order stays.
+    kernel_size: int
+    # llama.cpp's converter stores -exp(A_log), and assigns the value heads to the key heads round-robin. We keep
+    # that order, since quantized blocks span heads.
     from_gguf: bool
 
     @property
@@ -68,7 +68,7 @@ class DeltaNetConfig(LayerConfig):
     @property
     def cache_spec(self) -> CacheSpec:
         delta_rule = StateSpec.delta_rule(self.value_heads, self.key_dim, self.value_dim)
-        return StateSpec.convolution(sum(self.widths), self.taps) + delta_rule
+        return StateSpec.convolution(sum(self.widths), self.kernel_size) + delta_rule
 
     @property
     def sizes(self) -> list[int]:
@@ -80,7 +80,7 @@ class DeltaNetConfig(LayerConfig):
             "in_proj_z.weight": (self.widths[2], inputs),
             "in_proj_a.weight": (self.value_heads, inputs),
             "in_proj_b.weight": (self.value_heads, inputs),
-            "conv1d.weight": (sum(self.widths), 1, self.taps),
+            "conv1d.weight": (sum(self.widths), 1, self.kernel_size),
             "A_log": (self.value_heads,),
             "dt_bias": (self.value_heads,),
             "norm.weight": (self.value_dim,),
@@ -115,7 +115,7 @@ class _DeltaNet(Layer):
         config, prefix = self.config, f"{prefix}.linear_attn"
         self._inputs = load.matrices(*(f"{prefix}.in_proj_{name}" for name in ("qkv", "z", "a", "b")))
         self.o, self._output_norm = load.matrix(f"{prefix}.out_proj"), load.vector(f"{prefix}.norm")
-        self._taps = load.constant(load.numbers(f"{prefix}.conv1d.weight"))
+        self._kernel = load.constant(load.numbers(f"{prefix}.conv1d.weight"))
         self._no_bias = load.constant(np.zeros(sum(config.widths)))
         # With these weights an RMS norm gives keys the length 1, and queries 1 / sqrt(key_dim).
         self.q_norm, self.k_norm = (
@@ -129,7 +129,7 @@ class _DeltaNet(Layer):
 
     def mixer(self, ops: Ops, normed: Value) -> Value:
         mixed, gates, decay_inputs, beta_inputs = ops.linear(normed, self._inputs)
-        mixed = ops.elementwise("silu", ops.convolve(mixed, self._taps, self._no_bias))
+        mixed = ops.elementwise("silu", ops.convolve(mixed, self._kernel, self._no_bias))
         (queries, keys, values), eps = ops.split(mixed, self.config.widths), _L2_EPS / self.config.key_dim
         queries, keys = ops.norm(queries, self.q_norm, eps), ops.norm(keys, self.k_norm, eps)
         read = ops.delta_rule(queries, keys, values, decay_inputs, beta_inputs, self._heads)
@@ -151,7 +151,7 @@ def layers(config: ConfigJson, experts: ExpertsConfig | None = None) -> list[Lay
         value_heads=config.size("linear_num_value_heads", most=2**14),
         key_dim=config.size("linear_key_head_dim", most=2**14),
         value_dim=config.size("linear_value_head_dim", most=2**14),
-        taps=config.size("linear_conv_kernel_dim", least=2, most=256),
+        kernel_size=config.size("linear_conv_kernel_dim", least=2, most=256),
         from_gguf=config.flag(FROM_GGUF),
     )
     if delta_net.value_heads % delta_net.key_heads:

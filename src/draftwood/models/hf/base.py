@@ -28,7 +28,7 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by versio
 
 @dataclass(frozen=True)
 class Packing:
-    """Of a model whose matrices are packed. Its outputs, its sampler and its drafters are then that back end's."""
+    """The back end that holds a model's packed matrices. The model's outputs, sampler and drafters use it too."""
 
     backend: Backend
     kv_dtype: str | None = None
@@ -70,7 +70,8 @@ class HFModel(LanguageModel):
         return dense, dense if head is embedding else self._dense(head)
 
     def _table(self, module: Any) -> Tensor:
-        weight, shape = getattr(module, "weight", None), (self.config.vocab_size, self.config.hidden_size)
+        weight = getattr(module, "weight", None)
+        shape = (self.config.vocab_size, self.config.hidden_size)
         if not isinstance(weight, Tensor) or weight.is_meta or weight.shape != shape:
             raise DraftwoodError(
                 f"The embedding or head of {self.name} is offloaded, quantized or of an unusual shape, and draft "
@@ -87,7 +88,7 @@ class HFModel(LanguageModel):
         return self.backend.matrix(from_torch(table)) if self._packing else Linear(self._dense(table))
 
     def activations(self, rows: Tensor) -> Activations:
-        """As the back end holds them."""
+        """`rows` in the back end's array type."""
         return self.backend.from_host(rows.numpy()) if self._packing else rows
 
     def identity(self) -> object:

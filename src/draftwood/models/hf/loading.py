@@ -33,13 +33,13 @@ _ALORA_REASON = "its aLoRA adapter looks for its invocation tokens in each pass,
 _RECURRENT = ("rwkv", "xlstm", "recurrent_gemma")  # their configs list no kinds of layers
 
 
-def packing_backend(checkpoint: Checkpoint, device: str, dtype: str, beside: Backend | None = None) -> Backend | None:
-    """The back end that can pack this model's matrices, if any: `beside`, or else the one for `device`."""
+def packing_backend(checkpoint: Checkpoint, device: str, dtype: str, given: Backend | None = None) -> Backend | None:
+    """The back end that can pack this model's matrices, if any: `given`, or else the one for `device`."""
     if checkpoint.config.get("quantization_config") and not is_mxfp4(checkpoint.config):
         return None
     if (checkpoint.adapter and not _leaves_weights_alone(checkpoint.adapter)) or usable_device(device).type != "cpu":
         return None
-    backend = beside or choose_backend("cpu", dtype, "float32")
+    backend = given or choose_backend("cpu", dtype, "float32")
     return backend if backend.quantized_formats else None  # only the native back end has kernels of its own
 
 
@@ -60,7 +60,7 @@ def load_wrapped(
     device: str,
     dtype: str,
     quantized: WeightFormat | None,
-    beside: Backend | None,
+    backend: Backend | None,
     kv_dtype: str | None,
 ) -> HFModel:
     if checkpoint.adapter and not find_spec("peft"):
@@ -68,7 +68,7 @@ def load_wrapped(
             f"{checkpoint.name} runs through transformers, so its adapter needs PEFT. "
             "Install the extra: `pip install '.[peft]'` in a clone."
         )
-    backend = packing_backend(checkpoint, device, dtype, beside)
+    backend = packing_backend(checkpoint, device, dtype, backend)
     try:
         if backend:
             model, report = load_packed(checkpoint, config, backend, quantized)
@@ -93,7 +93,8 @@ def load_wrapped(
 def _load_on_pytorch(checkpoint: Checkpoint, config: ModelConfig, device: str, dtype: str) -> Any:
     """The model, and transformers' report on the loading."""
     backend = torch_backend(device, dtype, config.stored)
-    shapes, quantized = WeightSource.of(checkpoint).shapes, bool(checkpoint.config.get("quantization_config"))
+    shapes = WeightSource.of(checkpoint).shapes
+    quantized = bool(checkpoint.config.get("quantization_config"))
     if not quantized:
         require_memory(checkpoint.name, shapes, backend.weight_format(config.stored), backend)
     options: dict[str, Any] = {"device_map": {"": backend.device}} if quantized else {}  # quantized weights cannot move

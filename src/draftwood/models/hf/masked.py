@@ -48,7 +48,8 @@ class MaskedModel(HFModel):
     ) -> list[ModelOutput]:
         """Run the slices as one batch, padded on the left by repeating each sequence's first row."""
         slice_masks = list(map(SliceMask.of, slices))
-        width, length = max(len(mask.kv_indices) for mask in slice_masks), max(len(mask.slots) for mask in slice_masks)
+        width = max(len(mask.kv_indices) for mask in slice_masks)
+        length = max(len(mask.slots) for mask in slice_masks)
         sources = [np.arange(len(mask.kv_indices) - width, len(mask.kv_indices)) for mask in slice_masks]
         rows = [each.clip(min=0) for each in sources]
         tokens = np.stack([mask.tokens[each] for mask, each in zip(slice_masks, rows, strict=True)])

@@ -34,10 +34,8 @@ class NativeAttentionModel(HFModel):
     def __init__(self, model: Any, name: str, config: ModelConfig, packing: Packing) -> None:
         super().__init__(model, name, config, packing)
         self._windows = attention_kinds(model.config)
-        if model.config._attn_implementation != "sdpa" or self._windows.keys() - {
-            "full_attention",
-            "sliding_attention",
-        }:
+        other_kinds = self._windows.keys() - {"full_attention", "sliding_attention"}
+        if model.config._attn_implementation != "sdpa" or other_kinds:
             raise ValueError("our kernel does not cover its attention")
         self._programs: dict[tuple[int, float, int, int], Program] = {}
         shapes: dict[int, tuple[int, int]] = {}
@@ -62,8 +60,8 @@ class NativeAttentionModel(HFModel):
         return self._run(batch, partial(self._attend, batch, cache), aux_layers)
 
     def _run(self, batch: ForwardBatch, attend: _Attend, aux_layers: tuple[int, ...]) -> ModelOutput:
-        flat, relay = batch.flat(), _Relay(attend, batch.slices[0].start)
-        masks = {kind: relay.mask(window, len(flat.tokens)) for kind, window in self._windows.items()}
+        flat, pass_cache = batch.flat(), _PassThroughCache(attend, batch.slices[0].start)
+        masks = {kind: pass_cache.mask(window, len(flat.tokens)) for kind, window in self._windows.items()}
         wanted = torch.tensor(flat.logits_indices, dtype=torch.int64)
         with self._our_attention():
             logits, features = self.forward_with_features(
@@ -73,9 +71,9 @@ class NativeAttentionModel(HFModel):
                 attention_mask=masks if len(masks) > 1 else masks.popitem()[1],
                 # A drafter's own context may be shorter than its target's.
                 position_ids=torch.tensor([flat.positions]).clamp(max=self.config.context - 1),
-                cache=relay,
+                cache=pass_cache,
             )
-        relay.require_attended()
+        pass_cache.require_attended()
         logits = logits[0] if self.trims_logits else logits[0, wanted]
         return ModelOutput(self.activations(logits), None if features is None else self.activations(features[0]))
 
@@ -111,7 +109,7 @@ def _store_and_attend(layer: int, scale: float, window: int, ops: Ops, *states: 
     return [ops.attend(queries, layer, scale, window)]
 
 
-class _Relay(DynamicCache):
+class _PassThroughCache(DynamicCache):
     """One pass's cache. It stores nothing, and checks that attention gets exactly what the layer meant to store."""
 
     def __init__(self, attend: _Attend, past: int) -> None:
@@ -120,7 +118,7 @@ class _Relay(DynamicCache):
         self._waiting: tuple[int, Tensor, Tensor] | None = None
 
     def mask(self, window: int, rows: int) -> Tensor:
-        """The model hands each layer the mask of its kind. This one has no content, but leads back to the pass."""
+        """The model hands each layer the mask of its kind. This one is empty, and carries our attention function."""
         mask = torch.zeros((), dtype=torch.float32).expand(1, 1, rows, rows)
         vars(mask)["attend"] = partial(self._attend_waiting, window)
         return mask

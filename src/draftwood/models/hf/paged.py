@@ -22,13 +22,13 @@ class PagedCache(KVCache):
         self.dtype = dtype  # by default, that of the states
         self.tables: dict[tuple[int, int], Tensor] = {}  # by layer, then keys or values: [slots, heads, width]
 
-    def reach(self, slot: int) -> None:
+    def grow_to(self, slot: int) -> None:
         for key, table in self.tables.items():
             self.tables[key] = grown(table, slot, self.pool.capacity * PAGE_SIZE)
 
     @torch.inference_mode()
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self.reach(max(targets))
+        self.grow_to(max(targets))
         read, written = torch.tensor(sources), torch.tensor(targets)
         for table in self.tables.values():
             table[written] = table[read]

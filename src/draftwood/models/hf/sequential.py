@@ -20,7 +20,7 @@ class _SequenceState:
     cache: Any = None  # the model's own cache
 
 
-class StateCache(KVCache):
+class _AccountingCache(KVCache):
     """The model keeps its own cache in each sequence's `state`. Pages only account for the memory."""
 
     def new_sequence(self) -> SequenceCache:
@@ -43,7 +43,7 @@ class SequentialModel(HFModel):
         self.page_bytes = self.backend.page_bytes(config.cache_specs)
 
     def new_cache(self, pages: int) -> KVCache:
-        return StateCache(pages)
+        return _AccountingCache(pages)
 
     def __call__(self, batch: ForwardBatch, cache: KVCache, aux_layers: tuple[int, ...] = ()) -> ModelOutput:
         logits = [each for seq in batch.slices for each in self._run(seq.state, seq)]
