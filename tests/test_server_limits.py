@@ -21,7 +21,7 @@ from draftwood.server.connections import WatchedConnection
 from draftwood.server.errors import ApiError
 from draftwood.server.guard import Guard
 from draftwood.server.parsing import parse_body
-from draftwood.server.replies import Reply
+from draftwood.server.replies import CancellableResponse
 from draftwood.server.requests import RequestDefaults
 from draftwood.server.service import LocalService, ServerConfig
 from draftwood.server.unknown_fields import UnknownFields
@@ -99,7 +99,7 @@ def test_an_error_in_mid_stream_ends_it_in_the_apis_own_way(path, kinds):
     async def send(message):
         sent.append(message.get("body", b""))
 
-    asyncio.run(Reply(answer(), stream=True)({"type": "http", "path": path}, asyncio.Event().wait, send))
+    asyncio.run(CancellableResponse(answer(), stream=True)({"type": "http", "path": path}, asyncio.Event().wait, send))
     events = [json.loads(line[6:]) for line in b"".join(sent).splitlines() if line.startswith(b"data: ")]
     assert ([each["type"] for each in events], events[1]["error"]["message"]) == (kinds, "The replica was lost.")
 
@@ -230,7 +230,7 @@ def test_a_keyword_beside_the_schema_is_refused_and_openais_own_fields_are_not(k
         response = {"input": "a", "text": {"format": {"type": "json_schema", **fields}}}
         for model, body in ((CompletionRequest, completion), (ResponsesRequest, response)):
             try:
-                yield parse_body(model, json.dumps(body).encode()).translate().structure.wanted
+                yield parse_body(model, json.dumps(body).encode()).translate().structure.spec
             except ApiError as error:
                 yield error.param
 

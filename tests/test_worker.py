@@ -11,26 +11,26 @@ from fake_drafters import Oracle
 
 from draftwood import DraftwoodError, Method, SamplingParams
 from draftwood.drafters.lookup import LookupDrafter
+from draftwood.server.engine_client import EngineClient
 from draftwood.server.errors import ApiError
-from draftwood.server.worker import Worker
 
 PARAMS = SamplingParams(max_tokens=40, ignore_eos=True)
 
 
 @contextmanager
-def working(llm):
-    worker = Worker(internals.engine(llm), capacity=9)
+def engine_client(llm):
+    client = EngineClient(internals.engine(llm), capacity=9)
     try:
-        yield worker
+        yield client
     finally:
-        worker.stop()
+        client.stop()
     assert internals.loaded(llm).cache.pool.used == 0
 
 
 def outcomes(llm, generations):
-    with working(llm) as worker:
+    with engine_client(llm) as client:
         updates, results = queue.Queue(), [[] for _ in generations]
-        worker.submit(generations, updates.put)
+        client.submit(generations, updates.put)
         errors, ended = [], 0
         while ended < len(generations):
             if isinstance(update := updates.get(timeout=60), ApiError):
@@ -91,15 +91,15 @@ def test_a_grammar_that_gives_up_restarts_nobody(plain, make, similar):
 def test_a_cancelled_request_runs_no_further_round(make, similar):
     llm, updates, seen = make(similar), [], threading.Event()
     generation = internals.loaded(llm).generation([1], SamplingParams(ignore_eos=True))
-    with working(llm) as worker:
+    with engine_client(llm) as client:
 
         def deliver(update):
             updates.append(update)
             if len(updates) == 3:
-                worker.cancel([generation])
+                client.cancel([generation])
                 seen.set()
 
-        worker.submit([generation], deliver)
+        client.submit([generation], deliver)
         assert seen.wait(60)
     assert (len(updates), generation.request.stats.rounds, generation.request.finish_reason) == (3, 2, "abort")
 

@@ -1,4 +1,4 @@
-"""The front door."""
+"""`LLM`, the library's entry point."""
 
 import asyncio
 import gc
@@ -16,7 +16,7 @@ from draftwood.core.errors import DraftwoodError, naming_prompt, unknown
 from draftwood.core.params import SamplingParams, checked_number
 from draftwood.core.tree import Tree
 from draftwood.engine.driver import Driver, closed_error
-from draftwood.loading.answers import Answer, Answerer
+from draftwood.loading.answers import Answerer, PendingAnswer
 from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions, Location
 from draftwood.loading.source import ModelSource
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
-_Prepare = Callable[[Answerer], list[Answer]]
+_Prepare = Callable[[Answerer], list[PendingAnswer]]
 _KEPT_PREFIXES = 64
 
 
@@ -97,7 +97,7 @@ class LLM:
         use_tqdm: bool | None = None,
     ) -> list[Output]:
         """Continue one prompt or many, each text or token ids, with no chat template. `params` may be a list."""
-        return self._run(partial(_prompts, prompts, _either(params, sampling_params)), use_tqdm)
+        return self._run(partial(_prepare_prompts, prompts, _resolve_params(params, sampling_params)), use_tqdm)
 
     def chat(
         self,
@@ -114,10 +114,10 @@ class LLM:
         continue_final_message: bool = False,
     ) -> list[Output]:
         """Answer one conversation or many. Tools and the last four arguments are as in OpenAI's or vLLM's API."""
-        chat = _settings(
+        chat = _chat_settings(
             chat_template_kwargs, tools, tool_choice, parallel_tool_calls, reasoning_effort, continue_final_message
         )
-        return self._run(partial(_chats, messages, chat, _either(params, sampling_params)), use_tqdm)
+        return self._run(partial(_prepare_chats, messages, chat, _resolve_params(params, sampling_params)), use_tqdm)
 
     def stream(
         self,
@@ -126,13 +126,13 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Iterator[str]:
         """Yield the text for one prompt or conversation as it is accepted. Closing the iterator cancels it."""
-        return stream_text(self._driver, self._streamed(prompt, params, chat_template_kwargs))
+        return stream_text(self._driver, self._prepare_stream(prompt, params, chat_template_kwargs))
 
     async def agenerate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, sampling_params: Params = None
     ) -> list[Output]:
-        """`generate`. Cancelling the task cancels its requests."""
-        return await self._run_async(partial(_prompts, prompts, _either(params, sampling_params)))
+        """The async form of `generate`. Cancelling the task cancels its requests."""
+        return await self._run_async(partial(_prepare_prompts, prompts, _resolve_params(params, sampling_params)))
 
     async def achat(
         self,
@@ -147,11 +147,11 @@ class LLM:
         reasoning_effort: str | None = None,
         continue_final_message: bool = False,
     ) -> list[Output]:
-        """`chat`. Cancelling the task cancels its requests."""
-        chat = _settings(
+        """The async form of `chat`. Cancelling the task cancels its requests."""
+        chat = _chat_settings(
             chat_template_kwargs, tools, tool_choice, parallel_tool_calls, reasoning_effort, continue_final_message
         )
-        return await self._run_async(partial(_chats, messages, chat, _either(params, sampling_params)))
+        return await self._run_async(partial(_prepare_chats, messages, chat, _resolve_params(params, sampling_params)))
 
     async def astream(
         self,
@@ -159,8 +159,8 @@ class LLM:
         params: SamplingParams | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncIterator[str]:
-        """`stream`. Cancelling the task, or closing the iterator, cancels the request."""
-        generation = await asyncio.to_thread(self._streamed, prompt, params, chat_template_kwargs)
+        """The async form of `stream`. Cancelling the task, or closing the iterator, cancels the request."""
+        generation = await asyncio.to_thread(self._prepare_stream, prompt, params, chat_template_kwargs)
         async with aclosing(stream_text_async(self._driver, generation)) as pieces:
             async for piece in pieces:
                 yield piece
@@ -215,7 +215,9 @@ class LLM:
         await run_all_async(self._driver, [choice for answer in answers for choice in answer.choices])
         return await asyncio.to_thread(list, map(answerer.output, answers))
 
-    def _streamed(self, prompt: Any, params: SamplingParams | None, options: Mapping[str, Any] | None) -> Generation:
+    def _prepare_stream(
+        self, prompt: Any, params: SamplingParams | None, options: Mapping[str, Any] | None
+    ) -> Generation:
         if getattr(params, "n", 1) != 1:
             raise DraftwoodError("A stream has one choice. Leave out n.")
         answerer = Answerer(self._loaded)
@@ -224,7 +226,7 @@ class LLM:
         return answerer.prompt(prompt, params).choices[0]
 
 
-def _settings(
+def _chat_settings(
     options: Any, tools: Any, tool_choice: Any, parallel: bool | None, effort: str | None, continued: bool
 ) -> Chat:
     """A chat with no messages yet. None stands for an argument's default, as in the server."""
@@ -235,25 +237,27 @@ def _settings(
     return Chat((), tools or (), tool_choice or "auto", parallel is None or parallel, options or {}, continued, effort)
 
 
-def _either(params: Params, sampling_params: Params) -> Params:
+def _resolve_params(params: Params, sampling_params: Params) -> Params:
     if params is not None and sampling_params is not None:
         raise DraftwoodError("sampling_params is another name for params. Give only one.")
     return sampling_params if params is None else params
 
 
-def _prompts(prompts: Any, params: Params, answerer: Answerer) -> list[Answer]:
+def _prepare_prompts(prompts: Any, params: Params, answerer: Answerer) -> list[PendingAnswer]:
     many = isinstance(prompts, list | tuple) and not any(map(is_token_id, prompts[:1]))
-    return _each(prompts if many else [prompts], params, answerer.prompt)
+    return _prepare_each(prompts if many else [prompts], params, answerer.prompt)
 
 
-def _chats(messages: Any, settings: Chat, params: Params, answerer: Answerer) -> list[Answer]:
+def _prepare_chats(messages: Any, settings: Chat, params: Params, answerer: Answerer) -> list[PendingAnswer]:
     many = isinstance(messages, list | tuple) and any(isinstance(first, list | tuple) for first in messages[:1])
-    return _each(
+    return _prepare_each(
         [replace(settings, messages=each) for each in (messages if many else [messages])], params, answerer.chat
     )
 
 
-def _each(prompts: Sequence[Any], params: Any, prepare: Callable[[Any, Any], Answer]) -> list[Answer]:
+def _prepare_each(
+    prompts: Sequence[Any], params: Any, prepare: Callable[[Any, Any], PendingAnswer]
+) -> list[PendingAnswer]:
     each = params if isinstance(params, list | tuple) else [params] * len(prompts)
     if len(each) != len(prompts):
         raise DraftwoodError(f"Got {len(each)} params for {len(prompts)} prompts. Give one, or one for each.")

@@ -29,7 +29,7 @@ class KVCache(ABC):
 
     @property
     def evictable_pages(self) -> int:
-        """Those of the evictable sequences. A running sequence may share some of them."""
+        """How many pages the evictable sequences hold. A running sequence may share some of them."""
         return len(self._evictable_references)
 
     def obtainable(self, pages: int) -> int:
@@ -77,11 +77,11 @@ class SequenceCache:
         return self._cache
 
     def room(self, tokens: int) -> int:
-        """The most of `tokens` in all that `reserve` would succeed for."""
+        """The largest total length, up to `tokens`, for which `reserve` would succeed."""
         return min(tokens, (len(self.pages) + self._cache.obtainable(pages_for(tokens) - len(self.pages))) * PAGE_SIZE)
 
     def reserve(self, tokens: int) -> bool:
-        """Hold pages for exactly `tokens` in all, and free any beyond. If they do not fit, nothing changes."""
+        """Hold pages for a total length of `tokens`, and free any beyond. If they do not fit, nothing changes."""
         if self.room(tokens) < tokens:
             return False
         needed = pages_for(max(tokens, self.length))

@@ -28,8 +28,8 @@ class Prefix:
         differing = np.flatnonzero(self.tokens[:length] != tokens[:length])
         return max(0, int(differing[0] if len(differing) else length) - 1)
 
-    def reusable(self, tokens: Ints, most: int) -> int:
-        return self.sequence.resumable(min(self.common_length(tokens), most))
+    def reusable(self, tokens: Ints, max_length: int) -> int:
+        return self.sequence.resumable(min(self.common_length(tokens), max_length))
 
 
 class PrefixCache:
@@ -49,10 +49,10 @@ class PrefixCache:
         if len(self._finished) > self._limit:
             self._drop(self._finished[0])
 
-    def fork_longest(self, tokens: Ints, running: Sequence[Prefix], most: int) -> Prefix | None:
-        """A copy of the longest cached prefix of `tokens`, cut to `most`. None if there is none to be had."""
-        best = max([*self._finished, *running], key=lambda each: each.reusable(tokens, most), default=None)
-        if best is None or (length := best.reusable(tokens, most)) <= 0:
+    def fork_longest(self, tokens: Ints, running: Sequence[Prefix], max_length: int) -> Prefix | None:
+        """A copy of the longest cached prefix of `tokens`, cut to `max_length`. None if none can be reused."""
+        best = max([*self._finished, *running], key=lambda each: each.reusable(tokens, max_length), default=None)
+        if best is None or (length := best.reusable(tokens, max_length)) <= 0:
             return None
         if finished := best in self._finished:
             self._finished.remove(best)
@@ -70,7 +70,7 @@ class PrefixCache:
             raise
 
     def longest_common(self, tokens: Ints, running: Sequence[Prefix]) -> int:
-        """With any cached text, whether or not a sequence can be forked there."""
+        """The longest `common_length` with any cached text, whether or not its sequence can be forked there."""
         return max((each.common_length(tokens) for each in (*self._finished, *running)), default=0)
 
     def drop_evicted(self) -> None:

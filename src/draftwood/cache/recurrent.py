@@ -19,7 +19,7 @@ from draftwood.cache.specs import CacheSpec, StateSpec, state_spec
 from draftwood.core.batch import SequenceSlice
 
 _MEMORY_SHARE = 0.08  # of the free memory, for the running sequences' states; and as much again for saved ones
-_USUAL_RECORDS = 16
+_INITIAL_RECORDS = 16
 _MAX_SAVED = 64
 
 Zeros = Callable[[tuple[int, ...]], Any]  # makes a float32 array of the back end's
@@ -54,7 +54,7 @@ class StatePool:
     def __init__(self, spec: StateSpec, zeros: Zeros, free_bytes: int) -> None:
         self.spec, self.zeros, self.initial = spec, zeros, zeros((spec.state_size,))
         numbers = int(_MEMORY_SHARE * free_bytes) // 4
-        self.max_sequences = max(1, numbers // (spec.state_size + _USUAL_RECORDS * spec.record_size))
+        self.max_sequences = max(1, numbers // (spec.state_size + _INITIAL_RECORDS * spec.record_size))
         self.max_saved = max(2, min(_MAX_SAVED, numbers // spec.state_size))
         self._saved = WeakKeyDictionary[SavedState, None]()  # least recently used first
 
@@ -75,7 +75,7 @@ class StatePool:
 
 
 class RecurrentState:
-    """One sequence's."""
+    """One sequence's state in all recurrent layers, with the records of the tokens that it has not absorbed."""
 
     def __init__(self, pool: StatePool) -> None:
         self._pool = pool
@@ -122,11 +122,11 @@ class RecurrentState:
         """For timing a pass: act as if `length` tokens had run, of which the last is yet to be absorbed."""
         self.length, self._record_rows = max(0, length - 1), [0]
         self._values, self._writable = self._pool.zeros((self._pool.spec.state_size,)), True
-        self._records = self._pool.zeros((_USUAL_RECORDS, self._pool.spec.record_size))
+        self._records = self._pool.zeros((_INITIAL_RECORDS, self._pool.spec.record_size))
         self._values[:] = self._records[:] = 0  # or the pass would pay for mapping the memory
 
     def plan(self, seq: SequenceSlice) -> StatePlan:
-        """The steps of a pass over this slice, which must then run."""
+        """The steps of a pass over this slice. The state is updated as if they had run, so the pass must follow."""
         if not self.length <= seq.start <= self.length + len(self._record_rows):
             raise ValueError(f"a recurrent state of {self.length} tokens cannot go on at {seq.start}")
         end = seq.start + len(seq.tokens)
@@ -160,7 +160,7 @@ class RecurrentState:
         busy = set(taken.values())
         rows = list(islice((row for row in count() if row not in busy), wanted))
         if rows and rows[-1] >= len(old := self._records):
-            self._records = self._pool.zeros((max(_USUAL_RECORDS, 2 * rows[-1]), self._pool.spec.record_size))
+            self._records = self._pool.zeros((max(_INITIAL_RECORDS, 2 * rows[-1]), self._pool.spec.record_size))
             self._records[: len(old)] = old
         return rows
 
@@ -193,5 +193,5 @@ def _depth_first(parents: dict[int, int], root: int, wanted: range) -> list[tupl
 
 
 def plan_states(slices: Sequence[SequenceSlice], pool: StatePool) -> list[StatePlan]:
-    """A slice with no state is a whole text."""
+    """A slice with no state starts from the initial one, so it must hold its text from the first token."""
     return [(seq.state or RecurrentState(pool)).plan(seq) for seq in slices]

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 @dataclass(frozen=True)
 class KVSpec:
-    """An attention layer's: a key and a value for every token."""
+    """What an attention layer caches: a key and a value for every token."""
 
     heads: int
     head_dim: int
@@ -20,9 +20,9 @@ class KVSpec:
 
 @dataclass(frozen=True)
 class StateSpec:
-    """A recurrent layer's, in float32 numbers: a state per sequence, and a record per token that it has yet to absorb.
+    """What a recurrent layer caches: a state per sequence, and a record per token that it has yet to absorb.
 
-    The sizes include the padding of csrc/ops/recurrent.h.
+    The sizes count float32 numbers, and include the padding of csrc/ops/recurrent.h.
     """
 
     state_size: int
@@ -44,21 +44,21 @@ CacheSpec: TypeAlias = KVSpec | StateSpec | None  # None for a layer that reads 
 
 
 def padded(width: int) -> int:
-    """To whole panels of the native kernels."""
+    """Rounded up to whole panels of the native kernels."""
     return -(-width // 32) * 32
 
 
 def kv_specs(specs: Sequence[CacheSpec]) -> dict[int, KVSpec]:
-    """By layer."""
+    """The attention layers' specs, by layer number."""
     return {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, KVSpec)}
 
 
 def state_spec(specs: Sequence[CacheSpec]) -> StateSpec | None:
-    """Of all recurrent layers together."""
+    """The sum over all recurrent layers, or None if there are none."""
     recurrent = [spec for spec in specs if isinstance(spec, StateSpec)]
     return sum(recurrent[1:], recurrent[0]) if recurrent else None
 
 
 def common_spec(specs: Sequence[CacheSpec]) -> KVSpec | None:
-    """That of every layer, if all have the same keys and values."""
+    """The one spec that every layer has, or None if they differ or are not attention layers."""
     return specs[0] if isinstance(specs[0], KVSpec) and len(set(specs)) == 1 else None

@@ -1,9 +1,8 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated
 
-from typer import Context, Option
+from typer import Context
 
 from draftwood.cli import options
 from draftwood.cli.answer import say_speed, stream_answer
@@ -33,7 +32,7 @@ def chat(
     quantize: options.Quantize = None,
     kv_dtype: options.KvDtype = "auto",
     kv_tokens: options.KvTokens = None,
-    prefixes: Annotated[int, Option(min=0, help="Finished sequences kept for prefix caching. 0 turns it off.")] = 1,
+    prefixes: options.Prefixes = 1,
     tensor_parallel_size: options.TensorParallelSize = 1,
     lora: options.Lora = None,
     costs: options.Costs = None,
@@ -47,7 +46,7 @@ def chat(
     from draftwood.methods import parse_method
 
     chosen, source = parse_method(method), ModelSource(model, lora=lora)
-    options.warn_of_idle_filters(params, source.defaults)
+    options.warn_of_unused_filters(params, source.defaults)
     history, template = options.opening_messages(system), options.template_options(thinking)
     source.prompt([*history, {"role": "user", "content": "Hello"}], False, template)  # fails early without a template
     loaded = LoadedModel(source, [chosen], loading)

@@ -55,7 +55,7 @@ def explain(
     from draftwood.methods import parse_method
 
     chosen, source = parse_method(method), ModelSource(model, lora=lora)
-    options.warn_of_idle_filters(params, source.defaults)
+    options.warn_of_unused_filters(params, source.defaults)
     messages = [*options.opening_messages(system), {"role": "user", "content": text}]
     tokens = source.prompt(messages, raw, options.template_options(thinking))
     loaded = LoadedModel(source, [chosen], loading)

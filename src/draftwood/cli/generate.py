@@ -65,7 +65,7 @@ def generate(
     from draftwood.text.output import run_all
 
     chosen, source = parse_method(method), ModelSource(model, lora=lora)
-    options.warn_of_idle_filters(params, source.defaults)
+    options.warn_of_unused_filters(params, source.defaults)
     tokens = source.prompt(messages, raw, options.template_options(thinking))
     loaded = LoadedModel(source, [chosen], loading)
     answerer, chat = Answerer(loaded), Chat(messages, template_options=options.template_options(thinking))

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
+from draftwood.core.batch import PAGE_SIZE
 from draftwood.core.errors import warn
 from draftwood.core.params import SamplingParams
 from draftwood.loading.options import MAX_RANKS, LoadOptions
@@ -25,8 +26,9 @@ Dtype = Annotated[str, Option(help="auto, bfloat16, float16 or float32.")]
 Quantize = Annotated[str | None, Option(help="int8 or int4 rounds the model's weights, which changes its output.")]
 KvDtype = Annotated[str, Option(help="float16 halves the KV cache. auto chooses it for GGUF and int4, else float32.")]
 KvTokens = Annotated[
-    int | None, Option(min=32, max=2**30, help="Size of the KV cache in tokens. Default: from the free memory.")
+    int | None, Option(min=PAGE_SIZE, max=2**30, help="Size of the KV cache in tokens. Default: from the free memory.")
 ]
+Prefixes = Annotated[int, Option(min=0, help="Finished sequences kept for prefix caching. 0 turns it off.")]
 TensorParallelSize = Annotated[
     int, Option(min=1, max=MAX_RANKS, help="Split the model over this many GPUs, or CPU processes.")
 ]
@@ -68,11 +70,12 @@ def load_options(context: Context) -> LoadOptions:
 
 
 def _named_after_fields(context: Context, settings: type) -> dict[str, Any]:
+    """The command's arguments that share a name with a field of this dataclass. That is why many look unused."""
     names = {each.name for each in fields(settings)}
     return {name: value for name, value in context.params.items() if name in names}
 
 
-def warn_of_idle_filters(params: SamplingParams, defaults: SamplingParams) -> None:
+def warn_of_unused_filters(params: SamplingParams, defaults: SamplingParams) -> None:
     if params.temperature is None and not defaults.temperature and (params.top_k or params.top_p or params.min_p):
         warn("This model is greedy unless you give --temperature, so --top-k, --top-p and --min-p do nothing.")
 

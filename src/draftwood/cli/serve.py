@@ -38,10 +38,8 @@ def serve(
     ] = False,
     max_batch: Annotated[int, Option(min=1, max=256, help="The most sequences that decode at once.")] = MAX_BATCH,
     max_queue: Annotated[int, Option(min=0, help="The most sequences that may wait. More get a 503.")] = 1024,
-    kv_tokens: Annotated[
-        int | None, Option(min=32, max=2**30, help="Size of the KV cache in tokens. Default: from the free memory.")
-    ] = None,
-    prefixes: Annotated[int, Option(min=0, help="Finished sequences kept for prefix caching. 0 turns it off.")] = 64,
+    kv_tokens: options.KvTokens = None,
+    prefixes: options.Prefixes = 64,
     drain_seconds: Annotated[int, Option(min=0, help="How long SIGTERM waits for requests in flight.")] = 600,
     replicas: Annotated[int | None, Option(min=1, help="Run this many engines on Ray Serve.")] = None,
     ray_address: Annotated[str | None, Option(help="A Ray cluster for the replicas. Default: a local Ray.")] = None,

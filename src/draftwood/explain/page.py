@@ -46,10 +46,10 @@ def _layout(root: NodeRecord) -> dict[str, object]:
 
 
 def _plot(record: RoundRecord) -> dict[str, object]:
-    top = max(record.prices)
+    top = max(record.cost_curve)
     points = [
-        (round(_PLOT_WIDTH * index / (len(record.prices) - 1), 1), round(_PLOT_HEIGHT * (1 - price / top), 1))
-        for index, price in enumerate(record.prices)
+        (round(_PLOT_WIDTH * index / (len(record.cost_curve) - 1), 1), round(_PLOT_HEIGHT * (1 - seconds / top), 1))
+        for index, seconds in enumerate(record.cost_curve)
     ]
     return {
         "points": points,

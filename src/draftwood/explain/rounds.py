@@ -37,7 +37,7 @@ class RoundRecord:
     bonus_token: str = ""  # the target's own token, after the accepted path
     root: NodeRecord | None = None
     rows: int = 0
-    prices: list[float] = field(default_factory=list)  # the cost table's seconds for 1, 2, ... rows
+    cost_curve: list[float] = field(default_factory=list)  # the cost table's seconds for 1, 2, ... rows
     seconds: dict[str, float] = field(default_factory=dict)  # by stage, from the clock
 
 
@@ -51,7 +51,7 @@ def record_rounds(
         step = engine.step()
         if step.round:
             rows = len(step.trees[0])
-            prices = table.verify(np.arange(1, max(_MIN_CURVE_ROWS, 2 * rows) + 1), 1, step.round.context)
+            cost_curve = table.verify(np.arange(1, max(_MIN_CURVE_ROWS, 2 * rows) + 1), 1, step.round.context)
             yield RoundRecord(
                 number=request.stats.rounds,
                 text=generation.take_text(),
@@ -59,7 +59,7 @@ def record_rounds(
                 bonus_token=token_text(request.tokens[-1]),
                 root=_nodes(step, token_text),
                 rows=rows,
-                prices=prices.tolist(),
+                cost_curve=cost_curve.tolist(),
                 seconds=step.seconds,
             )
         elif request.stats.tokens:

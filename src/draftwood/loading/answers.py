@@ -1,4 +1,4 @@
-"""From what a caller asks to the generations that answer it, and from those to one `Output`."""
+"""The library's input and output processing: from a prompt or chat to generations, and from those to an `Output`."""
 
 import json
 from collections.abc import Mapping
@@ -9,8 +9,8 @@ from typing import Any
 from draftwood.core.errors import DraftwoodError, warn
 from draftwood.core.params import SamplingParams
 from draftwood.loading.loaded import LoadedModel
-from draftwood.text.answer_parser import AnswerFormat, StreamParser
-from draftwood.text.chat import AnswerParser, Chat, PreparedChat, prepare_chat
+from draftwood.text.answer_parser import AnswerFormat, AnswerParser, StreamParser, without_index
+from draftwood.text.chat import Chat, PreparedChat, prepare_chat
 from draftwood.text.dialects.probe import tool_support
 from draftwood.text.messages import content_text, has_tool_calls
 from draftwood.text.output import Generation, Output
@@ -18,8 +18,8 @@ from draftwood.text.reasoning import opening_reasoning
 
 
 @dataclass(frozen=True)
-class Answer:
-    """One prompt's, while it is being generated."""
+class PendingAnswer:
+    """One prompt with its `n` choices, from before they are submitted until they have finished."""
 
     prompt: list[int]
     params: SamplingParams
@@ -28,24 +28,24 @@ class Answer:
 
 
 class Answerer:
-    """For one call, whose prompts often share a schema."""
+    """Make one for each call. It caches compiled grammars, since the prompts of a call often share a schema."""
 
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded
         self._grammar = lru_cache(16)(lambda structure: loaded.vocabulary.compile_structure(json.loads(structure)))
 
-    def prompt(self, prompt: object, params: SamplingParams | None) -> Answer:
+    def prompt(self, prompt: object, params: SamplingParams | None) -> PendingAnswer:
         return self.tokens(self._loaded.tokenizer.encode(prompt, self._loaded.context), params)
 
-    def tokens(self, prompt: list[int], params: SamplingParams | None) -> Answer:
+    def tokens(self, prompt: list[int], params: SamplingParams | None) -> PendingAnswer:
         params = _checked(params)
         grammar = params.structured_outputs and self._grammar(json.dumps(params.structured_outputs))
         choices = [
             self._loaded.generation(prompt, params, n, grammar.copy() if grammar else None) for n in range(params.n)
         ]
-        return Answer(prompt, params, choices)
+        return PendingAnswer(prompt, params, choices)
 
-    def chat(self, chat: Chat, params: SamplingParams | None) -> Answer:
+    def chat(self, chat: Chat, params: SamplingParams | None) -> PendingAnswer:
         loaded, params = self._loaded, _checked(params)
         uses_tools = chat.tools or self._rewrites_calls(chat)
         if not (uses_tools or chat.reasoning_effort or chat.continue_final_message or params.structured_outputs):
@@ -59,10 +59,10 @@ class Answerer:
             raise DraftwoodError("A call that is required or strict must stop at the end token. Leave out ignore_eos.")
         make = prepared.new_constraint
         choices = [loaded.generation(prepared.prompt, params, n, make() if make else None) for n in range(params.n)]
-        return Answer(prepared.prompt, params, choices, prepared)
+        return PendingAnswer(prepared.prompt, params, choices, prepared)
 
-    def output(self, answer: Answer) -> Output:
-        """Of an answer that has finished."""
+    def output(self, answer: PendingAnswer) -> Output:
+        """Every choice must have finished."""
         first, *others = (self._choice(answer, each) for each in answer.choices)
         return replace(first, _other_choices=tuple(others))
 
@@ -76,7 +76,7 @@ class Answerer:
             warn("The model's chat template leaves the tool calls out of this conversation.")
         return support.dialect is not None
 
-    def _choice(self, answer: Answer, generation: Generation) -> Output:
+    def _choice(self, answer: PendingAnswer, generation: Generation) -> Output:
         output, tokens = generation.output(), generation.request.text_tokens
         parser: AnswerParser
         if answer.chat:
@@ -87,11 +87,12 @@ class Answerer:
         else:
             return output
         params = replace(answer.params, skip_special_tokens=True)
+        # The text is decoded again, this time with the special tokens that the parser must see.
         marked = self._loaded.detokenizer(answer.prompt, params, shown)
-        any(map(marked.push, tokens))
+        any(map(marked.push, tokens))  # ends at a stop string
         marked.finish()
         parsed = parser.read(marked.text, last=True)
-        calls = [{key: value for key, value in call.items() if key != "index"} for call in parsed.tool_calls]
+        calls = without_index(parsed.tool_calls)
         return replace(output, reasoning=parsed.reasoning or None, tool_calls=calls, content=parsed.content)
 
 

@@ -27,7 +27,7 @@ def open_checkpoint(name: Location, lora: Location | None = None) -> Checkpoint:
 
 
 def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    """One that was saved with an adapter is what that was trained with."""
+    """A tokenizer saved with an adapter is preferred, since the adapter was trained with it."""
     if checkpoint.adapter and any((checkpoint.adapter.files.folder / name).is_file() for name in VOCABULARY_FILES):
         return read_tokenizer(checkpoint.adapter.files)
     if checkpoint.adapter and (template := checkpoint.adapter.files.folder / "chat_template.jinja").is_file():

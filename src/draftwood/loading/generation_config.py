@@ -8,10 +8,11 @@ from draftwood.core.params import SamplingParams
 from draftwood.text.tokenizer import is_token_id
 
 _SAME_NAME = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_NOT_FOLLOWED = {"num_beams": 1, "typical_p": 1} | dict.fromkeys(
+# Each with the value at which it has no effect.
+_UNSUPPORTED = {"num_beams": 1, "typical_p": 1} | dict.fromkeys(
     ("no_repeat_ngram_size", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"), 0
 )
-_NOT_FOLLOWED |= dict.fromkeys(("min_length", "epsilon_cutoff", "eta_cutoff", "forced_eos_token_id", "stop_strings"), 0)
+_UNSUPPORTED |= dict.fromkeys(("min_length", "epsilon_cutoff", "eta_cutoff", "forced_eos_token_id", "stop_strings"), 0)
 
 
 def generation_defaults(
@@ -21,7 +22,7 @@ def generation_defaults(
 
     As in transformers, a model is greedy unless it says `do_sample`.
     """
-    if ignored := [name for name, neutral in _NOT_FOLLOWED.items() if (settings.get(name) or neutral) != neutral]:
+    if ignored := [name for name, neutral in _UNSUPPORTED.items() if (settings.get(name) or neutral) != neutral]:
         warn(f"Draftwood does not follow {', '.join(ignored)} in {where}, so its text can differ from transformers'.")
     temperature = settings.get("temperature")
     try:

@@ -1,4 +1,4 @@
-"""All of a model but its weights: quick to get, and enough to refuse bad input."""
+"""A model's config, tokenizer and sampling defaults. They open quickly, so bad input is refused before weights load."""
 
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -34,12 +34,12 @@ class ModelSource:
     def __init__(self, model: "Location | Module", tokenizer: Any = None, lora: Location | None = None) -> None:
         """A model that is already loaded comes with its tokenizer."""
         self.checkpoint: Checkpoint | None = None
-        self.live: Any = None
+        self._module: Any = None  # a model that the caller has loaded
         self.tokenizer: Tokenizer
         if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
             if lora is not None:
                 raise DraftwoodError("A loaded model takes no lora. Load the adapter with PEFT, and give that model.")
-            self._take(model, tokenizer)
+            self._adopt(model, tokenizer)
         else:
             self._location = cast(Location, model), lora
             self._open(open_checkpoint(*self._location), tokenizer)
@@ -56,13 +56,10 @@ class ModelSource:
             open_tokenizer(checkpoint) if tokenizer is None else TransformersTokenizer(tokenizer, self.name)
         )
         settings, where = checkpoint.generation_config()
-        ends = [
-            text_model.get("eos_token_id"),
-            self.tokenizer.end_tokens or self.tokenizer.end_token,
-        ]
+        ends = [text_model.get("eos_token_id"), self.tokenizer.end_tokens or self.tokenizer.end_token]
         self.defaults, self.end_tokens = generation_defaults(settings, ends, where)
 
-    def _take(self, model: Any, tokenizer: Any) -> None:
+    def _adopt(self, model: Any, tokenizer: Any) -> None:
         if not hasattr(model, "generation_config") or tokenizer is None:
             raise DraftwoodError(
                 "A loaded model must be a causal language model of transformers, and needs its tokenizer: "
@@ -70,7 +67,7 @@ class ModelSource:
             )
         from draftwood.models.hf.config import wrapped_config
 
-        self.live, self.name = model, model.config.name_or_path or type(model).__name__
+        self._module, self.name = model, model.config.name_or_path or type(model).__name__
         with reading_config(self.name):
             self.config, self.model_type = wrapped_config(model.config), model.config.model_type
         self.tokenizer = TransformersTokenizer(tokenizer, self.name)
@@ -123,7 +120,7 @@ class ModelSource:
             )
         from draftwood.models.hf.loading import wrap
 
-        return wrap(self.live, self.name, self.config)
+        return wrap(self._module, self.name, self.config)
 
     def _load_parallel(self, options: LoadOptions) -> LanguageModel:
         if self.config.wrapped or not self.checkpoint:

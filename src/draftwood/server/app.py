@@ -20,7 +20,7 @@ from draftwood.server.errors import ApiError, no_engine
 from draftwood.server.guard import Guard
 from draftwood.server.inference import Json
 from draftwood.server.parsing import ParsingRoute
-from draftwood.server.replies import Reply
+from draftwood.server.replies import CancellableResponse
 from draftwood.server.service import AnyRequest, Service
 from draftwood.server.wire import error_response
 
@@ -51,7 +51,7 @@ def create_app(service: Service, name: str, api_key: str | None) -> ASGIApp:
 
     def reply(body: AnyRequest, stream: bool = False) -> Response:
         require_model(body.model)
-        return Reply(service.answer(body), stream)
+        return CancellableResponse(service.answer(body), stream)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatRequest) -> Response:

@@ -7,7 +7,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from draftwood.server import limits
 
-_CHECKS = 6  # in `limits.STALL_SECONDS`
+_CHECKS = 6  # how often a connection is checked within `limits.STALL_SECONDS`
 
 
 class WatchedConnection(H11Protocol):

@@ -5,7 +5,7 @@ import asyncio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftwood.server.errors import ApiError
-from draftwood.server.wire import error_response, wire_of
+from draftwood.server.wire import error_response, wire_format_of
 
 
 class Drain:
@@ -23,7 +23,7 @@ class Drain:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         last: Message = {}
-        wire = wire_of(scope)
+        wire = wire_format_of(scope)
 
         async def remember(message: Message) -> None:
             nonlocal last

@@ -24,6 +24,10 @@ def unsupported(param: str, remedy: str = "Leave it out.") -> ApiError:
     return ApiError(400, f"This server does not support this use of {param}. {remedy}", param, "unsupported_parameter")
 
 
+def invalid_schema(param: str, error: DraftwoodError) -> ApiError:
+    return ApiError(400, f"Cannot use {param}. {error}", param, "invalid_schema")
+
+
 def overloaded() -> ApiError:
     return ApiError(503, "The server's queue is full. Try again shortly.", code="overloaded")
 

@@ -14,7 +14,7 @@ Json = dict[str, Any]
 class Structure:
     """What the answer must conform to."""
 
-    wanted: Mapping[str, Any]  # from `checked_structure`
+    spec: Mapping[str, Any]  # from `checked_structure`
     strict: bool  # whether a schema keyword that cannot be enforced is an error
     param: str  # the field that asked for it
 

@@ -20,5 +20,5 @@ STOP_LENGTH = 1024
 TOP_LOGPROBS = 20
 TOOLS = 128
 SCHEMA_BYTES = 2**18
-UNKNOWN_FIELDS = 256  # that the log names
+UNKNOWN_FIELDS = 256  # how many different ones are logged
 FIELD_NAME_LENGTH = 80

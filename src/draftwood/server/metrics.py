@@ -15,10 +15,7 @@ class Metrics:
     def __init__(self, engine: Engine) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        scheduler, pool = engine.scheduler, engine.cache.pool
-
-        def cached_pages() -> int:
-            return engine.cache.evictable_pages
+        scheduler, cache, pool = engine.scheduler, engine.cache, engine.cache.pool
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"draftwood_{name}", text, labels, registry=registry)
@@ -33,9 +30,13 @@ class Metrics:
             (
                 "kv_used_tokens",
                 "KV cache held by running requests.",
-                lambda: max(0, pool.used - cached_pages()) * PAGE_SIZE,
+                lambda: max(0, pool.used - cache.evictable_pages) * PAGE_SIZE,
             ),
-            ("kv_prefix_tokens", "KV cache held by evictable cached prefixes.", lambda: cached_pages() * PAGE_SIZE),
+            (
+                "kv_prefix_tokens",
+                "KV cache held by evictable cached prefixes.",
+                lambda: cache.evictable_pages * PAGE_SIZE,
+            ),
         ):
             Gauge(f"draftwood_{name}", text, registry=registry).set_function(read)
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.", _SECONDS)

@@ -42,7 +42,7 @@ class ParsingRoute(APIRoute):
 
 
 def parse_body(model: type[RequestBody], data: bytes) -> RequestBody:
-    _require_modest_structure(data)
+    _check_json_limits(data)
     try:
         body = model.model_validate(json.loads(data))
     except ValidationError as error:
@@ -56,7 +56,7 @@ def parse_body(model: type[RequestBody], data: bytes) -> RequestBody:
     return body
 
 
-def _require_modest_structure(data: bytes) -> None:
+def _check_json_limits(data: bytes) -> None:
     marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
     marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
     changes = _DEPTH_CHANGE[marks]
@@ -76,7 +76,7 @@ def _explain(problems: Sequence[Mapping[str, Any]]) -> ApiError:
         (each for each in problems[:100] if each["loc"][:1] == problems[0]["loc"][:1]),
         key=lambda each: len(each["loc"]),
     )
-    steps = [str(step)[:80] for step in problem["loc"]]
+    steps = [str(step)[: limits.FIELD_NAME_LENGTH] for step in problem["loc"]]
     place = ".".join(step for step in steps if not _ALTERNATIVE.fullmatch(step))
     # A kind of content, item or tool that is not ours, such as an image or a web search.
     if problem["type"] == "union_tag_invalid":

@@ -101,7 +101,7 @@ class StatusBoard:
 
 
 class Replica:
-    async def __init__(self, settings: ServerConfig, sharers: int, local: bool, board: Any) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ServerConfig, sharers: int, local: bool, board: Any) -> None:  # type: ignore[misc]
         if local:
             _confine_replica()
         self._board, self._records = board, SimpleQueue[logging.LogRecord]()
@@ -109,7 +109,7 @@ class Replica:
         log.addHandler(QueueHandler(self._records))
         warnings.showwarning = lambda message, *_: log.warning("warning: %s", message)
         try:
-            self._service = await asyncio.to_thread(LocalService, settings, sharers)
+            self._service = await asyncio.to_thread(LocalService, config, sharers)
         except DraftwoodError as error:
             await board.failure.remote(str(error))
             raise
@@ -142,17 +142,16 @@ class Replica:
 
 
 class ReplicatedService:
-    def __init__(self, settings: ServerConfig, replicas: int, address: str | None) -> None:
+    def __init__(self, config: ServerConfig, replicas: int, address: str | None) -> None:
         self._home = tempfile.TemporaryDirectory(prefix="draftwood-")
         self._relay, self._closing = threading.Thread(target=self._keep_relaying, daemon=True), threading.Event()
         if address is None:
-            options = replace(settings.options, drafter=expanduser(str(settings.options.drafter)))  # noqa: PTH111
-            lora = settings.lora and expanduser(settings.lora)  # noqa: PTH111
-            settings = replace(settings, model=expanduser(settings.model), options=options, lora=lora)  # noqa: PTH111
+            options = replace(config.options, drafter=expanduser(str(config.options.drafter)))  # noqa: PTH111
+            lora = config.lora and expanduser(config.lora)  # noqa: PTH111
+            config = replace(config, model=expanduser(config.model), options=options, lora=lora)  # noqa: PTH111
             _confine_local_ray(Path(self._home.name), max(1, usable_cores() // replicas))
-        os.environ.setdefault(
-            "RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0"
-        )  # under `uv run`, Ray would ship and install this folder
+        # Under `uv run`, Ray would ship and install this folder.
+        os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
         import ray  # reads the environment as it loads
         from ray import serve
 
@@ -173,15 +172,15 @@ class ReplicatedService:
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise DraftwoodError(f"Cannot start or reach Ray: {brief(error)}. Check --ray-address.") from error
         try:
-            self._deploy(settings, replicas, resources, local=address is None)
+            self._deploy(config, replicas, resources, local=address is None)
         except BaseException:
             self.close()
             raise
 
-    def _deploy(self, settings: ServerConfig, replicas: int, resources: dict[str, Any], local: bool) -> None:
+    def _deploy(self, config: ServerConfig, replicas: int, resources: dict[str, Any], local: bool) -> None:
         ray, serve, sharers = self._ray, self._serve, replicas if local else 1
         available = ray.cluster_resources()
-        if settings.options.device != "cpu" and available.get("GPU"):
+        if config.options.device != "cpu" and available.get("GPU"):
             resources, sharers = resources | {"num_gpus": 1}, 1
         for kind, each in (("CPU", resources["num_cpus"]), ("GPU", resources.get("num_gpus", 0))):
             if available.get(kind, 0) < replicas * each:
@@ -196,16 +195,14 @@ class ReplicatedService:
             num_replicas=replicas,
             ray_actor_options=resources,
             max_ongoing_requests=_UNLIMITED,
-            max_queued_requests=settings.max_batch + settings.max_queue,
+            max_queued_requests=config.max_batch + config.max_queue,
             max_constructor_retry_count=2,
             health_check_period_s=2,
             graceful_shutdown_wait_loop_s=0.1,
             logging_config=logs,
         )
         try:
-            handle = serve.run(
-                deployment.bind(settings, sharers, local, self._board), name=self._app, route_prefix=None
-            )
+            handle = serve.run(deployment.bind(config, sharers, local, self._board), name=self._app, route_prefix=None)
         except RuntimeError as error:
             failure = ray.get(self._board.failure.remote())
             raise DraftwoodError(failure or f"The replicas did not start: {brief(error)}. See Ray's logs.") from error

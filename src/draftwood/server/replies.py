@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from draftwood.server.errors import as_api_error
 from draftwood.server.inference import Json
-from draftwood.server.wire import encode, error_response, wire_of
+from draftwood.server.wire import encode, error_response, wire_format_of
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -18,7 +18,7 @@ _EVENT_HEADERS = [
 ]
 
 
-class Reply(Response):
+class CancellableResponse(Response):
     """A disconnect cancels the answer at once, streamed or not, and while it is still in the queue."""
 
     def __init__(self, answer: AsyncGenerator[list[Json], None], stream: bool) -> None:
@@ -50,7 +50,7 @@ class Reply(Response):
             async def send_body(body: bytes, more: bool = True) -> None:
                 await send({"type": "http.response.body", "body": body, "more_body": more})
 
-            wire = wire_of(scope)
+            wire = wire_format_of(scope)
             await send({"type": "http.response.start", "status": 200, "headers": [*_EVENT_HEADERS]})
             try:
                 await send_body(wire.events(first))

@@ -11,9 +11,10 @@ from draftwood.core.params import SamplingParams, with_defaults
 from draftwood.core.sampling import Constraint
 from draftwood.loading.loaded import LoadedModel
 from draftwood.server import limits
-from draftwood.server.errors import ApiError, unsupported
+from draftwood.server.errors import ApiError, invalid_schema, unsupported
 from draftwood.server.inference import InferenceRequest, RawPrompts, Structure
-from draftwood.text.chat import AnswerParser, Chat, ChatError, PreparedChat, prepare_chat
+from draftwood.text.answer_parser import AnswerParser
+from draftwood.text.chat import Chat, ChatError, PreparedChat, prepare_chat
 from draftwood.text.output import Generation
 
 
@@ -66,7 +67,7 @@ class RequestPreparer:
     def _encode(self, source: RawPrompts, param: str) -> list[list[int]]:
         prompts = []
         for index, prompt in enumerate(source.prompts):
-            with _blaming(param), naming_prompt(index, len(source.prompts)):
+            with _as_bad_request(param), naming_prompt(index, len(source.prompts)):
                 prompts.append(self._tokenizer.encode(prompt, self._loaded.context, source.add_special_tokens))
         return prompts
 
@@ -79,14 +80,14 @@ class RequestPreparer:
             split_reasoning=chat.split_reasoning or self._defaults.split_reasoning,
         )
         if structure:
-            _require_small(structure.wanted, structure.param)
-            chat = replace(chat, structure=structure.wanted, strict=structure.strict)
+            _require_small(structure.spec, structure.param)
+            chat = replace(chat, structure=structure.spec, strict=structure.strict)
         if chat.tool_choice != "none":  # only the tools that become a grammar count
-            bound = [tool for tool in chat.tools if chat.tool_choice != "auto" or tool["function"]["strict"]]
+            constrained = [tool for tool in chat.tools if chat.tool_choice != "auto" or tool["function"]["strict"]]
             named = chat.tool_choice["function"]["name"] if isinstance(chat.tool_choice, dict) else None
-            functions = (tool["function"] for tool in bound if named in (None, tool["function"]["name"]))
+            functions = (tool["function"] for tool in constrained if named in (None, tool["function"]["name"]))
             _require_small([each.get("parameters") for each in functions], "tools")
-        with _blaming(param):
+        with _as_bad_request(param):
             try:
                 return prepare_chat(chat, self._tokenizer, self._loaded.context, lambda: self._vocabulary)
             except ChatError as error:  # it names the fields of chat completions
@@ -100,11 +101,11 @@ class RequestPreparer:
             return None
         if not self._vocabulary.allows_grammars:
             raise unsupported(structure.param, "This model's tokenizer allows no grammars.")
-        _require_small(structure.wanted, structure.param)
+        _require_small(structure.spec, structure.param)
         try:
-            return self._vocabulary.compile_structure(structure.wanted, structure.strict).copy
+            return self._vocabulary.compile_structure(structure.spec, structure.strict).copy
         except DraftwoodError as error:
-            raise ApiError(400, f"Cannot use {structure.param}. {error}", structure.param, "invalid_schema") from error
+            raise invalid_schema(structure.param, error) from error
 
     def _generations(
         self,
@@ -117,7 +118,7 @@ class RequestPreparer:
         if new_constraint and params.ignore_eos:
             raise unsupported("ignore_eos", "Output that follows a schema must stop at the end token.")
         for index, prompt in enumerate(prompts):
-            with _blaming(param), naming_prompt(index, len(prompts)):
+            with _as_bad_request(param), naming_prompt(index, len(prompts)):
                 self._loaded.check_prompt(prompt)
         # A prompt's log-probabilities are sent in one piece, so the limit holds for a stream too.
         if params.prompt_logprobs is not None:
@@ -138,7 +139,7 @@ def _require_small(schema: object, param: str) -> None:
 
 
 @contextmanager
-def _blaming(param: str) -> Iterator[None]:
+def _as_bad_request(param: str) -> Iterator[None]:
     try:
         yield
     except DraftwoodError as error:

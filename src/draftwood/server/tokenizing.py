@@ -11,7 +11,7 @@ from draftwood.server.requests import RequestPreparer
 TokenizerRequest = TokenizeRequest | DetokenizeRequest | CountTokensRequest
 
 
-class Tokenizing:
+class TokenizerRoutes:
     def __init__(self, loaded: LoadedModel, preparer: RequestPreparer) -> None:
         self._loaded, self._preparer = loaded, preparer
 

@@ -21,7 +21,7 @@ def _named_events(events: Sequence[Json]) -> bytes:
     return b"".join(b"event: %s\ndata: %s\n\n" % (event["type"].encode(), encode(event)) for event in events)
 
 
-class Wire:
+class WireFormat:
     """OpenAI's errors, and the streams of its completions. An instance serves one request."""
 
     def error(self, error: ApiError) -> Json:
@@ -37,7 +37,7 @@ class Wire:
         return self.events([self.error(error)] if error else []) + b"data: [DONE]\n\n"
 
 
-class _ResponsesWire(Wire):
+class _ResponsesFormat(WireFormat):
     def __init__(self) -> None:
         self._sent = 0
         self._response: Json = {}  # the latest that an event carried
@@ -60,7 +60,7 @@ class _ResponsesWire(Wire):
         )
 
 
-class _AnthropicWire(Wire):
+class _AnthropicFormat(WireFormat):
     def error(self, error: ApiError) -> Json:
         kind = _ANTHROPIC_ERRORS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
         kind = "overloaded_error" if error.code == "overloaded" else kind
@@ -73,17 +73,16 @@ class _AnthropicWire(Wire):
         return self.events([self.error(error)] if error else [])
 
 
-def wire_of(scope: Scope) -> Wire:
+def wire_format_of(scope: Scope) -> WireFormat:
     """The same object for every layer that handles the request."""
     if _SCOPE_KEY not in scope:
-        kinds = {"/v1/responses": _ResponsesWire, "/v1/messages": _AnthropicWire}
-        scope[_SCOPE_KEY] = next(
-            (kind for path, kind in kinds.items() if scope.get("path", "").startswith(path)), Wire
-        )()
-    wire: Wire = scope[_SCOPE_KEY]
+        kinds = {"/v1/responses": _ResponsesFormat, "/v1/messages": _AnthropicFormat}
+        path = scope.get("path", "")
+        scope[_SCOPE_KEY] = next((kind for prefix, kind in kinds.items() if path.startswith(prefix)), WireFormat)()
+    wire: WireFormat = scope[_SCOPE_KEY]
     return wire
 
 
 def error_response(scope: Scope, error: ApiError) -> Response:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(error.status)
-    return Response(encode(wire_of(scope).error(error)), error.status, headers, "application/json")
+    return Response(encode(wire_format_of(scope).error(error)), error.status, headers, "application/json")

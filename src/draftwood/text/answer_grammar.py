@@ -9,7 +9,7 @@ from draftwood.text.answer_parser import AnswerFormat
 from draftwood.text.constraints import TriggeredGrammar
 from draftwood.text.dialects.syntax import Function
 from draftwood.text.dialects.table import Dialect
-from draftwood.text.lark import NEWLINES, PADDING, Rules
+from draftwood.text.lark import ANY_TEXT, NEWLINES, PADDING, LarkRules
 from draftwood.text.reasoning import HARMONY, Start
 from draftwood.text.vocabulary import Vocabulary
 
@@ -18,9 +18,9 @@ _NOT_JSON = r"/\s*[^\s{](?s:.*)/"
 
 class AnswerGrammar:
     def __init__(self, vocabulary: Vocabulary, form: AnswerFormat, may_reason: bool) -> None:
-        """Unless the model `may_reason`, it cannot open a block of reasoning before an answer that is bound."""
+        """Unless the model `may_reason`, it cannot open a block of reasoning before a constrained answer."""
         self._vocabulary, self._form, self._may_reason = vocabulary, form, may_reason
-        self._rules = Rules(vocabulary.special_token)
+        self._rules = LarkRules(vocabulary.special_token)
 
     def forced_call(self, dialect: Dialect, functions: Sequence[Function]) -> Callable[[], Constraint]:
         if self._form.start is Start.CALL:
@@ -47,7 +47,7 @@ class AnswerGrammar:
         if dialect.bare:
             return self._compile(self._after_reasoning(rules.either([calls, _NOT_JSON])))
         preamble = f"{rules.literal('<|channel|>commentary<|message|>')} {self._rest_of_message()}"
-        answer = rules.either([calls, self._content("/(?s:.*)/")])
+        answer = rules.either([calls, self._content(ANY_TEXT)])
         return self._compile(self._after_reasoning(f"({preamble})? {answer}"))
 
     def _compile(self, start: str, **named: str) -> Callable[[], Constraint]:
@@ -68,7 +68,7 @@ class AnswerGrammar:
         return f"{self._rules.text_until(HARMONY.closing)} {self._rules.literal('<|start|>assistant')}"
 
     def _content(self, text: str) -> str:
-        if self._form.reasoning is not HARMONY or self._form.start is Start.PREFILL:
+        if self._form.reasoning is not HARMONY or self._form.start is Start.CONTINUATION:
             return text
         literal = self._rules.literal
         return f"{literal('<|channel|>final')} ({literal(' <|constrain|>json')})? {literal('<|message|>')} {text}"

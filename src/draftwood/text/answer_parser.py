@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from draftwood.text.dialects.syntax import Call, Schema
 from draftwood.text.dialects.table import Dialect
@@ -42,16 +42,23 @@ class AnswerFormat:
         return frozenset(token for marker in markers for token in MARKER.findall(marker))
 
 
+class AnswerParser(Protocol):
+    call_count: int  # the tool calls so far
+
+    def read(self, text: str, last: bool) -> AnswerDelta:
+        """The result does not depend on how the answer is cut into pieces."""
+
+
 class PlainParser:
     """Everything is content."""
 
-    count = 0
+    call_count = 0
 
     def read(self, text: str, last: bool) -> AnswerDelta:
         return AnswerDelta("", text, [])
 
 
-class _Field:
+class _TextBuffer:
     """Text on its way out. Whitespace at its end is held back, since what follows may make it padding."""
 
     def __init__(self) -> None:
@@ -61,11 +68,11 @@ class _Field:
 
     def add(self, text: str) -> None:
         self.last_character = text[-1:] or self.last_character
-        if solid := text.rstrip():
+        if stripped := text.rstrip():
             self.keep_spaces()
-            self._ready.append(solid)
+            self._ready.append(stripped)
             self.started = True
-        self._spaces.append(text[len(solid) :])
+        self._spaces.append(text[len(stripped) :])
 
     def keep_spaces(self) -> None:
         self._ready += self._spaces
@@ -83,15 +90,15 @@ class StreamParser:
     """Reads one answer. A malformed call stays content, and no call is read from reasoning."""
 
     def __init__(self, form: AnswerFormat) -> None:
-        self.count = 0
+        self.call_count = 0
         self._form, self._stream = form, TextStream()
-        self._reasoning, self._content, self._calls = _Field(), _Field(), list[dict[str, Any]]()
-        self._reading = self._messages() if form.reasoning is HARMONY else self._answer()
+        self._reasoning, self._content, self._calls = _TextBuffer(), _TextBuffer(), list[dict[str, Any]]()
+        self._reading = self._harmony_messages() if form.reasoning is HARMONY else self._answer()
 
     def read(self, text: str, last: bool) -> AnswerDelta:
         self._stream.feed(text, last)
         next(self._reading, None)
-        if last and not self.count:
+        if last and not self.call_count:
             self._content.keep_spaces()
         calls, self._calls = self._calls, []
         return AnswerDelta(self._reasoning.take(), self._content.take(), calls)
@@ -100,46 +107,47 @@ class StreamParser:
         form, stream, content = self._form, self._stream, self._content
         dialect, opening = form.dialect, form.reasoning.opening
         if form.start is Start.REASONING:
-            yield from self._thought("", form.split)
+            yield from self._reasoning_block("", form.split)
         elif form.start is Start.CALL and dialect:
-            yield from self._block(dialect, "")
-        elif form.start is not Start.PREFILL:
+            yield from self._call_block(dialect, "")
+        elif form.start is not Start.CONTINUATION:
             content.add((yield from stream.spaces()))
             if (yield from stream.skip(opening)):
-                yield from self._thought(opening, form.split)
+                yield from self._reasoning_block(opening, form.split)
         if dialect and not dialect.opening:
             content.add((yield from stream.spaces()))
-            if form.start is not Start.PREFILL and (yield from stream.sees("{")):
-                yield from self._block(dialect, "")
+            if form.start is not Start.CONTINUATION and (yield from stream.sees("{")):
+                yield from self._call_block(dialect, "")
         elif dialect and form.structured and not (yield from stream.sees(dialect.opening)):
             dialect = None
         markers: tuple[str, ...] = (dialect.opening,) if dialect and dialect.opening else ()
         markers += () if form.structured else (opening,)
         while marker := (yield from stream.until(markers, content.add)):
             if dialect and marker == dialect.opening:
-                yield from self._block(dialect, marker)
+                yield from self._call_block(dialect, marker)
             elif content.last_character in QUOTES:
                 content.add(marker)
             else:  # An answer may well be about `<think>`, so what follows it here is left in the content.
-                yield from self._thought(marker, form.split and form.reasoning is not THINK)
+                yield from self._reasoning_block(marker, form.split and form.reasoning is not THINK)
 
-    def _thought(self, opening: str, split: bool) -> Reading[None]:
+    def _reasoning_block(self, opening: str, split: bool) -> Reading[None]:
         stream, closing = self._stream, (self._form.reasoning.closing,)
         if not split:
             self._content.add(opening)
             self._content.add((yield from stream.until(closing, self._content.add)))
             return
         self._reasoning.replace_spaces("\n")
-        if opening:  # a block that the prompt opened may have begun in a prefill
+        if opening:
             yield from stream.spaces()
         else:
+            # The prompt opened the block, and may end in the middle of a sentence, so spaces are kept.
             self._reasoning.add((yield from stream.spaces()).lstrip("\n"))
         yield from stream.until(closing, self._reasoning.add)
         if not self._content.started:
             self._content.replace_spaces()
             yield from stream.spaces()
 
-    def _block(self, dialect: Dialect, opening: str) -> Reading[None]:
+    def _call_block(self, dialect: Dialect, opening: str) -> Reading[None]:
         """The calls after an opening marker. Without a closing marker, they end at the next opening."""
         while True:
             body, end = yield from self._body(dialect, (dialect.closing or dialect.opening,))
@@ -175,18 +183,21 @@ class StreamParser:
         # With no marker, only its name tells a call from an answer in JSON.
         if dialect.bare and not all(call.name in self._form.schemas for call in calls):
             return False
-        for function in functions if self._form.parallel else functions[: not self.count]:
-            self._calls.append({"index": self.count, "id": dialect.new_id(), "type": "function", "function": function})
-            self.count += 1
+        for function in functions if self._form.parallel else functions[: not self.call_count]:
+            self._calls.append(
+                {"index": self.call_count, "id": dialect.new_id(), "type": "function", "function": function}
+            )
+            self.call_count += 1
         self._content.replace_spaces()
         self._content.add(rest if rest.strip() else "")
         return True
 
-    def _messages(self) -> Reading[None]:
+    def _harmony_messages(self) -> Reading[None]:
         """In Harmony an answer is a series of messages, each with a header that names its channel or a recipient."""
         form, stream, content = self._form, self._stream, self._content
-        if form.start in (Start.REASONING, Start.PREFILL):
-            yield from stream.until(_MESSAGE_ENDS, (content if form.start is Start.PREFILL else self._reasoning).add)
+        if form.start in (Start.REASONING, Start.CONTINUATION):
+            begun = content if form.start is Start.CONTINUATION else self._reasoning
+            yield from stream.until(_MESSAGE_ENDS, begun.add)
         while True:
             pieces = list[str]()
             complete = yield from stream.until((_MESSAGE,), pieces.append)
@@ -200,10 +211,15 @@ class StreamParser:
                 if not self._read_calls(form.dialect, header + _MESSAGE + body, bool(end)):
                     content.add(body)
             elif "<|channel|>analysis" in header:
-                yield from self._thought(form.reasoning.opening, split=True)
+                yield from self._reasoning_block(form.reasoning.opening, split=True)
             else:
                 content.replace_spaces("\n")
                 yield from stream.until(() if form.structured else _MESSAGE_ENDS, content.add)
+
+
+def without_index(calls: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Streamed calls, as a finished message lists them."""
+    return [{key: value for key, value in call.items() if key != "index"} for call in calls]
 
 
 def _function(call: Call) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""From a conversation, with its tools and output format, to a prompt and the means to bind and read its answer.
+"""From a conversation, with its tools and output format, to a prompt, a grammar and a parser for the answer.
 
 The library and every route of the server share this.
 """
@@ -7,14 +7,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal
 
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.sampling import Constraint
-from draftwood.text.answer_parser import AnswerDelta as AnswerDelta
-from draftwood.text.answer_parser import AnswerFormat, PlainParser, StreamParser
+from draftwood.text.answer_parser import AnswerFormat, AnswerParser, PlainParser, StreamParser
 from draftwood.text.chat_template import Conversation
-from draftwood.text.dialects.history import present, require_tools_in
+from draftwood.text.dialects.history import fit_to_template, require_tools_in
 from draftwood.text.dialects.probe import tool_support
 from draftwood.text.dialects.syntax import Function
 from draftwood.text.dialects.table import Dialect
@@ -49,16 +48,9 @@ class Chat:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
     reasoning_effort: str | None = None
-    split_reasoning: bool = False  # if so, the reasoning is kept apart, and grammars bind only what follows it
+    split_reasoning: bool = False  # if so, the reasoning is kept apart, and grammars constrain only what follows it
     structure: Mapping[str, Any] | None = None  # from `checked_structure`
     strict: bool = False  # whether a schema keyword of `structure` that cannot be enforced is an error
-
-
-class AnswerParser(Protocol):
-    count: int  # of the tool calls so far
-
-    def read(self, text: str, last: bool) -> AnswerDelta:
-        """The result does not depend on how the answer is cut into pieces."""
 
 
 @dataclass(frozen=True)
@@ -73,27 +65,27 @@ def prepare_chat(
     chat: Chat, tokenizer: Tokenizer, context: int, vocabulary: Callable[[], "Vocabulary"]
 ) -> PreparedChat:
     """Raises `ChatError`, or `PromptTooLong`. `vocabulary` is called only if the answer needs a grammar."""
-    with _blaming("tools"):
+    with _as_chat_error("tools"):
         tools = [] if chat.tool_choice == "none" else template_tools(chat.tools)
-    with _blaming("tool_choice"):
+    with _as_chat_error("tool_choice"):
         functions = _functions(chat, tools)
     template = tokenizer.template_source(chat.template_options)
     reasoning, forced = reasoning_format(template), _is_forced(chat)
     text, start, dialect = _render(chat, tokenizer, tools, reasoning)
     # Only `<think>` tags can stay in the content; the markers of other formats are not meant to be read.
     split = chat.split_reasoning or (dialect is not None and reasoning is not THINK)
-    reasons = reasoning.opening in template or (reasoning is THINK and THINK.closing in template)
-    may_reason = split and reasons and not _thinking_is_off(chat)
+    can_reason = reasoning.opening in template or (reasoning is THINK and THINK.closing in template)
+    may_reason = split and can_reason and not _thinking_is_off(chat)
 
-    # What is written on the model's behalf.
+    # The prompt may be extended, to close the reasoning or to open a required call.
     skips_reasoning = chat.reasoning_effort == "none" and _thinking_is_off(chat)
     if start is Start.REASONING and (skips_reasoning or (dialect and (forced or chat.structure) and not split)):
         text, start = text + reasoning.empty[reasoning.empty.index(reasoning.closing) :], Start.ANSWER
-    elif start is Start.TURN and skips_reasoning and reasons and "enable_thinking" not in template:
+    elif start is Start.TURN and skips_reasoning and can_reason and "enable_thinking" not in template:
         text, start = text + reasoning.empty, Start.ANSWER
     reasons_first = start is Start.REASONING or (start is Start.TURN and may_reason)
-    if dialect and dialect.prefill and forced and not reasons_first:
-        text, start = text + dialect.prefill, Start.CALL
+    if dialect and dialect.call_prefix and forced and not reasons_first:
+        text, start = text + dialect.call_prefix, Start.CALL
     prompt = ChatPrompt(tokenizer.encode(text, context, add_special_tokens=False))
 
     schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
@@ -106,7 +98,7 @@ def prepare_chat(
 
 
 @contextmanager
-def _blaming(param: str, code: str | None = None, preface: str = "") -> Iterator[None]:
+def _as_chat_error(param: str, code: str | None = None, preface: str = "") -> Iterator[None]:
     try:
         yield
     except DraftwoodError as error:
@@ -163,28 +155,29 @@ def _render(
 ) -> tuple[str, Start, Dialect | None]:
     """The prompt's text, where it leaves the model, and the dialect if the model may call tools."""
     options, support = _template_options(chat, reasoning), None
-    with _blaming("messages"):
+    with _as_chat_error("messages"):
         messages = template_messages(chat.messages)
         if chat.continue_final_message and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
             raise DraftwoodError("continue_final_message needs the last message to be the assistant's, with no calls.")
     has_history = any("tool_calls" in each or each["role"] == "tool" for each in messages)
     if tokenizer.chat_template and (tools or has_history):
-        with _blaming("tools" if tools else "messages", _UNSUPPORTED):
+        with _as_chat_error("tools" if tools else "messages", _UNSUPPORTED):
             support = tool_support(tokenizer, options)
             support.require(offering=bool(tools))
-        with _blaming("messages"):
-            messages, tool_options = present(support, messages, tools, _is_forced(chat))
+        with _as_chat_error("messages"):
+            messages, tool_options = fit_to_template(support, messages, tools, _is_forced(chat))
         options |= tool_options
-    with _blaming("messages"):
+    with _as_chat_error("messages"):
         text = tokenizer.render_chat(messages, options)
     if support and support.variable:
-        with _blaming("tools"):
+        with _as_chat_error("tools"):
             require_tools_in(text, tools)
+    dialect = support.dialect if support and tools else None
     continued = options.get("continue_final_message")
     if continued not in (None, False, True, "content"):  # the name of a field that holds reasoning
-        return text, Start.REASONING, support.dialect if support and tools else None
+        return text, Start.REASONING, dialect
     start = start_of_answer(reasoning, text, messages[-1]["content"] if continued else None)
-    return text, start, support.dialect if support and tools else None
+    return text, start, dialect
 
 
 def _constraint(
@@ -199,23 +192,23 @@ def _constraint(
         return None
     from draftwood.text.answer_grammar import AnswerGrammar  # imports llguidance, which a plain chat does not need
 
-    known, param = vocabulary(), "structured_outputs" if chat.structure else "tools"
-    if not known.allows_grammars:
+    vocab, param = vocabulary(), "structured_outputs" if chat.structure else "tools"
+    if not vocab.allows_grammars:
         raise ChatError("This model's tokenizer allows no grammars.", param, _UNSUPPORTED)
-    if dialect and not dialect.opening and form.start is Start.PREFILL:  # its calls cannot follow text
+    if dialect and not dialect.opening and form.start is Start.CONTINUATION:  # its calls cannot follow text
         if forced:
             raise ChatError("This model cannot call a tool in a message that it continues.", "tool_choice")
         form, dialect = replace(form, dialect=None), None
-    grammar = AnswerGrammar(known, form, may_reason)
+    grammar = AnswerGrammar(vocab, form, may_reason)
     if chat.structure:
-        with _blaming("structured_outputs", "invalid_schema", "Cannot use structured_outputs. "):
-            alone = known.compile_structure(chat.structure, chat.strict)
+        with _as_chat_error("structured_outputs", "invalid_schema", "Cannot use structured_outputs. "):
+            alone = vocab.compile_structure(chat.structure, chat.strict)
             if not dialect:
                 preceded = may_reason or (form.split and (form.start is Start.REASONING or form.reasoning is HARMONY))
                 return grammar.structure(chat.structure, chat.strict) if preceded else alone.copy
     if not dialect:
         return None
-    with _blaming("tools", "invalid_schema", "Cannot use tools. "):
+    with _as_chat_error("tools", "invalid_schema", "Cannot use tools. "):
         if forced:
             return grammar.forced_call(dialect, functions)
         if chat.structure:

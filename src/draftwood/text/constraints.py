@@ -1,8 +1,8 @@
-"""Grammars that bind only a part of an answer."""
+"""A grammar that constrains only what follows a trigger, such as a tool call's opening marker."""
 
 from draftwood.core.arrays import Bools
 from draftwood.text.grammar import Grammar
-from draftwood.text.reasoning import THINK, ReasoningFormat
+from draftwood.text.reasoning import ReasoningFormat
 from draftwood.text.vocabulary import Vocabulary
 
 
@@ -10,14 +10,9 @@ class TriggeredGrammar:
     """The text is free, but what follows each `trigger` outside the model's reasoning must match."""
 
     def __init__(
-        self,
-        grammar: Grammar,
-        trigger: str,
-        vocabulary: Vocabulary,
-        reasoning: bool = False,
-        form: ReasoningFormat = THINK,
+        self, grammar: Grammar, trigger: str, vocabulary: Vocabulary, reasoning: bool, form: ReasoningFormat
     ) -> None:
-        """The prompt may have begun the `reasoning`."""
+        """`reasoning` is whether the prompt ends inside a block of reasoning."""
         self._grammar, self._trigger, self._vocabulary, self._reasoning = grammar, trigger, vocabulary, reasoning
         self._form, self._longest_tag, self._recent = form, max(len(form.opening), len(form.closing)), b""
         self._active: Grammar | None = None
@@ -31,11 +26,11 @@ class TriggeredGrammar:
         return self._active if self._active and not self._active.complete else None
 
     def allowed(self) -> Bools | None:
-        return self._active.allowed() if self._active and not self._active.complete else None
+        return grammar.allowed() if (grammar := self.grammar) else None
 
     def advance(self, token: int) -> None:
-        if self._active and not self._active.complete:
-            self._active.advance(token)
+        if grammar := self.grammar:
+            grammar.advance(token)
             return
         known = self._recent[-len(self._trigger) - self._longest_tag :]
         self._recent, start = known + self._vocabulary.token_bytes(token), max(0, len(known) - self._longest_tag)

@@ -24,7 +24,7 @@ class Decode(Protocol):
 
 
 class Detokenizer:
-    """Takes tokens one at a time, so its result cannot depend on where rounds end."""
+    """Incremental detokenization. It takes tokens one at a time, so its result cannot depend on where rounds end."""
 
     def __init__(
         self, decode: Decode, prompt: Sequence[int], stops: Sequence[str], min_tokens: int, shown: Container[str] = ()
@@ -32,8 +32,8 @@ class Detokenizer:
         """Special tokens are left out of the text, except those in `shown`."""
         self._text = ""  # with a surrogate for each special token that is part of a stop string
         self._decode, self._stops, self._shown = decode, list(stops), shown
-        self._given = len(stops)
-        self._stand_ins: dict[str, str] = {}
+        self._stop_count = len(stops)
+        self._placeholders: dict[str, str] = {}
         self._tokens_before_stops = min_tokens
         # A token's text depends on its neighbours, so each is decoded after a few whose text is already known.
         # Those must start at a whole character, or a tokenizer with byte tokens garbles them all.
@@ -55,7 +55,7 @@ class Detokenizer:
         fresh = decoded.rstrip(_REPLACEMENT)[self._read_offset :]
         if not fresh and not self._decode([token, token]):  # twice, since a first space can be stripped
             self._window.pop()
-            return self._append(self._stand_in(self._decode([token], special=True)))
+            return self._append(self._placeholder(self._decode([token], special=True)))
         self._read_offset += len(fresh)
         if fresh and not decoded.endswith(_REPLACEMENT):
             del self._window[: self._prefix_tokens]
@@ -75,18 +75,18 @@ class Detokenizer:
         return self._visible(self._text[start : self._taken])
 
     def _visible(self, text: str) -> str:
-        return text.translate(_WITHOUT_SURROGATES) if self._stand_ins else text
+        return text.translate(_WITHOUT_SURROGATES) if self._placeholders else text
 
-    def _stand_in(self, special: str) -> str:
+    def _placeholder(self, special: str) -> str:
         """What a special token adds to the text that stop strings are matched against."""
         if special in self._shown:
             return special
-        if special and special not in self._stand_ins and any(special in stop for stop in self._stops):
-            self._stand_ins[special] = chr(_SURROGATES[len(self._stand_ins) % len(_SURROGATES)])
+        if special and special not in self._placeholders and any(special in stop for stop in self._stops):
+            self._placeholders[special] = chr(_SURROGATES[len(self._placeholders) % len(_SURROGATES)])
             # It may also be spelled out in ordinary tokens, so the stop strings as given stay too.
-            latest = self._stops[-self._given :]
-            self._stops[self._given :] = [stop.replace(special, self._stand_ins[special]) for stop in latest]
-        return self._stand_ins.get(special, "")
+            latest = self._stops[-self._stop_count :]
+            self._stops[self._stop_count :] = [stop.replace(special, self._placeholders[special]) for stop in latest]
+        return self._placeholders.get(special, "")
 
     def _shorten_window(self, decoded: str) -> str:
         """Drop the middle of a run of broken bytes, and return the text that no later byte can change.

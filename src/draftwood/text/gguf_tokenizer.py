@@ -12,7 +12,7 @@ from draftwood.text.tokenizer_backends import FastTokenizer
 
 _SPACE = "\u2581"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # token types
-# A file has room for few end tokens, so the usual ones are known by their text, whatever type it gives them.
+# GGUF has keys for only three end tokens, so the usual ones are recognised by their text, whatever their type.
 _ENDS = ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"]
 _ENDS += [
     "<|fim_pad|>",

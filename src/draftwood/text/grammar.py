@@ -3,8 +3,8 @@
 Only the sampler holds one, and the sampler sees only emitted tokens. So each node of an accepted path gets the
 mask of its own path, and a rejected draft token never touches the grammar's state.
 
-Masks are computed on the engine's thread while that is cheap. If a request's grammars take more than a share of the
-time, theirs move to a background thread, and each sits out the rounds until its mask is ready.
+Masks are computed on the engine's thread while that is cheap. If the grammars of a request's choices take more than
+`_TIME_SHARE` of the time, their masks are computed on a background thread, and each choice waits for its own.
 """
 
 import os
@@ -47,7 +47,7 @@ class _TimeBudget:
         self._repaid_at = max(self._repaid_at, started) + (time.monotonic() - started) / _TIME_SHARE
 
     def run(self, work: Callable[[], Any]) -> Any:
-        """None, if there is no time for it."""
+        """The result of `work`, or None without running it if the budget is used up."""
         if self.exhausted:
             return None
         started, result = time.monotonic(), work()
@@ -67,7 +67,7 @@ class Grammar:
         self.allowed()  # raises if the schema cannot be enforced
 
     def copy(self) -> "Grammar":
-        """Of one that has not advanced."""
+        """Only for a grammar that has not advanced yet."""
         other = copy(self)
         other._matcher = self._matcher.deep_copy()
         return other

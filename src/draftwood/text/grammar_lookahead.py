@@ -10,7 +10,7 @@ import numpy as np
 from draftwood.core.arrays import Bools, Ints
 
 _RECENT_TOKENS = 64
-_MOST_BYTES = 256
+_MAX_FORCED_BYTES = 256
 _FORCED, _LIKELY = 0.995, 0.9  # the probability of a forced token, and of one that includes an optional space
 _COMPACT_JSON = re.compile(rb'":[^ ]')
 
@@ -26,18 +26,21 @@ class MatcherLookahead:
         tokenizer: Any,
         text: Sequence[int],
         ends_answer: bool,
-        in_time: Callable[[Callable[[], Any]], Any],
+        within_budget: Callable[[Callable[[], Any]], Any],
     ) -> None:
-        """Unless the grammar `ends_answer`, any text may follow it. `in_time` runs some work, or returns None."""
+        """Unless the grammar `ends_answer`, any text may follow it.
+
+        `within_budget` runs a function, or returns None if the time for drafting is used up.
+        """
         self._original, self._tokenizer, self._text = matcher, tokenizer, text
-        self._ends_answer, self._in_time = ends_answer, in_time
+        self._ends_answer, self._within_budget = ends_answer, within_budget
         self._consumed: TokenPath = ()
         self._masks: dict[TokenPath, bytes | None] = {}
         self._forced: dict[TokenPath, list[tuple[int, float]]] = {}
 
     def mask(self, path: Sequence[int]) -> bytes | None:
         if (key := tuple(path)) not in self._masks:
-            self._masks[key] = self._in_time(lambda: self._mask(key))
+            self._masks[key] = self._within_budget(lambda: self._mask(key))
         return self._masks[key]
 
     def allowed(self, path: Sequence[int], tokens: Ints) -> Bools:
@@ -46,12 +49,12 @@ class MatcherLookahead:
         return np.asarray(np.frombuffer(mask, np.uint8).take(tokens >> 3, mode="clip") >> (tokens & 7) & 1, bool)
 
     def valid_length(self, path: Sequence[int]) -> int:
-        valid: int | None = self._in_time(lambda: self._valid_length(tuple(path))) if path else 0
+        valid: int | None = self._within_budget(lambda: self._valid_length(tuple(path))) if path else 0
         return len(path) if valid is None else valid
 
     def forced(self, path: Sequence[int]) -> list[tuple[int, float]]:
         if (key := tuple(path)) not in self._forced:
-            tokens = self._forced[key] = self._in_time(lambda: self._forced_after(key)) or []
+            tokens = self._forced[key] = self._within_budget(lambda: self._forced_after(key)) or []
             for taken in range(1, len(tokens)):
                 self._forced.setdefault((*key, *(token for token, _ in tokens[:taken])), tokens[taken:])
         return self._forced[key]
@@ -88,8 +91,8 @@ class MatcherLookahead:
         recent = bytes(self._tokenizer.decode_bytes([*self._text[-_RECENT_TOKENS:], *path]))
         space, text = b"" if _COMPACT_JSON.search(recent) else b" ", b""
         certain = list(self._matcher.compute_ff_tokens())
-        while len(text) < _MOST_BYTES:
-            more = bytes(self._matcher.compute_ff_bytes())[:_MOST_BYTES]
+        while len(text) < _MAX_FORCED_BYTES:
+            more = bytes(self._matcher.compute_ff_bytes())[:_MAX_FORCED_BYTES]
             if not more and (recent + text).endswith((b'":', b",")):
                 more = self._after_separator(space, (recent + text).endswith(b":"))
             if not more or not self._append(more):

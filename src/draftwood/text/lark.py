@@ -19,7 +19,7 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-class Rules:
+class LarkRules:
     def __init__(self, special_token: Callable[[str], int | None]) -> None:
         """llguidance matches a special token by its id, and never by its text."""
         self._special_token = special_token
@@ -52,8 +52,8 @@ class Rules:
                 plain = ""
         return " ".join(parts + [_quoted(plain)] * bool(plain or not parts))
 
-    def json(self, schema: Mapping[str, Any], strict: bool = False) -> str:
-        return self.rule(f"%json {json.dumps(with_options(schema, strict))}")
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self.rule(f"%json {json.dumps(with_options(schema, strict=False))}")
 
     def text_until(self, end: str, shortest: int = 0, longest: int | None = None) -> str:
         """Any text that does not contain `end`, and then `end`, which may start with whitespace."""

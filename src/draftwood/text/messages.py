@@ -1,7 +1,7 @@
 """Checking messages and tools in OpenAI's shapes, and turning them into what chat templates take."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from draftwood.core.errors import DraftwoodError, brief
@@ -10,11 +10,19 @@ from draftwood.text.chat_template import tool_schema
 Message = dict[str, Any]
 
 
-def template_messages(messages: object) -> list[Message]:
-    """Templates take content as one text, and a call's arguments as an object."""
+def checked_messages(messages: object) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    """Each message with its index. Raises for anything but a list of messages with roles."""
     if not isinstance(messages, list | tuple) or not messages:
         raise DraftwoodError("A conversation is a non-empty list of messages, each with a role and content.")
-    return [_message(message, index) for index, message in enumerate(messages)]
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise DraftwoodError(f"Message {index} needs a role, as in {{'role': 'user', 'content': 'Hello'}}.")
+        yield index, message
+
+
+def template_messages(messages: object) -> list[Message]:
+    """Templates take content as one text, and a call's arguments as an object."""
+    return [_message(message, index) for index, message in checked_messages(messages)]
 
 
 def template_tools(tools: object) -> list[dict[str, Any]]:
@@ -24,9 +32,7 @@ def template_tools(tools: object) -> list[dict[str, Any]]:
     return [_tool(tool, index) for index, tool in enumerate(tools)]
 
 
-def _message(message: object, index: int) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise DraftwoodError(f"Message {index} needs a role, as in {{'role': 'user', 'content': 'Hello'}}.")
+def _message(message: Mapping[str, Any], index: int) -> Message:
     fields = _without_nulls(message)
     if fields["role"] == "developer":
         fields["role"] = "system"

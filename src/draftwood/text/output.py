@@ -1,4 +1,4 @@
-"""One request with its text, the result that users get, and waiting for it."""
+"""`Generation` (an engine request with its detokenizer), its `Output`, and running generations on a `Driver`."""
 
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,7 +24,7 @@ class Output:
 
     @property
     def outputs(self) -> list["Output"]:
-        """The `n` choices, of which this object's own fields are the first's."""
+        """All `n` choices. This object's own fields are those of the first."""
         return [replace(self, _other_choices=()), *self._other_choices]
 
 
@@ -41,7 +41,7 @@ class Generation:
         return self.detokenizer.take()
 
     def next_piece(self) -> tuple[str, bool] | None:
-        """The new text and whether it is the last. None if there is no news."""
+        """The new text and whether it is the last. None if there is no new text and the request goes on."""
         piece = self.take_text(), self.request.finish_reason is not None
         return piece if any(piece) else None
 
@@ -59,7 +59,7 @@ class Generation:
 
 
 class _Outputs:
-    """Collects them in order."""
+    """Collects the outputs of generations, in their order, as they finish."""
 
     def __init__(self, generations: Sequence[Generation]) -> None:
         self._generations, self.requests = generations, [each.request for each in generations]
@@ -75,7 +75,7 @@ class _Outputs:
 def run_all(
     driver: Driver, generations: Sequence[Generation], on_finished: Callable[[], None] | None = None
 ) -> list[Output]:
-    """`on_finished` is called once for each, on the engine's thread."""
+    """`on_finished` is called once for each generation, on the engine's thread."""
     results = _Outputs(generations)
     try:
         driver.submit(

@@ -46,7 +46,7 @@ class Start(Enum):
     TURN = auto()  # at the start of its turn
     REASONING = auto()  # inside its reasoning
     ANSWER = auto()  # after its reasoning
-    PREFILL = auto()  # inside an answer that the caller began
+    CONTINUATION = auto()  # inside a final message that the caller began, as with `continue_final_message`
     CALL = auto()  # inside a tool call
 
 
@@ -55,15 +55,20 @@ def reasoning_format(template: str) -> ReasoningFormat:
     return next((each for each in others if any(hint in template for hint in each.hints)), THINK)
 
 
-def start_of_answer(form: ReasoningFormat, prompt: str, prefill: str | None = None) -> Start:
-    """Some chat templates write the opening tag for the model, or an empty block to stop it from reasoning."""
+def start_of_answer(form: ReasoningFormat, prompt: str, continued: str | None = None) -> Start:
+    """Some chat templates write the opening tag for the model, or an empty block to stop it from reasoning.
+
+    `continued` is the text of the final message, if the answer continues that.
+    """
     if prompt.rstrip().endswith(form.opening):
         return Start.REASONING
-    if prefill:
-        is_open = prefill.lstrip().startswith(form.opening) and form.closing not in prefill
-        return Start.REASONING if is_open else Start.PREFILL
+    if continued:
+        is_open = continued.lstrip().startswith(form.opening) and form.closing not in continued
+        return Start.REASONING if is_open else Start.CONTINUATION
     if form is HARMONY:
-        return Start.PREFILL if prefill is not None else Start.ANSWER if prompt.endswith(form.empty) else Start.TURN
+        if continued is not None:
+            return Start.CONTINUATION
+        return Start.ANSWER if prompt.endswith(form.empty) else Start.TURN
     return Start.ANSWER if prompt.rstrip().endswith(form.closing) else Start.TURN
 
 

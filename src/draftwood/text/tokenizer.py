@@ -1,4 +1,4 @@
-"""From what users give to token ids."""
+"""The tokenizer interface: from text or a conversation to token ids, and back."""
 
 import filecmp
 from abc import ABC, abstractmethod
@@ -11,6 +11,7 @@ from typing import Any
 
 from draftwood.core.errors import DraftwoodError, PromptTooLong, brief
 from draftwood.text.chat_template import Conversation
+from draftwood.text.messages import checked_messages
 
 
 class ChatPrompt(list[int]):
@@ -28,7 +29,7 @@ class Tokenizer(ABC):
         return self._chat_template
 
     def template_source(self, options: Mapping[str, Any]) -> str:
-        """The same, unless `options` bring a template of their own."""
+        """`chat_template`, unless `options` bring a template of their own."""
         own = options.get("chat_template")
         return own if isinstance(own, str) and "{" in own else self.chat_template
 
@@ -86,11 +87,7 @@ class Tokenizer(ABC):
         self, messages: Conversation, template_options: Mapping[str, Any] | None = None, now: datetime | None = None
     ) -> str:
         """The prompt for the assistant's next message, as text."""
-        if not isinstance(messages, list | tuple) or not messages:
-            raise DraftwoodError("A conversation is a non-empty list of messages, each with a role and content.")
-        for index, message in enumerate(messages):
-            if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-                raise DraftwoodError(f"Message {index} needs a role, as in {{'role': 'user', 'content': 'Hello'}}.")
+        for index, message in checked_messages(messages):
             if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
                 raise DraftwoodError(f"Message {index} needs text as its content.")
         if not any(message.get("content") or message.get("tool_calls") for message in messages):

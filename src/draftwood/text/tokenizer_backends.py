@@ -15,7 +15,7 @@ from draftwood.text.tokenizer import Tokenizer
 from draftwood.weights.hub import Repository
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
-_DECIDING_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "additional_chat_templates/*")
+_TOKENIZER_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "additional_chat_templates/*")
 
 
 class FastTokenizer(Tokenizer):
@@ -102,7 +102,7 @@ def read_tokenizer(checkpoint: Repository) -> Tokenizer:
         raise DraftwoodError(f"{checkpoint.name} has no tokenizer.json. Copy the model's tokenizer files there.")
     name, folder = checkpoint.name, checkpoint.folder
     try:
-        files = [*map(_fingerprint, sorted(path for glob in _DECIDING_FILES for path in folder.glob(glob)))]
+        files = [*map(_fingerprint, sorted(path for glob in _TOKENIZER_FILES for path in folder.glob(glob)))]
         resolved = cached_call(resolve_tokenizer, [str(folder.resolve())], ["transformers", "tokenizers"], files)
         if resolved:
             return FastTokenizer(name, folder, tokenizers.Tokenizer.from_str(resolved.pop("serialized")), **resolved)

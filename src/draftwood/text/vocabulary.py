@@ -12,8 +12,8 @@ from llguidance.gbnf_to_lark import any_to_lark
 from draftwood.core.errors import DraftwoodError, brief, warn
 from draftwood.text.deep_stack import with_deep_stack
 from draftwood.text.grammar import Grammar
-from draftwood.text.lark import Rules, with_options
-from draftwood.text.schemas import enforceable, fails, require_few_optional_properties
+from draftwood.text.lark import LarkRules, with_options
+from draftwood.text.schemas import enforceable, fails_to_compile, require_few_optional_properties
 from draftwood.text.tokenizer import Tokenizer
 
 
@@ -51,7 +51,7 @@ class Vocabulary:
         return token if token is not None and self._tokenizer.is_special_token(token) else None
 
     def compile(self, schema: Mapping[str, Any], strict: bool = True) -> Grammar:
-        """Unless `strict`, the keywords that cannot be enforced are passed over."""
+        """Unless `strict`, the keywords that cannot be enforced are ignored."""
         require_few_optional_properties(schema)
         try:
             return self.compile_lark(_json_source(schema, strict))
@@ -82,7 +82,7 @@ class Vocabulary:
         if kind == "json":
             return _json_source(self.usable_schema(value, strict), strict)
         if kind == "choice":
-            rules = Rules(self.special_token)
+            rules = LarkRules(self.special_token)
             return rules.source(" | ".join(map(rules.literal, value)))
         if kind == "regex":
             return str(json.loads(grammar_from("regex", value))["grammars"][0]["lark_grammar"])
@@ -94,7 +94,7 @@ class Vocabulary:
     def usable_schema(self, schema: Mapping[str, Any], strict: bool) -> Mapping[str, Any]:
         """What `compile` would enforce, for use in a larger grammar."""
         require_few_optional_properties(schema)
-        if fails(with_options(schema, strict)):
+        if fails_to_compile(with_options(schema, strict)):
             self.compile(schema := enforceable(schema, strict), strict)  # raises if that did not help
         return schema
 

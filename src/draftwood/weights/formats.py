@@ -26,7 +26,7 @@ BLOCK_FORMATS |= {name: WeightFormat(name, size / 256) for name, size in _SUPER_
 INT4, INT5 = WeightFormat("int4", 144 / 256), WeightFormat("int5", 176 / 256)
 QUANTIZED_FORMATS = {each.name: each for each in (INT8, INT4)}  # the values of `quantize`
 
-_CONVERTED_TOGETHER = 2**22  # numbers; bounds the memory of a conversion
+_CONVERSION_CHUNK = 2**22  # elements; bounds the memory of a conversion
 
 
 def block_format(format: WeightFormat, inputs: int) -> WeightFormat:
@@ -63,7 +63,7 @@ class StoredTensor:
         return self.data.view(self.encoding).reshape(self.shape)
 
     def split(self, parts: int) -> list["StoredTensor"]:
-        """Into equal runs of rows."""
+        """Into equal parts along the first axis."""
         shape = (self.shape[0] // parts, *self.shape[1:])
         return [replace(self, data=data, shape=shape) for data in np.split(self.data, parts)]
 
@@ -72,7 +72,7 @@ class StoredTensor:
         if encoding == self.encoding:
             return self
         rows, width = self.rows(), math.prod(self.shape[1:] or self.shape)
-        runs = np.array_split(rows, min(len(rows), 1 + len(rows) * width // _CONVERTED_TOGETHER))
+        runs = np.array_split(rows, min(len(rows), 1 + len(rows) * width // _CONVERSION_CHUNK))
         parts = [_encode(replace(self, data=run.ravel(), shape=(len(run), width)).numpy(), encoding) for run in runs]
         return StoredTensor(np.concatenate(parts).ravel().view(np.uint8), encoding, self.shape)
 

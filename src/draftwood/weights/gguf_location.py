@@ -81,14 +81,14 @@ def _has_magic(path: Path) -> bool:
 
 
 def _parts(name: str) -> list[str]:
-    """Of a split model, from the name of any one."""
+    """The names of all parts of a split model, from the name of any one."""
     if not (found := _PART.search(name)) or not int(found[1]):
         return [name]
     return [f"{name[: found.start()]}-{n:05}-of-{found[1]}{name[-5:]}" for n in range(1, int(found[1]) + 1)]
 
 
 def _models(names: Iterable[str]) -> list[str]:
-    """Each one's first part. Vision encoders, importance matrices and hidden files are no language models."""
+    """The first part of each model. Vision encoders, importance matrices and hidden files are no language models."""
     others = re.compile(r"mmproj|(^|/)\.|(^|/)imatrix[^/-]*$|\.imatrix\.gguf$", re.IGNORECASE)
     return sorted({_parts(name)[0] for name in names if name.lower().endswith(".gguf") and not others.search(name)})
 

@@ -81,9 +81,8 @@ class Repository:
     def _fetch_small_files(self) -> Path:
         if (folder := _cached_folder(self.name, self._revision)) is None:
             return self._download(_SMALL_FILES)
-        if (
-            not weights_in(folder) and not (folder / ADAPTER_WEIGHTS[0]).is_file()
-        ):  # then other files may be missing too
+        # A snapshot with no weights may lack other files too.
+        if not weights_in(folder) and not (folder / ADAPTER_WEIGHTS[0]).is_file():
             with suppress(DraftwoodError):
                 return self._download(_SMALL_FILES)
         return folder
@@ -138,11 +137,11 @@ class Checkpoint(Repository):
         return read_json(path), str(path)
 
     def all_weight_files(self) -> list[Path]:
-        """With its adapter's."""
+        """The model's weight files, and its adapter's."""
         return self.weight_files() + ([self.adapter.path] if self.adapter and self.adapter.path else [])
 
     def fingerprint(self) -> str:
-        """Of samples from all over the weights. It changes with training, and not with copying."""
+        """A hash of samples from all over the weights. It changes with training, and not with copying."""
         samples = hashlib.sha256()
         for path in self.all_weight_files():
             with path.open("rb") as file:
@@ -153,7 +152,7 @@ class Checkpoint(Repository):
 
 
 class DownloadSizes:
-    """For models that we can do without. A hub that does not reply is given up on quickly, and only once."""
+    """Asks the hub about optional models. If it does not reply quickly, it is not asked again."""
 
     def __init__(self) -> None:
         self._unreachable: Exception | None = None
@@ -194,7 +193,7 @@ class DownloadSizes:
 
 
 def _cached_folder(name: str, revision: str | None = None) -> Path | None:
-    """Whatever else the snapshot lacks. Other programs fetch only the files that they need."""
+    """The cached snapshot that has a config. It may lack other files, since programs fetch only what they need."""
     with suppress(OSError, ValueError):
         for config in ("config.json", ADAPTER_CONFIG):
             if isinstance(path := huggingface_hub.try_to_load_from_cache(name, config, revision=revision), str):

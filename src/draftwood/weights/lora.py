@@ -57,7 +57,7 @@ class LoraAdapter:
 
     @cached_property
     def path(self) -> Path | None:
-        """Of its weights."""
+        """The file with its weights, if it has one."""
         present = (name for name in ADAPTER_WEIGHTS if self.files.has_any([name], [name]))
         return next((self.files.folder / name for name in present), None)
 
@@ -140,7 +140,7 @@ class LoraAdapter:
         return LoraFactors(StoredTensor.of(down.numpy().T) if embedding else down, up, next(iter(biases), None))
 
     def _setting(self, module: str, key: str, patterns_key: str, kind: Any, least: float) -> float:
-        """That of the first pattern that matches the end of the module's name, or else the adapter's own."""
+        """The value for the first pattern that matches the end of the module's name, or else the adapter's default."""
         patterns: Mapping[str, Any] = self.config.get(patterns_key) or {}
         try:
             values = (value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))

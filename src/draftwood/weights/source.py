@@ -25,11 +25,11 @@ class TensorFile(Protocol):
     def read(self, name: str) -> StoredTensor: ...
 
 
-class _Place(NamedTuple):
+class _TensorLocation(NamedTuple):
     path: Path
     file: TensorFile
     name: str  # in that file
-    first: int = 0  # the numbers before it, if it is a part of that tensor
+    first: int = 0  # its offset in elements, if it is a part of that tensor
 
 
 @contextmanager
@@ -54,12 +54,12 @@ class WeightSource:
     def __init__(self, files: Repository, paths: Sequence[Path], config_name: str) -> None:
         self.name, self._config_name = files.name, config_name
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: dict[str, _Place] = {}
+        self._locations: dict[str, _TensorLocation] = {}
         for path in paths:
             with _reading(path):
                 file = files.open_weights(path)
             self.shapes |= file.shapes
-            self._places |= {name: _Place(path, file, name) for name in file.shapes}
+            self._locations |= {name: _TensorLocation(path, file, name) for name in file.shapes}
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "WeightSource":
@@ -70,7 +70,8 @@ class WeightSource:
         return weights
 
     def take(self, name: str, other: "WeightSource", name_there: str) -> None:
-        self.shapes[name], self._places[name] = other.shapes[name_there], other._places[name_there]
+        """From now on, read `name` from the other source's tensor `name_there`."""
+        self.shapes[name], self._locations[name] = other.shapes[name_there], other._locations[name_there]
 
     def drop_prefix(self, prefix: str) -> None:
         self.rename(lambda name: name.removeprefix(prefix))
@@ -79,18 +80,18 @@ class WeightSource:
         """A tensor whose new name is None is left out."""
         names = {new: old for old in self.shapes if (new := new_name(old))}
         self.shapes = {new: self.shapes[old] for new, old in names.items()}
-        self._places = {new: self._places[old] for new, old in names.items()}
+        self._locations = {new: self._locations[old] for new, old in names.items()}
 
     def split(self, name: str, parts: Shapes) -> None:
-        """Replace a tensor with the runs of its numbers that have these shapes."""
-        place, first = self._places.pop(name), 0
+        """Replace a tensor with consecutive slices of its elements, which have these names and shapes."""
+        location, first = self._locations.pop(name), 0
         del self.shapes[name]
         for part, shape in parts.items():
-            self.shapes[part], self._places[part] = shape, place._replace(first=place.first + first)
+            self.shapes[part], self._locations[part] = shape, location._replace(first=location.first + first)
             first += math.prod(shape)
 
     def stored_name(self, name: str) -> str:
-        return self._places[name].name
+        return self._locations[name].name
 
     def check(self, expected: Shapes, ignored: tuple[str, ...] = ()) -> None:
         """Refuse any missing, extra or misshapen tensor. Extra ones may end in one of `ignored`."""
@@ -108,7 +109,7 @@ class WeightSource:
             )
 
     def read(self, name: str) -> StoredTensor:
-        (path, file, stored_name, first), shape = self._places[name], self.shapes[name]
+        (path, file, stored_name, first), shape = self._locations[name], self.shapes[name]
         with _reading(path):
             whole = file.read(stored_name)
         if shape == whole.shape:

@@ -21,7 +21,7 @@ class Body(BaseModel):
     """A JSON object at any level of a request. A null counts as a field left out."""
 
     model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
-    # Fields that would change the answer and are not supported, each with the values that change nothing.
+    # Unsupported fields that would change the answer. Each gets a 400, unless it has one of the neutral values listed.
     refused: ClassVar[Refused] = {}
     # Fields that are known to change nothing, so the log need not name them.
     harmless: ClassVar[tuple[str, ...]] = ()

@@ -26,7 +26,7 @@ class ToolCall(Body):
     function: CalledFunction
 
 
-class Message(Body):
+class ChatMessage(Body):
     harmless = ("annotations", "parsed", "refusal")  # clients send earlier responses back whole
     refused: ClassVar[Refused] = {"audio": (), "function_call": (), "prefix": (False,), "partial": (False,)}
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -50,7 +50,7 @@ class Message(Body):
         return fields | {"content": joined(self.content or "")}
 
 
-class Function(Body):
+class FunctionDefinition(Body):
     refused: ClassVar[Refused] = {"input_schema": ()}  # Anthropic's name for `parameters`
     name: Name
     description: str | None = None
@@ -60,7 +60,7 @@ class Function(Body):
 
 class Tool(Body):
     type: Literal["function"]
-    function: Function
+    function: FunctionDefinition
 
 
 class NamedFunction(Body):
@@ -80,7 +80,7 @@ class ChatFields(TemplateFields):
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
 
-    def _chat_of(self, messages: list[Message]) -> Chat:
+    def _chat_of(self, messages: list[ChatMessage]) -> Chat:
         choice = self.tool_choice
         return self._chat(
             [message.for_template() for message in messages],
@@ -108,7 +108,7 @@ class ChatRequest(ChoicesRequest, ChatFields):
         "stop_sequences": ([],),
         **dict.fromkeys(("system", "instructions", "reasoning", "thinking", "enable_thinking"), ()),
     }
-    messages: Parts[Message] = Field(min_length=1)
+    messages: Parts[ChatMessage] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)

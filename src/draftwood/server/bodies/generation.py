@@ -10,14 +10,14 @@ from draftwood.core.params import SamplingParams
 from draftwood.core.structure import _CONSTRAINING, checked_structure
 from draftwood.server import limits
 from draftwood.server.bodies.base import Body, Items, Parts, Refused, RequestBody, TextPart, TokenId
-from draftwood.server.errors import ApiError, unsupported
+from draftwood.server.errors import ApiError, invalid_schema, unsupported
 from draftwood.server.inference import InferenceRequest, Structure
 
 StopString = Annotated[str, StringConstraints(min_length=1, max_length=limits.STOP_LENGTH)]
 StopStrings = Annotated[list[StopString], Field(max_length=limits.STOP_STRINGS)]
 
 
-class Prediction(Body):
+class PredictionContent(Body):
     type: str = "content"
     content: str | Parts[TextPart] = ""
 
@@ -47,7 +47,7 @@ class JsonSchema(Body):
     name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
-    strict: bool = False  # if not, keywords that cannot be enforced are passed over
+    strict: bool = False  # if not, keywords that cannot be enforced are ignored
 
 
 class ResponseFormat(Body):
@@ -61,7 +61,7 @@ def structure(param: str, given: dict[str, Any], strict: bool = True) -> Structu
     try:
         return Structure(checked_structure(given), strict, param)
     except DraftwoodError as error:
-        raise ApiError(400, f"Cannot use {param}. {error}", param, "invalid_schema") from error
+        raise invalid_schema(param, error) from error
 
 
 class GenerationRequest(RequestBody):
@@ -91,7 +91,7 @@ class GenerationRequest(RequestBody):
     }
     stream: bool = False
     logit_bias: dict[Annotated[str, StringConstraints(pattern="^[0-9]{1,9}$")], float] | None = None
-    prediction: Prediction | str | None = None
+    prediction: PredictionContent | str | None = None
     structured_outputs: StructuredOutputs | None = None
     # vLLM's older spellings of `structured_outputs`.
     guided_json: dict[str, Any] | str | None = None
@@ -132,7 +132,7 @@ class GenerationRequest(RequestBody):
 
     def _params(self, **own: Any) -> SamplingParams:
         """`own` are the parameters that a route spells in its own way."""
-        prediction = self.prediction.text if isinstance(self.prediction, Prediction) else self.prediction
+        prediction = self.prediction.text if isinstance(self.prediction, PredictionContent) else self.prediction
         shared = GenerationRequest.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
         translated: dict[str, Any] = {
             "logit_bias": {int(token): bias for token, bias in (self.logit_bias or {}).items()},

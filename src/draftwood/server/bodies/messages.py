@@ -19,28 +19,28 @@ from draftwood.server.inference import InferenceRequest, Json, Structure
 from draftwood.text.chat import ReasoningEffort
 
 
-class Block(Body):
+class ContentBlock(Body):
     harmless = ("cache_control", "citations", "parsed_output", "signature", "caller", "data")
 
 
-class TextBlock(Block):
+class TextBlock(ContentBlock):
     type: Literal["text"]
     text: str
 
 
-class ThinkingBlock(Block):
+class ThinkingBlock(ContentBlock):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class ToolUseBlock(Block):
+class ToolUseBlock(ContentBlock):
     type: Literal["tool_use"]
     id: str
     name: str
     input: dict[str, Any]
 
 
-class ToolResultBlock(Block):
+class ToolResultBlock(ContentBlock):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | Parts[TextPart] = ""
@@ -119,18 +119,18 @@ class MessagesRequest(GenerationRequest, TemplateFields):
             raise ApiError(400, "Give only one of stop and stop_sequences.", "stop")
         messages, thinking = self._messages(), self.thinking.type if self.thinking else None
         # The answer continues a final message of the assistant's.
-        prefilled = bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        if prefilled and not messages[-1]["content"]:
+        continued = bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        if continued and not messages[-1]["content"]:
             if messages[-1].get("reasoning_content"):
                 raise ApiError(400, "The assistant's final message cannot end in a thinking block.", "messages")
-            messages, prefilled = messages[:-1], False
+            messages, continued = messages[:-1], False
         chat = self._chat(
             messages,
             tools=[function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
             tool_choice=self.tool_choice.for_chat(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             template_options={"enable_thinking": True} if thinking in ("enabled", "adaptive") else {},
-            continue_final_message=prefilled,
+            continue_final_message=continued,
             reasoning_effort="none" if thinking == "disabled" else self.output_config.effort,
             split_reasoning=True,
         )

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from draftwood.server.bodies.base import Items, Parts, Refused, RequestBody, TokenId
-from draftwood.server.bodies.chat import ChatFields, Message
+from draftwood.server.bodies.chat import ChatFields, ChatMessage
 from draftwood.server.errors import ApiError, unsupported
 from draftwood.server.inference import InferenceRequest, RawPrompts
 
@@ -11,7 +11,7 @@ from draftwood.server.inference import InferenceRequest, RawPrompts
 class TokenizeRequest(RequestBody, ChatFields):
     refused: ClassVar[Refused] = {"chat_template": ()}
     prompt: str | None = None
-    messages: Parts[Message] | None = None
+    messages: Parts[ChatMessage] | None = None
     add_special_tokens: bool | None = None  # by default, only to a prompt
     return_token_strs: bool = False
 

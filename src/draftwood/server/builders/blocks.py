@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from draftwood.server.builders.base import BodyType, Builder
-from draftwood.server.builders.tokens import TokenSpeller
+from draftwood.server.builders.tokens import TokenFormatter
+from draftwood.server.engine_client import ChoiceUpdate
 from draftwood.server.inference import Json
 from draftwood.server.requests import PreparedRequest
-from draftwood.server.worker import ChoiceUpdate
 
 Kind = Literal["reasoning", "text", "call"]
 
 
 @dataclass
-class Block:
+class OutputBlock:
     kind: Kind
     index: int
     name: str = ""  # of a call's function
@@ -30,20 +30,20 @@ class Block:
 class BlockBuilder(Builder[BodyType]):
     """Calls come last, so that the order of the blocks does not depend on where rounds end."""
 
-    def __init__(self, body: BodyType, prepared: PreparedRequest, model: str, speller: TokenSpeller) -> None:
-        super().__init__(body, prepared, model, speller)
-        self._blocks: list[Block] = []  # the last one is open
+    def __init__(self, body: BodyType, prepared: PreparedRequest, model: str, formatter: TokenFormatter) -> None:
+        super().__init__(body, prepared, model, formatter)
+        self._blocks: list[OutputBlock] = []  # the last one is open
         self._calls: list[Json] = []
         self._tokens: list[int] = []
 
     @abstractmethod
-    def _opened(self, block: Block) -> Iterator[Json]: ...
+    def _opened(self, block: OutputBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _extended(self, block: Block, piece: str) -> Iterator[Json]: ...
+    def _extended(self, block: OutputBlock, piece: str) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _closed(self, block: Block, cut_short: bool) -> Iterator[Json]: ...
+    def _closed(self, block: OutputBlock, cut_short: bool) -> Iterator[Json]: ...
 
     @abstractmethod
     def _finished(self, reason: str) -> Iterator[Json]: ...
@@ -68,7 +68,7 @@ class BlockBuilder(Builder[BodyType]):
     def _open(self, kind: Kind, name: str = "", call_id: str = "") -> Iterator[Json]:
         if self._blocks:
             yield from self._closed(self._blocks[-1], cut_short=False)
-        self._blocks.append(Block(kind, len(self._blocks), name, call_id))
+        self._blocks.append(OutputBlock(kind, len(self._blocks), name, call_id))
         yield from self._opened(self._blocks[-1])
 
     def _write(self, kind: Kind, piece: str) -> Iterator[Json]:
@@ -79,5 +79,5 @@ class BlockBuilder(Builder[BodyType]):
             yield from self._extended(self._blocks[-1], piece)
 
     def _reasoning_tokens(self) -> int:
-        counted = sum(self._speller.count(block.text) for block in self._blocks if block.kind == "reasoning")
+        counted = sum(self._formatter.count(block.text) for block in self._blocks if block.kind == "reasoning")
         return min(counted, len(self._tokens))

@@ -4,18 +4,20 @@ from collections.abc import Sequence
 
 from draftwood.server.bodies.chat import ChatRequest
 from draftwood.server.builders.choices import ChoicesBuilder
-from draftwood.server.builders.tokens import best, finite
+from draftwood.server.builders.tokens import finite, top_logprobs
+from draftwood.server.engine_client import ChoiceUpdate
 from draftwood.server.inference import Json
-from draftwood.server.worker import ChoiceUpdate
+from draftwood.text.answer_parser import without_index
 
 _REASONING_KEYS = ("reasoning_content", "reasoning")  # clients read one or the other
 
 
 class ChatBuilder(ChoicesBuilder[ChatRequest]):
-    id_prefix, chunk_kind, whole_kind = "chatcmpl-", "chat.completion.chunk", "chat.completion"
+    id_prefix, chunk_object, response_object = "chatcmpl-", "chat.completion.chunk", "chat.completion"
 
-    def whole(self, events: Sequence[Json]) -> Json:
-        return super().whole(events) | {key: each[key] for each in events for key in each.keys() & {"prompt_logprobs"}}
+    def full_response(self, events: Sequence[Json]) -> Json:
+        scores = {key: each[key] for each in events for key in each.keys() & {"prompt_logprobs"}}
+        return super().full_response(events) | scores
 
     def _events(self, update: ChoiceUpdate) -> list[Json]:
         """The choices share one prompt, so its log-probabilities get a chunk of their own."""
@@ -29,17 +31,17 @@ class ChatBuilder(ChoicesBuilder[ChatRequest]):
     def _delta(self, update: ChoiceUpdate) -> Json | None:
         parser, reason = self._prepared.parsers[update.choice], update.finish_reason
         read = parser.read(update.text, last=reason is not None)
-        reason = "tool_calls" if reason == "stop" and parser.count else reason
+        reason = "tool_calls" if reason == "stop" and parser.call_count else reason
         fields = dict.fromkeys(_REASONING_KEYS, read.reasoning) | {
             "content": read.content,
             "tool_calls": read.tool_calls,
         }
         delta = {key: value for key, value in fields.items() if value}
-        logprobs = None
+        logprobs, count = None, self._body.top_logprobs
         if self._body.logprobs:
             entries = [
                 self._entry(token, candidates[token])
-                | {"top_logprobs": [self._entry(*pair) for pair in best(candidates, self._body.top_logprobs).items()]}
+                | {"top_logprobs": [self._entry(*pair) for pair in top_logprobs(candidates, count).items()]}
                 for token, candidates in zip(update.tokens, update.logprobs, strict=True)
             ]
             logprobs = {"content": entries}
@@ -54,8 +56,7 @@ class ChatBuilder(ChoicesBuilder[ChatRequest]):
         if reasoning:
             message |= dict.fromkeys(_REASONING_KEYS, reasoning)
         if calls:
-            unnumbered = [{key: value for key, value in call.items() if key != "index"} for call in calls]
-            message |= {"content": content or None, "tool_calls": unnumbered}
+            message |= {"content": content or None, "tool_calls": without_index(calls)}
         entries = [entry for each in deltas if each["logprobs"] for entry in each["logprobs"]["content"]]
         return {"message": message, "logprobs": {"content": entries} if self._body.logprobs else None}
 
@@ -64,7 +65,7 @@ class ChatBuilder(ChoicesBuilder[ChatRequest]):
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {
-            "token": self._speller.text(token),
+            "token": self._formatter.text(token),
             "logprob": finite(logprob),
-            "bytes": list(self._speller.bytes(token)),
+            "bytes": list(self._formatter.bytes(token)),
         }

@@ -7,16 +7,16 @@ from typing import TypeVar
 
 from draftwood.server.bodies.generation import ChoicesRequest
 from draftwood.server.builders.base import Builder, new_id
+from draftwood.server.engine_client import ChoiceUpdate
 from draftwood.server.inference import Json
-from draftwood.server.worker import ChoiceUpdate
 
 BodyType = TypeVar("BodyType", bound=ChoicesRequest)
 
 
 class ChoicesBuilder(Builder[BodyType]):
     id_prefix: str
-    chunk_kind: str
-    whole_kind: str
+    chunk_object: str  # the values of the field `object`
+    response_object: str
 
     @abstractmethod
     def _opening(self) -> list[Json]:
@@ -33,7 +33,7 @@ class ChoicesBuilder(Builder[BodyType]):
     def start(self) -> list[Json]:
         return list(map(self._chunk, self._opening()))
 
-    def whole(self, events: Sequence[Json]) -> Json:
+    def full_response(self, events: Sequence[Json]) -> Json:
         by_choice: list[list[Json]] = [[] for _ in range(self._count)]
         for delta in (delta for chunk in events for delta in chunk["choices"]):
             by_choice[delta["index"]].append(delta)
@@ -42,7 +42,7 @@ class ChoicesBuilder(Builder[BodyType]):
             for index, own in enumerate(by_choice)
         ]
         return self._head | {
-            "object": self.whole_kind,
+            "object": self.response_object,
             "choices": choices,
             "usage": self._usage(),
             "speculation": self._speculation(),
@@ -62,14 +62,14 @@ class ChoicesBuilder(Builder[BodyType]):
         return {"id": new_id(self.id_prefix), "created": self._created, "model": self._model}
 
     def _chunk(self, delta: Json) -> Json:
-        return self._head | {"object": self.chunk_kind, "choices": [delta]}
+        return self._head | {"object": self.chunk_object, "choices": [delta]}
 
     def _prompt_logprobs(self, update: ChoiceUpdate) -> Json:
         """vLLM's field, if it was asked for and this is the choice's first update."""
         if update.prompt_logprobs is None or (count := self._body.prompt_logprobs) is None:
             return {}
         prompt = self._prepared.prompts[update.choice // self._body.n]
-        return {"prompt_logprobs": self._speller.prompt_logprobs(prompt, update.prompt_logprobs, count)}
+        return {"prompt_logprobs": self._formatter.prompt_logprobs(prompt, update.prompt_logprobs, count)}
 
     def _usage(self) -> Json:
         prompt, generated = self._total("prompt_tokens", every=self._body.n), self._total("tokens")

@@ -5,9 +5,9 @@ from functools import cached_property
 
 from draftwood.server.bodies.completions import CompletionRequest
 from draftwood.server.builders.choices import ChoicesBuilder
-from draftwood.server.builders.tokens import Candidates, best, finite
+from draftwood.server.builders.tokens import Logprobs, finite, top_logprobs
+from draftwood.server.engine_client import ChoiceUpdate
 from draftwood.server.inference import Json
-from draftwood.server.worker import ChoiceUpdate
 
 
 def _characters(piece: bytes) -> int:
@@ -16,7 +16,7 @@ def _characters(piece: bytes) -> int:
 
 
 class CompletionBuilder(ChoicesBuilder[CompletionRequest]):
-    id_prefix, chunk_kind, whole_kind = "cmpl-", "text_completion", "text_completion"
+    id_prefix, chunk_object, response_object = "cmpl-", "text_completion", "text_completion"
 
     @cached_property
     def _echoes(self) -> list[str]:
@@ -39,7 +39,7 @@ class CompletionBuilder(ChoicesBuilder[CompletionRequest]):
         text, logprobs, scores = update.text, None, self._prompt_logprobs(update)
         if (count := self._body.logprobs) is not None:
             tokens, offsets = update.tokens, self._advance(update)
-            listed: list[Candidates | None] = [*update.logprobs]
+            listed: list[Logprobs | None] = [*update.logprobs]
             if self._body.echo and update.prompt_logprobs is not None:
                 prompt, echo = self._prepared.prompts[update.choice // self._body.n], self._echoes[update.choice]
                 text, tokens, listed = echo + text, prompt + tokens, update.prompt_logprobs + listed
@@ -60,7 +60,7 @@ class CompletionBuilder(ChoicesBuilder[CompletionRequest]):
         scores = {key: each[key] for each in deltas for key in each.keys() & {"prompt_logprobs"}}
         return {"text": "".join(each["text"] for each in deltas), "logprobs": logprobs} | scores
 
-    def _logprobs(self, tokens: list[int], listed: list[Candidates | None], count: int) -> Json:
+    def _logprobs(self, tokens: list[int], listed: list[Logprobs | None], count: int) -> Json:
         """The first token of a prompt has none."""
         chosen: list[float | None] = []
         tops: list[dict[str, float] | None] = []
@@ -71,22 +71,22 @@ class CompletionBuilder(ChoicesBuilder[CompletionRequest]):
                 continue
             chosen.append(logprob := finite(candidates[token]))
             top: dict[str, float] = {}
-            for each, value in (best(candidates, count) | {token: logprob}).items():
-                top.setdefault(self._speller.text(each), value)  # of two with the same text, the likelier stays
+            for each, value in (top_logprobs(candidates, count) | {token: logprob}).items():
+                top.setdefault(self._formatter.text(each), value)  # of two with the same text, the likelier stays
             tops.append(top)
-        return {"tokens": list(map(self._speller.text, tokens)), "token_logprobs": chosen, "top_logprobs": tops}
+        return {"tokens": list(map(self._formatter.text, tokens)), "token_logprobs": chosen, "top_logprobs": tops}
 
     def _advance(self, update: ChoiceUpdate) -> list[int]:
         offsets = []
         for token in update.tokens:
             offsets.append(self._offsets[update.choice])
-            self._offsets[update.choice] += _characters(self._speller.bytes(token))
+            self._offsets[update.choice] += _characters(self._formatter.bytes(token))
         return offsets
 
     def _echo_offsets(self, prompt: list[int], echo: str) -> list[int]:
         """What the tokenizer added, such as a start token or a first space, is not in the echo and takes no room."""
         data, read, offsets, characters = echo.encode(), 0, [], 0
-        for piece in map(self._speller.bytes, prompt):
+        for piece in map(self._formatter.bytes, prompt):
             offsets.append(characters)
             found = next((each for each in (piece, piece.removeprefix(b" ")) if data.startswith(each, read)), b"")
             read, characters = read + len(found), characters + _characters(found)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from draftwood.server.bodies.messages import MessagesRequest
 from draftwood.server.builders.base import new_id
-from draftwood.server.builders.blocks import Block, BlockBuilder
+from draftwood.server.builders.blocks import BlockBuilder, OutputBlock
 from draftwood.server.inference import Json
 
 # Per kind of block: the type of its deltas, and their field.
@@ -17,7 +17,7 @@ _DELTAS = {
 _SIGNATURE = "unsigned"  # nothing checks it, but some clients drop a thinking block that has none
 
 
-def _content(block: Block, signature: str = _SIGNATURE) -> Json:
+def _content(block: OutputBlock, signature: str = _SIGNATURE) -> Json:
     if block.kind == "call":
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": json.loads(block.text or "{}")}
     if block.kind == "reasoning":
@@ -49,7 +49,7 @@ class MessagesBuilder(BlockBuilder[MessagesRequest]):
         }
         return [{"type": "message_start", "message": message}]
 
-    def whole(self, events: Sequence[Json]) -> Json:
+    def full_response(self, events: Sequence[Json]) -> Json:
         start, *_, end, _ = events
         results = {
             "content": list(map(_content, self._blocks)),
@@ -58,14 +58,14 @@ class MessagesBuilder(BlockBuilder[MessagesRequest]):
         }
         return {**start["message"], **end["delta"], **results}
 
-    def _opened(self, block: Block) -> Iterator[Json]:
+    def _opened(self, block: OutputBlock) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block, signature="")}
 
-    def _extended(self, block: Block, piece: str) -> Iterator[Json]:
+    def _extended(self, block: OutputBlock, piece: str) -> Iterator[Json]:
         kind, key = _DELTAS[block.kind]
         yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: piece}}
 
-    def _closed(self, block: Block, cut_short: bool) -> Iterator[Json]:
+    def _closed(self, block: OutputBlock, cut_short: bool) -> Iterator[Json]:
         if block.kind == "reasoning":
             signed = {"type": "signature_delta", "signature": _SIGNATURE}
             yield {"type": "content_block_delta", "index": block.index, "delta": signed}
@@ -93,7 +93,7 @@ class MessagesBuilder(BlockBuilder[MessagesRequest]):
     def _stop_sequence(self) -> str | None:
         """Of the stop strings that the last token completed, the one that starts first."""
         stops = {stop.encode(): stop for stop in self._prepared.params.stop or ()}
-        *earlier, last = map(self._speller.bytes, self._tokens[-max(map(len, stops), default=1) :])
+        *earlier, last = map(self._formatter.bytes, self._tokens[-max(map(len, stops), default=1) :])
         before = b"".join(earlier)
         starts = {stop: (before + last).find(data, max(0, len(before) - len(data) + 1)) for data, stop in stops.items()}
         return min((stop for stop, start in starts.items() if start >= 0), key=starts.__getitem__, default=None)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from draftwood.server.bodies.responses import ResponsesRequest
 from draftwood.server.builders.base import new_id
-from draftwood.server.builders.blocks import Block, BlockBuilder
-from draftwood.server.builders.tokens import TokenSpeller
+from draftwood.server.builders.blocks import BlockBuilder, OutputBlock
+from draftwood.server.builders.tokens import TokenFormatter
 from draftwood.server.inference import Json
 from draftwood.server.requests import PreparedRequest
 
@@ -19,15 +19,17 @@ def _event(kind: str, **fields: object) -> Json:
     return {"type": f"response.{kind}", **fields}
 
 
-def _part(block: Block) -> Json:
+def _part(block: OutputBlock) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
 
 class ResponsesBuilder(BlockBuilder[ResponsesRequest]):
-    def __init__(self, body: ResponsesRequest, prepared: PreparedRequest, model: str, speller: TokenSpeller) -> None:
-        super().__init__(body, prepared, model, speller)
+    def __init__(
+        self, body: ResponsesRequest, prepared: PreparedRequest, model: str, formatter: TokenFormatter
+    ) -> None:
+        super().__init__(body, prepared, model, formatter)
         self._id = new_id("")
         self._output: list[Json] = []  # the items that are done
         self._response: Json = body.model_dump(include=_ECHOED) | {
@@ -53,19 +55,19 @@ class ResponsesBuilder(BlockBuilder[ResponsesRequest]):
     def start(self) -> list[Json]:
         return [_event(kind, response=self._response) for kind in ("created", "in_progress")]
 
-    def whole(self, events: Sequence[Json]) -> Json:
+    def full_response(self, events: Sequence[Json]) -> Json:
         response: Json = events[-1]["response"]
         return response
 
-    def _opened(self, block: Block) -> Iterator[Json]:
+    def _opened(self, block: OutputBlock) -> Iterator[Json]:
         yield _event("output_item.added", output_index=block.index, item=self._item(block, "in_progress"))
         if block.kind != "call":
             yield _event("content_part.added", **self._place(block), part=_part(block))
 
-    def _extended(self, block: Block, piece: str) -> Iterator[Json]:
+    def _extended(self, block: OutputBlock, piece: str) -> Iterator[Json]:
         yield self._text_event(block, "delta", delta=piece)
 
-    def _closed(self, block: Block, cut_short: bool) -> Iterator[Json]:
+    def _closed(self, block: OutputBlock, cut_short: bool) -> Iterator[Json]:
         if block.kind == "call":
             yield self._text_event(block, "done", name=block.name, arguments=block.text)
         else:
@@ -89,10 +91,10 @@ class ResponsesBuilder(BlockBuilder[ResponsesRequest]):
         results = {"output": self._output, "usage": usage, "speculation": self._speculation()}
         yield _event(ending["status"], response=self._response | results | ending)
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: OutputBlock) -> str:
         return f"{_ID_PREFIXES[block.kind]}{self._id}{block.index}"
 
-    def _item(self, block: Block, status: str) -> Json:
+    def _item(self, block: OutputBlock, status: str) -> Json:
         item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
             return item | {
@@ -106,10 +108,10 @@ class ResponsesBuilder(BlockBuilder[ResponsesRequest]):
             return {**item, "type": "reasoning", "summary": [], "content": content}
         return {**item, "type": "message", "role": "assistant", "content": content}
 
-    def _place(self, block: Block) -> Json:
+    def _place(self, block: OutputBlock) -> Json:
         place = {"item_id": self._item_id(block), "output_index": block.index}
         return place if block.kind == "call" else place | {"content_index": 0}
 
-    def _text_event(self, block: Block, stage: str, **fields: object) -> Json:
+    def _text_event(self, block: OutputBlock, stage: str, **fields: object) -> Json:
         event = _event(f"{_TEXT_EVENTS[block.kind]}.{stage}", **self._place(block), **fields)
         return event | {"logprobs": []} if block.kind == "text" else event

@@ -1,11 +1,11 @@
-"""How responses spell tokens and list their log-probabilities."""
+"""How responses show tokens and list their log-probabilities."""
 
 from collections.abc import Sequence
 
 from draftwood.loading.loaded import LoadedModel
 from draftwood.server.inference import Json
 
-Candidates = dict[int, float]  # a token and its alternatives, each with its log-probability
+Logprobs = dict[int, float]  # a token and its alternatives, each with its log-probability
 _MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -13,13 +13,13 @@ def finite(logprob: float) -> float:
     return max(logprob, _MIN_LOGPROB)
 
 
-def best(candidates: Candidates, count: int) -> Candidates:
-    """The likeliest first."""
+def top_logprobs(candidates: Logprobs, count: int) -> Logprobs:
+    """The `count` likeliest, in that order."""
     ranked = sorted(candidates.items(), key=lambda pair: (-pair[1], pair[0]))
     return {token: finite(logprob) for token, logprob in ranked[:count]}
 
 
-class TokenSpeller:
+class TokenFormatter:
     def __init__(self, loaded: LoadedModel) -> None:
         self.bytes, self._tokenizer = loaded.vocabulary.token_bytes, loaded.tokenizer
 
@@ -31,7 +31,7 @@ class TokenSpeller:
         return len(self._tokenizer.encode(text, len(text), add_special_tokens=False))
 
     def prompt_logprobs(
-        self, prompt: Sequence[int], scores: Sequence[Candidates | None], count: int
+        self, prompt: Sequence[int], scores: Sequence[Logprobs | None], count: int
     ) -> list[Json | None]:
         """In vLLM's shape. A token that is not among the `count` likeliest has no rank."""
         listed: list[Json | None] = []
@@ -39,7 +39,7 @@ class TokenSpeller:
             if candidates is None:
                 listed.append(None)
                 continue
-            ranks = {each: rank for rank, each in enumerate(best(candidates, count), 1)}
+            ranks = {each: rank for rank, each in enumerate(top_logprobs(candidates, count), 1)}
             listed.append(
                 {
                     str(each): {

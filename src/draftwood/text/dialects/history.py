@@ -26,7 +26,7 @@ Your output MUST follow this format exactly, with NO other text:
 _RESULT = "The function returned: {}\nUse this result to answer me in plain words."
 
 
-def present(
+def fit_to_template(
     support: ToolSupport, messages: list[Message], tools: Sequence[dict[str, Any]], forced: bool
 ) -> tuple[list[Message], dict[str, Any]]:
     """The conversation as the template needs it, and the template's options. This may change `messages`."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from draftwood.text.dialects.syntax import NAME, Call, Cursor, Function, Schema, Syntax
-from draftwood.text.lark import Rules
+from draftwood.text.lark import LarkRules
 
 
 class JsonCalls(Syntax):
@@ -35,7 +35,7 @@ class JsonCalls(Syntax):
                 return Call(found["name"], arguments)
         raise ValueError("not a call")
 
-    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
+    def grammar(self, rules: LarkRules, functions: Sequence[Function], parallel: bool) -> str:
         calls = []
         for index, function in enumerate(functions):
             # Its own id keeps its references to "#" pointing at itself.
@@ -63,7 +63,7 @@ class MistralCalls(Syntax):
         cursor.expect(r"\[ARGS\]\s*(?=\{)")
         return [Call(name, cursor.json())], cursor.at
 
-    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
+    def grammar(self, rules: LarkRules, functions: Sequence[Function], parallel: bool) -> str:
         between = rules.rule(f"({rules.literal('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)? {rules.literal('[ARGS]')}")
         return rules.either(f"{rules.literal(each.name)} {between} {rules.json(each.parameters)}" for each in functions)
 
@@ -78,7 +78,7 @@ class HarmonyCalls(Syntax):
         cursor.expect(r"(?=\{)")
         return [Call(name, cursor.json())], cursor.at
 
-    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
+    def grammar(self, rules: LarkRules, functions: Sequence[Function], parallel: bool) -> str:
         literal = rules.literal
         channel, to = literal("<|channel|>commentary"), literal(" to=functions.")
         kind = rules.rule(f'((" " | " "? {literal("<|constrain|>")} " "?) "json")? {literal("<|message|>")}')

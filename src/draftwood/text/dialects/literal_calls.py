@@ -8,7 +8,7 @@ from typing import Any
 
 from draftwood.text.dialects.parameters import bounds, branches, objects, properties, standalone
 from draftwood.text.dialects.syntax import NAME, Call, Cursor, Function, Schema, Syntax
-from draftwood.text.lark import Rules
+from draftwood.text.lark import LarkRules
 
 _WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _NUMBER = r"-?\d+(\.\d*)?([eE][-+]?\d+)?"
@@ -87,7 +87,7 @@ class PythonCalls(_LiteralCalls):
                 return text.encode("utf-16", "surrogatepass").decode("utf-16")  # joins surrogate pairs
         raise ValueError("a string does not end")
 
-    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
+    def grammar(self, rules: LarkRules, functions: Sequence[Function], parallel: bool) -> str:
         calls = [
             f'{rules.literal(name + "(")} {self._arguments(rules, form, root)} ")"'
             for name, root, _ in functions
@@ -95,7 +95,7 @@ class PythonCalls(_LiteralCalls):
         ]
         return '"[" ' + rules.repeated(rules.either(calls), "/, ?/", 1, None if parallel else 1) + ' "]"'
 
-    def _arguments(self, rules: Rules, schema: Schema, root: Schema) -> str:
+    def _arguments(self, rules: LarkRules, schema: Schema, root: Schema) -> str:
         def value(given: object) -> str:
             """JSON, except that an argument may also be True, False or None."""
             words = [word for each in branches(given, root) for word in python_words(each)]
@@ -144,18 +144,18 @@ class GemmaCalls(_LiteralCalls):
         cursor.at = end + len(_GEMMA_QUOTE)
         return cursor.text[start:end]
 
-    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
+    def grammar(self, rules: LarkRules, functions: Sequence[Function], parallel: bool) -> str:
         return rules.either(
             f"{rules.literal(f'call:{name}')} {self._rule(rules, root, root)}" for name, root, _ in functions
         )
 
-    def _rule(self, rules: Rules, schema: object, root: Schema) -> str:
+    def _rule(self, rules: LarkRules, schema: object, root: Schema) -> str:
         def body() -> str:
             return " | ".join(self._branch(rules, each, root) for each in branches(schema, root))
 
         return rules.recursive((id(root), json.dumps(schema)), body)
 
-    def _branch(self, rules: Rules, schema: Schema, root: Schema) -> str:
+    def _branch(self, rules: LarkRules, schema: Schema, root: Schema) -> str:
         if "enum" in schema:
             return rules.either(rules.literal(_gemma_text(value)) for value in schema["enum"])
         if schema["type"] == "string":
@@ -175,7 +175,7 @@ class GemmaCalls(_LiteralCalls):
             inside = rules.repeated(rules.rule(rf"/[\w.-][\w. -]*:/ {self._rule(rules, others, root)}"), '","')
         return f'"{{" {inside} "}}"'
 
-    def _array(self, rules: Rules, schema: Schema, root: Schema) -> str:
+    def _array(self, rules: LarkRules, schema: Schema, root: Schema) -> str:
         if first := schema.get("prefixItems"):  # a tuple
             return rules.members([(self._rule(rules, each, root), True) for each in first], '","')
         if (items := schema.get("items", True)) is False:

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from draftwood.text.dialects.syntax import Schema
 
-TYPES = ("string", "number", "boolean", "null", "array", "object")
+_ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
 _TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 
 
@@ -58,7 +58,7 @@ def standalone(schema: object, root: Schema) -> dict[str, Any]:
 
 
 def bounds(schema: Schema, what: str) -> tuple[int, int | None]:
-    """Of its `Length` or `Items`."""
+    """The schema's minimum and maximum of `what`, which is "Length" or "Items"."""
     most = schema.get(f"max{what}")
     return int(schema.get(f"min{what}", 0)), None if most is None else int(most)
 
@@ -83,7 +83,7 @@ def _merged(parts: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _by_type(schema: dict[str, Any]) -> list[dict[str, Any]]:
-    values, given = [schema.pop("const")] if "const" in schema else schema.get("enum"), schema.get("type", TYPES)
+    values, given = [schema.pop("const")] if "const" in schema else schema.get("enum"), schema.get("type", _ALL_TYPES)
     if isinstance(values, list):
         kinds = dict.fromkeys(map(type_name, values))
         return [schema | {"type": kind, "enum": [v for v in values if type_name(v) == kind]} for kind in kinds]

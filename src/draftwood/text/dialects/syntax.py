@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from draftwood.text.lark import Rules
+from draftwood.text.lark import LarkRules
 
 Schema = Mapping[str, Any]
 NAME = r"[^\s<>(){}\[\],=\"']+"  # of a function
@@ -38,7 +38,7 @@ class Syntax(ABC):
         """The calls that `text` starts with, and where they end. Raises ValueError if there are none."""
 
     @abstractmethod
-    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
+    def grammar(self, rules: LarkRules, functions: Sequence[Function], parallel: bool) -> str:
         """An expression for what `read` reads."""
 
 

@@ -17,7 +17,7 @@ class Dialect:
     closing: str
     syntax: Syntax
     bare: bool = False  # nothing marks a call: it is an answer that consists of one
-    prefill: str = ""  # ends the prompt when a call is required at once
+    call_prefix: str = ""  # appended to the prompt when the answer must start with a call
     id_length: int | None = None  # if its templates take only ids of this many letters and digits
     # For templates that leave earlier calls out: a pattern that finds the dialect in their description of the
     # tools, and how to write those calls into a message's content.
@@ -30,13 +30,13 @@ class Dialect:
 
 _TAGS = "<tool_call>", "</tool_call>"
 # Its template knows nothing of tools, so it cannot be recognised as the others are.
-SMOLLM2 = Dialect("SmolLM2", *_TAGS, JsonCalls(listed=True), prefill="<tool_call>", write=write_list)
+SMOLLM2 = Dialect("SmolLM2", *_TAGS, JsonCalls(listed=True), call_prefix="<tool_call>", write=write_list)
 DIALECTS = (
     Dialect(
         "Qwen JSON",
         *_TAGS,
         JsonCalls(),
-        prefill="<tool_call>\n",
+        call_prefix="<tool_call>\n",
         hint=r"\A(?!.*(?:<function=|<arg_key>|<invoke)).*<tool_call>",
         write=write_objects,
     ),

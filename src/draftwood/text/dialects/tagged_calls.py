@@ -11,7 +11,7 @@ from typing import Any
 from draftwood.text.dialects.literal_calls import PythonCalls, python_words
 from draftwood.text.dialects.parameters import bounds, branches, objects, properties, standalone, type_name
 from draftwood.text.dialects.syntax import NAME, Call, Cursor, Function, Schema, Syntax
-from draftwood.text.lark import Rules
+from draftwood.text.lark import LarkRules
 
 _NEWLINE = r"/\n/?"
 
@@ -49,7 +49,7 @@ class TaggedCalls(Syntax):
         cursor.expect(re.escape(self.end))
         return [Call(name, arguments)], cursor.at
 
-    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
+    def grammar(self, rules: LarkRules, functions: Sequence[Function], parallel: bool) -> str:
         calls = []
         for name, root, _ in functions:
             arguments = rules.either(self._arguments(rules, form, root) for form in objects(root))
@@ -57,7 +57,7 @@ class TaggedCalls(Syntax):
             calls.append(f"{rules.literal(name.join(self.name))} {arguments} {end}")
         return rules.either(calls)
 
-    def _arguments(self, rules: Rules, schema: Schema, root: Schema) -> str:
+    def _arguments(self, rules: LarkRules, schema: Schema, root: Schema) -> str:
         def argument(key: str, value: object) -> str:
             opening = f"{_NEWLINE} {rules.literal(self.value[0])}" if self.value[0] else rules.literal(self.padding)
             return rules.rule(f"{_NEWLINE} {key} {opening} {self._value(rules, value, root)}")
@@ -68,7 +68,7 @@ class TaggedCalls(Syntax):
             return rules.members(members, '""')
         return argument(rf"{rules.literal(self.key[0])} /[^<>\n]+/ {rules.literal(self.key[1])}", others) + "*"
 
-    def _value(self, rules: Rules, schema: object, root: Schema) -> str:
+    def _value(self, rules: LarkRules, schema: object, root: Schema) -> str:
         end, options = self.padding + self.value[1], []
         for each in branches(schema, root):
             if each["type"] != "string":

@@ -1,5 +1,6 @@
-"""What the server adds to the driver: a bounded queue, metrics, and streamed updates."""
+"""The server's client of the engine. To the `Driver` it adds a bounded queue, metrics, and streamed updates."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,9 +8,11 @@ from dataclasses import dataclass, field
 from draftwood.engine.driver import Driver
 from draftwood.engine.engine import Engine
 from draftwood.engine.request import Stats
-from draftwood.server.errors import ApiError, as_api_error, log, no_engine, overloaded
+from draftwood.server.errors import ApiError, as_api_error, no_engine, overloaded
 from draftwood.server.metrics import Metrics
 from draftwood.text.output import Generation
+
+log = logging.getLogger("draftwood")
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class _Stream:
     sent: int = 0  # tokens
 
 
-class Worker:
+class EngineClient:
     def __init__(self, engine: Engine, capacity: int) -> None:
         """`capacity` counts the choices that run and those that wait."""
         self._capacity, self.metrics = capacity, Metrics(engine)
