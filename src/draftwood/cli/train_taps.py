@@ -14,7 +14,7 @@ from draftwood.core.params import checked_number
 from draftwood.text.prompt_files import read_prompts
 
 _PROMPTS = Path(__file__).parents[1] / "train" / "prompts.txt"
-_TRACING_SHARE = 0.85
+_TRACING_SHARE = 0.85  # of the minutes; fitting gets the rest
 
 
 def taps(
@@ -73,8 +73,8 @@ def taps(
         def tick() -> None:
             bar.update(task, completed=time.monotonic() - started, refresh=True)
 
-        texts, deadline = [item.tokens for item in items], started + _TRACING_SHARE * seconds
-        traces = collect_traces(loaded, texts, nodes, max_tokens, label_temperature, deadline, tick)
+        encoded, deadline = [item.tokens for item in items], started + _TRACING_SHARE * seconds
+        traces = collect_traces(loaded, encoded, nodes, max_tokens, label_temperature, deadline, tick)
         bar.update(task, description="Fitting")
         from draftwood.train.taps import fit_scorer  # imports PyTorch
 

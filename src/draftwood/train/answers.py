@@ -51,14 +51,12 @@ class AnswerStore:
         self, root: Path, source: ModelSource, aux_layers: tuple[int, ...], max_tokens: int, temperature: float
     ) -> None:
         self.aux_layers, self.max_tokens, self.temperature = aux_layers, max_tokens, temperature
+        # Features in bfloat16, each top token in int64 with its log-probability in float32, and the token itself.
         self.token_bytes = 2 * len(aux_layers) * source.config.hidden_size + 12 * TOP_K + 8
         # A folder's weights can be replaced under the same name; a hub snapshot's path holds its revision.
+        replaceable = source.files.local or source.files.adapter
         weights = [
-            (
-                str(path.resolve()),
-                path.stat().st_size,
-                path.stat().st_mtime_ns * bool(source.files.local or source.files.adapter),
-            )
+            (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns if replaceable else 0)
             for path in source.files.all_weight_files()
         ]
         self.folder = root / digest(weights, aux_layers, max_tokens, temperature)

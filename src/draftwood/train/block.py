@@ -14,13 +14,14 @@ from draftwood.models.draft.corrections import GruCorrection, correction_shapes
 from draftwood.train.initialization import CORRECTION_TABLE, TargetTables, rms
 from draftwood.train.objective import TrainingExample
 from draftwood.train.settings import TrainingConfig
-from draftwood.train.student import Student, Tensors, choose_aux_layers, geometric_weights, layer_config
+from draftwood.train.student import Student, Tensors, aux_layer_ids, geometric_weights, layer_config
 from draftwood.train.tensor_ops import SequenceOps, TensorLoader
 
 # With tied embeddings, a residual stream that is mostly the input embedding confidently predicts the input token.
 # So the MLP's output starts this many times larger than the embedding.
 _MLP_GAIN = 8
-_DECAY_PER_SLOT = 7 / 16  # the recipe's gamma of 7, for a block of 16
+# The loss at depth d is weighted by exp(-d / gamma). DFlash's gamma is 7 for a block of 16, and ours is in proportion.
+_GAMMA_PER_SLOT = 7 / 16
 
 
 class BlockStudent(Student):
@@ -30,7 +31,7 @@ class BlockStudent(Student):
         self.shapes = block_shapes(config) | correction_shapes(config)
         self.vocabulary, embedding_rms = torch.arange(source.config.vocab_size), float(rms(tables.embedding[:4096]))
         self.output_scales = embedding_rms, _MLP_GAIN * embedding_rms
-        self.depth_weights = geometric_weights(math.exp(-1 / (_DECAY_PER_SLOT * config.block_size)), config.depth)
+        self.depth_weights = geometric_weights(math.exp(-1 / (_GAMMA_PER_SLOT * config.block_size)), config.depth)
 
     def logits(self, tensors: Tensors, example: TrainingExample) -> list[Tensor]:
         config, anchors = self._config, example.anchors
@@ -42,8 +43,9 @@ class BlockStudent(Student):
 
         slots = torch.arange(config.block_size, device=anchors.device)
         tokens = torch.where(slots == 0, example.tokens[anchors, None], config.mask_token)
-        owners = anchors.repeat_interleave(config.block_size)[:, None]
-        visible = torch.cat([context < owners, owners == owners.T], 1)
+        # Each row attends to the context before its anchor, and to the whole of its own block.
+        row_anchors = anchors.repeat_interleave(config.block_size)[:, None]
+        visible = torch.cat([context < row_anchors, row_anchors == row_anchors.T], 1)
         outputs = network.draft(ops.at((anchors[:, None] + slots).flatten(), tokens.flatten(), visible))
         base, hidden = (each.unflatten(0, tokens.shape)[:, -config.depth :] for each in outputs)
         return [base, self._corrected(ops, tensors, example, base, hidden)] if config.correction_size else [base]
@@ -53,8 +55,8 @@ class BlockStudent(Student):
     ) -> Tensor:
         """Teacher forcing: the GRU is fed the true tokens, never its own drafts."""
         config = self._config
-        listed = {**tensors, CORRECTION_TABLE: tensors[CORRECTION_TABLE][example.sampled_vocab]}
-        correction = GruCorrection(config, TensorLoader(listed), Linear(self.tables.embedding))
+        sampled = {**tensors, CORRECTION_TABLE: tensors[CORRECTION_TABLE][example.sampled_vocab]}
+        correction = GruCorrection(config, TensorLoader(sampled), Linear(self.tables.embedding))
         embedded = self.tables.embedding[example.teacher_tokens(config.depth)].float()
         state, codes = hidden.new_zeros(len(hidden), config.gru_size), list[Tensor]()
         for token, row in zip(embedded.unbind(1), hidden.unbind(1), strict=True):
@@ -65,13 +67,13 @@ class BlockStudent(Student):
 
 
 def _public_config(source: ModelSource, settings: TrainingConfig, mask_token: int) -> dict[str, Any]:
-    own: dict[str, Any] = {
+    dflash: dict[str, Any] = {
         "mask_token_id": mask_token,
-        "target_layer_ids": [layer - 1 for layer in choose_aux_layers(source.config)],
+        "target_layer_ids": aux_layer_ids(source.config),
     }
     if settings.kind == "domino":
-        own |= {"projector_type": "domino", "shift_label": True, "pure_draft_prefix_len": 1}
-        own |= {"gru_hidden_dim": settings.gru_size, "emb_dim": settings.correction_size}
+        dflash |= {"projector_type": "domino", "shift_label": True, "pure_draft_prefix_len": 1}
+        dflash |= {"gru_hidden_dim": settings.gru_size, "emb_dim": settings.correction_size}
     return layer_config(source, settings) | {
         "architectures": ["DFlashDraftModel"],
         "model_type": "qwen3",
@@ -79,5 +81,5 @@ def _public_config(source: ModelSource, settings: TrainingConfig, mask_token: in
         "sliding_window": None,
         "num_target_layers": source.config.num_layers,
         "block_size": settings.block_size,
-        "dflash_config": own,
+        "dflash_config": dflash,
     }

@@ -10,11 +10,11 @@ from draftwood.models.draft.eagle3_config import parse_flat_eagle3
 from draftwood.train.initialization import TargetTables
 from draftwood.train.objective import TrainingExample
 from draftwood.train.settings import TrainingConfig
-from draftwood.train.student import Student, Tensors, choose_aux_layers, geometric_weights, layer_config
+from draftwood.train.student import Student, Tensors, aux_layer_ids, geometric_weights, layer_config
 from draftwood.train.tensor_ops import SequenceOps, TensorLoader
 
 _HEAD = "lm_head.weight"  # rows of the target's head, frozen
-_STEP_DECAY = 0.8
+_STEP_DECAY = 0.8  # each unrolled step's weight in the loss, relative to the step before
 
 
 class Eagle3Student(Student):
@@ -23,9 +23,7 @@ class Eagle3Student(Student):
             "architectures": ["LlamaForCausalLMEagle3"],
             "model_type": "llama",
             "draft_vocab_size": settings.draft_vocab_size,
-            "eagle_config": {
-                "eagle_aux_hidden_state_layer_ids": [layer - 1 for layer in choose_aux_layers(source.config)]
-            },
+            "eagle_config": {"eagle_aux_hidden_state_layer_ids": aux_layer_ids(source.config)},
         }
         self._config = parse_flat_eagle3(self.raw_config, "the new drafter", source.config)
         self.shapes = {name: shape for name, shape in eagle3_shapes(self._config).items() if name != _HEAD}
@@ -52,5 +50,5 @@ class Eagle3Student(Student):
 
     def fixed_tensors(self) -> dict[str, Tensor]:
         ids, head = self.vocabulary, self.tables.head.cpu()
-        marked = torch.zeros(len(head), dtype=torch.bool).index_fill(0, ids, True)
-        return {_HEAD: head[ids], "d2t": ids - torch.arange(len(ids)), "t2d": marked}
+        in_vocabulary = torch.zeros(len(head), dtype=torch.bool).index_fill(0, ids, True)
+        return {_HEAD: head[ids], "d2t": ids - torch.arange(len(ids)), "t2d": in_vocabulary}

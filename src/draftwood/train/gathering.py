@@ -32,7 +32,7 @@ def gather_answers(
     Returns each one's cost, or None if it has no answer.
     """
     store.folder.mkdir(parents=True, exist_ok=True)
-    costs = world.all_gather([store.cost(item.tokens) for item in items] if world.is_main else [])[0]
+    costs = world.from_main([store.cost(item.tokens) for item in items] if world.is_main else [])
     missing = [item.tokens for item, cost in zip(items, costs, strict=True) if cost is None]
     spent = sum(cost.seconds for cost in costs if cost)
     if missing and spent < seconds:
@@ -44,7 +44,7 @@ def gather_answers(
             store.save(answer, AnswerCost(len(answer.top_tokens), (now - last) / world.size, run))
             last, answered = now, len(items) - len(missing) + count * world.size
             show("Answering", max(answered / len(items), (spent + now - started) / seconds), f"{answered} answers")
-    world.all_gather(None)  # a barrier
+    world.barrier()
     costs = [store.cost(item.tokens) for item in items]
     if len(set(world.all_gather(sum(map(bool, costs))))) > 1:
         raise DraftwoodError("The processes see different answers. Give --cache a folder that every machine shares.")
@@ -57,6 +57,5 @@ def _check_disk_space(store: AnswerStore, prompts: Sequence[Sequence[int]], time
     sizes = f"{least / 1e9:.2f} to {most / 1e9:.2f} GB in {store.folder}, where {free / 1e9:.2f} GB is free"
     if least > free and not timed:
         raise DraftwoodError(f"The answers need {sizes}. Give --cache a larger disk, or use --limit or --minutes.")
-    log.info(
-        "Answers to %d more prompts take %s.%s", len(prompts), sizes, " The time limit may stop it earlier." * timed
-    )
+    caveat = " The time limit may stop it earlier." if timed else ""
+    log.info("Answers to %d more prompts take %s.%s", len(prompts), sizes, caveat)

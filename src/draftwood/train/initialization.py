@@ -15,9 +15,9 @@ from draftwood.models.tensors import open_weights
 from draftwood.weights.source import Shapes
 
 CORRECTION_TABLE = "embed_proj.2.weight"
-_TABLE_SCALE = 0.3
+_TABLE_SCALE = 0.3  # the correction table's initial standard deviation
 _LOGIT_GAIN = 0.4  # keeps an untrained drafter's distribution flat
-_SAMPLED_ROWS = 16384
+_SAMPLED_ROWS = 16384  # of an embedding or head, which are enough for its statistics
 
 
 @dataclass(frozen=True)

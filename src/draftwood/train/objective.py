@@ -12,7 +12,7 @@ from torch import Tensor
 
 from draftwood.train.answers import Answer
 
-_LABEL_TEMPERATURE = 0.6  # a temperature: between the target's own distribution and its greedy choice
+_LABEL_TEMPERATURE = 0.6  # sharpens the target's distribution towards its greedy choice
 _MIN_LABEL_PROB = 2e-3  # labels below this probability are dropped
 _SAMPLED_TOKENS = 1024
 
@@ -57,9 +57,9 @@ class ExampleBuilder:
         rows = predicted.clamp(max=len(answer.top_tokens) - 1)
         top_tokens, label_probs = answer.top_tokens[rows], (answer.logprobs[rows] / _LABEL_TEMPERATURE).softmax(-1)
         allowed = self._allowed[top_tokens]
-        label_probs = label_probs * (
-            allowed & allowed[..., :1] & (label_probs > _MIN_LABEL_PROB) & (predicted == rows)[..., None]
-        )
+        # A position has no loss if it is past the answer's end, or if the drafter cannot draft its best token.
+        has_loss = (predicted == rows)[..., None] & allowed[..., :1]
+        label_probs = label_probs * (has_loss & allowed & (label_probs > _MIN_LABEL_PROB))
         label_probs = label_probs / label_probs.sum(-1, keepdim=True).clamp(min=_MIN_LABEL_PROB)
         # A rare token is a probable wrong draft only in a text about it, so there it is always scored.
         inclusion = (

@@ -13,10 +13,10 @@ from draftwood.train.initialization import CORRECTION_TABLE
 
 _MOMENTUM, _BETA2 = 0.9, 0.99
 _WEIGHT_DECAY = 0.05
-_FLOOR = 0.1  # of a tensor's typical gradient
-_BAND = 256  # rows that are made orthogonal together; the work per weight grows with it
+_EPSILON_SHARE = 0.1  # Adam's epsilon, as a share of the tensor's RMS gradient
+_BAND_ROWS = 256  # rows that are made orthogonal together; the work per weight grows with it
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # Keller Jordan's coefficients
-_ITERATIONS = 4
+_NEWTON_SCHULZ_STEPS = 4
 
 
 class Optimizer:
@@ -40,10 +40,10 @@ class Optimizer:
                 tensor.mul_(1 - rate * _WEIGHT_DECAY)
             else:
                 squares.lerp_(gradient.square_(), 1 - _BETA2)
-                unbiased = (1 - _BETA2**number) ** 0.5 / (1 - _MOMENTUM**number)
-                # Without a floor, Adam would turn the tiny gradients of tokens that never occur into full steps.
-                floor = _FLOOR * squares.mean().sqrt() + 1e-12
-                direction = momentum / squares.sqrt().add_(floor) * unbiased
+                bias_correction = (1 - _BETA2**number) ** 0.5 / (1 - _MOMENTUM**number)
+                # With the usual epsilon, Adam would turn the tiny gradients of tokens that never occur into full steps.
+                epsilon = _EPSILON_SHARE * squares.mean().sqrt() + 1e-12
+                direction = momentum / squares.sqrt().add_(epsilon) * bias_correction
             tensor.addcmul_(direction, scale, value=-rate)
             gradient.zero_()
 
@@ -51,11 +51,11 @@ class Optimizer:
 def _orthogonal(matrix: Tensor) -> Tensor:
     """Newton-Schulz orthogonalisation of each band of rows, scaled so that entries are about 1 in size."""
     rows, columns = matrix.shape
-    count = -(-rows // min(_BAND, columns))
+    count = -(-rows // min(_BAND_ROWS, columns))
     bands = functional.pad(matrix, (0, 0, 0, -rows % count)).view(count, -1, columns)
     bands = bands / bands.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
     a, b, c = _NEWTON_SCHULZ
-    for _ in range(_ITERATIONS):
+    for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = bands @ bands.mT
         bands = torch.baddbmm(bands, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), bands, beta=a)
     return bands.flatten(0, 1)[:rows] * float(columns**0.5)

@@ -45,28 +45,30 @@ class TrainingConfig:
     learning_rate: float = 0.03  # relative to each tensor's typical magnitude
 
     def __post_init__(self) -> None:
-        for name, kinds in _KINDS_WITH.items():
-            if getattr(self, name) and self.kind not in kinds:
+        for name in _KINDS_WITH:
+            if getattr(self, name) and not self._has(name):
                 raise DraftwoodError(f"{self.kind} has no --{name.replace('_', '-')}. Leave it out.")
 
     def sized_for(self, target: "ModelConfig") -> "TrainingConfig":
         hidden, mlp_size = target.hidden_size, target.layers[0].mlp_size
         weights = target.num_layers * hidden * (3 * mlp_size + 3 * hidden)
         layers = min(_MAX_LAYERS, max(1, round(weights / _WEIGHTS_PER_LAYER)))
+        block_size = 8 if (self.layers or layers) < 3 else 16
         defaults = {
             "layers": layers,
             "mlp_size": mlp_size,
-            "block_size": 7 if self.kind == "eagle3" else 8 if (self.layers or layers) < 3 else 16,
+            "block_size": 7 if self.kind == "eagle3" else block_size,
             "gru_size": min(1024, _multiple_of_32(hidden / 4)),
             "correction_size": min(256, _multiple_of_32(hidden / 8)),
             "draft_vocab_size": min(target.vocab_size, 32000, max(4096, target.vocab_size // 3)),
         }
-        chosen = {name: getattr(self, name) or size for name, size in defaults.items()}
-        sizes: dict[str, Any] = {name: size for name, size in chosen.items() if self._has(name)}
+        sizes: dict[str, Any] = {
+            name: getattr(self, name) or size for name, size in defaults.items() if self._has(name)
+        }
         return replace(self, **sizes)
 
     def _has(self, name: str) -> bool:
-        return self.kind in _KINDS_WITH.get(name, (self.kind,))
+        return name not in _KINDS_WITH or self.kind in _KINDS_WITH[name]
 
 
 def _multiple_of_32(size: float) -> int:

@@ -47,6 +47,11 @@ def choose_aux_layers(target: ModelConfig) -> tuple[int, ...]:
     return tuple(max(1, round((target.num_layers - 1) * (index + 1) / _AUX_LAYERS)) for index in range(_AUX_LAYERS))
 
 
+def aux_layer_ids(target: ModelConfig) -> list[int]:
+    """The same layers as config.json names them: by the index of the layer whose output is read."""
+    return [layer - 1 for layer in choose_aux_layers(target)]
+
+
 def layer_config(source: ModelSource, settings: TrainingConfig) -> dict[str, Any]:
     """The keys that every kind's config.json has."""
     target, layer, raw = source.config, source.config.layers[0], source.files.config

@@ -21,8 +21,8 @@ from draftwood.train.traces import Trace, merge
 _EPOCHS = 30
 _LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 1e-4
 _LARGEST_BATCH = 64  # rounds
-_HELD_OUT = 0.1
-_REACH_WEIGHT = 0.5
+_HELD_OUT_SHARE = 0.1
+_PATH_LOSS_WEIGHT = 0.5
 _MIN_PROB = 1e-6
 _MIN_ROUNDS, _AMPLE_ROUNDS = 10, 30_000
 
@@ -82,11 +82,12 @@ def _sibling_sums(pool: CandidatePool, values: Tensor) -> Tensor:
     return values.new_zeros(len(pool.tokens)).index_add(0, torch.tensor(pool.parents[pool.roots :]), values)
 
 
-def _reach(pool: CandidatePool, probs: Tensor) -> Tensor:
-    reach = torch.cat([probs.new_ones(pool.roots), probs])
+def _path_probs(pool: CandidatePool, probs: Tensor) -> Tensor:
+    """For each draft token, the product of `probs` from the root down to it."""
+    paths = torch.cat([probs.new_ones(pool.roots), probs])
     for level in pool.levels[1:]:
-        reach = torch.cat([reach[: level.start], reach[level] * reach[pool.parents[level]], reach[level.stop :]])
-    return reach[pool.roots :]
+        paths = torch.cat([paths[: level.start], paths[level] * paths[pool.parents[level]], paths[level.stop :]])
+    return paths[pool.roots :]
 
 
 def predicted_probs(pool: CandidatePool, logits: Tensor) -> Tensor:
@@ -103,8 +104,9 @@ def loss_of(trace: Trace, probs: Tensor) -> Tensor:
         for each in (probs, labels)
     )
     divergence = (target * (target / predicted).log()).sum() / len(parents)
-    reach = _reach(pool, probs).clamp(_MIN_PROB, 1 - _MIN_PROB)
-    return divergence + _REACH_WEIGHT * functional.binary_cross_entropy(reach, _reach(pool, labels).clamp(0, 1))
+    paths = _path_probs(pool, probs).clamp(_MIN_PROB, 1 - _MIN_PROB)
+    path_loss = functional.binary_cross_entropy(paths, _path_probs(pool, labels).clamp(0, 1))
+    return divergence + _PATH_LOSS_WEIGHT * path_loss
 
 
 def fit_scorer(
@@ -116,7 +118,7 @@ def fit_scorer(
             f"Only {len(traces)} rounds were traced, and a scorer needs {_MIN_ROUNDS}. Give more minutes or prompts."
         )
     # Neighbouring rounds share a prompt, so the held-out ones are taken together, from the end.
-    count = len(traces) - math.ceil(_HELD_OUT * len(traces))
+    count = len(traces) - math.ceil(_HELD_OUT_SHARE * len(traces))
     held_out, scorer, random = merge(traces[count:]), TrainableScorer(traces, embed, seed), np.random.default_rng(seed)
     steps = math.ceil(count / int(np.clip(count // 64, 4, _LARGEST_BATCH)))  # few rounds still need many steps
     optimizer = torch.optim.AdamW(scorer.parameters.values(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)

@@ -92,6 +92,7 @@ def label(pool: CandidatePool, tree: Tree, logits: Floats, temperature: float) -
 
 
 def merge(traces: Sequence[Trace]) -> Trace:
+    """One trace with a root for each of these, and its nodes in order of depth."""
     pools = [trace.pool for trace in traces]
     sizes = [len(pool.tokens) for pool in pools]
     order = np.concatenate([pool.depths for pool in pools]).argsort(kind="stable")

@@ -66,8 +66,8 @@ class Trainer:
         world.all_reduce([totals, *gradients])
         if not torch.nn.utils.clip_grad_norm_(self.tensors.values(), 1.0).isfinite():
             raise DraftwoodError(f"Training diverged at step {done + 1}. Start again with a lower --learning-rate.")
-        ramp = min(1, 0.1 + progress / _WARM_UP, (1 - progress) / _COOL_DOWN)
-        self._optimizer.step(done + 1, settings.learning_rate * ramp)
+        schedule = min(1, 0.1 + progress / _WARM_UP, (1 - progress) / _COOL_DOWN)
+        self._optimizer.step(done + 1, settings.learning_rate * schedule)
         return float(totals[0] / totals[1])
 
     @torch.no_grad()

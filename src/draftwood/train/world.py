@@ -37,6 +37,13 @@ class World:
         for tensor in tensors if self.size > 1 else ():
             distributed.broadcast(tensor.detach(), 0)
 
+    def from_main(self, value: T) -> T:
+        """The main process's value. The others' are ignored."""
+        return self.all_gather(value)[0]
+
+    def barrier(self) -> None:
+        self.all_gather(None)
+
     def all_gather(self, value: T) -> list[T]:
         """Every process's value, in rank order."""
         values: list[Any] = [value] * self.size
