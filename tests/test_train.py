@@ -8,9 +8,12 @@ import sys
 import time
 from collections import Counter
 from dataclasses import replace
+from itertools import count
+from types import SimpleNamespace
 
 import internals
 import numpy as np
+import peft
 import pytest
 import tiny
 import torch
@@ -18,11 +21,16 @@ from command import call, start
 from filelock import FileLock
 from safetensors.torch import load_file
 
-from draftwood import LLM, SamplingParams
+from draftwood import LLM, DraftwoodWarning, SamplingParams
+from draftwood.cli.train_verdict import report_verdict
 from draftwood.core.drafting import DraftRequest, Level, Query
+from draftwood.drafters.lookup import LookupDrafter
+from draftwood.engine.engine import Engine
+from draftwood.loading.auto_drafter import Suggestion
 from draftwood.loading.source import ModelSource
 from draftwood.text.prompt_files import FilePrompt
 from draftwood.train.answers import Answer, AnswerStore
+from draftwood.train.comparison import Comparison, compare_with_auto, time_limit
 from draftwood.train.corpus import Corpus
 from draftwood.train.folder import RunFolder
 from draftwood.train.mix import EncodedPrompt, mix_prompts
@@ -59,6 +67,30 @@ def arguments(target, tmp_path):
     return arguments
 
 
+@pytest.fixture
+def fixed_costs(monkeypatch):
+    monkeypatch.setattr("draftwood.loading.loaded.machine_costs", lambda *_: tiny.COSTS)
+
+
+@pytest.fixture
+def comparable(arguments, fixed_costs, tmp_path, monkeypatch):
+    """The arguments of a run that holds out five prompts, which is just enough to be compared."""
+    monkeypatch.setattr("draftwood.train.run._HELD_OUT_EVERY", 2)
+    (tmp_path / "ten.txt").write_text("\n".join(f"prompt {number}" for number in range(10)))
+    return arguments("dflash", "--data", tmp_path / "ten.txt", "--max-tokens", 6, steps=1)
+
+
+def record_of(tmp_path):
+    return json.loads((tmp_path / "out/training.json").read_text())
+
+
+def spy(monkeypatch, owner, name):
+    """A list that gets the positional arguments of each call."""
+    calls, real = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given, **named: calls.append(given) or real(*given, **named))
+    return calls
+
+
 def weights(folder):
     return load_file(folder / "model.safetensors")
 
@@ -82,8 +114,7 @@ def test_each_trainer_overfits_until_nearly_whole_blocks_are_accepted(kind, argu
     share = sum(stats.accepted for stats in learned) / sum(stats.drafted for stats in learned)
     assert share >= 0.8
     assert held_out.accepted < 0.3 * held_out.drafted
-    report = json.loads((tmp_path / "out" / "training.json").read_text())
-    assert report["held_out"][0]["chain"] == pytest.approx(held_out.tokens_per_round, abs=0.11)
+    assert record_of(tmp_path)["held_out"][0]["chain"] == pytest.approx(held_out.tokens_per_round, abs=0.11)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -155,7 +186,7 @@ def test_two_processes_on_gloo_match_one(arguments, capsys, tmp_path):
     command = [*launch, "--nproc-per-node=2", "-m", "draftwood", *map(str, arguments("domino", out="two", steps=6))]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("held-out") == 1
+    assert done.stdout.count("held-out") == done.stdout.count("the automatic drafter") == 1
     assert call(capsys, *arguments("domino", steps=6))[0] == 0
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "out"), atol=1e-4, rtol=1e-2)
 
@@ -194,7 +225,7 @@ def test_a_finished_run_is_neither_repeated_nor_overwritten(arguments, capsys, t
 
 def test_minutes_end_a_run_that_has_steps_left(arguments, capsys, tmp_path):
     assert call(capsys, *arguments("eagle3", "--minutes", 0.005, steps=10**9))[0] == 0
-    assert 0 < json.loads((tmp_path / "out/training.json").read_text())["steps"] < 10**9
+    assert 0 < record_of(tmp_path)["steps"] < 10**9
 
 
 def test_bad_input_is_refused_with_its_cause(arguments, capsys, target_copy, tmp_path):
@@ -281,3 +312,109 @@ def test_a_run_knows_its_models_weights_and_its_home_folder(arguments, capsys, t
     assert "~/v1.0" in json.loads((tmp_path / "v1.0" / "training.json").read_text())["command"]
     tiny.write_model(target_copy, noise=0.01)
     assert "other weights" in call(capsys, *words)[2]
+
+
+def test_a_run_with_lora_is_compared_once_on_prompts_it_never_saw(comparable, capsys, target, tmp_path, monkeypatch):
+    from transformers import AutoModelForCausalLM
+
+    adapter = peft.LoraConfig(r=2, init_lora_weights=False)
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(target), adapter).save_pretrained(tmp_path / "lora")
+    words = [*comparable, "--lora", tmp_path / "lora"]
+    loads, corpora = spy(monkeypatch, ModelSource, "load"), spy(monkeypatch, Corpus, "__init__")
+    added = spy(monkeypatch, Engine, "add")
+    status, out, _ = call(capsys, *words)
+    assert status == 0
+    assert "Unclear whether it beats lookup" in out
+    assert "only 5 and 25 were timed" in out
+    assert [bool(source.adapter) for source, _ in loads] == [True, True]  # to answer, and for all the measuring
+    assert [pair[::2] for pair in record_of(tmp_path)["comparison"]["pairs"]] == [[5, 5]] * 5
+    timed = {tuple(request.tokens[: request.stats.prompt_tokens]) for _, request in added[-10:]}
+    assert len(timed - {item.tokens for item in corpora[0][2]}) == 5
+    assert call(capsys, *words)[:2] == (0, out)
+    assert len(loads) == 2
+
+
+def test_prompts_that_the_minutes_left_unanswered_are_compared_on(arguments, fixed_costs, capsys, tmp_path):
+    (tmp_path / "many.txt").write_text("\n".join(f"prompt {number}" for number in range(9)))
+    words = arguments("dflash", "--data", tmp_path / "many.txt", "--max-tokens", 4, steps=1)
+    assert "and this run has 1" in call(capsys, *words, "--limit", 4, "--out", tmp_path / "few")[1]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("draftwood.train.run._ANSWERING_SHARE", 0)  # so only those four have answers
+        assert "tokens/s" in call(capsys, *words, "--minutes", 1)[1]
+    assert record_of(tmp_path)["unseen_prompts"] == [0, 4, 5, 6, 7, 8]
+
+
+def test_the_drafters_take_turns_on_real_passes_until_the_time_is_up(target, similar, fixed_costs, monkeypatch):
+    loaded, prompts = internals.load(target, similar), [[number, 7, 8] for number in range(1, 50)]
+    monkeypatch.setattr("draftwood.train.comparison.time", SimpleNamespace(monotonic=count().__next__))
+    added, predictions = spy(monkeypatch, Engine, "add"), spy(monkeypatch, LookupDrafter, "observe_target")
+    steps = spy(monkeypatch, Engine, "step")  # each takes a second on that clock
+    comparison = compare_with_auto(loaded, [9], prompts, SamplingParams(max_tokens=8, temperature=1, seed=0), 100)
+    assert len(steps) <= 100
+    assert 3 < len(comparison.pairs) == len(added) // 2 - 2 < len(prompts)  # less the warm-up and the unfinished one
+    assert predictions
+    (ours, first), (theirs, second) = added[2:4]
+    assert (ours.drafter, theirs.drafter.name, first.tokens) == (loaded.drafter, "lookup", second.tokens)
+    assert comparison.pairs[0] == [7, first.stats.decode_seconds, 7, second.stats.decode_seconds]
+    assert [engine for (engine,) in steps if engine in (ours, theirs)][:4] == [ours, theirs, ours, theirs]
+    assert theirs.drafter is not added[1][0].drafter  # it has learned nothing from the warm-up
+    assert [time_limit(minutes) for minutes in (1, 20, 600)] == [30, 60, 180]
+
+
+@pytest.mark.parametrize(
+    ("ratios", "finding", "advice"),
+    [
+        ([1.3, 1.4, 1.2, 1.3, 1.5], "Faster than lookup", "Use it with --drafter 'my drafter'"),
+        ([0.7, 0.8, 0.7, 0.9, 0.8], "Slower than lookup", "Keep the automatic drafter"),
+        ([1.6, 0.8, 1.5, 0.9, 1.3], "within the noise", "Nothing shows"),
+        ([1.01] * 9, "within the noise", "Nothing shows"),
+        ([2.0] * 4, "only 4 and 200 were timed", "Nothing shows"),
+        ([], "only 0 and 0 were timed", "Nothing shows"),
+    ],
+)
+def test_the_advice_follows_the_verdict(ratios, finding, advice, capsys):
+    pairs = [[50, 1.0, 50, ratio] for ratio in ratios]
+    report_verdict(lambda: Comparison("lookup", [], "a machine", 51, pairs), "my drafter")
+    out, err = capsys.readouterr()
+    assert finding in out
+    assert err.splitlines()[-1].startswith(advice)
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "cause"), [(MemoryError, 0, "failed: out of memory"), (KeyboardInterrupt, 130, "interrupted")]
+)
+def test_a_failed_comparison_loses_nothing_and_is_repeated(error, status, cause, comparable, capsys, tmp_path):
+    def fail(*_):
+        raise error
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LookupDrafter, "observe_target", fail)
+        result = call(capsys, *comparable)
+    assert result[0] == status
+    assert cause in result[2].splitlines()[-1]
+    assert "comparison" not in record_of(tmp_path)
+    written = (tmp_path / "out/model.safetensors").stat().st_mtime_ns
+    assert "on 5 unseen prompts" in call(capsys, *comparable)[1]
+    assert (tmp_path / "out/model.safetensors").stat().st_mtime_ns == written
+
+
+def test_a_rival_that_cannot_be_loaded_is_named_and_tried_again(comparable, capsys, similar, tmp_path, monkeypatch):
+    rival = tmp_path / "rival"
+    monkeypatch.setattr("draftwood.loading.drafter_choice.suggestions", lambda *_: [Suggestion(str(rival), "why")])
+    with pytest.warns(DraftwoodWarning, match="Not drafting with"):
+        _, out, err = call(capsys, *comparable)
+    assert "lookup, the automatic drafter" in out
+    assert f"Not compared with {rival}" in err
+    assert "Use it with" not in err
+    shutil.copytree(similar, rival)
+    assert f"{rival}, the automatic drafter" in call(capsys, *comparable)[1]
+
+
+def test_a_record_from_before_the_comparison_still_opens(arguments, capsys, tmp_path):
+    assert call(capsys, *arguments("dflash", steps=1))[0] == 0
+    record = record_of(tmp_path)
+    del record["unseen_prompts"]
+    (tmp_path / "out/training.json").write_text(json.dumps(record))
+    status, out, _ = call(capsys, *arguments("dflash", steps=1))
+    assert status == 0
+    assert "earlier release" in out

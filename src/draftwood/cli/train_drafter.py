@@ -72,7 +72,8 @@ def train_drafter(
 
     source = ModelSource(model, lora=lora)  # a bad model is refused before PyTorch is imported
 
-    from draftwood.train.held_out import METHODS
+    from draftwood.cli.train_verdict import report_verdict
+    from draftwood.train.held_out import held_out_table
     from draftwood.train.mix import encode_prompts, mix_prompts
     from draftwood.train.run import TrainingJob, TrainingRun
     from draftwood.train.world import join_world
@@ -102,17 +103,15 @@ def train_drafter(
                     bar.reset(task, description=stage, remark=remark)
                 bar.update(task, completed=min(done, 1), remark=remark, refresh=True)
 
-            report = TrainingRun(job, world, show).complete(lambda log: _draw_curve(log, out))
-    if report:
-        rows = [
-            [row["category"] or "all", str(row["prompts"]), *(f"{row[method]:.2f}" for method in METHODS)]
-            for row in report["held_out"]
-        ]
-        print_table("Tokens per round on held-out prompts", ["category", "prompts", *METHODS], rows)
-        say(f"Use it with --drafter {out}")
+            run = TrainingRun(job, world, show)
+            report = run.complete(lambda log: _draw_curve(log, out))
+    if report:  # only in the main process
+        print_table("Tokens per round on held-out prompts", *held_out_table(report["held_out"]))
+        report_verdict(lambda: run.compare(report), out)
 
 
 def _given_options(context: Context) -> list[str]:
+    """Those that differ from their defaults, as words of the command that the model card shows."""
     words: list[str] = []
     for option in context.command.params:
         value = context.params[str(option.name)]

@@ -26,6 +26,7 @@ class DrafterChoice:
 
     def __init__(self, choice: str | os.PathLike[str] | Drafter, source: ModelSource) -> None:
         self._source = source
+        self.unavailable: list[str] = []  # the drafters that "auto" tried first, and could not load
         self._given: Drafter | DrafterCheckpoint | str
         if isinstance(choice, Drafter):
             self._given = choice
@@ -69,6 +70,7 @@ class DrafterChoice:
                 return drafter
             except DraftwoodError as error:
                 warn(f"Not drafting with the MTP head, so decoding is slower than it could be. {error}")
+                self.unavailable.append(MTP_HEAD)
         downloads, why_lookup = DownloadSizes(), "no draft model would pay for a model of this size"
         for name, reason in suggestions(self._source, target.backend.device_name, target.format.bytes_per_weight):
             try:
@@ -77,6 +79,7 @@ class DrafterChoice:
                 return _checked(Checkpoint(name), self._source).load(target, dtype)
             except DraftwoodError as error:
                 warn(f"Not drafting with {name}, so decoding is slower than it could be. {error}")
+                self.unavailable.append(name)
                 why_lookup = "no draft model could be loaded"
         log.info("Drafter: %s (%s)", LOOKUP, why_lookup)
         return LookupDrafter()

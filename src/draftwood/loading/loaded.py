@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from draftwood.backends.base import cache_pages
 from draftwood.core.batch import MAX_BATCH, PAGE_SIZE, pages_for
-from draftwood.core.drafting import Method
+from draftwood.core.drafting import Drafter, Method
 from draftwood.core.errors import DraftwoodError, PromptTooLong, warn
 from draftwood.core.params import SamplingParams, with_defaults
 from draftwood.core.sampling import Constraint
@@ -84,6 +85,12 @@ class LoadedModel:
         self.cache = target.new_cache(pages)
         self.runner = ModelRunner(target, self.cache)
         self.context = min(context, self.cache.pool.capacity * PAGE_SIZE)
+
+    def with_drafter(self, drafter: Drafter) -> "LoadedModel":
+        """The same weights and KV cache with another drafter, which gets its own cost table for this machine."""
+        other = copy(self)
+        other.drafter, other._costs, other._live_costs = drafter, None, True
+        return other
 
     @cached_property
     def vocabulary(self) -> "Vocabulary":

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from draftwood.train.folder import LOG_FILE, RECORD_FILE
-from draftwood.train.held_out import METHODS
+from draftwood.train.held_out import held_out_table
 
 _TITLES = {"domino": "Domino", "dflash": "DFlash", "eagle3": "EAGLE-3"}
 
@@ -16,14 +16,7 @@ def model_card(report: Mapping[str, Any], on_hub: bool) -> str:
     identity, data = report["identity"], report["data"]
     model, kind = identity["model"], identity["kind"]
     mix = ", ".join(f"{count} {_text(category)}" for category, count in data["answers"].items())
-    results = [
-        [
-            "all" if row["category"] is None else row["category"],
-            row["prompts"],
-            *(f"{row[each]:.2f}" for each in METHODS),
-        ]
-        for row in report["held_out"]
-    ]
+    # A size of 0 does not apply to this kind of drafter.
     settings = [[name, value] for name, value in identity.items() if value != 0 or name in ("temperature", "seed")]
     lines = [
         "---",
@@ -38,7 +31,7 @@ def model_card(report: Mapping[str, Any], on_hub: bool) -> str:
         "",
         "## Tokens per round on held-out prompts",
         "",
-        *_table(["category", "prompts", *METHODS], results),
+        *_table(*held_out_table(report["held_out"])),
         "",
         "## Training",
         "",

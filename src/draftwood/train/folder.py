@@ -108,8 +108,11 @@ class RunFolder:
 
     def finish(self, report: Mapping[str, Any], card: str) -> None:
         self.write(CARD_FILE, card)
-        self.write(RECORD_FILE, json.dumps({"version": FORMAT_VERSION, **report}, indent=2) + "\n")
+        self.save_report(report)
         (self.path / STATE_FILE).unlink()
+
+    def save_report(self, report: Mapping[str, Any]) -> None:
+        self.write(RECORD_FILE, json.dumps({"version": FORMAT_VERSION, **report}, indent=2) + "\n")
 
     def write(self, name: str, text: str) -> None:
         write_file(self.path / name, text.encode(errors="backslashreplace"))

@@ -1,4 +1,4 @@
-"""A whole training run: answer, train, export, measure. The same command resumes it from wherever it stopped."""
+"""A whole training run: answer, train, export, measure, compare. The same command resumes it wherever it stopped."""
 
 import gc
 import logging
@@ -6,7 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,15 @@ from typing import Any
 import torch
 
 from draftwood.backends import machine
-from draftwood.core.errors import DraftwoodError
+from draftwood.core.errors import DraftwoodError, warn
+from draftwood.core.intervals import LEAST_SAMPLES
+from draftwood.core.params import SamplingParams
 from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions
 from draftwood.loading.source import ModelSource
 from draftwood.train.answers import AnswerCost, AnswerStore, digest
 from draftwood.train.card import model_card
+from draftwood.train.comparison import Comparison, compare_with_auto, kv_tokens_needed, time_limit
 from draftwood.train.corpus import Corpus
 from draftwood.train.folder import RunFolder, RunRecord
 from draftwood.train.gathering import ShowProgress, gather_answers
@@ -36,7 +39,7 @@ _HELD_OUT_EVERY, _MAX_HELD_OUT = 20, 48
 _SHORTEST_ANSWER = 2  # an anchor, and a token to predict
 _EVALUATIONS = 20  # of the held-out loss, per run
 _EVALUATION_ANSWERS = 16
-_LOG_ROWS = 1000
+_LOG_ROWS = 1000  # about the most that the loss log gets
 _DIGEST_MISMATCHES = {"data": "other prompts", "weights": "other weights of the model"}
 
 log = logging.getLogger("draftwood")
@@ -70,19 +73,19 @@ class TrainingRun:
         self._store = AnswerStore(job.cache, source, aux_layers, settings.max_tokens, settings.temperature)
         data = digest([(item.tokens, item.category) for item in job.items])
         self._identity = {"model": source.name, **asdict(settings), "data": data, "weights": source.files.fingerprint()}
+        self._measured: LoadedModel | None = None  # the target with the new drafter, kept for the comparison
 
     def complete(self, draw_curve: Callable[[list[list[Any]]], None]) -> dict[str, Any] | None:
-        """Run every stage that is left. Only the main process returns the report."""
+        """Run every stage that is left, up to the comparison. Only the main process returns the report."""
         job, world, folder = self._job, self._world, self._folder
         with folder.locked() if world.is_main else nullcontext():
-            stored = (folder.finished(), folder.record()) if world.is_main else (None, None)
-            report, record = world.all_gather(stored)[0]
+            report, record = world.from_main((folder.finished(), folder.record()) if world.is_main else (None, None))
             if report:
-                self._require_same(report["identity"] | report["budget"], asdict(job.budget))
+                self._require_same(report["identity"] | report["budget"], self._identity | asdict(job.budget))
                 log.info("%s is already trained.", folder.path)
                 return report if world.is_main else None
             if record:
-                self._require_same(record.identity, {})
+                self._require_same(record.identity, self._identity)
                 log.info("Continuing from step %d.", record.step)
             record, costs = self._answers(record)
             gc.collect()  # frees the target's memory
@@ -99,15 +102,61 @@ class TrainingRun:
             report = self._report(record, costs, sum(tensor.numel() for tensor in trainer.tensors.values()))
             del trainer  # the target needs its memory
             self._show("Measuring", 0, f"{len(held_out)} held-out prompts")
-            report["held_out"] = tokens_per_round(self._load(folder.path), self._store, held_out)
+            report["held_out"] = tokens_per_round(self._with_new_drafter(report), self._store, held_out)
             folder.finish(report, model_card(report, on_hub=not job.source.files.local))
             return report
 
-    def _load(self, drafter: Path | str = "auto") -> LoadedModel:
-        return LoadedModel(self._job.source, [], LoadOptions(drafter, str(self._world.device)))
+    def compare(self, report: Mapping[str, Any]) -> Comparison | str:
+        """The finished drafter against the automatic one, or the reason why this run allows no comparison.
 
-    def _require_same(self, stored: Mapping[str, Any], extra: Mapping[str, Any]) -> None:
-        for name, value in (self._identity | dict(extra)).items():
+        It needs no other process. The result is added to the report's file, and reused if it left nothing out.
+        """
+        with suppress(KeyError, TypeError):
+            stored = Comparison(**report["comparison"])
+            if len(stored.pairs) >= LEAST_SAMPLES and not stored.unavailable:
+                return stored
+        if (unseen := report.get("unseen_prompts")) is None:
+            return "it was trained by an earlier release, which did not record the prompts that it held out"
+        if len(unseen) < LEAST_SAMPLES:
+            return (
+                f"a verdict needs {LEAST_SAMPLES} prompts that were not trained on, and this run has {len(unseen)}. "
+                f"That takes at least {_HELD_OUT_EVERY * (LEAST_SAMPLES - 1) + 1} prompts in all"
+            )
+        items, settings = self._job.items, self._settings
+        comparison = compare_with_auto(
+            self._with_new_drafter(report),
+            self._warm_up(report),
+            [items[index].tokens for index in unseen],
+            SamplingParams(temperature=settings.temperature, max_tokens=settings.max_tokens, seed=settings.seed),
+            time_limit(self._job.budget.minutes or report["data"]["minutes"] + report["minutes"]),
+        )
+        try:
+            self._folder.save_report({**report, "comparison": asdict(comparison)})
+        except DraftwoodError as error:
+            warn(f"The comparison is not stored. {error}")
+        return comparison
+
+    def _warm_up(self, report: Mapping[str, Any]) -> Sequence[int]:
+        """The shortest prompt that the comparison does not time."""
+        timed = set(report["unseen_prompts"])
+        return min((item.tokens for index, item in enumerate(self._job.items) if index not in timed), key=len)
+
+    def _load_target(self) -> LoadedModel:
+        return LoadedModel(self._job.source, [], LoadOptions(device=str(self._world.device)))
+
+    def _with_new_drafter(self, report: Mapping[str, Any]) -> LoadedModel:
+        """Its KV cache is no larger than needed, which leaves memory for the drafter that it is compared with."""
+        if self._measured is None:
+            job = self._job
+            prompts = [self._warm_up(report), *(job.items[index].tokens for index in report["unseen_prompts"])]
+            kv_tokens = kv_tokens_needed(prompts, self._settings.max_tokens, job.source.config.context)
+            self._measured = LoadedModel(
+                job.source, [], LoadOptions(job.out, str(self._world.device), kv_tokens=kv_tokens)
+            )
+        return self._measured
+
+    def _require_same(self, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+        for name, value in wanted.items():
             if stored.get(name) != value:
                 was = _DIGEST_MISMATCHES.get(name) or f"the {name.replace('_', ' ')} {stored.get(name)}"
                 raise DraftwoodError(
@@ -119,7 +168,7 @@ class TrainingRun:
         minutes, name = self._job.budget.minutes, str(self._job.out.resolve())
         items = [self._job.items[index] for index in record.answers] if record else self._job.items
         seconds = 60 * minutes * _ANSWERING_SHARE if minutes and not record else math.inf
-        found = gather_answers(self._store, items, seconds, name, self._load, self._world, self._show)
+        found = gather_answers(self._store, items, seconds, name, self._load_target, self._world, self._show)
         costs = {item: cost for item, cost in zip(items, found, strict=True) if cost}
         if record is None:
             usable = [index for index, each in enumerate(found) if each and each.tokens >= _SHORTEST_ANSWER]
@@ -133,15 +182,21 @@ class TrainingRun:
 
     def _split(self, indices: Sequence[int]) -> tuple[list[EncodedPrompt], list[EncodedPrompt]]:
         """The training prompts and the held-out ones."""
-        items, held_out = self._job.items, indices[::_HELD_OUT_EVERY][:_MAX_HELD_OUT]
+        items, held_out = self._job.items, _held_out(indices)
         return [items[index] for index in indices if index not in held_out], [items[index] for index in held_out]
+
+    def _unseen(self, answered: Sequence[int]) -> list[int]:
+        """The prompts to compare on: the held-out ones, and then any that the budget left unanswered."""
+        unanswered = sorted(set(range(len(self._job.items))).difference(answered))
+        return [*_held_out(answered), *unanswered][:_MAX_HELD_OUT]
 
     def _train(self, trainer: Trainer, record: RunRecord, held_out: Sequence[EncodedPrompt], tokens: int) -> None:
         job, settings, world = self._job, self._settings, self._world
         steps = job.budget.steps or math.ceil(_EPOCHS * tokens / (settings.batch * settings.anchors))
         seconds = math.inf
-        if job.budget.minutes:  # a last batch of answers can overrun its share
+        if job.budget.minutes:
             total = 60 * job.budget.minutes
+            # The last batch of answers can overrun their share, so training is promised as large a share.
             seconds = max(total - record.answering_seconds, total * _ANSWERING_SHARE)
 
         def progress() -> float:
@@ -151,17 +206,16 @@ class TrainingRun:
         started, losses = saved - record.seconds, []
         while (before := progress()) < 1:
             losses.append(trainer.step(record.step, before))
-            record.step, record.seconds = record.step + 1, world.all_gather(time.monotonic() - started)[0]
+            record.step, record.seconds = record.step + 1, world.from_main(time.monotonic() - started)
             if not world.is_main:
                 continue
             self._show("Training", progress(), f"step {record.step}, loss {losses[-1]:.3f}")
             held_out_loss = None
-            if int(_EVALUATIONS * progress()) > int(_EVALUATIONS * before):
-                held_out_loss = round(
-                    trainer.loss_on([self._store.load(each.tokens) for each in held_out[:_EVALUATION_ANSWERS]]), 4
-                )
+            if _is_due(_EVALUATIONS, before, progress()):
+                answers = [self._store.load(item.tokens) for item in held_out[:_EVALUATION_ANSWERS]]
+                held_out_loss = round(trainer.loss_on(answers), 4)
                 log.info("Step %d, %.0f%%: held-out loss %.3f", record.step, 100 * min(progress(), 1), held_out_loss)
-            if held_out_loss is not None or int(_LOG_ROWS * progress()) > int(_LOG_ROWS * before):
+            if held_out_loss is not None or _is_due(_LOG_ROWS, before, progress()):
                 record.log.append(
                     [record.step, round(record.seconds, 1), round(sum(losses) / len(losses), 4), held_out_loss]
                 )
@@ -172,8 +226,10 @@ class TrainingRun:
 
     def _report(self, record: RunRecord, costs: Mapping[EncodedPrompt, AnswerCost], parameters: int) -> dict[str, Any]:
         job, device, (training, _) = self._job, self._world.device, self._split(record.answers)
-        processor = f"{machine.processor_name()}, {torch.get_num_threads()} threads"
-        processor = torch.cuda.get_device_name(device) if device.type == "cuda" else processor
+        if device.type == "cuda":
+            processor = torch.cuda.get_device_name(device)
+        else:
+            processor = f"{machine.processor_name()}, {torch.get_num_threads()} threads"
         return {
             "identity": self._identity,
             "budget": asdict(job.budget),
@@ -190,4 +246,14 @@ class TrainingRun:
             "parameters": parameters,
             "steps": record.step,
             "minutes": round(record.seconds / 60, 1),
+            "unseen_prompts": self._unseen(record.answers),
         }
+
+
+def _is_due(times: int, before: float, after: float) -> bool:
+    """For something done `times` times in a run, evenly spaced: whether a step between these progresses reached one."""
+    return int(times * after) > int(times * before)
+
+
+def _held_out(answered: Sequence[int]) -> Sequence[int]:
+    return answered[::_HELD_OUT_EVERY][:_MAX_HELD_OUT]
