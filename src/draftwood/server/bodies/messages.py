@@ -50,7 +50,7 @@ class ToolResultBlock(ContentBlock):
 AnyBlock = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
 
 
-class Turn(Body):
+class MessageParam(Body):
     role: Literal["user", "assistant", "system"]
     content: str | Parts[AnyBlock]
 
@@ -105,7 +105,7 @@ class MessagesRequest(GenerationRequest, TemplateFields):
         **dict.fromkeys(("response_format", "max_completion_tokens", "max_output_tokens", "reasoning_effort"), ()),
         "context_management": ({}, {"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
     }
-    messages: Parts[Turn] = Field(min_length=1)
+    messages: Parts[MessageParam] = Field(min_length=1)
     system: str | Parts[TextPart] = ""
     stop_sequences: StopStrings | None = None
     tools: list[CustomTool] = Field([], max_length=limits.TOOLS)
