@@ -4,10 +4,11 @@ PROMPT ?= Write a Python function that merges two sorted lists.
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
 
-.PHONY: run test lint arm-check gpu-check
+.PHONY: run test lint arm-check gpu-check benchmarks
 
-run: $(INSTALLED)
+run: .venv/runnable
 	$(BIN)/draftwood generate "$(MODEL)" "$(PROMPT)"
 
 test: $(INSTALLED)
@@ -22,13 +23,26 @@ lint: $(INSTALLED)
 arm-check: $(INSTALLED)
 	$(BIN)/python tests/check_emulated.py
 
+# RERUN="NAME ..." first measures those of benchmarks/results again.
+benchmarks: $(INSTALLED)
+	for name in $(RERUN); do $(BIN)/python benchmarks/record.py $$name || exit; done
+	$(BIN)/python benchmarks/tables.py
+	$(BIN)/python benchmarks/headline_chart.py
+
 # It installs nothing, so it needs no network: it takes .venv if there is one, else PYTHON.
 gpu-check:
 	HF_HUB_OFFLINE=1 PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(OPTIONS)
 
-# Python edits need no reinstall; a change to the native code rebuilds it.
-$(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
+define install
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
-	touch $@
+	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[$1]"
+	touch .venv/runnable $@
+endef
+
+# Python edits need no reinstall; a change to the native code rebuilds it.
+.venv/runnable: $(SOURCES)
+	$(call install,serve)
+
+$(INSTALLED): $(SOURCES)
+	$(call install,dev)

@@ -20,7 +20,7 @@ from draftwood.loading.answers import Answerer, PendingAnswer
 from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions, Location
 from draftwood.loading.source import ModelSource
-from draftwood.loading.tensor_parallel import divert_worker
+from draftwood.loading.tensor_parallel import run_if_worker
 from draftwood.methods import parse_method
 from draftwood.text.chat import Chat, ReasoningEffort
 from draftwood.text.chat_template import Conversation
@@ -77,7 +77,7 @@ class LLM:
     ) -> None:
         chosen = parse_method(method)
         options = LoadOptions(drafter, device, dtype, quantize, costs, kv_tokens, kv_dtype, tensor_parallel_size)
-        divert_worker(tensor_parallel_size)
+        run_if_worker(tensor_parallel_size)
         options.checked()
         if prefixes is not None:
             checked_number("prefixes", prefixes, int, 0, 2**20)

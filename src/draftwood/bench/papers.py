@@ -18,7 +18,7 @@ _CHEAP_PASS = 1.3  # the search starts at the largest budget whose pass costs at
 
 
 @dataclass(frozen=True)
-class Entry:
+class Contender:
     """One bar of the comparison."""
 
     batch: int
@@ -49,21 +49,21 @@ def plan_comparison(
     tuning_prompts: Sequence[BenchPrompt],
     params: SamplingParams,
     advance: Callable[[float], None],
-) -> list[Entry]:
+) -> list[Contender]:
     """The best settings are found by replaying `tuning_prompts` against the cost table."""
     loaded.require_trees()
     papers, entries = [paper for paper in PAPERS if _can_run(loaded, paper)], []
     for batch in batches:
         replay = Benchmark(loaded, tuning_prompts, params, simulated=True)
-        entries += [Entry(batch, "published defaults", paper, paper) for paper in papers]
+        entries += [Contender(batch, "published defaults", paper, paper) for paper in papers]
         for budget in budgets:
             entries += [
-                Entry(batch, f"budget {budget}", paper, with_budget(paper, budget, _default_depth(loaded, paper)))
+                Contender(batch, f"budget {budget}", paper, with_budget(paper, budget, _default_depth(loaded, paper)))
                 for paper in papers
                 if paper != "chain"  # its budget is its depth
             ]
         for paper in papers:
-            entries.append(Entry(batch, "best for this machine", paper, _best_method(loaded, replay, paper, batch)))
+            entries.append(Contender(batch, "best for this machine", paper, _best_method(loaded, replay, paper, batch)))
             advance(1 / len(papers) / len(batches))
     return entries
 

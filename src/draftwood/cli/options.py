@@ -63,9 +63,9 @@ def load_options(context: Context) -> LoadOptions:
     """Under torchrun, a worker of a tensor-parallel model does not return, so only rank 0 runs the command."""
     options = LoadOptions(**_named_after_fields(context, LoadOptions))
     if options.tensor_parallel_size > 1:
-        from draftwood.loading.tensor_parallel import divert_worker
+        from draftwood.loading.tensor_parallel import run_if_worker
 
-        divert_worker(options.tensor_parallel_size)
+        run_if_worker(options.tensor_parallel_size)
     return options
 
 

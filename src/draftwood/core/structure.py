@@ -8,10 +8,10 @@ from draftwood.core.errors import DraftwoodError, brief, unknown
 
 _KINDS = ("json", "choice", "regex", "grammar")
 # The keywords of JSON Schema that constrain a value, and those that only describe it.
-_CONSTRAINING = {"type", "enum", "const", "$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if"}
-_CONSTRAINING |= {"properties", "patternProperties", "additionalProperties", "minProperties", "maxProperties"}
-_CONSTRAINING |= {"items", "prefixItems", "minItems", "maxItems", "pattern", "format", "minLength", "maxLength"}
-_CONSTRAINING |= {"required", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+CONSTRAINING = {"type", "enum", "const", "$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if"}
+CONSTRAINING |= {"properties", "patternProperties", "additionalProperties", "minProperties", "maxProperties"}
+CONSTRAINING |= {"items", "prefixItems", "minItems", "maxItems", "pattern", "format", "minLength", "maxLength"}
+CONSTRAINING |= {"required", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _DESCRIBING = ("title", "description", "default", "examples", "$schema", "$id", "$comment", "$defs", "definitions")
 
 
@@ -47,7 +47,7 @@ def _schema(given: Any) -> dict[str, Any]:
         raise DraftwoodError(f"Cannot read the JSON schema: {brief(error)}.") from error
     if not isinstance(schema, dict):
         raise DraftwoodError("A JSON schema must be an object or a pydantic class.")
-    if _CONSTRAINING.isdisjoint(schema) and (others := [key for key in schema if key not in _DESCRIBING]):
+    if CONSTRAINING.isdisjoint(schema) and (others := [key for key in schema if key not in _DESCRIBING]):
         remedy = (
             'Give only its "schema".' if "schema" in schema else 'Give it a "type", and its fields in "properties".'
         )

@@ -73,7 +73,7 @@ class _Timings:
         return Curve(rows, [_SHORT, long], seconds, per_request, extras[0] / (long - _SHORT))
 
 
-class _TargetBench:
+class _TargetTimer:
     def __init__(self, target: LanguageModel, drafter: Drafter, long: int) -> None:
         cache = target.new_cache(pages_for(max(long + _VERIFY_ROWS[-1], _BATCH * 2 * PAGE_SIZE)))
         self._runner, self._drafter = ModelRunner(target, cache), drafter
@@ -104,7 +104,7 @@ class _TargetBench:
         return seconds
 
 
-class _DrafterBench:
+class _DrafterTimer:
     def __init__(self, drafter: Drafter, target: LanguageModel, exits: ExitStack) -> None:
         self._drafter, self._target, self._exits = drafter, target, exits
         self._random = np.random.default_rng(0)
@@ -170,7 +170,7 @@ def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, p
         return seconds
 
     with ExitStack() as exits:
-        verifier, drafting = _TargetBench(target, drafter, long), _DrafterBench(drafter.for_profiling(), target, exits)
+        verifier, drafting = _TargetTimer(target, drafter, long), _DrafterTimer(drafter.for_profiling(), target, exits)
         verify_rows, fastest = [], np.inf
         for rows in backend.row_buckets or _VERIFY_ROWS:
             verify_rows.append(rows)

@@ -49,7 +49,7 @@ def load_parallel(
         raise
 
 
-def divert_worker(size: int) -> None:
+def run_if_worker(size: int) -> None:
     """Under torchrun, every rank but 0 works for rank 0 in here, and then exits. Any other process just returns."""
     if checked_number("tensor_parallel_size", size, int, 1, MAX_RANKS) == 1:
         return

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from draftwood.core.errors import DraftwoodError, brief
-from draftwood.text.tables import Rows, delimited_rows, parquet_rows
+from draftwood.text.prompt_tables import Rows, delimited_rows, parquet_rows
 from draftwood.text.text_files import decode_text, read_bytes
 
 _KEYS = ("turns", "prompt", "messages", "conversations", "instruction")  # the last two are ShareGPT's and Alpaca's

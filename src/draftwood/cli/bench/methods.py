@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from draftwood.bench.papers import Entry, plan_comparison
+from draftwood.bench.papers import Contender, plan_comparison
 from draftwood.bench.prompt_sets import load_prompts
 from draftwood.bench.summary import Summary, summarize
 from draftwood.bench.trials import BASELINE, Benchmark, BenchPrompt
@@ -34,7 +34,7 @@ def compare_methods(job: BenchJob, keep_full: bool, budgets: Sequence[int] | Non
     def encoded(prompts: Sequence[FilePrompt]) -> list[BenchPrompt]:
         return [BenchPrompt(source.file_prompt(each, job.raw, job.template_options), each.category) for each in prompts]
 
-    prompts, entries = encoded(job.prompts), list[Entry]()
+    prompts, entries = encoded(job.prompts), list[Contender]()
     loaded = LoadedModel(source, methods, job.loading)
     benchmark, trials = Benchmark(loaded, prompts, job.params, simulated, keep_full), []
     for batch in job.batches:
@@ -77,7 +77,7 @@ def compare_methods(job: BenchJob, keep_full: bool, budgets: Sequence[int] | Non
         )
 
 
-def _grouped(summaries: Sequence[Summary], entries: Sequence[Entry], names: Sequence[str]) -> _Groups:
+def _grouped(summaries: Sequence[Summary], entries: Sequence[Contender], names: Sequence[str]) -> _Groups:
     """Over all prompts. The methods that were given by name have no setting."""
     overall = {(each.batch, each.method): each for each in summaries if each.category is None}
     groups = dict[tuple[int, str], list[Summary]]()

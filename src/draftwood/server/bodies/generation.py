@@ -7,7 +7,7 @@ from pydantic import Field, StringConstraints
 
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import SamplingParams
-from draftwood.core.structure import _CONSTRAINING, checked_structure
+from draftwood.core.structure import CONSTRAINING, checked_structure
 from draftwood.server import limits
 from draftwood.server.bodies.base import Body, Items, Parts, Refused, RequestBody, TextPart, TokenId
 from draftwood.server.errors import ApiError, invalid_schema, unsupported
@@ -43,7 +43,7 @@ class StructuredOutputs(Body):
 
 class JsonSchema(Body):
     # A schema that was put here instead of under `schema` would be lost.
-    refused: ClassVar[Refused] = dict.fromkeys((*_CONSTRAINING, "json_schema"), ())
+    refused: ClassVar[Refused] = dict.fromkeys((*CONSTRAINING, "json_schema"), ())
     name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
