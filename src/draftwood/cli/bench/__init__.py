@@ -71,7 +71,9 @@ def bench(
     require_chart(plot)
     require_writable(out, inputs=[prompts, costs])
     methods, batches = list(dict.fromkeys(method or ["auto"])), list(dict.fromkeys(batch or [1]))
-    chosen, template_options = load_prompts(prompts)[:limit], options.template_options(thinking)
+    # --papers tunes on the default prompts, so it must be timed on others.
+    chosen = load_prompts(prompts or (Path("standard") if papers else None))[:limit]
+    template_options = options.template_options(thinking)
     job = BenchJob(model, lora, loading, chosen, params, raw, template_options, methods, batches, as_json, out, plot)
     if against:
         require_extra("serve")
