@@ -28,9 +28,9 @@ class PublishedCosts:
     def for_drafter(self, block_depth: int | None) -> Costs:
         """A drafter's pass is assumed to scale with its rows as the target's does. Path corrections count as free."""
         rows, seconds = np.array(self.verify.rows), self.draft_seconds * (1 if block_depth else _LEVEL_SHARE)
-        each = block_depth or 1
-        times = [self.verify(rows * each, 1, context) / self.verify(each, 1, 0) for context in self.verify.contexts]
-        step = replace(self.verify, seconds=(seconds * np.array(times)).tolist())
+        block = block_depth or 1
+        ratios = [self.verify(rows * block, 1, context) / self.verify(block, 1, 0) for context in self.verify.contexts]
+        step = replace(self.verify, seconds=(seconds * np.array(ratios)).tolist())
         return Costs(self.verify, step, Curve.constant(0) if block_depth else step, self.about)
 
 
@@ -71,5 +71,5 @@ def _published(stored: Mapping[str, Any], name: str) -> PublishedCosts:
     contexts = sorted(entry["verify_seconds"], key=int)
     verify = Curve(stored["rows"], list(map(int, contexts)), [entry["verify_seconds"][key] for key in contexts])
     about = {"model": name, "machine": str(stored.get("device", "an unnamed device"))}
-    Costs(verify, verify, verify)  # refuses a pass that takes no time
+    Costs(verify, verify, verify)  # only to validate: it raises if a pass takes no time
     return PublishedCosts(verify, checked_number("draft_seconds", entry["draft_seconds"], float, 0, 1e9), about)

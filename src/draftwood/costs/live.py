@@ -5,7 +5,8 @@ changes its shape and not only its height. Each timing therefore corrects mostly
 Compute-bound passes slow down together, though: if only the usual size were corrected, further rows would look free.
 
 A size that was measured as slower than a larger one is a *peak*. Some kernels have real ones, but a busy machine makes
-them too, and no method would ever choose such a size. So a peak wears off until a real pass confirms it.
+false ones, which would never be corrected because no method chooses such a size. So a peak decays unless a real pass
+confirms it.
 """
 
 from dataclasses import replace
@@ -23,7 +24,7 @@ _COMPUTE_BOUND_RISE = 0.25  # a pass this much slower than the last memory-bound
 # Sizes that look too slow are never tried, and so never corrected. Their corrections therefore decay.
 _OPTIMISTIC_DECAY = 0.02
 _PEAK_DECAY = 0.02
-_MAX_RESIDUAL = np.log(1.5)  # beyond this, the process was probably suspended
+_MAX_RESIDUAL = np.log(1.5)  # larger errors are clipped, since the process was probably suspended
 _TIMINGS_PER_UPDATE = 4
 _DRAFTING_LEARNING_RATE = 0.1
 _DRAFTING_OPTIMISTIC_DECAY = 0.005
@@ -35,7 +36,7 @@ class LiveCosts:
         self._seconds, self._log_rows = measured.verify.without_peaks(), np.log2(measured.verify.rows)
         self._smooth = replace(measured.verify, seconds=self._seconds.tolist())
         self._peaks = np.log(np.array(measured.verify.seconds) / self._seconds)
-        self._peak_shares = np.ones(len(self._log_rows))  # how much of each peak is believed
+        self._peak_shares = np.ones(len(self._log_rows))  # the share of each peak that still applies
         self._last_memory_bound = np.flatnonzero(self._seconds[0] <= _MEMORY_BOUND_RATIO * self._seconds[0, 0])[-1]
         self._errors = np.zeros(len(self._log_rows))  # log(observed seconds / the table's)
         self._drafting_error = 0.0  # the same for the drafter, with one value for all its steps

@@ -27,7 +27,7 @@ log = logging.getLogger("draftwood")
 
 
 def cost_path(target: LanguageModel, drafter: Drafter) -> Path:
-    """Named after what decides speed, so that fine-tunes of one model share a table."""
+    """The name hashes only what decides speed, so that fine-tunes of one model share a table."""
     key = json.dumps([target.backend.describe(), target.identity(), drafter.identity()])
     return cache_folder() / "costs" / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.json"
 
@@ -43,8 +43,8 @@ def machine_costs(
             stored = read_costs(path)
             age = time.time() - stored.about["measured_at"]
             was_noisy = stored.about.get("noisy", False)
-            most = _NOISY_AGE_SECONDS if was_noisy else MAX_AGE_SECONDS
-            if isinstance(stored, Costs) and stored.about["build"] == build and 0 <= age < most:
+            max_age = _NOISY_AGE_SECONDS if was_noisy else MAX_AGE_SECONDS
+            if isinstance(stored, Costs) and stored.about["build"] == build and 0 <= age < max_age:
                 return stored
 
     columns = ("Measuring this machine, once", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())

@@ -15,7 +15,7 @@ from draftwood.core.arrays import Floats
 from draftwood.core.files import write_atomically
 
 FORMAT_VERSION = 1
-_FAR = 2**20  # rows past the last point, to which a curve is extrapolated
+_FAR = 2**20  # `np.interp` cannot extrapolate, so a curve gets one more point, this many rows past its last
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Curve:
         return self.at(batch, context)(rows)
 
     def without_peaks(self) -> Floats:
-        """`seconds`, with each time lowered to the least of any larger pass."""
+        """`seconds`, with each time capped at that of the fastest pass with more rows."""
         return np.minimum.accumulate(np.array(self.seconds, float)[:, ::-1], axis=1)[:, ::-1]
 
     def __mul__(self, factor: float) -> "Curve":

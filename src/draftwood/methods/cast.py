@@ -18,19 +18,21 @@ from draftwood.methods.settings import MAX_DEPTH, MAX_NODES, MAX_WIDTH, setting
 
 
 def select(xp: ArrayOps, utility: Array, cost: Array, threshold: float) -> Array:
-    """The paper's Algorithm 1: the most nodes whose gain over every smaller count is `threshold` times its cost."""
+    """The paper's Algorithm 1: the node count that maximises `utility - threshold * cost`. The largest wins a tie."""
     gains = utility - threshold * cost[: len(utility)]
     return xp.max((gains >= xp.max(gains)) * (xp.arange(len(gains)) + 1))
 
 
 def _utility(beam: Beam, ranked_scores: Array) -> Array:
-    """The batch's mean expected tokens from its first 1, 2, ... nodes, and -inf past the last node."""
+    """Expected accepted tokens of the best 1, 2, ... nodes, averaged over the batch. -inf past the last node."""
     sums = beam.xp.exp(ranked_scores).sum(0).cumsum(0) / beam.inputs.batch
     return beam.xp.where((ranked_scores > -math.inf).any(0), sums, -math.inf)
 
 
 @dataclass(frozen=True)
 class _Pruning(Rule):
+    """Each threshold is the least expected tokens per unit of cost. A cost of 1 is a target pass with no drafts."""
+
     breadth_threshold: float
     depth_threshold: float
     rerank_threshold: float
@@ -58,12 +60,12 @@ class Cast(PlannedMethod):
     breadth_threshold: float = setting(4.0, 0)
     depth_threshold: float = setting(3.0, 0)
     rerank_threshold: float = setting(2.5, 0)
-    history: int = setting(10, 1, 10**6)  # rounds of gains remembered per depth
-    # Caps, which mean what they do in `eagle`.
+    history: int = setting(10, 1, 10**6)  # how many rounds `_gains` and `_depths` remember
+    # Upper limits, with the same meaning as in `eagle`.
     total_token: int = setting(60, 2, MAX_NODES)
     depth: int = setting(7, 0, MAX_DEPTH)
     top_k: int = setting(10, 1, MAX_WIDTH)
-    _gains: dict[int, deque[float]] = field(init=False, repr=False)
+    _gains: dict[int, deque[float]] = field(init=False, repr=False)  # by depth: the next level's utility over its own
     _depths: deque[int] = field(init=False, repr=False)  # of recent rounds' trees
     _sizes: RecentSizes = field(default_factory=RecentSizes, init=False, repr=False)
 
@@ -73,7 +75,8 @@ class Cast(PlannedMethod):
 
     def plan(self, round: Round) -> Plan:
         batch, plain_pass, levels = round.batch, round.verify_seconds(0), round.depth(self.depth + 1)
-        if round.table.fixed_shapes:  # stopping saves nothing, so plan one level more than the last few rounds used
+        # A CUDA graph runs every planned level, so plan only one more than recent rounds used.
+        if round.table.fixed_shapes:
             levels = min(levels, max(self._depths, default=levels) + 1)
         inputs = {
             "batch": np.array([batch]),

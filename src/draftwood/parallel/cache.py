@@ -1,6 +1,6 @@
-"""The cache as rank 0's scheduler sees it. It counts pages, and each rank holds the numbers of its own heads.
+"""Rank 0's view of the cache. It only allocates pages; each rank holds the tensors for its own heads.
 
-A change to the numbers becomes a command, which waits in a queue and travels with the next pass.
+A change to those tensors becomes a command, which waits in a queue and travels with the next pass.
 """
 
 import weakref
@@ -20,14 +20,14 @@ _keys = count()
 
 
 def _new_key(owner: object, queue: deque[Command]) -> int:
-    """For what the ranks hold for as long as `owner` lives."""
+    """A key for a tensor or cache on every rank, which the ranks free once `owner` is garbage-collected."""
     key = next(_keys)
     weakref.finalize(owner, queue.append, ("free", key)).atexit = False
     return key
 
 
 class _ShardedArray:
-    """A recurrent state or its records, with the two assignments that `RecurrentState` makes."""
+    """A handle to a recurrent state or its records. It supports only what `RecurrentState` does: copy and zero."""
 
     def __init__(self, queue: deque[Command], shape: tuple[int, ...]) -> None:
         self.key, self._queue, self._shape = _new_key(self, queue), queue, shape
@@ -56,6 +56,6 @@ class ShardedCache(KVCache):
 
 
 def slice_fields(seq: SequenceSlice, plan: StatePlan | None) -> dict[str, Any]:
-    """As JSON values."""
+    """A sequence slice and its recurrent-state plan as JSON values, which `Rank._local_slice` reads back."""
     state = plan and (plan.steps, [each.key for each in plan.states], plan.scratch_states, plan.records.key)
     return vars(seq) | {"pages": [*seq.pages], "tokens": [*seq.tokens], "parents": [*seq.parents], "state": state}

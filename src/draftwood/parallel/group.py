@@ -73,8 +73,9 @@ class Group:
                 backend.abort()
 
     def close(self) -> None:
-        """After an orderly end. It waits for the group's threads, which take the GIL to free a collective's tensors:
-        one that did so while the interpreter exits would abort the process.
+        """Call after a clean shutdown. Dropping the group joins its threads.
+
+        They take the GIL to free a collective's tensors, which would abort the process during interpreter exit.
         """
         self.abort()
         self._backend = None
@@ -109,7 +110,7 @@ _groups = weakref.WeakSet[Group]()
 
 
 def _leak_groups() -> None:
-    """Their destructors would wait for threads that a forked child does not have."""
+    """In a forked child, never free a group: its destructor would wait for threads that the child does not have."""
     for group in _groups:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
 

@@ -1,4 +1,4 @@
-"""Where the workers come from: rank 0 starts them, or torchrun has."""
+"""Starting the workers: rank 0 spawns them, unless torchrun has already done so."""
 
 import os
 import socket

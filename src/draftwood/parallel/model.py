@@ -36,7 +36,7 @@ from draftwood.weights.hub import Checkpoint
 
 
 class _HostSampling(CudaGraphBackend):
-    """Drafters run in its graphs. Sampling on the device would also compact the KV cache, on rank 0 alone."""
+    """Keeps CUDA graphs for drafters, but samples on the host: the device sampler would compact only rank 0's cache."""
 
     def sample(
         self, logits: Activations, requests: Sequence[SamplingMetadata], cache: Any, top_k: int
@@ -47,7 +47,7 @@ class _HostSampling(CudaGraphBackend):
 def resolve_settings(
     name: str, config: ModelConfig, placement: Placement, device: str, dtype: str, kv_dtype: str
 ) -> RankSettings:
-    """Refuses what no rank could run."""
+    """Resolve the device and dtype for all ranks, and raise if the model cannot run with them."""
     backend = torch_backend(device, dtype, config.stored)
     rank_device(backend.device_name, placement)
     if kv_dtype not in ("auto", *backend.kv_dtypes):
@@ -107,7 +107,7 @@ class ParallelDecoder(FamilyModel):
 
     @cached_property
     def embedding(self) -> Matrix:
-        """Rank 0 loads this and the head whole only if a drafter or a method asks for them."""
+        """Rank 0 loads the unsharded embedding and LM head only if a drafter or a method asks for them."""
         return BackendLoader(self.weights, self.backend, None).matrix("model.embed_tokens")
 
     @cached_property

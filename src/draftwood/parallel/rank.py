@@ -36,7 +36,7 @@ class RankSettings:
 
 
 @dataclass(frozen=True)
-class _Planned:
+class _PlannedState:
     """Stands in for a sequence's recurrent state, whose steps rank 0 has planned."""
 
     steps: StatePlan
@@ -71,7 +71,7 @@ class Rank:
         self.device, self._checkpoint = rank_device(settings.device, placement), checkpoint
         if placement.rank and self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # or a worker would also take memory on the first GPU
-        self._sharers = placement.local_size if self.device.type == "cpu" else 1  # of its cores and memory
+        self._sharers = placement.local_size if self.device.type == "cpu" else 1  # ranks that share this device
         torch.set_num_threads(max(1, min(torch.get_num_threads(), machine.allowed_cores() // self._sharers)))
         kind = CudaGraphBackend if settings.static_buffers else TorchBackend
         backend = kind(self.device, getattr(torch, settings.dtype))
@@ -131,7 +131,7 @@ class Rank:
         if fields["state"]:
             steps, states, scratch_states, records = fields["state"]
             arrays = [self._arrays[key] for key in states]
-            state = _Planned(
+            state = _PlannedState(
                 StatePlan([StateStep(*each) for each in steps], arrays, scratch_states, self._arrays[records])
             )
         changes: dict[str, Any] = {"tokens": self.shard.local_tokens(fields["tokens"]), "state": state}

@@ -25,7 +25,7 @@ _INVITATION = "invitation"
 
 
 def host_store() -> tuple[Store, int]:
-    """With its port. Left to itself, a TCPStore would listen on every interface."""
+    """Start a store on loopback, and return it with its port. By default a TCPStore listens on every interface."""
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = c10d.TCPStore(LOOPBACK, port, None, True, _TIMEOUT, master_listen_fd=listener.detach())

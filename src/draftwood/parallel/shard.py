@@ -1,7 +1,8 @@
-"""One rank's shard of a decoder, cut as in Megatron-LM.
+"""One rank's shard of a decoder, split as in Megatron-LM.
 
-The matrices that open attention or an MLP are cut by outputs, and the one that closes it by inputs, so each such block
-ends in one all_reduce. Embeddings and the LM head are cut by vocabulary. Everything else is on every rank.
+The first matrices of attention or an MLP are column-parallel (split by outputs) and the last is row-parallel (split by
+inputs), so each such block ends in one all_reduce. Embeddings and the LM head are split by vocabulary. Everything else
+is replicated.
 """
 
 from collections.abc import Iterator, Sequence
@@ -34,7 +35,7 @@ class Reducer(Protocol):
 
 
 class Cut(NamedTuple):
-    """A rank's part of a tensor: these runs along one axis, and then zeros up to `length`."""
+    """A rank's part of a tensor: the slices `runs` along `axis`, concatenated and zero-padded to `length`."""
 
     axis: int
     runs: list[slice]
@@ -55,11 +56,11 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True)
 class RowParallel(Linear):
-    """Cut by inputs, so its products are partial sums."""
+    """Split by inputs, so its products are partial sums."""
 
 
 class DecoderShard(Decoder):
-    """Its batches hold `local_tokens`, and its first `tokens_per_rank` logits are those of its own tokens."""
+    """It takes ids mapped by `local_tokens`. Its first `tokens_per_rank` logits are its part of the vocabulary."""
 
     def __init__(
         self, checkpoint: Checkpoint, config: ModelConfig, backend: Backend, rank: int, size: int, group: Reducer
@@ -119,7 +120,7 @@ class _ShardLoader(LoraLoader):
         return RowParallel(matrix.weight, None if self._rank else matrix.bias) if cut and cut.axis else matrix
 
     def _factor_matrices(self, module: str, factors: LoraFactors, embedding: bool) -> tuple[Matrix, Matrix]:
-        """The factor on the side of the cut is cut alike, and the other is whole."""
+        """The LoRA factor that shares the split axis is split like the base matrix, and the other is replicated."""
         if (cut := self._cuts.get(f"{module}.weight")) and (cut.axis or embedding):
             factors = factors._replace(down=cut.of(factors.down))
         elif cut:
@@ -129,7 +130,7 @@ class _ShardLoader(LoraLoader):
 
 
 class _ShardOps:
-    """`Ops` that add up the ranks' partial sums."""
+    """`Ops` that all_reduce the ranks' partial sums."""
 
     def __init__(self, ops: Ops, group: Reducer) -> None:
         self._ops, self._all_reduce = ops, group.all_reduce

@@ -1,4 +1,4 @@
-"""A worker's loop: it does what rank 0 says, and ends when rank 0 does."""
+"""A worker's loop: it executes rank 0's commands, and ends when rank 0 does."""
 
 import os
 import signal
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 
 def serve_rank_0(channel: Channel, load: Callable[[Callable[[], Message]], "Rank"]) -> None:
-    """Returns after an orderly end, and ends the process after any other.
+    """Returns after a clean shutdown. After any failure it exits the process.
 
-    `load` gets a function that waits for rank 0's first message, so that it can do its slow imports before.
+    `load` gets a function that waits for rank 0's first message, so that it can do its slow imports first.
     """
     inbox = SimpleQueue[Message]()
     receiver = threading.Thread(target=_receive, args=[channel, inbox], name="draftwood rank 0", daemon=True)
@@ -54,19 +54,20 @@ def serve_rank_0(channel: Channel, load: Callable[[Callable[[], Message]], "Rank
 
 
 def _receive(channel: Channel, inbox: "SimpleQueue[Message]") -> None:
-    """It has a thread of its own, so that the process ends even while it loads or is stuck in a collective."""
+    """Runs on its own thread, so that losing rank 0 ends the process even during loading or a stuck collective."""
     try:
         while "stop" not in (message := channel.receive()):
             inbox.put(message)
     except OSError:
         _exit("error: A worker stops, because rank 0 has died, failed or lost another rank.\n")
-    with suppress(OSError):  # to leave before rank 0 has told all the others would count as a failure
+    # Wait for rank 0 to close the socket. Exiting before it has told every worker to stop would count as a failure.
+    with suppress(OSError):
         channel.receive()
     inbox.put(message)
 
 
 def _exit(words: str = "") -> NoReturn:
-    """Without the destructors of the group, which would wait for its peers."""
+    """Exit at once, skipping the group's destructor, which would wait for the other ranks."""
     with suppress(OSError, ValueError):
         sys.stderr.write(words)
         sys.stderr.flush()

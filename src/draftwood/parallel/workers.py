@@ -1,4 +1,4 @@
-"""Rank 0's hold on its workers. The ranks run in lockstep, so the first failure of any one ends them all."""
+"""Rank 0's supervision of its workers. The ranks run in lockstep, so the first failure of any one ends them all."""
 
 import math
 import os
@@ -34,8 +34,8 @@ def describe_error(error: BaseException) -> str:
 
 class Workers:
     def __init__(self, peers: Sequence[Peer]) -> None:
-        self.on_end: Callable[[], None] = lambda: None  # called once, on the thread that watches
-        self.on_stop: Callable[[], None] = lambda: None  # called after an orderly end
+        self.on_end: Callable[[], None] = lambda: None  # called once after any shutdown, on the watcher thread
+        self.on_stop: Callable[[], None] = lambda: None  # called only after a clean shutdown
         self._peers, self._deadline = peers, math.inf
         self._failures: list[str] = []  # the first is the cause of the others
         self._replies = SimpleQueue[tuple[int, Any] | None]()
@@ -54,7 +54,7 @@ class Workers:
 
     @contextmanager
     def lockstep(self, timed: bool = False) -> Iterator[None]:
-        """Around rank 0's part of what all ranks do. Raises if any of them fails before the end of it."""
+        """Wrap rank 0's part of an operation that all ranks run. Raises if any rank fails before the block ends."""
         self._require_running()
         self._deadline = time.monotonic() + PASS_SECONDS if timed else math.inf
         try:
@@ -80,7 +80,7 @@ class Workers:
             raise CollectiveError(brief(error)) from error
 
     def replies(self, own: Callable[[], Any]) -> list[Any]:
-        """In rank order. `own` computes rank 0's on another thread, so that a dead rank cannot leave this one stuck."""
+        """All replies, by rank. `own` computes rank 0's on another thread, so a dead rank cannot hang the caller."""
         errors: list[BaseException] = []
 
         def reply() -> None:
@@ -99,7 +99,7 @@ class Workers:
         return [replies[rank] for rank in sorted(replies)]
 
     def stop(self) -> None:
-        """An orderly end, after which torchrun's workers exit with success."""
+        """A clean shutdown, after which torchrun's workers exit with success."""
         if orderly := not self.failure:
             self._failures.append("This model has been closed. Load it again.")
             with suppress(CollectiveError):
@@ -109,7 +109,7 @@ class Workers:
             self.on_stop()
 
     def end(self, failure: str) -> None:
-        """Any thread may call this at any moment, and so may a finalizer."""
+        """Record the failure, and kill or disconnect the workers. Safe from any thread, and from a finalizer."""
         self._failures.append(failure)
         for peer in self._peers:
             if peer.process:
