@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from draftwood import SamplingParams
-from draftwood.bench import DEFAULT_PROMPTS
+from draftwood.bench.prompt_sets import load_prompts
 from draftwood.bench.summary import summarize
 from draftwood.bench.trials import BASELINE, Benchmark, BenchPrompt
 from draftwood.drafters.cross.drafter import CrossTokenizerDrafter
@@ -15,7 +15,6 @@ from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions
 from draftwood.loading.source import ModelSource
 from draftwood.methods import parse_method
-from draftwood.text.prompt_files import read_prompts
 
 
 def time_calls(owner, methods, seconds, key):
@@ -36,7 +35,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("drafters", nargs="+")
-    parser.add_argument("--prompts", type=Path, default=DEFAULT_PROMPTS)
+    parser.add_argument("--prompts", type=Path, help="as for `draftwood bench`")
+    parser.add_argument("--limit", type=int)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--quantize")
     parser.add_argument("--thinking", action="store_true", help="and the model's own sampling settings; else greedy")
@@ -58,7 +58,7 @@ def main():
 
     prompts = [
         BenchPrompt(source.file_prompt(prompt, False, {"enable_thinking": options.thinking}), prompt.category)
-        for prompt in read_prompts(options.prompts)
+        for prompt in load_prompts(options.prompts)[: options.limit]
     ]
     params = SamplingParams(max_tokens=options.max_tokens, temperature=None if options.thinking else 0, seed=0)
     trials = Benchmark(loaded, prompts, params, simulated=False).run(engines, 1, lambda _: None)

@@ -1,7 +1,7 @@
-"""What quantizing costs in quality: python benchmarks/quality.py TEXT MODEL [int8 | int4 | FILE.gguf] ...
+"""What quantizing costs in quality: python benchmarks/quality.py MODEL [int8 | int4 | FILE.gguf] ...
 
-The text is scored as `llama-perplexity -c 512 --chunks 4 --kl-divergence` scores it: in chunks, of which only the
-second half counts. Each variant is compared with MODEL at every such token.
+The text is the first `long` prompt. It is cut as `llama-perplexity -c 512 --chunks 4 --kl-divergence` would cut it:
+into chunks, of which only the second half counts. Each variant is compared with MODEL at every such token.
 """
 
 import sys
@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import log_softmax
 
+from draftwood.bench.prompt_sets import load_prompts
 from draftwood.core.batch import ForwardBatch, SequenceSlice, pages_for
 from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions
@@ -27,8 +28,9 @@ def logprobs(model, tokens, quantize=None):
     return log_softmax(logits, axis=1), loaded.target.format.bytes_per_weight
 
 
-def main(text, model, *variants):
-    tokens = ModelSource(model).tokenizer.encode(Path(text).read_text(), 2**30)
+def main(model, *variants):
+    text = load_prompts(Path("long"))[0].messages[0]["content"]
+    tokens = ModelSource(model).tokenizer.encode(text, 2**30)
     before, _ = logprobs(model, tokens)
     for variant in variants:
         after, size = logprobs(model, tokens, variant) if variant in QUANTIZED_FORMATS else logprobs(variant, tokens)

@@ -166,7 +166,7 @@ def soak(model=SMALL):
                 stalled.append(send(client, json.dumps(endless | {"logprobs": True, "top_logprobs": 20}).encode()))
                 return "never read"
             if index % 10 == 3:
-                wrong = draw.choice([{"n": 0}, {"messages": "text"}, {"unknown": 1}, {"logit_bias": {"99999999": 1}}])
+                wrong = draw.choice([{"n": 0}, {"messages": "text"}, {"top_p": 2}, {"logit_bias": {"99999999": 1}}])
                 try:
                     client.chat.completions.create(**body, extra_body=wrong)
                 except openai.BadRequestError:

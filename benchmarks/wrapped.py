@@ -4,7 +4,6 @@ Each has a process of its own, with default settings, and they take turns. It ne
 """
 
 import argparse
-import json
 import multiprocessing
 import resource
 import statistics
@@ -15,7 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from draftwood import LLM, SamplingParams
-from draftwood.bench import DEFAULT_PROMPTS
+from draftwood.bench.prompt_sets import load_prompts
 
 
 def load(options: argparse.Namespace, wrapped: bool) -> LLM:
@@ -35,11 +34,11 @@ def serve(pipe: Connection, options: argparse.Namespace, wrapped: bool) -> None:
     pipe.send(time.perf_counter() - started)
     params = SamplingParams(max_tokens=options.max_tokens, temperature=0)
     while prompt := pipe.recv():
-        pipe.send(llm.chat([{"role": "user", "content": prompt}], params)[0])
+        pipe.send(llm.chat(prompt, params)[0])
     pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 
 
-def ask(pipe: Connection, prompt: str | None):
+def ask(pipe: Connection, prompt: list[dict] | None):
     pipe.send(prompt)
     return pipe.recv()
 
@@ -47,14 +46,13 @@ def ask(pipe: Connection, prompt: str | None):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM3-3B")
-    parser.add_argument("--prompts", type=Path, default=DEFAULT_PROMPTS)
+    parser.add_argument("--prompts", type=Path, help="as for `draftwood bench`")
     parser.add_argument("--limit", type=int, default=12)
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--method", default="auto")
     parser.add_argument("--quantize")
     options = parser.parse_args()
-    lines = map(json.loads, options.prompts.read_text().splitlines()[: options.limit])
-    prompts = [line.get("prompt") or line["turns"][0] for line in lines]
+    prompts = [prompt.messages for prompt in load_prompts(options.prompts)[: options.limit]]
 
     pipes, context = {}, multiprocessing.get_context("spawn")
     for name in ("native", "wrapped"):  # one at a time, since each may measure its cost table
