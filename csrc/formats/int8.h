@@ -19,7 +19,7 @@ constexpr int kInt8TileRows = 21;
 struct QuantizedChunk {
   int8_t values[kGroup];
   float scale;
-  int32_t offset;  // -kInt8Offset * sum(values), which undoes what the weights carry
+  int32_t offset;  // -kInt8Offset * sum(values), which cancels the offset that is added to each weight
 };
 
 // `dot_eight` adds the products of two vectors of weights with eight inputs to `sum`, and `extent` bounds what those

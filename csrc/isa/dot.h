@@ -107,7 +107,7 @@ INLINE Ints dot_four(Ints sum, Ints weights, Ints inputs) {
 #endif
 }
 
-// `start` and `total` are given the same offset, and the one for which it is cheaper adds it.
+// Callers pass the same offset to `start` and `total`. Each variant adds it in whichever of the two is cheaper.
 template <int Bits>
 struct DotProduct {
   static constexpr int kRegisters = 1;

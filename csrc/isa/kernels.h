@@ -23,7 +23,7 @@ static constexpr int ceil_div(int count, int size) { return (count + size - 1) /
 // Activation rows are padded to whole panels, so kernels may read and write whole vectors.
 static constexpr int padded(int width) { return ceil_div(width, kPanel) * kPanel; }
 
-// How a checkpoint stores the numbers that a matrix is packed from. `blocks` are those of the format that it gets.
+// How a checkpoint stores the numbers that a matrix is packed from. `blocks` means already quantized, as in GGUF.
 enum class Encoding { bfloat16, float16, float32, blocks };
 
 // Up to kPanel rows of a checkpoint's row-major [outputs][inputs] tensor. `data` need not be aligned.

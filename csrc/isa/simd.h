@@ -55,7 +55,7 @@ INLINE T greater(T a, T b) {
   return a > b ? a : b;
 }
 
-// Zero otherwise. Adding it keeps a rounding or a maximum from hiding damaged weights.
+// 0 if x is finite, else NaN. Adding it keeps a rounding or a maximum from hiding damaged weights.
 template <class T>
 INLINE T nan_unless_finite(T x) {
   return x * 0;

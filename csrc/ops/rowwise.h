@@ -52,7 +52,7 @@ float log_sum_exp(const float* x, int width, float* peaks, float* entropy) {
     UNROLL for (int i = 0; i < kPanel; i += kLanes) {
       const Floats below = load(block(index) + i) - peak, weights = exponential(below);
       totals += weights;
-      moments = multiply_add(weights, greater(below, splat(-100)), moments);  // not 0 times infinity
+      moments = multiply_add(weights, greater(below, splat(-100)), moments);  // 0 * -inf would be NaN
     }
   }
   const float total = sum_lanes(totals), log_total = __builtin_logf(total);

@@ -8,14 +8,14 @@
 namespace draftwood {
 namespace {
 
-// One of the experts that a row is sent to.
+// A row and one of the experts that it is routed to.
 struct Choice {
   int expert, row;
   float weight;
-  int place;  // among all choices, when they are sorted by expert
+  int place;  // its index once all choices are sorted by expert
 };
 
-// Neighbouring places that have the same expert.
+// The run of sorted choices that go to one expert.
 struct Group {
   int expert, first, size;
 };

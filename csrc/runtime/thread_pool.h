@@ -1,8 +1,8 @@
 // The process's one set of worker threads.
 //
 // Each thread starts on its own run of tasks, which keeps its memory reads in one stream, and then steals
-// from the far end of the others' runs. A job is over when its tasks are: a thread that the system has not
-// scheduled takes none and is not waited for.
+// from the far end of the others' runs. The caller waits for the tasks and not for the threads, so a thread
+// that the system has not scheduled delays nothing.
 #pragma once
 
 #include <atomic>
