@@ -8,7 +8,7 @@ import tiny
 from command import call
 
 from draftwood import DraftwoodError
-from draftwood.bench.papers import _climb
+from draftwood.bench.papers import _search, with_budget
 from draftwood.bench.prompt_sets import load_prompts
 from draftwood.bench.summary import summarize
 from draftwood.bench.trials import Trial
@@ -164,12 +164,29 @@ def test_the_papers_are_compared_at_their_defaults_at_equal_budgets_and_at_their
     rows = {each["method"]: each["rows_per_round"] for each in report["summary"] if each["category"] is None}
     assert all(1 < rows[each["method"]] <= 4 for each in report["papers"] if each["setting"] == "budget 3")
     assert rows["eagle"] > 20
+    assert all(":" in each["method"] for each in report["papers"] if each["setting"] == "best for this machine")
     assert all(setting in out and setting in (tmp_path / "out.svg").read_text() for setting in settings)
 
 
-def test_the_search_climbs_to_the_peak_from_either_side():
-    values = (1, 2, 4, 8, 16, 32)
-    assert {_climb(values, start, lambda value: -abs(value - 7)) for start in values} == {8}
+@pytest.mark.parametrize("start", [(1, 1), (2, 2), (32, 8)])
+def test_the_search_follows_a_ridge_to_the_best_budget_and_depth(start):
+    def speed(budget, depth):  # a budget pays only as far as the depth allows, and the other way round
+        return min(budget, 2 * depth, 8) - budget / 10 - depth / 10 + min(budget, 4 * depth, 8) / 2
+
+    assert _search((1, 2, 4, 8, 16, 32), (1, 2, 4, 8), *start, speed) == (8, 4)
+
+
+def test_a_shallow_tree_can_use_its_whole_budget():
+    assert with_budget("eagle", 4, 1) == "eagle:total_token=5,depth=0,top_k=4"
+
+
+def test_methods_do_not_starve_each_other_of_the_drafters_cache(bench, monkeypatch):
+    def tokens_per_round(*depths):
+        methods = [f"--method=chain:depth={depth}" for depth in depths]
+        return json.loads(bench(*methods, "--limit", 1, "--json")[1])["summary"][-1]["tokens_per_round"]
+
+    internals.limit_caches(monkeypatch, drafter=5)
+    assert tokens_per_round(2, 3, 4, 5, 6) == tokens_per_round(6) > 1.2
 
 
 def test_a_tree_too_dear_for_the_machine_is_explained(bench, tmp_path):
@@ -187,6 +204,7 @@ def test_a_tree_too_dear_for_the_machine_is_explained(bench, tmp_path):
         (["--against-model", "x"], "without --against"),
         (["--against", "127.0.0.1:1", "--papers"], "--papers is for comparing methods"),
         (["--against", "127.0.0.1:1", "--batch", 1, "--batch", 2], "one --method and one --batch"),
+        (["--against", "127.0.0.1:1", "--batch", 4], "--batch 4 needs as many prompts, and there are 3"),
         (["--against", "file:///tmp"], "it needs http or https"),
         (["--against", "http://me:secret@127.0.0.1"], "no password"),
         (["--keep-full", "--batch", 2], "at least 4 prompts, and there are 3"),

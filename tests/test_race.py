@@ -4,6 +4,8 @@ import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,7 +13,7 @@ from command import call
 
 from draftwood import DraftwoodError
 from draftwood.bench.client import Endpoint
-from draftwood.bench.race import OURS, Turn, standings
+from draftwood.bench.race import OURS, Turn, race, standings
 from draftwood.core.errors import DraftwoodWarning
 
 
@@ -54,29 +56,56 @@ def rival(answer, status=200, models=("theirs",)):
 
 
 def test_a_race_through_the_command(target, capsys, tmp_path):
-    (tmp_path / "prompts.txt").write_text("one\ntwo\nthree")
+    (tmp_path / "prompts.txt").write_text("one\ntwo\nthree\nfour\nfive")
     usage = {"choices": [], "usage": {"completion_tokens": 7, "prompt_tokens": 999}}
     texts = delta(role="assistant"), delta(content="a"), delta(content="b")
     before = set(psutil.Process().children())
     with rival(events(*texts, usage)) as (url, requests), rival(events(*texts)) as (silent, _):
         options = ["--against", url, "--against", silent, "--against-key", "key", "--method", "plain", "--batch", 2]
         options += ["--prompts", tmp_path / "prompts.txt", "--max-tokens", 9, "--device", "cpu"]
-        with pytest.warns(DraftwoodWarning, match="reports no usage"):
+        with pytest.warns(DraftwoodWarning, match="reports no usage|The last 1 of the 5") as warned:
             files = ["--out", tmp_path / "out.json", "--plot", tmp_path / "out.svg"]
             status, out, _ = call(capsys, "bench", target, *options, *files)
     assert (status, set(psutil.Process().children()) - before) == (0, set())
+    assert len({str(each.message) for each in warned if each.category is DraftwoodWarning}) == 2
     assert "counts 999 tokens in a prompt" in out
-    assert sorted(body["messages"][0]["content"] for *_, body in requests[1:]) == ["one", "three", "two"]
+    assert sorted(body["messages"][0]["content"] for *_, body in requests[1:]) == ["four", "one", "three", "two"]
     sent = {(path, key, body["model"], body["max_tokens"], body["temperature"]) for path, key, body in requests[1:]}
     assert sent == {("/v1/chat/completions", "Bearer key", "theirs", 9, 0)}
     report = json.loads((tmp_path / "out.json").read_text())
     tokens = {
         name: [each["tokens"] for each in report["turns"] if each["server"] == name] for name in report["against"]
     }
-    assert tokens[f"{url}/v1"] == [[7, 7], [7]]
+    assert tokens[f"{url}/v1"] == [[7, 7], [7, 7]]
     assert min(map(min, tokens[f"{silent}/v1"])) > 0
-    assert [each["same_answers"] for each in report["standings"]] == [3, 0, 0]
+    assert [each["same_answers"] for each in report["standings"]] == [4, 0, 0]
     assert "native" in report["machine"]
+    assert report["drafter"] == "no drafter"  # so --method has reached our server
+
+
+def test_only_chunks_with_text_are_timed(monkeypatch):
+    clock = SimpleNamespace(perf_counter=count().__next__)  # one second a reading
+    monkeypatch.setattr("draftwood.bench.client.time", clock)
+    chunks = [delta(role="assistant"), *(delta(content=text) for text in ("<think>", "a", "b", "c", "")), {"usage": {}}]
+    with rival(events(*chunks)) as (url, _):
+        answer = Endpoint(url).stream("chat/completions", {})
+    assert (answer.text, answer.first_seconds, answer.last_seconds) == ("abc", 1, 3)
+
+
+def test_servers_take_turns_going_first_and_split_reasoning_is_the_same_text():
+    tagged = events(*(delta(content=text) for text in ("<think>", "\nhm\n", "</think>", "\n\nYes")))
+    split, order = events(delta(reasoning_content="hm"), delta(content="Yes")), []
+
+    class Noting(Endpoint):
+        def stream(self, route, body):
+            order.append(self.model)
+            return super().stream(route, body)
+
+    with rival(tagged) as (ours, _), rival(split) as (theirs, _):
+        servers = {OURS: Noting(ours, model="a"), "x": Noting(theirs, model="b")}
+        turns = race(servers, [[{"role": "user", "content": "Hi"}]] * 3, {}, 1, False, len, lambda _: None)
+    assert "".join(order[2:]) == "abbaab"
+    assert [each.same_answers for each in standings(turns)] == [3, 3]
 
 
 def test_the_figures_are_ratios_of_totals():

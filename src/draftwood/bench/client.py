@@ -1,6 +1,7 @@
 """Timing one streamed answer of an OpenAI-compatible server, from the outside."""
 
 import json
+import re
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping
@@ -100,7 +101,7 @@ class Endpoint:
 
 
 def _text(choice: Mapping[str, Any]) -> str:
-    """Some servers send the reasoning under both of its names."""
+    """Reasoning counts alike whether a server sends it within tags, in its own field, or under both of its names."""
     delta = choice.get("delta") or {}
     reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
-    return str(reasoning + (delta.get("content") or choice.get("text") or ""))
+    return re.sub("</?think>", "", reasoning + (delta.get("content") or choice.get("text") or ""))

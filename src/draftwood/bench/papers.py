@@ -1,8 +1,9 @@
 """Comparing the published methods at their defaults, at equal budgets, and at their best for this machine."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from draftwood.bench.trials import Benchmark, BenchPrompt
 from draftwood.core.errors import DraftwoodError, warn
@@ -30,6 +31,7 @@ class Contender:
 def with_budget(paper: str, budget: int, depth: int) -> str:
     """The method that verifies at most `budget` draft tokens, and drafts no wider or deeper than those can use."""
     depth, width = min(depth, budget, MAX_DEPTH), max(1, budget // 2)
+    width = max(width, math.ceil(budget / depth))  # a shallow tree must be able to use its budget
     eagle = f"total_token={budget + 1},depth={depth - 1},top_k={min(10, width)}"
     settings = {
         "chain": f"depth={depth}",
@@ -48,13 +50,15 @@ def plan_comparison(
     budgets: Sequence[int],
     tuning_prompts: Sequence[BenchPrompt],
     params: SamplingParams,
+    keep_full: bool,
     advance: Callable[[float], None],
 ) -> list[Contender]:
     """The best settings are found by replaying `tuning_prompts` against the cost table."""
     loaded.require_trees()
     papers, entries = [paper for paper in PAPERS if _can_run(loaded, paper)], []
     for batch in batches:
-        replay = Benchmark(loaded, tuning_prompts, params, simulated=True)
+        copies = math.ceil(2 * batch / len(tuning_prompts)) if keep_full else 1
+        replay = Benchmark(loaded, [*tuning_prompts] * copies, params, simulated=True, keep_full=keep_full)
         entries += [Contender(batch, "published defaults", paper, paper) for paper in papers]
         for budget in budgets:
             entries += [
@@ -94,13 +98,26 @@ def _best_method(loaded: LoadedModel, replay: Benchmark, paper: str, batch: int)
     depth = depths[-1] if block else _default_depth(loaded, paper)
     cheap = [each for each in _BUDGETS if verify(batch * (each + 1), batch) <= _CHEAP_PASS * verify(batch, batch)]
     budget = max([2, *cheap])
-    if paper != "chain":
-        budget = _climb(_BUDGETS, budget, lambda each: speed(with_budget(paper, each, depth)))
-        depths = sorted({min(each, budget) for each in depths})
-    start = max(each for each in depths if each <= min(depth, budget))
-    budget = MAX_DEPTH if paper == "chain" else budget
-    depth = _climb(depths, start, lambda each: speed(with_budget(paper, budget, each)))
-    return with_budget(paper, budget, depth)
+    best = _search(
+        [MAX_DEPTH] if paper == "chain" else _BUDGETS,  # a chain's size is its depth
+        depths,
+        MAX_DEPTH if paper == "chain" else budget,
+        min(depth, budget),
+        lambda budget, depth: speed(with_budget(paper, budget, depth)),
+    )
+    return with_budget(paper, *best)
+
+
+def _search(
+    budgets: Sequence[int], depths: Sequence[int], budget: int, depth: int, speed: Callable[..., float]
+) -> tuple[int, int]:
+    """Climb the depth and the budget in turn, until neither moves. No tree is deeper than its budget."""
+    before = None
+    while (budget, depth) != before:
+        before, usable = (budget, depth), [each for each in depths if each <= budget]
+        depth = _climb(usable, max(each for each in usable if each <= depth), partial(speed, budget))
+        budget = _climb(budgets, budget, partial(speed, depth=depth))
+    return budget, depth
 
 
 def _climb(values: Sequence[int], start: int, speed: Callable[[int], float]) -> int:

@@ -27,7 +27,7 @@ class Turn:
     prompt_tokens: list[int | None]
     first_token_seconds: list[float]
     decode_seconds: list[float]  # from the first text to the last
-    same_text: list[bool]  # as Draftwood's
+    same_text: list[bool]  # as Draftwood's, apart from whitespace
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,15 @@ def race(
                         [each.prompt_tokens for each in answers],
                         [each.first_seconds for each in answers],
                         [each.last_seconds - each.first_seconds for each in answers],
-                        [a.text.strip() == b.text.strip() for a, b in zip(answers, results[OURS][0], strict=True)],
+                        [_visible(a.text) == _visible(b.text) for a, b in zip(answers, results[OURS][0], strict=True)],
                     )
                 )
     return turns
+
+
+def _visible(text: str) -> str:
+    """Servers that split off reasoning trim the whitespace around it."""
+    return "".join(text.split())
 
 
 def standings(turns: Sequence[Turn]) -> list[Standing]:

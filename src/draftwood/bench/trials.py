@@ -107,6 +107,8 @@ class Benchmark:
         pages = max(self._pages(indices, batch) for indices in self._groups(batch))
         if not self._simulated and pages > self._loaded.cache.pool.capacity:
             raise DraftwoodError(f"The KV cache cannot hold a batch of {batch}. Lower --batch or --max-tokens.")
+        if (states := self._loaded.cache.states) and batch > states.max_sequences:
+            raise DraftwoodError(f"Memory holds recurrent states for {states.max_sequences} requests. Lower --batch.")
 
     def run(self, engines: Mapping[str, Engine], batch: int, advance: Callable[[float], None]) -> list[Trial]:
         """Every prompt under every method, `batch` at a time. `advance` takes the share that has just been done."""
@@ -171,14 +173,20 @@ class Benchmark:
         while engine.busy:
             engine.step().checked()
 
+    def _runs_that_fit(self, batch: int, pages: int) -> int:
+        """All engines share the caches. If the drafter's were full, some requests would silently get no draft."""
+        cache = self._loaded.cache
+        room = min(cache.pool.capacity, self._loaded.drafter.kv_pages) - batch * pages_for(_TREE_TOKENS)
+        runs = int(room) // pages
+        return max(1, min(runs, cache.states.max_sequences // batch) if cache.states else runs)
+
     def _interleave(self, runs: list[_MethodRun], turn: int, pages: int) -> Iterator[float]:
         """Always step the method that is furthest behind. Those that do not fit in the KV cache run afterwards.
 
         Yields the share of all requests that has just ended.
         """
         runs = runs[turn % len(runs) :] + runs[: turn % len(runs)]
-        for_trees = runs[0].trials[0].batch * pages_for(_TREE_TOKENS)
-        together = max(1, (self._loaded.cache.pool.capacity - for_trees) // pages)
+        together = self._runs_that_fit(runs[0].trials[0].batch, pages)
         for start in range(0, len(runs), together):
             wave = runs[start : start + together]
             for run in wave:

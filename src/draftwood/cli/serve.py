@@ -9,12 +9,16 @@ from draftwood.cli import options
 from draftwood.core.batch import MAX_BATCH
 from draftwood.core.errors import DraftwoodError
 
-_EXTRAS = {"serve": ("fastapi", "uvicorn", "prometheus_client"), "ray": ("ray",)}
+# Module -> the package that holds it. Naming packages serves users of a clone, a wheel and a git URL alike.
+_EXTRAS = {
+    "serve": {name: name for name in ("fastapi", "uvicorn", "prometheus_client")},
+    "ray": {"ray": '"ray[serve]"'},
+}
 
 
 def require_extra(extra: str) -> None:
-    if missing := [module for module in _EXTRAS[extra] if find_spec(module) is None]:
-        raise DraftwoodError(f"This needs {missing[0]}. Install the extra: `pip install '.[{extra}]'` in a clone.")
+    if missing := [package for module, package in _EXTRAS[extra].items() if find_spec(module) is None]:
+        raise DraftwoodError(f"This needs the `{extra}` extra. Run `pip install {' '.join(missing)}`.")
 
 
 def serve(

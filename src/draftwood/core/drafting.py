@@ -116,6 +116,7 @@ class Drafter(ABC):
     window: float = np.inf  # the most tokens that it attends to, which caps its context in the cost table
     # The rest are for the built-in drafters.
     checkpoint_folder: Path | None = None
+    kv_pages: float = np.inf  # the capacity of its own KV cache
     drafts_from_ngrams = False  # if so, it suits every model, and `auto` adds no n-gram drafts of its own
     target_top_k = 0  # set it to have `observe_target` called
 

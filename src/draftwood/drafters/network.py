@@ -71,7 +71,7 @@ class NetworkDrafter(Drafter):
         self.name, self.backend = checkpoint.name, backend
         self.checkpoint_folder = checkpoint.folder if checkpoint.owns_folder else None
         self.cache = new_cache(cache_pages(backend, page_bytes, target.context + _SCRATCH_TOKENS, share=0.2))
-        self.grows_on_device = backend.captures_graphs
+        self.kv_pages, self.grows_on_device = self.cache.pool.capacity, backend.captures_graphs
 
     @abstractmethod
     def prefill(self, batch: ForwardBatch, features: Activations | None) -> list[Activations]:

@@ -99,9 +99,7 @@ def parquet_rows(data: bytes, path: Path, columns: Sequence[str]) -> Rows:
     try:
         from pyarrow import ArrowException, parquet  # type: ignore[import-untyped]
     except ImportError as error:
-        raise DraftwoodError(
-            f"Reading {path} needs pyarrow. Install the extra: `pip install '.[parquet]'` in a clone."
-        ) from error
+        raise DraftwoodError(f"Reading {path} needs pyarrow. Run `pip install pyarrow`.") from error
     try:
         file, size, number = parquet.ParquetFile(io.BytesIO(data)), 0, 0
         for batch in file.iter_batches(64, columns=[name for name in file.schema_arrow.names if name in columns]):

@@ -72,9 +72,9 @@ def bench(
     require_writable(out, inputs=[prompts, costs])
     methods, batches = list(dict.fromkeys(method or ["auto"])), list(dict.fromkeys(batch or [1]))
     # --papers tunes on the default prompts, so it must be timed on others.
-    chosen = load_prompts(prompts or (Path("standard") if papers else None))[:limit]
-    template_options = options.template_options(thinking)
-    job = BenchJob(model, lora, loading, chosen, params, raw, template_options, methods, batches, as_json, out, plot)
+    prompts = prompts or (Path("standard") if papers else None)
+    chosen, template = load_prompts(prompts)[:limit], options.template_options(thinking)
+    job = BenchJob(model, lora, loading, chosen, prompts, params, raw, template, methods, batches, as_json, out, plot)
     if against:
         require_extra("serve")
         from draftwood.cli.bench.servers import race_servers

@@ -22,6 +22,7 @@ class BenchJob:
     lora: str | None
     loading: LoadOptions
     prompts: list[FilePrompt]
+    prompt_source: Path | None  # a file, or the name of a set
     params: SamplingParams
     raw: bool
     template_options: dict[str, Any]
@@ -34,6 +35,8 @@ class BenchJob:
     def report(self, results: Mapping[str, Any], draw: Callable[[Path], None], show: Callable[[], None]) -> None:
         settings = {name: getattr(self.params, name) for name in ("max_tokens", "temperature", "seed")}
         settings |= {name: getattr(self.loading, name) for name in ("dtype", "quantize", "kv_dtype")}
+        settings |= {"lora": self.lora, "raw": self.raw, "template_options": self.template_options}
+        settings["prompts"] = self.prompt_source and str(self.prompt_source)
         text = json.dumps({"version": FORMAT_VERSION, "model": self.model, **settings, **results})
         if self.out:  # before printing, which a closed pipe would end
             self.out.write_text(text)

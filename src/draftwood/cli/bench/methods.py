@@ -43,7 +43,8 @@ def compare_methods(job: BenchJob, keep_full: bool, budgets: Sequence[int] | Non
         loaded.costs()  # its progress bar cannot be inside another
         params = replace(job.params, max_tokens=min(job.params.max_tokens or _TUNING_TOKENS, _TUNING_TOKENS))
         with progress("Finding each method's best budget") as advance:
-            entries = plan_comparison(loaded, job.batches, budgets, encoded(load_prompts(None)), params, advance)
+            tuning = encoded(load_prompts(None))
+            entries = plan_comparison(loaded, job.batches, budgets, tuning, params, keep_full, advance)
     # Each batch size gets fresh methods, so that none profits from what it learned on the same prompts.
     engines = {
         batch: {
@@ -136,7 +137,7 @@ def _print(summaries: Sequence[Summary], groups: _Groups | None, title: str, sim
     ]
     print_table("Milliseconds per round", ["method", "batch", "rows/request", *summaries[0].stage_seconds], rows)
     if not all(each.interval for each in overall):
-        print(f"An interval needs at least {LEAST_SAMPLES} batches of prompts.")
+        print(f"An interval needs at least {LEAST_SAMPLES} batches of prompts, and one more with --keep-full.")
     if advice := _why_slower(overall, tuned=bool(groups)):
         print(printable(advice))
 

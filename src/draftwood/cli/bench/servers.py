@@ -15,6 +15,7 @@ from draftwood.core.batch import MAX_BATCH
 from draftwood.core.errors import DraftwoodError, warn
 from draftwood.core.intervals import LEAST_SAMPLES
 from draftwood.loading.source import ModelSource
+from draftwood.text.prompt_files import FilePrompt
 
 
 def race_servers(job: BenchJob, urls: Sequence[str], api_key: str | None, their_model: str | None) -> None:
@@ -22,9 +23,11 @@ def race_servers(job: BenchJob, urls: Sequence[str], api_key: str | None, their_
         raise DraftwoodError(
             "--against takes one --method and one --batch, since a server could reuse a repeated prompt's KV cache."
         )
+    [batch] = job.batches
+    prompts = _whole_batches(job.prompts, batch)
     others = {each.url: each for each in (Endpoint(url, api_key, their_model) for url in urls)}
-    source, [batch] = ModelSource(job.model, lora=job.lora), job.batches
-    for prompt in job.prompts:  # one that is too long is refused before the race
+    source = ModelSource(job.model, lora=job.lora)
+    for prompt in prompts:  # one that is too long is refused before the race
         source.file_prompt(prompt, job.raw, job.template_options)
     settings: dict[str, Any] = {name: getattr(job.params, name) for name in ("max_tokens", "temperature", "seed")}
     if job.template_options:
@@ -36,7 +39,7 @@ def race_servers(job: BenchJob, urls: Sequence[str], api_key: str | None, their_
             warn_once(f"A server reports no usage, so its text is counted with the tokenizer of {job.model}.")
         return len(source.tokenizer.encode(text, len(text) + 1, add_special_tokens=False))
 
-    conversations = [prompt.messages for prompt in job.prompts]
+    conversations = [prompt.messages for prompt in prompts]
     with own_server(job.model, _serve_options(job)) as (ours, about), progress("Racing") as advance:
         turns = race({OURS: ours, **others}, conversations, settings, batch, job.raw, count_tokens, advance)
     results = standings(turns)
@@ -50,6 +53,18 @@ def race_servers(job: BenchJob, urls: Sequence[str], api_key: str | None, their_
         partial(draw_speedups, _panels(results[1:]), title, "Draftwood's speed over the server's"),
         partial(_print, results, turns, title, len(conversations), batch),
     )
+
+
+def _whole_batches(prompts: list[FilePrompt], batch: int) -> list[FilePrompt]:
+    """A short batch would be another load, and one filled with repeats could reuse their KV cache."""
+    if len(prompts) < batch:
+        raise DraftwoodError(
+            f"--batch {batch} needs as many prompts, and there are {len(prompts)}. "
+            "Give more, such as --prompts standard."
+        )
+    if extra := len(prompts) % batch:
+        warn(f"The last {extra} of the {len(prompts)} prompts would not fill a batch of {batch}, and will not be sent.")
+    return prompts[: len(prompts) - extra]
 
 
 def _serve_options(job: BenchJob) -> list[str]:

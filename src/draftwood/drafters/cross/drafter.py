@@ -21,7 +21,7 @@ class CrossTokenizerDrafter(Drafter):
     def __init__(self, small: SmallLMDrafter, translator: Translator) -> None:
         small.draft_vocab_size, small.grows_on_device = len(translator.drafter.pieces), False
         small.fit_own_context()  # it may need more tokens for a text than the target does
-        self.small, self._translator = small, translator
+        self.small, self._translator, self.kv_pages = small, translator, small.kv_pages
         self.name, self.window, self.checkpoint_folder = small.name, small.window, small.checkpoint_folder
 
     def identity(self) -> object:

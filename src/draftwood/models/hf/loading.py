@@ -65,8 +65,7 @@ def load_wrapped(
 ) -> HFModel:
     if checkpoint.adapter and not find_spec("peft"):
         raise DraftwoodError(
-            f"{checkpoint.name} runs through transformers, so its adapter needs PEFT. "
-            "Install the extra: `pip install '.[peft]'` in a clone."
+            f"{checkpoint.name} runs through transformers, so its adapter needs PEFT. Run `pip install peft`."
         )
     backend = packing_backend(checkpoint, device, dtype, backend)
     try:
