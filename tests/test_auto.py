@@ -179,3 +179,11 @@ def test_a_batch_leaves_thin_gains_alone(batch, drafts):
     costs = replace(CPU, verify=Curve([1, 5, 105], [0], [[1.0, 1.0, 19.0]]))
     _, sizes = play("auto", Oracle(known, never), costs, known)
     assert (sizes > 1).any() == drafts
+
+
+def test_a_saturated_batch_drafts_only_short_runs_of_long_matches():
+    costs = Costs(Curve([1, 101], [0], [[3.0, 103.0]]), Curve.constant(9), Curve.constant(9))
+    known = [texts(1, 20)[0] * 15, *texts(4)[1:]]
+    speedup, sizes = play("auto", Oracle(known, never), costs, known)
+    assert sizes.max(axis=0).tolist() == [5, 1, 1, 1]
+    assert speedup > 1.05

@@ -44,6 +44,10 @@ class CostModel:
         """How many of these draft tokens to verify."""
         return int(best_size(HOST, HOST.sorted(path_probs), self.row_prices)[0])
 
+    def any_pays(self, path_prob: float) -> bool:
+        """Whether any number of draft tokens with this path probability is worth verifying."""
+        return self.best_size(np.full(MAX_DRAFT_TOKENS, path_prob)) > 0
+
     def pays_to_draft(self, roots: Floats, rates: Floats, first_price: float, levels: int) -> bool:
         if roots.sum() * rates[0] - self.row_prices[min(len(roots), MAX_DRAFT_TOKENS)] > first_price:
             return True  # the roots' first children pay by themselves

@@ -57,8 +57,9 @@ class NgramCalibrator:
 class NgramDraft:
     """One path from a request's root."""
 
-    def __init__(self, request: DraftRequest, calibrator: NgramCalibrator) -> None:
-        draft = request.ngrams.continuation(request.tokens, (), _MIN_PATH_PROB, min(_MAX_TOKENS, request.max_depth))
+    def __init__(self, request: DraftRequest, calibrator: NgramCalibrator, depth: int | None = None) -> None:
+        depth = min(depth or _MAX_TOKENS, request.max_depth)
+        draft = request.ngrams.continuation(request.tokens, (), _MIN_PATH_PROB, depth)
         if request.grammar:
             draft = draft[: request.grammar.valid_length([token for token, _ in draft])]
         self.tokens, self._calibrator = [token for token, _ in draft], calibrator

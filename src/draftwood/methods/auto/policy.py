@@ -25,7 +25,11 @@ _RATE_DECAY = 0.97  # per round
 _PRIOR_ROUNDS = 2.0  # the weight of the first estimate of the rate
 _PROBE_SHARE = 0.01  # of time, spent on probes
 _CATCH_UP_SHARE = 0.02  # of time, spent on the prefill that probes need
-_SHORTEST_FIXED_MATCH = 4  # with fixed shapes, rounds are so fast that shorter n-gram matches do not repay the search
+_LONG_MATCH = 4  # with fixed shapes or a saturated batch, shorter n-gram matches do not repay the search
+# A batch is *saturated* if its drafter is paused and no draft token with this path probability would pay.
+_SATURATED_PROB = 0.5
+# Its n-gram drafts are short: what one round leaves of a copied passage, the next verifies at a higher probability.
+_SATURATED_DEPTH = 4
 _MIN_ROW_SHARE = 0.1  # the least share of a drafter step that a row costs, since its logits must be ranked
 _BACKOFF_ROUNDS = 8
 _LEAST_PREDICTED = 0.25  # a prediction whose next token is less likely than this has lost its place
@@ -43,6 +47,7 @@ class _Backoff:
     batch: int = 0  # the batch size that it holds for
     seconds: float = 0.0  # per round
     ngrams_pay: bool = False
+    saturated: bool = False
 
 
 @dataclass
@@ -82,22 +87,27 @@ class Auto(PlannedMethod):
             return None
 
         cost_model = CostModel(round, self._rate(round, pacing), pacing.passes)
-        ngrams_pay = (
-            not round.drafter.drafts_from_ngrams
-            and cost_model.best_size(np.full(MAX_DRAFT_TOKENS, OPTIMISTIC_RATES[0])) > 0
-        )
+        ngrams_pay = not round.drafter.drafts_from_ngrams and cost_model.any_pays(OPTIMISTIC_RATES[0])
         ngrams = (ngrams or self._ngram_drafts(round)) if ngrams_pay else {}
         predicted = {row: each for row, each in predicted.items() if row not in ngrams or each.replaces(ngrams[row])}
         search = Search(cost_model, self._calibration, ngrams | predicted, self._lookahead_threshold(round))
-        drafting = self._should_draft(cost_model, search.max_depth, pacing, predicted)
-        rounds = 0 if drafting or predicted or round.other_rows or not search.max_depth else _BACKOFF_ROUNDS
-        pacing.backoff = _Backoff(rounds, round.batch, float(round.verify_seconds(0)), ngrams_pay)
+        if backing_off and backoff.saturated:
+            drafting, pacing.backoff = False, replace(backoff, rounds=backoff.rounds - 1)
+            pacing.paused_seconds += backoff.seconds
+        else:
+            drafting = self._should_draft(cost_model, search.max_depth, pacing, predicted)
+            rounds = 0 if drafting or predicted or round.other_rows or not search.max_depth else _BACKOFF_ROUNDS
+            saturated = bool(rounds) and round.batch > 1 and not cost_model.any_pays(_SATURATED_PROB)
+            pacing.backoff = _Backoff(rounds, round.batch, float(round.verify_seconds(0)), ngrams_pay, saturated)
 
         def on_trees(seconds: float) -> None:
             pacing.passes = _average_passes(pacing.passes, round.level_passes)
             seconds *= not round.other_rows  # a round shared with a prefill says nothing about the decoding rate
             round.reviewers.append(partial(self._learn, pacing=pacing, seconds=seconds, search=search))
 
+        if pacing.backoff.saturated and not hinted and not search.ngram_rows_pay():
+            on_trees(float(round.verify_seconds(0)))
+            return None
         return search.plan(drafting, on_trees)
 
     def _learn(self, emitted: Emitted, pacing: _Pacing, seconds: float, search: Search | None) -> None:
@@ -117,9 +127,10 @@ class Auto(PlannedMethod):
         return max(plain_rate * (_BATCH_MARGIN if round.batch > 1 else 1), float(tokens / seconds))
 
     def _ngram_drafts(self, round: Round) -> dict[int, NgramDraft]:
-        shortest = _SHORTEST_FIXED_MATCH if round.table.fixed_shapes else 1
+        saturated = self._pacing.backoff.saturated and self._pacing.backoff.batch == round.batch
+        shortest = _LONG_MATCH if saturated or round.table.fixed_shapes else 1
         drafts = {
-            row: NgramDraft(request, self._ngram_calibrator)
+            row: NgramDraft(request, self._ngram_calibrator, _SATURATED_DEPTH if saturated else None)
             for row, request in enumerate(round.requests)
             if request.ngrams.ends_in_match(request.tokens, shortest)
         }

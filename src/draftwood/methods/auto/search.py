@@ -42,6 +42,11 @@ class Search:
         self.max_depth = min(self._depth, max(request.max_depth for request in round.requests))
         self._notes: Notes = {}
 
+    def ngram_rows_pay(self) -> bool:
+        """Whether any token of the n-gram drafts is worth verifying."""
+        probs = [each.path_probs for each in self._ngrams.values()]
+        return bool(probs) and self._cost_model.best_size(np.concatenate(probs)) > 0
+
     def plan(self, drafting: bool, on_trees: Callable[[float], None]) -> Plan:
         """`on_trees` takes the round's seconds by the cost table, once those are known."""
         round, cost_model = self._round, self._cost_model
@@ -85,8 +90,9 @@ class Search:
     def review(self, emitted: Emitted, probing: bool) -> None:
         """Calibrate on the tokens that each request went on to emit."""
         for row, ngram in self._ngrams.items():
-            ngram.review(emitted[row], self._notes["drafted"][0][row])
-        if self._notes["pool"]:
+            drafted = self._notes["drafted"][0][row] if self._notes else np.full(len(ngram.tokens), -1.0)
+            ngram.review(emitted[row], drafted)
+        if self._notes.get("pool"):
             sampled = [request.temperature > 0 for request in self._round.requests]
             self._calibration.review(self._notes, self._width, emitted, sampled, probing)
             if self._fixed:
