@@ -80,7 +80,8 @@ def batches(*results):
     return table(["Requests at once", *(result["label"] for result in results)], rows)
 
 
-def methods(result):
+def methods(*results):
+    by_method = {each["method"]: each for result in results for each in overall(result)}
     rows = [
         [
             f"`{each['method'].rpartition('::')[2]}`",
@@ -89,7 +90,7 @@ def methods(result):
             f"{each['rows_per_round']:.1f}",
             *(f"{1e3 * each['stage_seconds'][stage]:.1f}" for stage in ("draft", "verify")),
         ]
-        for each in overall(result)
+        for each in by_method.values()
         if each["method"] != "plain"
     ]
     return table(["Method", "Speedup", "Tokens a round", "Rows a request", "Drafting, ms", "Verifying, ms"], rows)
