@@ -92,7 +92,8 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(same, tmp_path):
     assert (model.embedding is model.draft_head(None)) == same
 
 
-@pytest.mark.parametrize(("quantize", "tolerance"), [("int8", 0.05), ("int4", 0.5)])
+# int8's error is 0.044, and 0.061 without VNNI, where the inputs lose 0.7 bits.
+@pytest.mark.parametrize(("quantize", "tolerance"), [("int8", 0.08), ("int4", 0.5)])
 def test_quantizing_treats_each_tensor_as_the_native_family_does(quantize, tolerance, tmp_path, monkeypatch):
     native = load(write(tmp_path, "llama"), quantize=quantize)
     force_wrapping(monkeypatch)
