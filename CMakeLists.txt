@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18...3.30)
 project(draftwood LANGUAGES CXX)
 
-option(KERNEL_CHECK "Build tests/check_kernels.cpp, which needs no Python, instead of the extension" OFF)
+option(KERNEL_CHECK "Build tests/support/check_kernels.cpp, which needs no Python, instead of the extension" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -13,7 +13,7 @@ set(RUNTIME csrc/isa/dispatch.cpp csrc/runtime/experts.cpp csrc/runtime/matrix.c
             csrc/runtime/program.cpp csrc/runtime/recurrent.cpp csrc/runtime/thread_pool.cpp)
 if(KERNEL_CHECK)
   set(PRODUCT check_kernels)
-  add_executable(check_kernels tests/check_kernels.cpp ${RUNTIME})
+  add_executable(check_kernels tests/support/check_kernels.cpp ${RUNTIME})
 else()
   set(PRODUCT _native)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -11,7 +11,9 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
 run: .venv/runnable
 	$(BIN)/draftwood generate "$(MODEL)" "$(PROMPT)"
 
+# Many tests start Python, and each would compile the source again where PYTHONDONTWRITEBYTECODE is set.
 test: $(INSTALLED)
+	$(BIN)/python -m compileall -q src
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)
@@ -19,9 +21,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tests/support/check_cycles.py
 
 arm-check: $(INSTALLED)
-	$(BIN)/python tests/check_emulated.py
+	$(BIN)/python tests/support/check_emulated.py
 
 # RERUN="NAME ..." first measures those of benchmarks/results again.
 benchmarks: $(INSTALLED)

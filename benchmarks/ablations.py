@@ -48,7 +48,7 @@ class _Trusting(Calibration):
 
 
 class NoNgramDrafts(Auto):
-    def _ngram_drafts(self, round):
+    def _ngram_drafts(self, round, saturated):
         return {}
 
 

@@ -14,7 +14,8 @@ import numpy as np
 
 from draftwood.backends.machine import usable_cores
 from draftwood.core.batch import ForwardBatch
-from draftwood.core.drafting import DraftRequest, Level, Query
+from draftwood.core.drafting import Level, Query
+from draftwood.drafters.base import DraftRequest
 from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions
 from draftwood.loading.source import ModelSource

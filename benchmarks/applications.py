@@ -15,9 +15,10 @@ import numpy as np
 
 from draftwood import LLM, Children, Drafter, SamplingParams
 from draftwood.engine.engine import Engine
-from draftwood.loading.answers import Answerer
 from draftwood.methods import parse_method
+from draftwood.processing.input import InputProcessor
 from draftwood.text.chat import Chat
+from draftwood.text.conversation.render import encode_conversation
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 RULES = """You sort messages that customers send to a bicycle shop. Answer each with one word: repair, order, \
@@ -158,16 +159,20 @@ def prediction(drafter):
     engines = {name: loaded.engine(parse_method("auto")) for name in ("none", "original", "useless")}
     for (text, edits), (other, _) in zip(TEXTS.values(), reversed(TEXTS.values()), strict=True):
         messages = [{"role": "user", "content": f"{text}\n\n{edits} Give the whole text again, with no other change."}]
-        prompt, [output] = loaded.tokenizer.encode_chat(messages, loaded.context), llm.chat(messages, params)
+        prompt = encode_conversation(loaded.tokenizer, messages, loaded.context, {})
+        [output] = llm.chat(messages, params)
         print(f"{len(output.token_ids)} tokens:", output.text)
         given = {"none": None, "original": text, "useless": other}
         runs = {
-            name: (engines[name], loaded.generation(prompt, replace(params, prediction=given[name])).request)
+            name: (
+                engines[name],
+                InputProcessor(loaded).generation(prompt, replace(params, prediction=given[name])).request,
+            )
             for name in engines
         }
         for depth in (15, 31, 63):
             perfect = Engine(loaded.runner, Perfect(prompt + output.token_ids), parse_method(f"chain:depth={depth}"))
-            runs[depth] = perfect, loaded.generation(prompt, params).request
+            runs[depth] = perfect, InputProcessor(loaded).generation(prompt, params).request
         seconds = race(runs)
         for name in engines:
             totals[name] += seconds.pop(name)
@@ -181,10 +186,10 @@ def schema(drafter):
     loaded, totals = LLM(MODEL, drafter)._loaded, defaultdict(float)
     engines = {name: loaded.engine(parse_method("auto")) for name in ("with", "without")}
     params = SamplingParams(max_tokens=200, temperature=0, structured_outputs={"json": SCHEMA})
-    answerer = Answerer(loaded)
+    inputs = InputProcessor(loaded)
     for person in PEOPLE:
         chat = Chat([{"role": "user", "content": f"{person}\n\nDescribe this person as JSON."}])
-        requests = {name: answerer.chat(chat, params).choices[0].request for name in engines}
+        requests = {name: inputs.from_chat(chat, params)[0].request for name in engines}
         requests["without"].sampler.grammar_lookahead = lambda text: None
         for name, seconds in race({name: (engines[name], requests[name]) for name in engines}).items():
             totals[name] += seconds

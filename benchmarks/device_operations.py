@@ -9,7 +9,7 @@ copies. Views and allocations are not counted. Domino's correction counts as out
 
 import os
 
-os.environ |= {"TRITON_INTERPRET": "1", "DRAFTWOOD_BACKEND": "static"}
+os.environ |= {"TRITON_INTERPRET": "1", "DRAFTWOOD_BACKEND": "graphs"}
 
 import sys
 import tempfile
@@ -23,6 +23,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import GridExecutor
 
 from draftwood import SamplingParams
+from draftwood.backends.cuda.runner import GraphRunner
+from draftwood.backends.cuda.tree_ops import TreeOps
 from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions
 from draftwood.loading.source import ModelSource
@@ -30,6 +32,7 @@ from draftwood.methods import parse_method
 from draftwood.models.decoder import Decoder
 from draftwood.models.draft.block import BlockNetwork
 from draftwood.models.draft.eagle3 import Eagle3Network
+from draftwood.processing.input import InputProcessor
 
 _FREE = ("empty", "new_empty", "empty_like", "_unsafe_view", "lift_fresh", "detach_")
 
@@ -37,7 +40,8 @@ _FREE = ("empty", "new_empty", "empty_like", "_unsafe_view", "lift_fresh", "deta
 class Operations(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.counts, self._hidden = Counter[str](), 0
+        self.counts = Counter[str]()
+        self._hidden = 0  # how many `opaque` calls are running
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         name = operation.overloadpacket.__name__
@@ -72,15 +76,22 @@ def main(drafter: str = "domino", method: str = "dartree") -> None:
     networks = [(Decoder, "network"), (BlockNetwork, "draft"), (BlockNetwork, "store_context")]
     for owner, name in (*networks, (Eagle3Network, "draft"), (Eagle3Network, "fuse")):
         setattr(owner, name, operations.opaque(getattr(owner, name)))
+    # The interpreter's products round differently for each shape, so it would fail the check for batch invariance.
+    GraphRunner.check_pass = lambda *_: None
     with tempfile.TemporaryDirectory() as folder:
         os.environ["DRAFTWOOD_CACHE"] = folder
         paths = write_models(Path(folder), TINY, torch.device("cpu"), block_size=16)
-        loaded = LoadedModel(ModelSource(paths["target"]), [], LoadOptions(paths[drafter], "cpu", dtype="float32"))
+        loaded = LoadedModel(ModelSource(paths["target"]), [], LoadOptions(paths[drafter], "cpu", dtype="float16"))
         engine = loaded.engine(parse_method(method))
-        loaded.target.backend._try_triton()
-        engine.add(loaded.generation([1, 2, 3], SamplingParams(max_tokens=99, temperature=0, ignore_eos=True)).request)
+        graphs = loaded.target.backend.graphs
+        if graphs.pass_ops.name != "Triton":
+            sys.exit("error: The Triton kernels cannot run, so the count would be of PyTorch's operations.")
+        params = SamplingParams(max_tokens=99, temperature=0, ignore_eos=True)
+        engine.add(InputProcessor(loaded).generation([1, 2, 3], params).request)
+        kernels, graphs.tree_ops = graphs.tree_ops, TreeOps()  # to warm up, since the interpreter is slow
         for _ in range(3):
             engine.step().checked()
+        graphs.tree_ops = kernels
         operations.counts.clear()
         with operations:
             engine.step().checked()

@@ -6,10 +6,9 @@ from collections import Counter
 from pathlib import Path
 
 from draftwood import SamplingParams
-from draftwood.bench.prompt_sets import load_prompts
-from draftwood.bench.summary import summarize
-from draftwood.bench.trials import BASELINE, Benchmark, BenchPrompt
-from draftwood.drafters.cross.drafter import CrossTokenizerDrafter
+from draftwood.bench import load_prompts
+from draftwood.bench.trials import BASELINE, Benchmark, BenchPrompt, summarize
+from draftwood.drafters.cross_tokenizer import CrossTokenizerDrafter
 from draftwood.loading.drafter_choice import DrafterChoice
 from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions

@@ -43,6 +43,6 @@ class ForcedTreeOps:
         depth = owed.add_(wanted).long().minimum(depths.amax())
         owed.sub_(depth)
         last = (depths == depth).int().argmax(0, keepdim=True)
-        parents = rows.parents[0, :nodes].where(metadata.ranks[last][0, :nodes] > 1, len(chosen))
+        parents = rows.parents[0, :nodes].where(metadata.path_depths[last][0, :nodes] > 1, len(chosen))
         chosen.copy_(torch.cat([chosen, chosen[:1]]).scatter_(0, parents, rows.tokens[:nodes])[:-1])
         return self._ops.accept(metadata, chosen, spare_slot)

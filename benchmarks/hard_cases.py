@@ -13,8 +13,10 @@ import psutil
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from draftwood import LLM, SamplingParams
-from draftwood.bench.prompt_sets import load_prompts
+from draftwood.bench import load_prompts
 from draftwood.methods import parse_method
+from draftwood.processing.input import InputProcessor
+from draftwood.text.conversation.render import encode_conversation
 
 MODEL, DRAFTER = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -40,10 +42,10 @@ def short(model):
     document = load_prompts(Path("long"))[0].messages[0]["content"]
     text = loaded.tokenizer.decode(loaded.tokenizer.encode(document, loaded.context)[:2000])
     question = [{"role": "user", "content": f"{text}\n\nWhat is the text above about?"}]
-    prompt = loaded.tokenizer.encode_chat(question, loaded.context, {"enable_thinking": False})
+    prompt = encode_conversation(loaded.tokenizer, question, loaded.context, {"enable_thinking": False})
     engines = {name: loaded.engine(parse_method(name)) for name in ("plain", "auto")}
     params, seconds = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True), dict.fromkeys(engines, 0.0)
-    requests = {name: loaded.generation(prompt, params).request for name in engines}
+    requests = {name: InputProcessor(loaded).generation(prompt, params).request for name in engines}
     for name, engine in engines.items():
         engine.add(requests[name])
     while busy := [name for name, engine in engines.items() if engine.busy]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import log_softmax
 
-from draftwood.bench.prompt_sets import load_prompts
+from draftwood.bench import load_prompts
 from draftwood.core.batch import ForwardBatch, SequenceSlice, pages_for
 from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions

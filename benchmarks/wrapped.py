@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from draftwood import LLM, SamplingParams
-from draftwood.bench.prompt_sets import load_prompts
+from draftwood.bench import load_prompts
 
 
 def load(options: argparse.Namespace, wrapped: bool) -> LLM:

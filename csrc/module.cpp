@@ -21,6 +21,7 @@ using Rows = nb::ndarray<const Element, nb::ndim<2>, nb::c_contig, nb::device::c
 template <class Element>
 using Result = nb::ndarray<nb::numpy, Element, nb::ndim<2>>;
 using Indices = std::vector<int32_t>;
+using Slots = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;  // recurrent states or records
 
 template <class Element>
 Result<Element> to_numpy(std::unique_ptr<Element[]> data, size_t rows, size_t columns) {
@@ -33,18 +34,22 @@ Type attribute(nb::handle object, const char* name) {
   return nb::cast<Type>(object.attr(name));
 }
 
-// It points into the plan's arrays, which the caller keeps alive.
-StatePlan state_plan(nb::handle given, int first_row) {
-  using State = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-  const auto records =
-      nb::cast<nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>>(given.attr("records"), false);
-  StatePlan plan{
-      {}, {}, 0, attribute<int>(given, "scratch_states"), records.data(), records.shape(0), records.shape(1)};
-  for (nb::handle each : given.attr("states")) {
-    const State state = nb::cast<State>(each, false);
-    require(plan.states.empty() || state.size() == plan.state_size, "the recurrent states differ in size");
-    plan.states.push_back(state.data());
-    plan.state_size = state.size();
+std::vector<float> optional_vector(nb::handle object, const char* name) {
+  return object.attr(name).is_none() ? std::vector<float>() : attribute<std::vector<float>>(object, name);
+}
+
+// It points into the tables, which the caller keeps alive.
+StatePlan state_plan(nb::handle given, int first_row, const Slots& states, const Slots& records) {
+  StatePlan plan{{},
+                 {},
+                 states.shape(1),
+                 attribute<int>(given, "scratch_states"),
+                 records.data(),
+                 records.shape(0),
+                 records.shape(1)};
+  for (size_t slot : attribute<std::vector<size_t>>(given, "states")) {
+    require(slot < states.shape(0), "state slot out of range");
+    plan.states.push_back(states.data() + slot * states.shape(1));
   }
   for (const auto& [row, record, source, target] :
        attribute<std::vector<std::tuple<int, int, int, int>>>(given, "steps")) {
@@ -76,18 +81,19 @@ class Runtime {
                                     encoding, bytes.shape(0), bytes.shape(1), std::move(bias), arena_, turn.pool);
   }
 
-  KVCache cache(const std::string& format, const std::vector<std::pair<int, int>>& shapes, int pages) const {
+  KVCache cache(const std::string& format, const std::vector<std::tuple<int, int, int>>& shapes, int pages) const {
     std::vector<KVCache::Layer> layers;
-    for (const auto& [heads, head_dim] : shapes) layers.push_back({heads, head_dim});
+    for (const auto& [heads, head_dim, value_dim] : shapes) layers.push_back({heads, head_dim, value_dim});
     return {find(kernels_->kv_formats, format), std::move(layers), pages};
   }
 
   std::vector<Result<float>> run(const Program& program, const std::vector<Rows<float>>& inputs, Batch* batch,
-                                 const KVCache* cache, const nb::list& plans) {
+                                 const KVCache* cache, const nb::list& plans, const std::vector<Slots>& tables) {
     if (batch) {
       require(plans.size() == 0 || int(plans.size()) == batch->sequences(), "each sequence needs a recurrent state");
       batch->plans.clear();
-      for (size_t i = 0; i < plans.size(); i++) batch->plans.push_back(state_plan(plans[i], batch->row_offsets[i]));
+      for (size_t i = 0; i < plans.size(); i++)
+        batch->plans.push_back(state_plan(plans[i], batch->row_offsets[i], tables.at(0), tables.at(1)));
     }
     require(inputs.size() == program.inputs.size() && (batch || !inputs.empty()), "wrong number of inputs");
     const size_t rows = batch ? batch->tokens.size() : inputs[0].shape(0);
@@ -231,16 +237,20 @@ NB_MODULE(_native, module) {
                                      attribute<float>(spec, "scale"), attribute<int>(spec, "head_dim"),
                                      attribute<float>(spec, "growth"), attribute<int>(spec, "growth_interval")});
            })
+      .def("route",
+           [](Program& program, int logits, nb::handle router) {
+             return program.route(logits, {attribute<int>(router, "top_k"), attribute<bool>(router, "normalize"),
+                                           attribute<bool>(router, "sigmoid"), optional_vector(router, "scales"),
+                                           optional_vector(router, "bias")});
+           })
       .def("experts",
-           [](Program& program, int x, int router_logits, nb::handle experts) {
+           [](Program& program, int x, int ids, int weights, nb::handle experts) {
              std::vector<std::shared_ptr<Matrix>> matrices;
              for (nb::handle expert : experts.attr("matrices")) {
                for (nb::handle matrix : expert) matrices.push_back(nb::cast<std::shared_ptr<Matrix>>(matrix));
              }
-             return program.experts(x, router_logits, std::move(matrices),
-                                    attribute<std::string>(experts, "activation"),
-                                    {attribute<int>(experts, "top_k"), attribute<bool>(experts, "normalize"),
-                                     attribute<std::vector<float>>(experts, "scales")});
+             return program.experts(x, ids, weights, std::move(matrices),
+                                    attribute<std::string>(experts, "activation"));
            })
       .def(
           "delta_rule",
@@ -259,7 +269,13 @@ NB_MODULE(_native, module) {
       .def("concat", &Program::concat)
       .def("select", &Program::select)
       .def("store", &Program::store)
-      .def("attend", &Program::attend, "queries"_a, "layer"_a, "scale"_a, "window"_a = 0, "causal"_a = false)
+      .def("attend",
+           [](Program& program, int queries, int layer, nb::handle spec) {
+             return program.attend(queries, layer,
+                                   {attribute<float>(spec, "scale"), attribute<int>(spec, "window"),
+                                    attribute<bool>(spec, "causal"), attribute<float>(spec, "softcap"),
+                                    optional_vector(spec, "sinks"), attribute<int>(spec, "output_width")});
+           })
       .def("finish", &Program::finish);
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>())
@@ -268,7 +284,7 @@ NB_MODULE(_native, module) {
       .def("matrix", &Runtime::matrix)
       .def("cache", &Runtime::cache)
       .def("run", &Runtime::run, "program"_a, "inputs"_a, "batch"_a.none() = nb::none(), "cache"_a.none() = nb::none(),
-           "plans"_a)
+           "plans"_a, "tables"_a.noconvert())
       .def("copy", &Runtime::copy)
       .def("linear_panels", &Runtime::linear_panels)
       .def("lookup", &Runtime::lookup)

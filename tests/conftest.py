@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import drafts
+import interpreter
 import pytest
 import tiny
 import torch
@@ -9,7 +10,7 @@ import torch
 from draftwood import LLM, DraftwoodError
 from draftwood.methods.taps.scorer import scorer_shapes
 from draftwood.methods.taps.store import save_scorer
-from draftwood.weights.hub import Checkpoint
+from draftwood.weights.checkpoint import Checkpoint
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -81,6 +82,17 @@ def make(target, costs):
 def backend(request, monkeypatch):
     monkeypatch.setenv("DRAFTWOOD_BACKEND", request.param)
     return request.param
+
+
+@pytest.fixture
+def triton_device(monkeypatch):
+    """Where the CUDA-graph back end now runs Triton's kernels: a GPU if there is one, else Triton's interpreter."""
+    pytest.importorskip("triton", reason="Triton is for Linux only")
+    monkeypatch.setenv("DRAFTWOOD_BACKEND", "graphs")
+    if torch.cuda.is_available():
+        return "cuda"
+    interpreter.start(monkeypatch)
+    return "cpu"
 
 
 @pytest.fixture(scope="session")

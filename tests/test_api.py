@@ -72,7 +72,8 @@ def test_draft_shows_the_tree(make):
         (lambda llm: llm.generate([[]]), "empty"),
         (lambda llm: llm.chat([{"role": "user", "content": ""}]), "empty"),
         (lambda llm: llm.generate("x" * 512), "context of 512"),
-        (lambda llm: llm.generate("x" * 10**8), "context of 512"),
+        (lambda llm: llm.generate("x" * 10**6), "over the limit of 512 tokens"),
+        (lambda llm: llm.generate("x" * 10**8), "over the limit of 4,194,304"),
         (lambda llm: llm.stream([1, 259]), "token id 259"),
         (lambda llm: llm.draft([-1]), "token id -1"),
         (lambda llm: llm.generate([1, 2.5]), "list of token ids"),
@@ -120,7 +121,7 @@ def test_bad_options(target, options, message):
         ({"model_type": "tortoise"}, "architecture 'tortoise', which transformers does not know"),
         ({"model_type": "t5"}, "architecture 't5'"),
         ({"model_type": "gpt2"}, "is missing"),
-        ({"quantization_config": {"bits": 4}}, "transformers cannot load"),
+        ({"quantization_config": {"bits": 4}}, "quantized in a way that Draftwood does not run"),
         ({"num_key_value_heads": 4}, "must divide"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
@@ -157,7 +158,7 @@ def test_pickled_weights_load_and_pickled_code_does_not(plain, target_copy):
     (target_copy / "model.safetensors").unlink()
     assert LLM(target_copy, method="plain", device="cpu").generate("a", SHORT) == plain.generate("a", SHORT)
     torch.save({"model.norm.weight": print}, target_copy / "pytorch_model.bin")
-    with pytest.raises(DraftwoodError, match="damaged"):
+    with pytest.raises(DraftwoodError, match="holds code"):
         LLM(target_copy, method="plain")
 
 
@@ -229,7 +230,7 @@ def test_a_short_call_does_not_wait_for_another_threads_long_one(make):
     assert len(long.result()[0].token_ids) == 500
 
 
-@pytest.mark.parametrize("backend", ["auto", "pytorch", "static"])
+@pytest.mark.parametrize("backend", ["auto", "pytorch", "graphs"])
 def test_a_draft_token_that_gives_nan_spoils_nothing(make, tmp_path, backend, monkeypatch):
     monkeypatch.setenv("DRAFTWOOD_BACKEND", backend)
     model = tiny.write_model(tmp_path, tie_word_embeddings=False)
@@ -259,6 +260,7 @@ def test_a_partly_cached_model_is_completed(target, tmp_path, monkeypatch, cache
         return tmp_path
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert ModelSource("some/model").tokenizer.chat_template == tiny.TEMPLATE
     assert (tmp_path / "generation_config.json").is_file()
 

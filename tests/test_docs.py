@@ -1,10 +1,9 @@
 import re
 import runpy
-from pathlib import Path
 
 import pytest
+from paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -31,3 +30,18 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_traced_round_names_what_exists():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    rows = re.findall(r"^\| `([\w/]+\.\w+)` \| `([\w.:]+)` \|", page, re.MULTILINE)
+    assert len(rows) > 20
+    for path, name in rows:
+        source = (ROOT / ("" if path.startswith("csrc") else "src/draftwood") / path).read_text()
+        assert all(re.search(rf"(class|def|void) {part}\b", source) for part in name.split(".")), (path, name)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    for path in re.findall(r"`(\w+/[\w/]+\.(?:py|h|cpp))`", prose(page)):
+        assert (ROOT / path).exists() or (ROOT / "src/draftwood" / path).exists() or "MODEL_TYPE" in path, path

@@ -30,8 +30,7 @@ from draftwood import LLM, Children, DraftwoodError, DraftwoodWarning, Method, S
 from draftwood.backends import machine
 from draftwood.backends.torch.backend import torch_backend
 from draftwood.core.batch import SequenceSlice
-from draftwood.costs.store import cost_path
-from draftwood.loading.auto_drafter import made_for
+from draftwood.loading.cost_cache import cost_path
 from draftwood.loading.source import ModelSource
 from draftwood.text.detokenizer import Detokenizer
 
@@ -190,10 +189,6 @@ def test_a_drafter_with_a_head_size_of_its_own(plain, make, tmp_path):
     folder = drafts.write_drafter(tmp_path, "eagle3")
     tiny.edit_json(folder / "config.json", num_attention_heads=8, num_key_value_heads=4, head_dim=6)  # hidden size 60
     assert make(folder).generate("a", SHORT) == plain.generate("a", SHORT)
-
-
-def test_a_draft_network_goes_only_to_its_own_model():
-    assert made_for("deepseek-ai/DeepSeek-R1-0528-Qwen3-8B") is None
 
 
 def test_the_last_layers_features_are_the_same_through_transformers(target):

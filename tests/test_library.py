@@ -60,9 +60,9 @@ def test_prompt_logprobs_are_those_of_generation_bit_for_bit(make, tmp_path, kin
     assert outputs[3].token_ids == llm.generate(prompt, PARAMS)[0].token_ids
 
 
-@pytest.mark.parametrize("case", ["pytorch", "static", "gpt2", "mamba"])
+@pytest.mark.parametrize("case", ["pytorch", "graphs", "gpt2", "mamba"])
 def test_prompt_logprobs_are_those_of_transformers(make, tmp_path, monkeypatch, case):
-    is_backend = case in ("pytorch", "static")
+    is_backend = case in ("pytorch", "graphs")
     monkeypatch.setenv("DRAFTWOOD_BACKEND", case if is_backend else "auto")
     tiny.write_model(tmp_path, "llama" if is_backend else case, dtype=torch.float32)
     [output] = make("auto", "plain", tmp_path).generate(TEXT, SamplingParams(max_tokens=0, prompt_logprobs=0))
@@ -199,8 +199,13 @@ def test_generate_follows_a_schema_file(target, costs, tmp_path, capsys):
 
 def test_generate_says_when_the_json_is_cut_short(target, costs, tmp_path, capsys):
     (file := tmp_path / "schema.json").write_text(json.dumps(Verdict.model_json_schema()))
+    arguments = ["generate", target, "Hi", "--schema", file, "--costs", costs, "--device", "cpu"]
+    for limit in (["--max-tokens", 2], ["--stop", ":"]):
+        status, _, err = call(capsys, *arguments, *limit)
+        assert (status, "JSON is incomplete" in err, limit[0] in err) == (1, True, True)
     with pytest.warns(DraftwoodWarning, match="JSON is incomplete"):
-        call(capsys, "generate", target, "Hi", "--schema", file, "--costs", costs, "--device", "cpu", "--max-tokens", 2)
+        status, out, _ = call(capsys, *arguments, "--max-tokens", 2, "--json")
+    assert (status, json.loads(out)["finish_reason"]) == (0, "length")
 
 
 def test_json_stays_valid_on_a_stdout_that_is_not_utf_8(target, costs, tmp_path, capsys, monkeypatch):

@@ -6,9 +6,9 @@ import site
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
+from paths import ROOT
 
 from draftwood import SamplingParams
 
@@ -18,7 +18,7 @@ def test_the_wheel_runs(plain, target, tmp_path, compiler):
     build = [sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", "--outdir", tmp_path]
     build.append("-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0")  # optimizing the kernels takes minutes
     environment = os.environ | ({} if compiler else {"CXX": str(tmp_path / "no-compiler")})
-    subprocess.run([*build, Path(__file__).parents[1]], env=environment, check=True, capture_output=True)
+    subprocess.run([*build, ROOT], env=environment, check=True, capture_output=True)
     [wheel] = tmp_path.glob("*.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     assert (tmp_path / "site/draftwood/bench/prompts.jsonl").is_file()

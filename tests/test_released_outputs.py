@@ -6,13 +6,12 @@ here. `benchmarks/against_release.py` compares them bit for bit on one machine.
 
 import json
 import platform
-from pathlib import Path
 
 import pytest
+from paths import DATA
 
 from draftwood import LLM, SamplingParams
 
-DATA = Path(__file__).parent / "data"
 RECORDS = json.loads((DATA / "released_outputs.json").read_text())
 
 

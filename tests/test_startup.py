@@ -61,7 +61,7 @@ def test_generate_and_chat(drafter, target, every_drafter, scorers, costs):
         ["generate", target, "Hi", "--quantize", "int8"],
         ["chat", target, "--method", f"taps:scorer={scorers[drafter]}"],
     ):
-        done, modules = python("-m", "draftwood", *command, *options, stdin="Hi\n")
+        done, modules = python("-m", "draftwood", *command, *options, stdin="Hi\n" * (command[0] == "chat"))
         assert (done.returncode, "tokens per round" in done.stderr, modules & SLOW) == (0, True, set())
 
 

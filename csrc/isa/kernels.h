@@ -81,15 +81,16 @@ struct Attention {
   const char* head;    // this layer's and head's part of page 0: keys [dim][token], values [dim / 32][token][32]
   size_t page_stride;  // in bytes
   const int32_t* pages;
-  int head_dim;
-  float scale;
+  int head_dim, value_dim;
+  float scale, softcap;
   int count;
   const float* queries[kMaxQueries];
   float* outputs[kMaxQueries];
   MaskRow masks[kMaxQueries];
   int window_starts[kMaxQueries];  // the first position that each query attends to
+  float sinks[kMaxQueries];        // -inf for none
   int visible_pages;               // pages [0, visible_pages) hold every token that a query attends to
-  float* scratch;                  // count * (visible_pages * kPageSize + 2 * padded(head_dim)) floats
+  float* scratch;                  // count * (visible_pages * kPageSize + padded(head_dim) + padded(value_dim)) floats
 };
 
 // All that depends on how the KV cache keeps a number.
@@ -97,7 +98,7 @@ struct KVFormat {
   const char* name;
   size_t bytes;
   // Writes one token's key and value. `page` is one head's part of it, as in `Attention`.
-  void (*store)(const float* key, const float* value, int head_dim, int token, char* page);
+  void (*store)(const float* key, const float* value, int head_dim, int value_dim, int token, char* page);
   void (*attend)(const Attention&);
 };
 

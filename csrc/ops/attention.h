@@ -4,6 +4,7 @@
 // adds the same numbers in the same order as the same token would in plain decoding or in a prefill.
 #pragma once
 
+#include "ops/elementwise.h"
 #include "ops/tile.h"
 
 namespace draftwood {
@@ -21,11 +22,12 @@ class AttentionTask {
   explicit AttentionTask(const Attention& job)
       : job_(job),
         dim_chunks_(ceil_div(job.head_dim, kBlock)),
+        value_chunks_(ceil_div(job.value_dim, kBlock)),
         stride_(size_t(job.count) * kBlock),
         tiling_(job.count, kTileRows),
         queries_(job.scratch),
         sums_(queries_ + dim_chunks_ * stride_),
-        scores_(sums_ + dim_chunks_ * stride_) {}
+        scores_(sums_ + value_chunks_ * stride_) {}
 
   void run() {
     int first_page = job_.visible_pages, common_pages = job_.visible_pages;
@@ -42,10 +44,10 @@ class AttentionTask {
     for (int query = 0; query < job_.count; query++) totals[query] = exponentiate(query, first_page);
 
     // Pages that all queries see in full go through the tile kernel; each query then finishes alone.
-    memset(sums_, 0, dim_chunks_ * stride_ * sizeof(float));
+    memset(sums_, 0, value_chunks_ * stride_ * sizeof(float));
     for (int page = first_page; page < common_pages; page++) {
       const char* next = values(lesser(page + 1, job_.visible_pages - 1));
-      for (int chunk = 0; chunk < dim_chunks_; chunk++) {
+      for (int chunk = 0; chunk < value_chunks_; chunk++) {
         const size_t offset = chunk * kChunkBytes;
         multiply(values(page) + offset, 1, scores_ + page * stride_, sums_ + chunk * stride_, true, next + offset);
       }
@@ -93,9 +95,13 @@ class AttentionTask {
       if (mask.prefix_length + i >= begin)
         at(scores_, query, mask.prefix_length + i) = at(scores_, query, mask.branch[i]);
     }
+    for (int position = begin; job_.softcap && position < end; position += kLanes) {
+      const Floats scaled = load(&at(scores_, query, position)) / job_.softcap;
+      store(&at(scores_, query, position), tanh(&scaled) * job_.softcap);
+    }
     for (int position = begin; position < window_start(query); position++) at(scores_, query, position) = -kInfinity;
     for (int position = length(query); position < end; position++) at(scores_, query, position) = -kInfinity;
-    Floats peaks = splat(-kInfinity), totals{};
+    Floats peaks = splat(job_.sinks[query]), totals{};
     for (int position = begin; position < end; position += kLanes)
       peaks = greater(peaks, load(&at(scores_, query, position)));
     const float peak = max_lanes(peaks);
@@ -105,13 +111,13 @@ class AttentionTask {
       store(&at(scores_, query, position), weights);
       totals += weights;
     }
-    return sum_lanes(totals);
+    return sum_lanes(totals) + exponential(splat(job_.sinks[query] - peak))[0];
   }
 
   void finish(int query, int begin, float total) {
     constexpr int kVectors = kBlock / kLanes;
     const MaskRow& mask = job_.masks[query];
-    for (int start = 0; start < job_.head_dim; start += kBlock) {
+    for (int start = 0; start < job_.value_dim; start += kBlock) {
       float* chunk = &at(sums_, query, start);
       Floats sums[kVectors];
       UNROLL for (int v = 0; v < kVectors; v++) sums[v] = load(chunk + v * kLanes);
@@ -127,12 +133,12 @@ class AttentionTask {
         }
       }
       UNROLL for (int v = 0; v < kVectors; v++) store(chunk + v * kLanes, sums[v] / total);
-      memcpy(job_.outputs[query] + start, chunk, lesser(kBlock, job_.head_dim - start) * sizeof(float));
+      memcpy(job_.outputs[query] + start, chunk, lesser(kBlock, job_.value_dim - start) * sizeof(float));
     }
   }
 
   const Attention& job_;
-  const int dim_chunks_;
+  const int dim_chunks_, value_chunks_;
   const size_t stride_;
   const Tiling tiling_;
   float *const queries_, *const sums_, *const scores_;
@@ -144,24 +150,25 @@ void attend(const Attention& job) {
 }
 
 template <class Reader>
-void store_kv(const float* key, const float* value, int head_dim, int token, char* page) {
+void store_kv(const float* key, const float* value, int head_dim, int value_dim, int token, char* page) {
   constexpr size_t kSize = Reader::kInputBytes / kBlock;
-  char* values = page + padded(head_dim) * Reader::kInputBytes;
+  auto encode = [](const float* numbers, int size, char* out) {
+    float whole[kBlock] = {};
+    if (size < kBlock) numbers = static_cast<float*>(memcpy(whole, numbers, size * sizeof(float)));
+    UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+      kSize == 2 ? store_f16(out + 2 * i, load(numbers + i)) : void(memcpy(out + 4 * i, numbers + i, 4 * kLanes));
+    }
+  };
   for (int start = 0; start < head_dim; start += kBlock) {
     const int size = lesser(kBlock, head_dim - start);
-    auto encode = [&](const float* numbers, char* out) {
-      float whole[kBlock] = {};
-      if (size < kBlock) numbers = static_cast<float*>(memcpy(whole, numbers, size * sizeof(float)));
-      UNROLL for (int i = 0; i < kBlock; i += kLanes) {
-        kSize == 2 ? store_f16(out + 2 * i, load(numbers + i)) : void(memcpy(out + 4 * i, numbers + i, 4 * kLanes));
-      }
-    };
     char keys[Reader::kInputBytes];
-    encode(key + start, keys);
+    encode(key + start, size, keys);
     for (int i = 0; i < size; i++)
       memcpy(page + (start + i) * Reader::kInputBytes + token * kSize, keys + i * kSize, kSize);
-    encode(value + start, values + (start + token) * Reader::kInputBytes);
   }
+  char* values = page + padded(head_dim) * Reader::kInputBytes;
+  for (int start = 0; start < value_dim; start += kBlock)
+    encode(value + start, lesser(kBlock, value_dim - start), values + (start + token) * Reader::kInputBytes);
 }
 
 template <class Reader>

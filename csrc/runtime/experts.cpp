@@ -2,6 +2,7 @@
 // A row's results are summed from its best expert down, whatever the other rows chose.
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 #include "runtime/pass.h"
 
@@ -20,38 +21,45 @@ struct Group {
   int expert, first, size;
 };
 
-// Writes the best `top_k`, best first. The lower index wins a tie.
-void route(const float* logits, const Routing& routing, int row, Choice* choices) {
-  const int count = int(routing.scales.size());
-  int filled = 0;
-  for (int expert = 0; expert < count; expert++) {
-    int rank = filled;
-    for (; rank > 0 && logits[expert] > logits[choices[rank - 1].expert]; rank--) {
-      if (rank < routing.top_k) choices[rank] = choices[rank - 1];
-    }
-    if (rank < routing.top_k) choices[rank] = {expert, row, 0, 0};
-    filled = std::min(filled + 1, routing.top_k);
-  }
-  const float peak = logits[choices[0].expert];
-  float total = 0;
-  for (int i = 0; i < (routing.normalize ? routing.top_k : count); i++) {
-    total += std::exp(logits[routing.normalize ? choices[i].expert : i] - peak);
-  }
-  for (Choice* each = choices; each < choices + routing.top_k; each++) {
-    each->weight = std::exp(logits[each->expert] - peak) / total * routing.scales[each->expert];
-  }
-}
-
 }  // namespace
 
+// The lower index wins a tie. Ids are stored as floats, like every value.
+void Pass::route(const Node& node, int index) const {
+  const Router& router = node.router;
+  const int count = width(node.inputs[0]), top_k = router.top_k;
+  const float* logits = row(node.inputs[0], index);
+  float *ids = row(node.outputs[0], index), *weights = row(node.outputs[1], index);
+  auto sigmoid = [&](int expert) { return 1 / (1 + std::exp(-logits[expert])); };
+  for (int expert = 0; expert < count; expert++) {  // `weights` holds the keys of those chosen so far
+    const float key = router.bias.empty() ? logits[expert] : sigmoid(expert) + router.bias[expert];
+    int rank = std::min(expert, top_k);
+    for (; rank > 0 && key > weights[rank - 1]; rank--) {
+      if (rank < top_k) std::tie(ids[rank], weights[rank]) = std::pair(ids[rank - 1], weights[rank - 1]);
+    }
+    if (rank < top_k) std::tie(ids[rank], weights[rank]) = std::pair(float(expert), key);
+  }
+  const float peak = logits[int(ids[0])];
+  auto score = [&](int expert) { return router.sigmoid ? sigmoid(expert) : std::exp(logits[expert] - peak); };
+  const int summed = router.normalize ? top_k : router.sigmoid ? 0 : count;
+  float total = summed ? 0 : 1;
+  for (int i = 0; i < summed; i++) total += score(router.normalize ? int(ids[i]) : i);
+  for (int rank = 0; rank < top_k; rank++)
+    weights[rank] = score(int(ids[rank])) / total * router.scales[int(ids[rank])];
+}
+
 void Pass::experts(const Node& node) {
-  const int x = node.inputs[0], count = rows(x), top_k = node.routing.top_k, hidden = width(x);
+  const int x = node.inputs[0], count = rows(x), top_k = width(node.inputs[1]), hidden = width(x);
   const int inner = node.matrices[0]->outputs;
   if (!count) return;
   require(int64_t(count) * top_k < (1 << 26), "too many rows");
-  std::vector<Choice> choices(size_t(count) * top_k);
-  for_rows(count, 8 * width(node.inputs[1]),
-           [&](int index) { route(row(node.inputs[1], index), node.routing, index, &choices[index * top_k]); });
+  std::vector<Choice> choices;
+  for (int index = 0; index < count; index++) {
+    for (int rank = 0; rank < top_k; rank++) {
+      const float id = row(node.inputs[1], index)[rank];
+      require(id >= 0 && id < node.matrices.size() / 3, "expert id out of range");
+      choices.push_back({int(id), index, row(node.inputs[2], index)[rank], 0});
+    }
+  }
 
   const int places = int(choices.size());
   std::vector<int> order(places), group_of(places);

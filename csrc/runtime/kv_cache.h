@@ -13,20 +13,21 @@ namespace draftwood {
 class KVCache {
  public:
   struct Layer {
-    int heads, head_dim;  // no heads if the layer stores nothing
-    size_t offset = 0;    // in a page
+    int heads, head_dim, value_dim;  // no heads if the layer stores nothing
+    size_t offset = 0;               // in a page
   };
 
   KVCache(const KVFormat& format, std::vector<Layer> shapes, int pages)
       : format(format), pages(pages), layers_(std::move(shapes)) {
     size_t spare = 0;
     for (Layer& layer : layers_) {
-      require(layer.heads >= 0 && layer.heads < (1 << 24) && layer.head_dim > 0 && layer.head_dim < (1 << 24),
+      require(layer.heads >= 0 && layer.heads < (1 << 24) && std::min(layer.head_dim, layer.value_dim) > 0 &&
+                  std::max(layer.head_dim, layer.value_dim) < (1 << 24),
               "bad cache shape");
       layer.offset = page_stride_;
-      page_stride_ += layer.heads * 2 * half(layer);
+      page_stride_ += layer.heads * head_bytes(layer);
       require(page_stride_ < (size_t(1) << 34), "the cache is too large");
-      if (layer.heads) spare = 2 * half(layer);
+      if (layer.heads) spare = head_bytes(layer);
     }
     require(spare > 0 && pages > 0, "bad cache shape");
     require(pages < (1 << 26), "the cache is too large");
@@ -36,7 +37,7 @@ class KVCache {
   }
 
   size_t page_stride() const { return page_stride_; }
-  char* head(const Layer& layer, int index) const { return memory_.get() + layer.offset + index * 2 * half(layer); }
+  char* head(const Layer& layer, int index) const { return memory_.get() + layer.offset + index * head_bytes(layer); }
 
   const Layer& layer(int index) const {
     require(index >= 0 && index < int(layers_.size()) && layers_[index].heads, "layer out of range");
@@ -44,7 +45,8 @@ class KVCache {
   }
 
   void write(const Layer& layer, int index, int slot, const float* key, const float* value) const {
-    format.store(key, value, layer.head_dim, slot % kPageSize, head(layer, index) + slot / kPageSize * page_stride_);
+    format.store(key, value, layer.head_dim, layer.value_dim, slot % kPageSize,
+                 head(layer, index) + slot / kPageSize * page_stride_);
   }
 
   // Copies slots in the order given.
@@ -70,19 +72,20 @@ class KVCache {
 
  private:
   // The bytes in one head's keys, or values, of one page.
-  size_t half(const Layer& layer) const { return size_t(padded(layer.head_dim)) * kPageSize * format.bytes; }
+  size_t bytes(int dim) const { return size_t(padded(dim)) * kPageSize * format.bytes; }
+  size_t head_bytes(const Layer& layer) const { return bytes(layer.head_dim) + bytes(layer.value_dim); }
 
   template <size_t Size>
   void copy_slot(const Layer& layer, char* head, int source, int target) const {
     constexpr size_t kRow = kPageSize * Size;
     const int head_dim = layer.head_dim;
-    const size_t values = half(layer);
+    const size_t values = bytes(head_dim);
     char *from = head + source / kPageSize * page_stride_, *to = head + target / kPageSize * page_stride_;
     source %= kPageSize;
     target %= kPageSize;
     for (int dim = 0; dim < head_dim; dim++)
       memcpy(to + dim * kRow + target * Size, from + dim * kRow + source * Size, Size);
-    for (int dim = 0; dim < head_dim; dim += kPageSize) {
+    for (int dim = 0; dim < layer.value_dim; dim += kPageSize) {
       memcpy(to + values + (dim + target) * kRow, from + values + (dim + source) * kRow, kRow);
     }
   }

@@ -81,11 +81,14 @@ void Pass::check(const Node& node) const {
     for (int token : batch_->tokens) require(token >= 0 && token < node.matrices[0]->outputs, "token id out of range");
   }
   if (!caches) return;
-  const int cached_width = cache_->layer(node.layer).heads * cache_->layer(node.layer).head_dim;
-  for (int input : node.inputs) {
-    require(operation == Operation::store ? width(input) == cached_width : width(input) % cached_width == 0,
-            "the heads do not fit the cache");
-  }
+  const KVCache::Layer& layer = cache_->layer(node.layer);
+  const bool stores = operation == Operation::store;
+  const int heads = stores ? layer.heads : width(node.inputs[0]) / layer.head_dim;
+  const size_t sinks = node.attention.sinks.size();
+  require(heads % layer.heads == 0 && width(node.inputs[0]) == int64_t(heads) * layer.head_dim &&
+              width(stores ? node.inputs[1] : node.outputs[0]) == int64_t(heads) * layer.value_dim &&
+              (sinks == 0 || sinks == size_t(heads)),
+          "the heads do not fit the cache");
 }
 
 void Pass::run() {
@@ -99,6 +102,8 @@ void Pass::run() {
       convolve(node);
     } else if (node.operation == Operation::delta_rule) {
       delta_rule(node);
+    } else if (node.operation == Operation::route) {
+      for_rows(rows(node.inputs[0]), 8 * width(node.inputs[0]), [&](int index) { route(node, index); });
     } else if (node.operation == Operation::experts) {
       experts(node);
     } else if (node.operation == Operation::linear) {
@@ -224,11 +229,10 @@ void Pass::prepare_rotations() {
 void Pass::store(const Node& node) {
   const KVCache::Layer& layer = cache_->layer(node.layer);
   pool_.run(layer.heads, [&](int head, int) {
-    const int column = head * layer.head_dim;
     for (int sequence = 0; sequence < batch_->sequences(); sequence++) {
       for (int index = batch_->row_offsets[sequence]; index < batch_->row_offsets[sequence + 1]; index++) {
-        cache_->write(layer, head, batch_->slot(sequence, index), row(node.inputs[0], index) + column,
-                      row(node.inputs[1], index) + column);
+        cache_->write(layer, head, batch_->slot(sequence, index), row(node.inputs[0], index) + head * layer.head_dim,
+                      row(node.inputs[1], index) + head * layer.value_dim);
       }
     }
   });
@@ -256,11 +260,13 @@ std::vector<Pass::QueryRun> Pass::split_queries(int heads, int group) const {
 
 void Pass::attend(const Node& node) {
   const KVCache::Layer& layer = cache_->layer(node.layer);
+  const AttentionSpec& spec = node.attention;
   const int head_dim = layer.head_dim, group = width(node.inputs[0]) / (layer.heads * head_dim);
   const std::vector<QueryRun> runs = split_queries(layer.heads, group);
   size_t thread_floats = 0;
   for (const QueryRun& run : runs) {
-    thread_floats = std::max(thread_floats, size_t(run.count) * (run.visible_pages * kPageSize + 2 * padded(head_dim)));
+    const size_t query_floats = run.visible_pages * kPageSize + padded(head_dim) + padded(layer.value_dim);
+    thread_floats = std::max(thread_floats, run.count * query_floats);
   }
   float* scratch = workspace_.attention.reserve(pool_.threads() * thread_floats);
   pool_.run(layer.heads * int(runs.size()), [&](int task, int thread) {
@@ -271,21 +277,24 @@ void Pass::attend(const Node& node) {
     job.page_stride = cache_->page_stride();
     job.pages = batch_->pages.data() + batch_->page_offsets[run.sequence];
     job.head_dim = head_dim;
-    job.scale = node.scale;
+    job.value_dim = layer.value_dim;
+    job.scale = spec.scale;
+    job.softcap = spec.softcap;
     job.count = run.count;
     job.visible_pages = run.visible_pages;
     job.scratch = scratch + thread * thread_floats;
     for (int i = 0; i < run.count; i++) {
-      const int index = (run.first + i) / group, column = (head * group + (run.first + i) % group) * head_dim;
-      job.outputs[i] = row(node.outputs[0], index) + column;
-      job.queries[i] = row(node.inputs[0], index) + column;
+      const int index = (run.first + i) / group, query_head = head * group + (run.first + i) % group;
+      job.outputs[i] = row(node.outputs[0], index) + query_head * layer.value_dim;
+      job.queries[i] = row(node.inputs[0], index) + query_head * head_dim;
+      job.sinks[i] = spec.sinks.empty() ? -INFINITY : spec.sinks[query_head];
       MaskRow& mask = job.masks[i] = batch_->mask_row(index);
       const int64_t position = std::max(0, batch_->positions[index]);
-      if (const int ahead = node.causal ? 1 : node.window; ahead && !mask.branch_size) {
+      if (const int ahead = spec.causal ? 1 : spec.window; ahead && !mask.branch_size) {
         mask.prefix_length = int(std::min<int64_t>(mask.prefix_length, position + ahead));
       }
       const int last = mask.prefix_length + mask.branch_size - 1;
-      job.window_starts[i] = node.window ? int(std::clamp<int64_t>(position + 1 - node.window, 0, last)) : 0;
+      job.window_starts[i] = spec.window ? int(std::clamp<int64_t>(position + 1 - spec.window, 0, last)) : 0;
     }
     cache_->format.attend(job);
   });

@@ -49,7 +49,9 @@ class Pass {
   std::vector<QueryRun> split_queries(int heads, int group) const;
   void attend(const Node& node);
   void block_convolve(const Node& node, int index) const;
-  void experts(const Node& node);  // in experts.cpp
+  // In experts.cpp.
+  void route(const Node& node, int index) const;
+  void experts(const Node& node);
   // In recurrent.cpp.
   Columns columns(int value, int first) const { return {row(value, 0) + first, size_t(padded(width(value)))}; }
   template <class Task>

@@ -79,14 +79,24 @@ int Program::gate_rows(int x, int gate) {
   return node.outputs[0];
 }
 
-int Program::experts(int x, int router_logits, std::vector<std::shared_ptr<Matrix>> matrices,
-                     const std::string& activation, Routing routing) {
+std::pair<int, int> Program::route(int logits, Router router) {
+  const Value in = known(logits);
+  require(router.top_k > 0 && router.top_k <= in.width && int(router.scales.size()) == in.width &&
+              (router.bias.empty() || (router.sigmoid && int(router.bias.size()) == in.width)),
+          "the router does not fit its logits");
+  const int ids = make(router.top_k, in.selected), weights = make(router.top_k, in.selected);
+  nodes.emplace_back(Node{Operation::route, {logits}, {ids, weights}}).router = std::move(router);
+  return {ids, weights};
+}
+
+int Program::experts(int x, int ids, int weights, std::vector<std::shared_ptr<Matrix>> matrices,
+                     const std::string& activation) {
   const Elementwise& function = find(kernels.elementwise, activation);
-  const Value in = known(x), logits = known(router_logits);
-  const size_t count = logits.width;
-  require(function.operands == 2 && logits.selected == in.selected && matrices.size() == 3 * count &&
-              routing.scales.size() == count && routing.top_k > 0 && routing.top_k <= logits.width,
-          "the router does not fit the experts");
+  const Value in = known(x);
+  require(function.operands == 2 && !matrices.empty() && matrices.size() % 3 == 0 &&
+              known(ids).width == known(weights).width && known(ids).selected == in.selected &&
+              known(weights).selected == in.selected,
+          "the routing does not fit the experts");
   for (size_t i = 0; i < matrices.size(); i++) {
     require(matrices[i] != nullptr, "an expert needs three matrices");
     const auto [inputs, outputs] = std::pair(matrices[i]->inputs, matrices[i]->outputs);
@@ -95,10 +105,9 @@ int Program::experts(int x, int router_logits, std::vector<std::shared_ptr<Matri
             "an expert does not fit its input");
   }
   Node& node = add_like_input(Operation::experts, {x});
-  node.inputs.push_back(router_logits);
+  node.inputs = {x, ids, weights};
   node.matrices = std::move(matrices);
   node.function = &function;
-  node.routing = std::move(routing);
   return node.outputs[0];
 }
 
@@ -172,15 +181,14 @@ void Program::store(int keys, int new_values, int layer) {
   nodes.emplace_back(Node{Operation::store, {keys, new_values}, {}}).layer = layer;
 }
 
-int Program::attend(int queries, int layer, float scale, int window, bool causal) {
+int Program::attend(int queries, int layer, AttentionSpec spec) {
   require(!known(queries).selected, "attention needs every row");
-  require(window >= 0, "the window cannot be negative");
-  Node& node = add_like_input(Operation::attend, {queries});
+  require(spec.window >= 0, "the window cannot be negative");
+  const int out = make(spec.output_width ? spec.output_width : known(queries).width, false);
+  Node& node = nodes.emplace_back(Node{Operation::attend, {queries}, {out}});
   node.layer = layer;
-  node.scale = scale;
-  node.window = window;
-  node.causal = causal;
-  return node.outputs[0];
+  node.attention = std::move(spec);
+  return out;
 }
 
 void Program::add_state(Node& node, size_t state_floats, size_t record_floats) {

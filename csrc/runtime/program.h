@@ -31,10 +31,19 @@ struct DeltaHeads {
   std::vector<float> decay_rates, decay_biases;
 };
 
-struct Routing {
+struct AttentionSpec {
+  float scale;
+  int window = 0;
+  bool causal = false;
+  float softcap = 0;
+  std::vector<float> sinks = {};  // one for each query head, or none
+  int output_width = 0;
+};
+
+struct Router {
   int top_k;
-  bool normalize;
-  std::vector<float> scales;  // one for each expert
+  bool normalize, sigmoid;
+  std::vector<float> scales, bias;  // one for each expert; there may be no bias
 };
 
 enum class Operation {
@@ -43,6 +52,7 @@ enum class Operation {
   scale,
   gate_rows,
   linear,
+  route,
   experts,
   center,
   elementwise,
@@ -69,10 +79,8 @@ struct Node {
   const Elementwise* function = nullptr;               // elementwise, experts
   int rope = 0;                                        // rope: an index into the program's `ropes`
   int layer = 0;                                       // store, attend
-  int window = 0;                                      // attend
-  bool causal = false;                                 // attend
-  float scale = 0;                                     // attend
-  Routing routing = {};                                // experts
+  AttentionSpec attention = {};                        // attend
+  Router router = {};                                  // route
   DeltaHeads delta = {};                               // delta_rule
   int taps = 0;                                        // convolve, block_convolve
   int block_size = 0;                                  // block_convolve
@@ -96,8 +104,9 @@ class Program {
   int norm(int x, std::vector<float> weight, float eps, int group);
   std::vector<int> linear(int x, std::vector<std::shared_ptr<Matrix>> matrices);
   int scale(int x, std::vector<float> weight);
-  int experts(int x, int router_logits, std::vector<std::shared_ptr<Matrix>> matrices, const std::string& activation,
-              Routing routing);
+  std::pair<int, int> route(int logits, Router router);
+  int experts(int x, int ids, int weights, std::vector<std::shared_ptr<Matrix>> matrices,
+              const std::string& activation);
   int gate_rows(int x, int gate);
   int center(int x);
   int elementwise(const std::string& name, std::vector<int> operands);
@@ -106,7 +115,7 @@ class Program {
   std::vector<int> split(int x, std::vector<int> widths);
   int select(int x);
   void store(int keys, int values, int layer);
-  int attend(int queries, int layer, float scale, int window, bool causal);
+  int attend(int queries, int layer, AttentionSpec spec);
   int convolve(int x, std::vector<float> weight, std::vector<float> bias);
   int delta_rule(int queries, int keys, int values, int decay_inputs, int beta_inputs, DeltaHeads heads);
   int block_convolve(int x, int dynamic_weight, std::vector<float> weight, int block_size);

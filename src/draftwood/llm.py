@@ -3,28 +3,32 @@
 import asyncio
 import gc
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from draftwood.core.drafting import Drafter, Method
 from draftwood.core.errors import DraftwoodError, naming_prompt, unknown
 from draftwood.core.params import SamplingParams, checked_number
 from draftwood.core.tree import Tree
+from draftwood.drafters.base import Drafter
 from draftwood.engine.driver import Driver, closed_error
-from draftwood.loading.answers import Answerer, PendingAnswer
 from draftwood.loading.loaded import LoadedModel
 from draftwood.loading.options import LoadOptions, Location
 from draftwood.loading.source import ModelSource
 from draftwood.loading.tensor_parallel import run_if_worker
 from draftwood.methods import parse_method
-from draftwood.text.chat import Chat, ReasoningEffort
-from draftwood.text.chat_template import Conversation
-from draftwood.text.output import Generation, Output, run_all, run_all_async, stream_text, stream_text_async
+from draftwood.methods.base import Method
+from draftwood.processing.input import InputProcessor
+from draftwood.processing.output import Generation, Output, OutputProcessor
+from draftwood.processing.run import run_all, run_all_async, stream_text, stream_text_async
+from draftwood.text.chat import Chat
+from draftwood.text.efforts import ReasoningEffort
+from draftwood.text.templates.chat_template import Conversation
 from draftwood.text.tokenizer import is_token_id
 
 if TYPE_CHECKING:
@@ -32,7 +36,8 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
-_Prepare = Callable[[Answerer], list[PendingAnswer]]
+_Choices = list[Generation]  # of one prompt
+_Prepare = Callable[[InputProcessor], list[_Choices]]
 _KEPT_PREFIXES = 64
 
 
@@ -168,7 +173,8 @@ class LLM:
     def draft(self, token_ids: Sequence[int]) -> Tree:
         """The tree that the method would verify with the last id as its root. This changes no later tree."""
         loaded = self._loaded
-        loaded.check_prompt(tokens := loaded.tokenizer.encode(token_ids, loaded.context))
+        tokens = loaded.tokenizer.encode(token_ids, loaded.context)
+        InputProcessor(loaded).check_prompt(tokens)
         return self._driver.thread.call(partial(self._driver.engine.draft, tokens, loaded.context - len(tokens) - 1))
 
     def close(self) -> None:
@@ -193,37 +199,44 @@ class LLM:
         return self._model
 
     def _run(self, prepare: _Prepare, use_tqdm: bool | None) -> list[Output]:
-        answers, console = prepare(answerer := Answerer(self._loaded)), Console(stderr=True)
-        generations = [choice for answer in answers for choice in answer.choices]
-        if use_tqdm or (use_tqdm is None and len(generations) > 1 and (console.is_terminal or console.is_jupyter)):
-            with Progress(
-                *Progress.get_default_columns(),
-                MofNCompleteColumn(),
-                console=console,
-                redirect_stdout=False,
-                refresh_per_second=2,
-            ) as bar:
-                run_all(
-                    self._driver, generations, partial(bar.advance, bar.add_task("Generating", total=len(generations)))
-                )
-        else:
-            run_all(self._driver, generations)
-        return list(map(answerer.output, answers))
+        loaded = self._loaded
+        prompts = prepare(InputProcessor(loaded))
+        generations = list(chain.from_iterable(prompts))
+        with _progress_bar(len(generations), use_tqdm) as advance:
+            run_all(self._driver, generations, advance)
+        return _outputs(loaded, prompts)
 
     async def _run_async(self, prepare: _Prepare) -> list[Output]:
-        answers = await asyncio.to_thread(prepare, answerer := Answerer(self._loaded))
-        await run_all_async(self._driver, [choice for answer in answers for choice in answer.choices])
-        return await asyncio.to_thread(list, map(answerer.output, answers))
+        loaded = self._loaded
+        prompts = await asyncio.to_thread(prepare, InputProcessor(loaded))
+        await run_all_async(self._driver, list(chain.from_iterable(prompts)))
+        return await asyncio.to_thread(_outputs, loaded, prompts)
 
     def _prepare_stream(
         self, prompt: Any, params: SamplingParams | None, options: Mapping[str, Any] | None
     ) -> Generation:
         if getattr(params, "n", 1) != 1:
             raise DraftwoodError("A stream has one choice. Leave out n.")
-        answerer = Answerer(self._loaded)
+        inputs = InputProcessor(self._loaded)
         if isinstance(prompt, list | tuple) and any(isinstance(first, Mapping) for first in prompt[:1]):
-            return answerer.chat(Chat(prompt, template_options=options or {}), params).choices[0]
-        return answerer.prompt(prompt, params).choices[0]
+            return inputs.from_chat(Chat(prompt, template_options=options or {}), params)[0]
+        return inputs.from_prompt(prompt, params)[0]
+
+
+@contextmanager
+def _progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[], None] | None]:
+    """Yields what advances the bar, if there is one. By default there is, for several choices on a terminal."""
+    console = Console(stderr=True)
+    if not (wanted or (wanted is None and total > 1 and (console.is_terminal or console.is_jupyter))):
+        yield None
+        return
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=console, redirect_stdout=False, refresh_per_second=2) as bar:
+        yield partial(bar.advance, bar.add_task("Generating", total=total))
+
+
+def _outputs(loaded: LoadedModel, prompts: list[_Choices]) -> list[Output]:
+    return [OutputProcessor(loaded.tokenizer, choices).output() for choices in prompts]
 
 
 def _chat_settings(
@@ -243,26 +256,23 @@ def _resolve_params(params: Params, sampling_params: Params) -> Params:
     return sampling_params if params is None else params
 
 
-def _prepare_prompts(prompts: Any, params: Params, answerer: Answerer) -> list[PendingAnswer]:
+def _prepare_prompts(prompts: Any, params: Params, inputs: InputProcessor) -> list[_Choices]:
     many = isinstance(prompts, list | tuple) and not any(map(is_token_id, prompts[:1]))
-    return _prepare_each(prompts if many else [prompts], params, answerer.prompt)
+    return _prepare_each(prompts if many else [prompts], params, inputs.from_prompt)
 
 
-def _prepare_chats(messages: Any, settings: Chat, params: Params, answerer: Answerer) -> list[PendingAnswer]:
+def _prepare_chats(messages: Any, settings: Chat, params: Params, inputs: InputProcessor) -> list[_Choices]:
     many = isinstance(messages, list | tuple) and any(isinstance(first, list | tuple) for first in messages[:1])
-    return _prepare_each(
-        [replace(settings, messages=each) for each in (messages if many else [messages])], params, answerer.chat
-    )
+    chats = [replace(settings, messages=each) for each in (messages if many else [messages])]
+    return _prepare_each(chats, params, inputs.from_chat)
 
 
-def _prepare_each(
-    prompts: Sequence[Any], params: Any, prepare: Callable[[Any, Any], PendingAnswer]
-) -> list[PendingAnswer]:
+def _prepare_each(prompts: Sequence[Any], params: Any, prepare: Callable[[Any, Any], _Choices]) -> list[_Choices]:
     each = params if isinstance(params, list | tuple) else [params] * len(prompts)
     if len(each) != len(prompts):
         raise DraftwoodError(f"Got {len(each)} params for {len(prompts)} prompts. Give one, or one for each.")
-    answers = []
+    prepared = []
     for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
         with naming_prompt(index, len(prompts)):
-            answers.append(prepare(prompt, own))
-    return answers
+            prepared.append(prepare(prompt, own))
+    return prepared

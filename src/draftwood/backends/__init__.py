@@ -8,11 +8,12 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from draftwood.backends.base import Backend
-from draftwood.core.errors import DraftwoodError, brief, unknown, warn
+from draftwood.backends.host import host_backend
+from draftwood.core.errors import DraftwoodError, unknown
 from draftwood.weights.formats import FLOAT_FORMATS
 
 _DTYPES = ("auto", *FLOAT_FORMATS)
-_BACKENDS = ("auto", "pytorch", "static")  # "static" is the CUDA-graph back end
+_BACKENDS = ("auto", "pytorch", "graphs")  # "graphs" runs the CUDA-graph back end on any device
 _DEVICE_TYPES = ("auto", "cpu", "cuda", "mps", "xpu", "hpu", "hip", "xla", "mtia", "maia", "ipu", "lazy", "vulkan")
 
 
@@ -28,7 +29,7 @@ def check_backend_options(device: str, dtype: str) -> None:
 
 
 def choose_backend(device: str, dtype: str, stored: str) -> Backend:
-    """The fastest back end for our own networks on `device`. `stored` is the checkpoint's encoding."""
+    """The fastest back end for our own networks on `device`. `stored` is the model's `default_dtype`."""
     forced = _forced_backend()
     if forced == "auto" and (device == "cpu" or (device == "auto" and not _has_gpu_driver())):
         return host_backend(dtype)
@@ -43,21 +44,7 @@ def choose_backend(device: str, dtype: str, stored: str) -> Backend:
 
 def wants_graphs(device_type: str) -> bool:
     """Whether the CUDA-graph back end is the one to use."""
-    return (forced := _forced_backend()) == "static" or (forced == "auto" and device_type == "cuda")
-
-
-def host_backend(dtype: str) -> Backend:
-    try:
-        from draftwood.backends.native import NativeBackend
-    except ImportError as error:
-        from draftwood.backends.torch.backend import torch_backend
-
-        warn(
-            f"The native CPU extension is missing ({brief(error)}), so Draftwood runs on PyTorch, which is "
-            "several times slower. Install a C++ compiler and Python's headers, then reinstall Draftwood."
-        )
-        return torch_backend("cpu", dtype, "float32")
-    return NativeBackend(dtype)
+    return (forced := _forced_backend()) == "graphs" or (forced == "auto" and device_type == "cuda")
 
 
 def _forced_backend() -> str:

@@ -4,6 +4,7 @@ A network is written once, as a function over `Ops`. PyTorch runs that function 
 it once, and then runs the recording in one call per forward pass.
 """
 
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -16,13 +17,14 @@ from draftwood.cache.kv_cache import KVCache
 from draftwood.cache.specs import CacheSpec
 from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.core.batch import MAX_BATCH, ForwardBatch, pages_for
-from draftwood.core.sampler_output import SamplerOutput, SamplingMetadata
+from draftwood.core.sampling import SamplerOutput, SamplingMetadata
 from draftwood.weights.formats import StoredTensor, WeightFormat
 
 Value: TypeAlias = Any  # [rows, width] inside a network
 Matrix: TypeAlias = Any  # from `Backend.matrix`
 Vector: TypeAlias = Any  # from `Backend.vector`
 MatrixParts: TypeAlias = tuple[StoredTensor, StoredTensor | None, WeightFormat | None]  # for `Backend.matrix`
+CACHE_SHARE = 0.6  # the most of the free memory that the target's KV cache takes
 OUTPUT_BLOCK = 32  # neighbouring outputs of a matrix that `Backend.linear_blocks` takes together
 
 
@@ -39,12 +41,32 @@ class RopeSpec:
 
 
 @dataclass(frozen=True)
+class AttentionSpec:
+    """How one layer attends, within the batch's mask."""
+
+    scale: float  # on the scores
+    window: int = 0  # unless it is 0, keys that are this many positions away or more are hidden
+    causal: bool = False  # whether later keys are hidden even under a bidirectional mask
+    softcap: float = 0.0  # if set, each score becomes softcap * tanh(score / softcap)
+    sinks: Vector | None = None  # for each query head, a score that joins the softmax and has no value
+    output_width: int = 0  # of all heads together, if values are not as wide as keys
+
+
+@dataclass(frozen=True)
+class Router:
+    """How a row's logits choose its experts and their weights."""
+
+    top_k: int
+    normalize: bool  # whether the chosen experts' scores are made to add up to 1
+    scales: Vector  # on each expert's weight
+    sigmoid: bool = False  # whether the scores are the logits' sigmoids, and not their softmax
+    bias: Vector | None = None  # added to sigmoid scores for choosing the experts, but not for weighting them
+
+
+@dataclass(frozen=True)
 class Experts:
     matrices: Sequence[Sequence[Matrix]]  # each expert's gate, up and down
     activation: str  # an element-wise function of the gate's and the up's products
-    top_k: int
-    normalize: bool  # whether the router's softmax is over the chosen experts alone
-    scales: Vector  # on each expert's result
 
 
 @dataclass(frozen=True)
@@ -76,8 +98,11 @@ class Ops(Protocol):
     def linear(self, x: Value, matrices: Sequence[Matrix]) -> list[Value]:
         """One product per matrix, bias included."""
 
-    def experts(self, x: Value, router_logits: Value, experts: Experts) -> Value:
-        """The sum of each row's best experts, weighted by the softmax of their logits."""
+    def route(self, logits: Value, router: Router) -> tuple[Value, Value]:
+        """The ids of each row's best experts, best first, and their weights."""
+
+    def experts(self, x: Value, ids: Value, weights: Value, experts: Experts) -> Value:
+        """The weighted sum of each row's experts."""
 
     def elementwise(self, name: str, *operands: Value) -> Value:
         """One of the functions in `backends.torch.ops.ELEMENTWISE`, on operands of one shape."""
@@ -96,11 +121,8 @@ class Ops(Protocol):
     def store(self, keys: Value, values: Value, layer: int) -> None:
         """Write both to the rows' slots in the KV cache."""
 
-    def attend(self, queries: Value, layer: int, scale: float, window: int = 0, causal: bool = False) -> Value:
-        """Attention over the KV cache under the batch's mask.
-
-        It also hides keys that are `window` or more positions away, unless that is 0, and if `causal` all later ones.
-        """
+    def attend(self, queries: Value, layer: int, spec: AttentionSpec) -> Value:
+        """Attention over that layer's part of the KV cache."""
 
     def convolve(self, x: Value, weight: Vector, bias: Vector) -> Value:
         """A causal convolution of each channel, over a row and its ancestors. The weight is [channels][kernel].
@@ -136,14 +158,25 @@ class TopLogprobs(NamedTuple):
     entropy: Floats  # [rows], in nats, of the whole distribution
 
 
+class ModelSizes(NamedTuple):
+    """What decides the memory that a model needs beside its weights."""
+
+    vocab_size: int
+    width: int  # the most activations that one row has at a time
+    page_bytes: int
+
+
 class Backend(ABC):
     device_name: str  # as PyTorch spells it
     prefill_rows: int  # prompt tokens per pass: enough to run at full speed
     quantized_formats: tuple[WeightFormat, ...] = ()  # those that it has kernels for
+    is_native = False  # if so, it also packs the matrices of models that run through transformers
     kv_dtypes: tuple[str, ...]  # what its KV cache can hold; the first is the default
     row_buckets: tuple[int, ...] = ()  # if any, a pass is padded to one of these sizes and costs what that size does
     warm_up_passes = 0  # of a new shape, before it runs at full speed
     captures_graphs = False  # if so, a whole round can run without the host
+    max_rows = sys.maxsize  # of one pass's trees
+    headroom = 0  # bytes that weights and a drafter's cache must leave free
 
     @abstractmethod
     def describe(self) -> str:
@@ -220,6 +253,19 @@ class Backend(ABC):
         top = self.top_logprobs(logits, top_k, logits.shape[1])[:2] if top_k else None
         return SamplerOutput(self.to_host(logits), top)
 
+    def make_room_for(self, target: ModelSizes) -> None:  # noqa: B027
+        """Called before the target's weights are loaded. It may set `headroom`."""
+
+    def keep_free(self, size: int) -> None:  # noqa: B027
+        """Where the KV cache is allocated whole at load, add this many bytes to `headroom`."""
+
+    def divide_memory(self) -> float:
+        """Called once all weights are loaded. It may lower its limits on rows, and gives the KV cache's share."""
+        return CACHE_SHARE
+
+    def check_kernels(self, network: Network, specs: Sequence[CacheSpec], embedding: Matrix, identity: object) -> None:  # noqa: B027
+        """Make sure that this target's pass is right here. `identity` is a JSON value that stands for its shapes."""
+
     def synchronize(self) -> None:  # noqa: B027
         """Wait until the device has finished its queued work."""
 
@@ -229,10 +275,6 @@ class Backend(ABC):
 
     def seconds_between(self, earlier: Any, later: Any) -> float:
         return float(later - earlier)
-
-    def padded_rows(self, rows: int) -> int:
-        """The rows that a pass over `rows` really computes."""
-        return rows
 
     def without_graphs(self) -> "Backend":
         """The back end on this device for a network whose shapes depend on its input."""
@@ -247,6 +289,7 @@ class Memory(Protocol):
     def free_bytes(self) -> int: ...
 
 
-def cache_pages(memory: Memory, page_bytes: int, context: int, share: float) -> int:
-    """Pages for a full batch of full contexts, or as many as fit in `share` of the free memory."""
-    return max(1, min(MAX_BATCH * pages_for(context), int(share * memory.free_bytes()) // page_bytes))
+def cache_pages(memory: Memory, page_bytes: int, context: int, share: float, headroom: int = 0) -> int:
+    """Pages for a full batch of full contexts, or as many as fit in `share` of the free memory and leave `headroom`."""
+    free = memory.free_bytes()
+    return max(1, min(MAX_BATCH * pages_for(context), int(min(share * free, free - headroom)) // page_bytes))

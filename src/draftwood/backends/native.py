@@ -13,7 +13,7 @@ import numpy as np
 from draftwood.backends import machine
 from draftwood.backends.base import Backend, Matrix, Network, Program, TopLogprobs, Vector
 from draftwood.cache.kv_cache import KVCache
-from draftwood.cache.recurrent import StatePool, plan_states
+from draftwood.cache.recurrent import StatePool
 from draftwood.cache.specs import CacheSpec, kv_specs, padded
 from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.core.batch import PAGE_SIZE, ForwardBatch
@@ -30,9 +30,12 @@ def instruction_sets() -> list[str]:
 
 class NativeCache(KVCache):
     def __init__(self, runtime: Any, specs: Sequence[CacheSpec], pages: int) -> None:
-        super().__init__(pages, StatePool.of(specs, partial(np.zeros, dtype=np.float32), machine.free_memory))
-        self._runtime, kv = runtime, kv_specs(specs)
-        shapes = [(kv[layer].heads, kv[layer].head_dim) if layer in kv else (0, 1) for layer in range(len(specs))]
+        super().__init__(
+            pages, StatePool.of(specs, machine.free_memory, partial(np.zeros, dtype=np.float32), lazy=True)
+        )
+        self._runtime = runtime
+        kv = kv_specs(specs)
+        shapes = [(kv[layer].heads, *kv[layer].dims) if layer in kv else (0, 1, 1) for layer in range(len(specs))]
         self.storage = runtime.cache(kv[min(kv)].dtype or "float32", shapes, pages)
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
@@ -43,6 +46,7 @@ class NativeBackend(Backend):
     device_name = "cpu"
     prefill_rows = 224  # whole tiles of 14 rows
     quantized_formats = (INT8, INT4)
+    is_native = True
     kv_dtypes = ("float32", "float16")
 
     def __init__(self, dtype: str = "auto") -> None:
@@ -74,7 +78,8 @@ class NativeBackend(Backend):
         self, weight: StoredTensor, bias: StoredTensor | None = None, quantized: WeightFormat | None = None
     ) -> Matrix:
         weight = weight.converted(self.weight_format(weight.encoding).name)
-        rows, encoding = weight.rows(), getattr(_native.Encoding, weight.encoding, _native.Encoding.blocks)
+        rows = weight.rows()
+        encoding = getattr(_native.Encoding, weight.encoding, _native.Encoding.blocks)
         kept = block_format(self.weight_format(weight.encoding, quantized), weight.shape[1])
         try:
             return self._runtime.matrix(rows, encoding, kept.name, [] if bias is None else self.vector(bias))
@@ -89,8 +94,8 @@ class NativeBackend(Backend):
 
     def page_bytes(self, specs: Sequence[CacheSpec]) -> int:
         *_, last = kv = kv_specs(specs).values()  # with the spare head and the padding of csrc/runtime/kv_cache.h
-        width = sum(spec.heads * padded(spec.head_dim) for spec in kv) + padded(last.head_dim)
-        return 2 * width * PAGE_SIZE * np.dtype(last.dtype or "float32").itemsize
+        width = sum(spec.heads * sum(map(padded, spec.dims)) for spec in kv) + sum(map(padded, last.dims))
+        return width * PAGE_SIZE * np.dtype(last.dtype or "float32").itemsize
 
     def cache(self, specs: Sequence[CacheSpec], pages: int) -> KVCache:
         return NativeCache(self._runtime, specs, pages)
@@ -102,9 +107,12 @@ class NativeBackend(Backend):
 
         def run(*inputs: Activations, batch: ForwardBatch | None = None, cache: Any = None) -> list[Activations]:
             if batch is None:
-                return list(runtime.run(recording, inputs, None, None, []))
-            plans = plan_states(batch.slices, cache.states) if cache.states else []
-            return list(runtime.run(recording, inputs, _native.Batch(**vars(batch.flat())), cache.storage, plans))
+                return list(runtime.run(recording, inputs, None, None, [], []))
+            plans = cache.states.plan(batch.slices) if cache.states else []
+            tables = cache.states.tables(plans) if plans else []
+            return list(
+                runtime.run(recording, inputs, _native.Batch(**vars(batch.flat())), cache.storage, plans, tables)
+            )
 
         return run
 

@@ -4,7 +4,7 @@ import json
 import re
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from http.client import HTTPException, HTTPResponse
@@ -29,25 +29,22 @@ class TimedAnswer:
 
 
 class Endpoint:
-    def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
-        """`url` is the base that OpenAI's clients take. One without a path gets /v1."""
-        try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError("it needs http or https, and a host")
-            if parts.username is not None or parts.query:
-                raise ValueError("it may have no password or query, and a key goes in --against-key")
-        except ValueError as error:
-            raise DraftwoodError(
-                f"Cannot use the URL of --against: {brief(error)}. Give one like http://127.0.0.1:8080/v1."
-            ) from error
-        path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
-        self.url, self._api_key = f"{parts.scheme}://{parts.netloc}{path}", api_key
-        self.model = model or self._only_model()
+    def __init__(
+        self, url: str, api_key: str | None = None, model: str | None = None, preferred: str | None = None
+    ) -> None:
+        """Without `model`, the server is asked for its models, and must list `preferred` or only one."""
+        self.url = _base_url(url)
+        self._api_key = (api_key or "").strip()
+        if not (self._api_key.isascii() and self._api_key.isprintable()):  # the HTTP client's error would quote it
+            raise DraftwoodError(f"The key for {self.url} has characters that HTTP does not allow. Check it.")
+        self.model = model or self._listed_model(preferred)
 
     def stream(self, route: str, body: Mapping[str, Any]) -> TimedAnswer:
         body = {**body, "model": self.model, "stream": True, "stream_options": {"include_usage": True}}
-        pieces, times, usage, ended = list[str](), list[float](), dict[str, int](), False
+        pieces = list[str]()
+        times = list[float]()
+        usage = dict[str, int]()
+        ended = False
         started = time.perf_counter()
         with self._open(route, body) as response:
             for line in response:
@@ -72,9 +69,11 @@ class Endpoint:
             text = "".join(pieces)
         return TimedAnswer(text, usage.get("completion_tokens"), usage.get("prompt_tokens"), times[0], times[-1])
 
-    def _only_model(self) -> str:
+    def _listed_model(self, preferred: str | None) -> str:
         with self._open("models") as response:
             names = [str(each["id"]) for each in json.load(response)["data"]]
+        if preferred and preferred in names:
+            return preferred
         if len(names) != 1:
             listed = ", ".join(names[:8]) or "none"
             raise DraftwoodError(f"{self.url} lists {len(names)} models ({listed}). Choose with --against-model.")
@@ -82,9 +81,10 @@ class Endpoint:
 
     @contextmanager
     def _open(self, route: str, body: Mapping[str, Any] | None = None) -> Iterator[HTTPResponse]:
-        data, url = None if body is None else json.dumps(body).encode(), f"{self.url}/{route}"
+        data = None if body is None else json.dumps(body).encode()
+        url = f"{self.url}/{route}"
         request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-        if self._api_key:
+        if self._api_key:  # a redirect may lead to another host, so it gets no key
             request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
         try:
             with _direct.open(request, timeout=_SILENT_SECONDS) as response:
@@ -98,6 +98,46 @@ class Endpoint:
             raise DraftwoodError(f"Cannot reach {url}: {cause}. See whether that server is running.") from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise DraftwoodError(f"{url} does not answer as OpenAI's API does: {brief(error)}.") from error
+
+
+def rival_endpoints(urls: Sequence[str], keys: Sequence[str], models: Sequence[str]) -> dict[str, Endpoint]:
+    """The servers to race, by name. Keys and models pair with `urls` in order, and an empty one means none.
+
+    A single key may serve several URLs of one server. A single model serves those of several URLs that list it.
+    """
+    urls = list(map(_base_url, urls))
+    preferred = None
+    if len(keys) == 1 and (not keys[0] or len({urlsplit(url)[:2] for url in urls}) == 1):
+        keys = [keys[0]] * len(urls)
+    if not models or len(models) == 1 < len(urls):
+        preferred = next(iter(models), None)
+        models = [""] * len(urls)
+    for option, values in (("--against-key (or DRAFTWOOD_AGAINST_KEY)", keys), ("--against-model", models)):
+        if len(values) != len(urls):
+            raise DraftwoodError(
+                f"There are {len(urls)} of --against and {len(values)} of {option}, so it is unclear which server each "
+                f"is for. Give {option.split()[0]} once per URL, in the same order, and '' where a server needs none."
+            )
+    endpoints = [Endpoint(*each, preferred) for each in zip(urls, keys, models, strict=True)]
+    if preferred and preferred not in (each.model for each in endpoints):
+        raise DraftwoodError(f"No server lists the model {preferred}. Give --against-model once per URL.")
+    return {each.url if urls.count(each.url) == 1 else f"{each.url} ({each.model})": each for each in endpoints}
+
+
+def _base_url(url: str) -> str:
+    """The base that OpenAI's clients take. A URL without a path gets /v1."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("it needs http or https, and a host")
+        if parts.username is not None or parts.query:
+            raise ValueError("it may have no password or query, and a key goes in --against-key")
+    except ValueError as error:
+        raise DraftwoodError(
+            f"Cannot use the URL of --against: {brief(error)}. Give one like http://127.0.0.1:8080/v1."
+        ) from error
+    path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
+    return f"{parts.scheme}://{parts.netloc}{path}"
 
 
 def _text(choice: Mapping[str, Any]) -> str:

@@ -10,7 +10,7 @@ from draftwood.core.errors import DraftwoodError, warn
 from draftwood.core.params import SamplingParams
 from draftwood.loading.loaded import LoadedModel
 from draftwood.methods import parse_method
-from draftwood.methods.settings import MAX_DEPTH
+from draftwood.methods.base import MAX_DEPTH
 
 PAPERS = ("chain", "eagle", "cast", "ddtree", "caddtree", "taps", "dominotree", "dartree")
 _BUDGETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -30,7 +30,8 @@ class Contender:
 
 def with_budget(paper: str, budget: int, depth: int) -> str:
     """The method that verifies at most `budget` draft tokens, and drafts no wider or deeper than those can use."""
-    depth, width = min(depth, budget, MAX_DEPTH), max(1, budget // 2)
+    depth = min(depth, budget, MAX_DEPTH)
+    width = max(1, budget // 2)
     width = max(width, math.ceil(budget / depth))  # a shallow tree must be able to use its budget
     eagle = f"total_token={budget + 1},depth={depth - 1},top_k={min(10, width)}"
     settings = {
@@ -55,7 +56,8 @@ def plan_comparison(
 ) -> list[Contender]:
     """The best settings are found by replaying `tuning_prompts` against the cost table."""
     loaded.require_trees()
-    papers, entries = [paper for paper in PAPERS if _can_run(loaded, paper)], []
+    papers = [paper for paper in PAPERS if _can_run(loaded, paper)]
+    entries = []
     for batch in batches:
         copies = math.ceil(2 * batch / len(tuning_prompts)) if keep_full else 1
         replay = Benchmark(loaded, [*tuning_prompts] * copies, params, simulated=True, keep_full=keep_full)
@@ -93,7 +95,8 @@ def _best_method(loaded: LoadedModel, replay: Benchmark, paper: str, batch: int)
         seconds = sum(sum(trial.seconds.values()) for trial in trials)
         return sum(trial.tokens for trial in trials) / seconds if seconds else 0.0
 
-    verify, block = loaded.costs().verify, loaded.drafter.block_depth
+    verify = loaded.costs().verify
+    block = loaded.drafter.block_depth
     depths = sorted({min(depth, block or depth) for depth in _DEPTHS})
     depth = depths[-1] if block else _default_depth(loaded, paper)
     cheap = [each for each in _BUDGETS if verify(batch * (each + 1), batch) <= _CHEAP_PASS * verify(batch, batch)]
@@ -114,7 +117,8 @@ def _search(
     """Climb the depth and the budget in turn, until neither moves. No tree is deeper than its budget."""
     before = None
     while (budget, depth) != before:
-        before, usable = (budget, depth), [each for each in depths if each <= budget]
+        before = (budget, depth)
+        usable = [each for each in depths if each <= budget]
         depth = _climb(usable, max(each for each in usable if each <= depth), partial(speed, budget))
         budget = _climb(budgets, budget, partial(speed, depth=depth))
     return budget, depth

@@ -1,7 +1,15 @@
 """Racing servers. They take turns on the same prompts through one client, so a drifting machine slows them alike."""
 
+import os
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.pool import ThreadPool
@@ -69,10 +77,12 @@ def race(
 
     for server in servers.values():
         ask(server, [{"role": "user", "content": _WARM_UP}], max_tokens=8)
-    turns, names = [], list(servers)
+    turns = []
+    names = list(servers)
     with ThreadPool(batch) as threads:  # its threads are daemons, so Ctrl-C does not wait for the answers
         for number, first in enumerate(range(0, len(conversations), batch)):
-            chosen, results = conversations[first : first + batch], {}
+            chosen = conversations[first : first + batch]
+            results = {}
             for name in names[number % len(names) :] + names[: number % len(names)]:
                 started = time.perf_counter()
                 answers = threads.map(partial(ask, servers[name]), chosen, chunksize=1)
@@ -142,3 +152,36 @@ def _ratio(ours: Sequence[Turn], theirs: Sequence[Turn], measure: _Measure) -> R
     pairs = [(*measure(a), *measure(b)) for a, b in zip(ours, theirs, strict=False)]
     pairs = [pair for pair in pairs if min(pair) > 0]
     return Ratio(*ratio_interval(pairs)) if pairs else None
+
+
+@contextmanager
+def own_server(model: str, options: Sequence[str]) -> Iterator[tuple[Endpoint, dict[str, str]]]:
+    """Draftwood's server as a child process, so that a race times it exactly as it times the others.
+
+    Also yields what the server has logged about itself, such as its `Model` and `Drafter`.
+    """
+    key = secrets.token_hex(16)
+    about = {}
+    command = [sys.executable, "-P", "-m", "draftwood", "serve", *options]
+    command += ["--port=0", f"--name={OURS}", "--drain-seconds=0", "--", model]
+    environment = os.environ | {"DRAFTWOOD_API_KEY": key}
+    with ExitStack() as stack:
+        with suppress(ValueError):  # only the main thread may do this. Without it, SIGTERM would orphan the server
+            before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        server = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, errors="replace")
+        stack.callback(server.wait)
+        stack.callback(server.terminate)
+        assert server.stderr
+        for line in server.stderr:
+            if address := re.fullmatch(rf"Serving {OURS} at (\S+)\n", line):
+                break
+            if line.startswith("error: "):
+                raise DraftwoodError(line.removeprefix("error: ").rstrip())
+            name, _, value = line.rstrip().partition(": ")
+            about[name] = value
+            sys.stderr.write(line)
+        else:
+            raise DraftwoodError(f"Draftwood's server ended with status {server.wait()} before it could answer.")
+        threading.Thread(target=sys.stderr.writelines, args=[server.stderr], daemon=True).start()
+        yield Endpoint(address[1], key, OURS), about

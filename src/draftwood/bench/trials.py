@@ -1,4 +1,4 @@
-"""Running methods side by side.
+"""Running methods side by side, and summarising their speedups, tokens per round and time per stage.
 
 A machine's speed drifts within seconds, so the methods take turns round by round on the same prompts.
 Everything after the first token is timed, the drafter's prefill included.
@@ -11,13 +11,15 @@ from itertools import pairwise
 from draftwood.core.arrays import Floats
 from draftwood.core.batch import pages_for
 from draftwood.core.errors import DraftwoodError
+from draftwood.core.intervals import ratio_interval
 from draftwood.core.params import SamplingParams, with_defaults
 from draftwood.engine.engine import Engine
+from draftwood.engine.executors.host import STAGES, StepOutput
 from draftwood.engine.replay import ReplayedRequest, ReplayRunner
 from draftwood.engine.request import Request
-from draftwood.engine.step import STAGES, StepOutput
 from draftwood.loading.loaded import LoadedModel
 from draftwood.methods.plain import Plain
+from draftwood.processing.input import InputProcessor
 
 BASELINE = "plain"
 _TREE_TOKENS = 1024  # KV cache set aside for each request's draft tree
@@ -119,7 +121,8 @@ class Benchmark:
                 )
                 for name, each in engines.items()
             }
-        trials, groups = [], self._groups(batch)
+        trials = []
+        groups = self._groups(batch)
         for turn, indices in enumerate(groups):
             if turn and 0 in indices and self._drafter_learns:  # it would remember the repeated prompts' answers
                 engines = {name: self._loaded.engine(each.method, batch) for name, each in engines.items()}
@@ -155,20 +158,21 @@ class Benchmark:
 
     def _request(self, index: int, engine: Engine) -> Request:
         if not self._simulated:
-            return self._loaded.generation(self._prompts[index].tokens, self._params).request
+            return InputProcessor(self._loaded).generation(self._prompts[index].tokens, self._params).request
         if not self._recorded:
             self._record()
         if engine.drafter.feature_layers and index not in self._features:
             self._features[index] = engine.target.backend.to_host(
-                engine.runner.features(self._recorded[index].tokens[:-1], engine.drafter.feature_layers)
+                engine.executor.runner.features(self._recorded[index].tokens[:-1], engine.drafter.feature_layers)
             )
-        live, features = self._recorded[index], self._features.get(index)
+        live = self._recorded[index]
+        features = self._features.get(index)
         return ReplayedRequest(live.tokens, live.stats.prompt_tokens, self._params, live.max_length, features)
 
     def _record(self) -> None:
         engine = self._loaded.engine(Plain())
         for index, prompt in enumerate(self._prompts):
-            self._recorded[index] = self._loaded.generation(prompt.tokens, self._params).request
+            self._recorded[index] = InputProcessor(self._loaded).generation(prompt.tokens, self._params).request
             engine.add(self._recorded[index])
         while engine.busy:
             engine.step().checked()
@@ -207,3 +211,55 @@ def _note_differences(run: _MethodRun, baseline: _MethodRun) -> None:
         length = min((len(each.tokens) for each in pair if each.finish_reason == "abort"), default=None)
         if pair[0].tokens[:length] != pair[1].tokens[:length]:
             trial.differing.append(index)
+
+
+@dataclass(frozen=True)
+class Summary:
+    method: str
+    batch: int
+    category: str | None  # None covers every prompt
+    tokens_per_second: float
+    speedup: float
+    interval: tuple[float, float] | None  # 95%, over trials; None if there were too few
+    tokens_per_round: float
+    rows_per_round: float
+    stage_seconds: dict[str, float]  # per pass
+    identical: bool
+
+
+def summarize(trials: Sequence[Trial]) -> list[Summary]:
+    """For each batch size and method: every category at batch 1, then all prompts together."""
+    summaries = []
+    for batch in dict.fromkeys(trial.batch for trial in trials):
+        sized = [trial for trial in trials if trial.batch == batch]
+        categories = list(dict.fromkeys(trial.category for trial in sized))
+        for category in [*categories, None] if len(categories) > 1 else [None]:
+            chosen = [trial for trial in sized if category in (None, trial.category)]
+            plain = [trial for trial in chosen if trial.method == BASELINE]
+            for method in dict.fromkeys(trial.method for trial in chosen):
+                ours = [trial for trial in chosen if trial.method == method]
+                if any(a.tokens and b.tokens for a, b in zip(ours, plain, strict=True)):
+                    summaries.append(_summary(ours, plain, category))
+    return summaries
+
+
+def _summary(ours: list[Trial], plain: list[Trial], category: str | None) -> Summary:
+    pairs = [
+        (a.tokens, sum(a.seconds.values()), b.tokens, sum(b.seconds.values()))
+        for a, b in zip(ours, plain, strict=True)
+        if a.tokens and b.tokens
+    ]
+    speedup, interval = ratio_interval(pairs)
+    rounds, passes = sum(trial.rounds for trial in ours), sum(trial.passes for trial in ours)
+    return Summary(
+        method=ours[0].method,
+        batch=ours[0].batch,
+        category=category,
+        tokens_per_second=sum(pair[0] for pair in pairs) / sum(pair[1] for pair in pairs),
+        speedup=speedup,
+        interval=interval,
+        tokens_per_round=sum(trial.tokens for trial in ours) / rounds,
+        rows_per_round=sum(trial.rows for trial in ours) / rounds,
+        stage_seconds={stage: sum(trial.seconds[stage] for trial in ours) / passes for stage in STAGES},
+        identical=not any(trial.differing for trial in ours),
+    )

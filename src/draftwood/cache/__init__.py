@@ -1,1 +1,1 @@
-"""The paged KV cache: its pages, each sequence's share of them, and prefix caching. Back ends supply the storage."""
+"""The paged KV cache and the recurrent states. This package allocates them, and back ends supply the storage."""

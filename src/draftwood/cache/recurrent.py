@@ -5,22 +5,28 @@ pass starts from the state of the token's parent, and leaves a small *record* fr
 next pass replays the records of the accepted path into the state. Every token thus takes the very step that plain
 decoding would.
 
-Another sequence can start only from a *saved* state, which is never written again.
+Another sequence can start only from a *saved* state, which is never written again. *Spare* ones are saved at each
+page of an answer, and are the first to be evicted. States and records are rows of two tables, and a pass addresses
+them by their slots.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from draftwood.cache.specs import CacheSpec, StateSpec, state_spec
-from draftwood.core.batch import SequenceSlice
+from draftwood.core.batch import PAGE_SIZE, SequenceSlice
 
 _MEMORY_SHARE = 0.08  # of the free memory, for the running sequences' states; and as much again for saved ones
 _INITIAL_RECORDS = 16
 _MAX_SAVED = 64
+_MOST_RESERVED = 256  # sequences
 
 Zeros = Callable[[tuple[int, ...]], Any]  # makes a float32 array of the back end's
 
@@ -29,38 +35,90 @@ class StateStep(NamedTuple):
     """One token's update of a state, in every recurrent layer."""
 
     row: int  # in the sequence's slice; -1 to replay the record instead
-    record: int  # the row of `records` to write or to replay; -1 for none
-    source: int  # an index into `states`; the higher numbers are scratch states
+    record: int  # the slot of the record to write or to replay; -1 for none
+    source: int  # an index into the plan's `states`; the higher numbers are scratch states
     target: int  # likewise; -1 if nothing needs the new state
 
 
 @dataclass(frozen=True)
 class StatePlan:
     steps: list[StateStep]
-    states: list[Any]  # each [state_size]
+    states: list[int]  # slots
     scratch_states: int
-    records: Any  # [records, record_size]
+    held: Sequence["Slot"] = ()  # no other sequence may get these before the pass has run
+
+
+class Slot:
+    """A row of a table. It is free again once nothing refers to it, since sequences share their saved states."""
+
+    def __init__(self, index: int, free: list[int]) -> None:
+        self.index = index
+        self._free = free
+
+    def __del__(self) -> None:
+        self._free.append(self.index)
+
+
+class _Table:
+    def __init__(self, width: int, reserved: int, zeros: Zeros) -> None:
+        self.rows = zeros((reserved, width))
+        self._zeros = zeros
+        self._free: list[int] = []
+        self._unused = count()
+
+    def allocate(self) -> Slot:
+        """It holds whatever its last user left. Only a slot that is new holds zeros."""
+        return Slot(self._free.pop() if self._free else next(self._unused), self._free)
+
+    def fitted(self, slot: int) -> Any:
+        """The rows, with more of them if that slot is past their end."""
+        if slot >= len(old := self.rows):
+            self.rows = self._zeros((max(slot + 1, 3 * len(old) // 2), old.shape[1]))
+            self.rows[: len(old)] = old
+        return self.rows
 
 
 @dataclass(eq=False)
 class SavedState:
     length: int  # in tokens
-    values: Any  # None once it has been evicted
+    slot: Slot | None  # None once it has been evicted
+    spare_of: int | None = None  # for a spare one, the serial number of its sequence
+
+    def eviction_order(self) -> tuple[int, int, int]:
+        """Of spare ones. The oldest sequence's go first: every second one, then every second of the rest, and so on."""
+        pages = self.length // PAGE_SIZE
+        return self.spare_of or 0, pages & -pages, pages
 
 
 class StatePool:
-    """Bounds the memory of a cache's recurrent states."""
+    """The slots of a cache's recurrent states and records, within a share of the memory."""
 
-    def __init__(self, spec: StateSpec, zeros: Zeros, free_bytes: int) -> None:
-        self.spec, self.zeros, self.initial = spec, zeros, zeros((spec.state_size,))
+    def __init__(self, spec: StateSpec, free_bytes: int, zeros: Zeros, lazy: bool) -> None:
+        """If `zeros` is `lazy`, its rows take no memory until they are written, so the tables start at full size."""
         numbers = int(_MEMORY_SHARE * free_bytes) // 4
         self.max_sequences = max(1, numbers // (spec.state_size + _INITIAL_RECORDS * spec.record_size))
         self.max_saved = max(2, min(_MAX_SAVED, numbers // spec.state_size))
+        sequences = min(self.max_sequences, _MOST_RESERVED)
+        self.states = _Table(spec.state_size, lazy * (2 + sequences + self.max_saved), zeros)
+        self.records = _Table(spec.record_size, lazy * sequences * _INITIAL_RECORDS, zeros)
+        self.initial = self.states.allocate()  # never written
+        self.serial_numbers = count()
         self._saved = WeakKeyDictionary[SavedState, None]()  # least recently used first
 
     @classmethod
-    def of(cls, specs: Sequence[CacheSpec], zeros: Zeros, free_bytes: Callable[[], int]) -> "StatePool | None":
-        return cls(spec, zeros, free_bytes()) if (spec := state_spec(specs)) else None
+    def of(
+        cls, specs: Sequence[CacheSpec], free_bytes: Callable[[], int], zeros: Zeros = np.zeros, lazy: bool = False
+    ) -> "StatePool | None":
+        return cls(spec, free_bytes(), zeros, lazy) if (spec := state_spec(specs)) else None
+
+    def plan(self, slices: Sequence[SequenceSlice]) -> list[StatePlan]:
+        """A slice with no state starts from the initial one, so it must hold its text from the first token."""
+        return [(seq.state or RecurrentState(self)).plan(seq) for seq in slices]
+
+    def tables(self, plans: Sequence[StatePlan]) -> list[Any]:
+        """The states and the records, each [slots, numbers], with every slot that these plans name."""
+        last_record = max(step.record for plan in plans for step in plan.steps)
+        return [self.states.fitted(max(max(plan.states) for plan in plans)), self.records.fitted(last_record)]
 
     @property
     def saved(self) -> int:
@@ -69,9 +127,11 @@ class StatePool:
     def mark_used(self, state: SavedState) -> None:
         self._saved.pop(state, None)
         self._saved[state] = None
-        for oldest in list(self._saved)[: -self.max_saved]:
-            del self._saved[oldest]
-            oldest.values = None
+        spares = [each for each in self._saved if each.spare_of is not None]
+        if len(self._saved) > self.max_saved or len(spares) > self.max_saved // 2:
+            evicted = min(spares, key=SavedState.eviction_order) if spares else next(iter(self._saved))
+            del self._saved[evicted]
+            evicted.slot = None
 
 
 class RecurrentState:
@@ -82,96 +142,100 @@ class RecurrentState:
         self.length = 0  # tokens absorbed
         self.revisable = 0  # this many of the last committed tokens are left unabsorbed, so that they can be cut
         self.save_at: set[int] = set()  # lengths
-        self._values: Any = pool.initial
+        self.spares_after: float = math.inf  # a length
+        self._serial_number = next(pool.serial_numbers)
+        self._slot: Slot | None = pool.initial
         self._writable = False
         self._saved: list[SavedState] = []
-        self._records = pool.zeros((0, pool.spec.record_size))
-        self._record_rows: list[int] = []  # for each KV index from `length` on
+        self._records: list[Slot] = []  # for each KV index from `length` on
 
     def resumable(self, length: int) -> int:
         """The most tokens, up to `length`, that one of its states has absorbed."""
-        if self._values is not None and self.length <= length:
+        if self._slot is not None and self.length <= length:
             return self.length
         return max((each.length for each in self._saved_up_to(length)), default=0)
 
     def resume(self, other: "RecurrentState", length: int) -> None:
         """Go on from the other's state after `other.resumable(length)` tokens. The other may be this one."""
-        self._saved, self._record_rows = other._saved_up_to(length), []
-        if other._values is not None and other.length <= length:
-            self.length, self._values, other._writable = other.length, other._values, False
+        self._saved, self._records = other._saved_up_to(length), []
+        if other._slot is not None and other.length <= length:
+            self.length, self._slot, other._writable = other.length, other._slot, False
         elif latest := max(self._saved, key=lambda each: each.length, default=None):
-            self.length, self._values = latest.length, latest.values
+            self.length, self._slot = latest.length, latest.slot
             self._pool.mark_used(latest)
         else:
-            self.length, self._values = 0, self._pool.initial
+            self.length, self._slot = 0, self._pool.initial
         self._writable = False
+
+    def keep(self, length: int) -> None:
+        """Save a state at this length. If that is past, make the nearest one before it the last to be evicted."""
+        if length > self.length:
+            self.save_at.add(length)
+        elif nearest := max(self._saved_up_to(length), key=lambda each: each.length, default=None):
+            nearest.spare_of = None
+            self._pool.mark_used(nearest)
 
     def commit(self, committed: int, path: Sequence[int]) -> None:
         """Keep these of the rows after the first `committed` tokens."""
-        rows, first = self._record_rows, committed - self.length
+        rows, first = self._records, committed - self.length
         if 0 <= first < len(rows) and path and path[-1] >= len(path):
             rows[first:] = [rows[first + row] for row in path]
 
     def retire(self) -> None:
         """It will run no more, and is kept only for others to resume from."""
-        if self._values is not None:
-            self._save(self.length, self._values)
-        self._values, self._records = None, self._pool.zeros((0, self._pool.spec.record_size))
+        if self._slot is not None:
+            self._save(self.length, self._slot)
+        self._slot, self._records = None, []
 
     def skip_to(self, length: int) -> None:
         """For timing a pass: act as if `length` tokens had run, of which the last is yet to be absorbed."""
-        self.length, self._record_rows = max(0, length - 1), [0]
-        self._values, self._writable = self._pool.zeros((self._pool.spec.state_size,)), True
-        self._records = self._pool.zeros((_INITIAL_RECORDS, self._pool.spec.record_size))
-        self._values[:] = self._records[:] = 0  # or the pass would pay for mapping the memory
+        self.length, self._records = max(0, length - 1), [self._pool.records.allocate()]
+        self._slot, self._writable = self._pool.states.allocate(), True
 
     def plan(self, seq: SequenceSlice) -> StatePlan:
         """The steps of a pass over this slice. The state is updated as if they had run, so the pass must follow."""
-        if not self.length <= seq.start <= self.length + len(self._record_rows):
+        if self._slot is None or not self.length <= seq.start <= self.length + len(self._records):
             raise ValueError(f"a recurrent state of {self.length} tokens cannot go on at {seq.start}")
         end = seq.start + len(seq.tokens)
         committed = end - len(seq.parents)
         absorbed = max(self.length, committed - self.revisable)
         first_recorded = max(seq.start, absorbed)
-        records = dict(zip(range(self.length, seq.start), self._record_rows, strict=False))
-        records |= zip(range(first_recorded, end), self._free_records(records, end - first_recorded), strict=True)
+        records = dict(zip(range(self.length, seq.start), self._records, strict=False))
+        records |= {index: self._pool.records.allocate() for index in range(first_recorded, end)}
 
         def step(index: int, source: int, target: int) -> StateStep:
-            return StateStep(max(index - seq.start, -1), records.get(index, -1), source, target)
+            return StateStep(
+                max(index - seq.start, -1), records[index].index if index in records else -1, source, target
+            )
 
-        steps, states = [], [self._values]
+        steps, states = [], [self._slot]
         for index in range(self.length, absorbed):
             source = len(states) - 1
             if not self._writable:
-                states.append(self._pool.zeros((self._pool.spec.state_size,)))
+                states.append(self._pool.states.allocate())
                 self._writable = True
             steps.append(step(index, source, len(states) - 1))
             if index + 1 in self.save_at:
                 self._save(index + 1, states[-1])
+            elif index + 1 > self.spares_after and (index + 1) % PAGE_SIZE == 0:
+                self._save(index + 1, states[-1], self._serial_number)
         parents = {index: index - 1 for index in range(absorbed, committed)}
         parents |= {committed + node: committed + parent for node, parent in enumerate(seq.parents)}
         walk = _depth_first(parents, absorbed - 1, range(first_recorded, end))
         steps += [step(index, len(states) - 1 + old, len(states) - 1 + new if new else -1) for index, old, new in walk]
-        self.length, self._values = absorbed, states[-1]
-        self._record_rows = [records[index] for index in range(absorbed, end)]
-        return StatePlan(steps, states, max((new for *_, new in walk), default=0), self._records)
+        self.length, self._slot = absorbed, states[-1]
+        self._records = [records[index] for index in range(absorbed, end)]
+        scratch_states = max((new for *_, new in walk), default=0)
+        return StatePlan(steps, [each.index for each in states], scratch_states, [*states, *records.values()])
 
-    def _free_records(self, taken: dict[int, int], wanted: int) -> list[int]:
-        busy = set(taken.values())
-        rows = list(islice((row for row in count() if row not in busy), wanted))
-        if rows and rows[-1] >= len(old := self._records):
-            self._records = self._pool.zeros((max(_INITIAL_RECORDS, 2 * rows[-1]), self._pool.spec.record_size))
-            self._records[: len(old)] = old
-        return rows
-
-    def _save(self, length: int, values: Any) -> None:
+    def _save(self, length: int, slot: Slot, spare_of: int | None = None) -> None:
         self._writable = False
         if length and all(each.length != length for each in self._saved_up_to(length)):
-            self._saved.append(SavedState(length, values))
+            self._saved.append(SavedState(length, slot, spare_of))
             self._pool.mark_used(self._saved[-1])
 
     def _saved_up_to(self, length: int) -> list[SavedState]:
-        return [each for each in self._saved if each.length <= length and each.values is not None]
+        return [each for each in self._saved if each.length <= length and each.slot is not None]
 
 
 def _depth_first(parents: dict[int, int], root: int, wanted: range) -> list[tuple[int, int, int]]:
@@ -190,8 +254,3 @@ def _depth_first(parents: dict[int, int], root: int, wanted: range) -> list[tupl
         walk.append((node, source, target if children[node] else 0))
         stack += [(child, target, target + bool(rank)) for rank, child in enumerate(children[node])]
     return walk
-
-
-def plan_states(slices: Sequence[SequenceSlice], pool: StatePool) -> list[StatePlan]:
-    """A slice with no state starts from the initial one, so it must hold its text from the first token."""
-    return [(seq.state or RecurrentState(pool)).plan(seq) for seq in slices]

@@ -12,10 +12,16 @@ class KVSpec:
     heads: int
     head_dim: int
     dtype: str | None = None  # one of the back end's `kv_dtypes`; by default the first
+    value_dim: int | None = None  # if values are not as wide as keys
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        """Of one head's key and value."""
+        return self.head_dim, self.value_dim or self.head_dim
 
     @property
     def numbers_per_token(self) -> int:
-        return 2 * self.heads * self.head_dim
+        return self.heads * sum(self.dims)
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,7 @@ def state_spec(specs: Sequence[CacheSpec]) -> StateSpec | None:
     return sum(recurrent[1:], recurrent[0]) if recurrent else None
 
 
-def common_spec(specs: Sequence[CacheSpec]) -> KVSpec | None:
-    """The one spec that every layer has, or None if they differ or are not attention layers."""
-    return specs[0] if isinstance(specs[0], KVSpec) and len(set(specs)) == 1 else None
+def cache_groups(specs: Sequence[CacheSpec]) -> dict[KVSpec, list[int]]:
+    """The numbers of the attention layers that have each spec. A back end may keep a group in one tensor."""
+    layers = kv_specs(specs)
+    return {spec: [layer for layer in layers if layers[layer] == spec] for spec in layers.values()}

@@ -11,7 +11,7 @@ import typer
 
 import draftwood
 from draftwood.cli import bench, chat, explain, generate, profile, serve, train
-from draftwood.cli.terminal import say
+from draftwood.cli.terminal import PrintableFormatter, say
 from draftwood.core.errors import DraftwoodError, DraftwoodWarning
 
 app = typer.Typer(
@@ -45,7 +45,9 @@ def main() -> None:
     warnings.showwarning = lambda message, *_: say(f"warning: {message}")
     log = logging.getLogger("draftwood")
     log.setLevel(logging.INFO)
-    log.addHandler(logging.StreamHandler())
+    handler = logging.StreamHandler()
+    handler.setFormatter(PrintableFormatter())
+    log.addHandler(handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(_run(sys.argv[1:] or ["--help"]))

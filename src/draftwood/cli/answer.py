@@ -1,17 +1,39 @@
-"""Showing one answer."""
+"""What `generate`, `chat` and `explain` share: loading the model, and showing an answer."""
 
 from contextlib import closing
 from typing import TYPE_CHECKING
 
+from draftwood.cli.options import Shared
 from draftwood.cli.terminal import say, write_answer
+from draftwood.core.errors import warn
+from draftwood.core.params import SamplingParams
+from draftwood.loading.options import LoadOptions
 
 if TYPE_CHECKING:
     from draftwood.engine.driver import Driver
-    from draftwood.text.output import Generation, Output
+    from draftwood.loading.loaded import LoadedModel
+    from draftwood.methods.base import Method
+    from draftwood.processing.output import Generation, Output
+
+
+def load_for_prompt(
+    shared: Shared, loading: LoadOptions, params: SamplingParams, messages: list[dict[str, str]]
+) -> tuple["LoadedModel", "Method", list[int]]:
+    """The model, the method and the prompt's tokens. A bad method or prompt is refused before the weights load."""
+    from draftwood.loading.loaded import LoadedModel
+    from draftwood.methods import parse_method
+
+    method = parse_method(shared.method)
+    source = shared.open_model()
+    has_filters = params.top_k or params.top_p or params.min_p
+    if has_filters and params.temperature is None and not source.defaults.temperature:
+        warn("This model is greedy unless you give --temperature, so --top-k, --top-p and --min-p do nothing.")
+    tokens = source.prompt(messages, shared.raw, shared.template_options)
+    return LoadedModel(source, [method], loading), method, tokens
 
 
 def stream_answer(driver: "Driver", generation: "Generation") -> "Output":
-    from draftwood.text.output import stream_text
+    from draftwood.processing.run import stream_text
 
     with closing(stream_text(driver, generation)) as pieces:
         write_answer(pieces)

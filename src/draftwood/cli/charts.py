@@ -28,7 +28,7 @@ def require_chart(path: Path | None) -> None:
         raise DraftwoodError("--plot needs matplotlib. Run `pip install matplotlib`.")
     if path.suffix.lower() not in _FORMATS:
         raise unknown("chart format", path.suffix, _FORMATS)
-    require_writable(path)
+    require_writable(path, signature=b"matplotlib.org")  # in the metadata of each format
 
 
 def _figure(title: str, height: float, panel_heights: Sequence[int] = (1,)) -> tuple[Any, Any]:

@@ -1,58 +1,33 @@
+"""`draftwood chat`."""
+
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
-from typer import Context
-
 from draftwood.cli import options
-from draftwood.cli.answer import say_speed, stream_answer
+from draftwood.cli.answer import load_for_prompt, say_speed, stream_answer
+from draftwood.cli.options import Shared, with_shared
 from draftwood.cli.terminal import say
 from draftwood.core.errors import DraftwoodError
 
 _HELP = "Ctrl-C stops an answer or clears the line; /clear forgets the conversation; /exit, /bye or Ctrl-D ends it."
 
 
-def chat(
-    context: Context,
-    model: options.Model,
-    drafter: options.Drafter = "auto",
-    method: options.Method = "auto",
-    max_tokens: options.MaxTokens = None,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    top_p: options.TopP = None,
-    min_p: options.MinP = None,
-    repetition_penalty: options.RepetitionPenalty = None,
-    seed: options.Seed = None,
-    stop: options.Stop = None,
-    system: options.System = None,
-    thinking: options.Thinking = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    quantize: options.Quantize = None,
-    kv_dtype: options.KvDtype = "auto",
-    kv_tokens: options.KvTokens = None,
-    prefixes: options.Prefixes = 1,
-    tensor_parallel_size: options.TensorParallelSize = 1,
-    lora: options.Lora = None,
-    costs: options.Costs = None,
-) -> None:
+@with_shared(*options.ANSWERING, "kv_tokens", "prefixes")
+def chat(shared: Shared) -> None:
     """Talk with a model. Ctrl-C stops an answer; /clear forgets the conversation; /exit or Ctrl-D ends it."""
-    params, loading = options.sampling_params(context), options.load_options(context).checked()
+    params = shared.sampling_params()
+    loading = shared.load_options().checked()
 
     from draftwood.engine.driver import Driver
-    from draftwood.loading.loaded import LoadedModel
-    from draftwood.loading.source import ModelSource
-    from draftwood.methods import parse_method
+    from draftwood.processing.input import InputProcessor
 
-    chosen, source = parse_method(method), ModelSource(model, lora=lora)
-    options.warn_of_unused_filters(params, source.defaults)
-    history, template = options.opening_messages(system), options.template_options(thinking)
-    source.prompt([*history, {"role": "user", "content": "Hello"}], False, template)  # fails early without a template
-    loaded = LoadedModel(source, [chosen], loading)
-    driver = Driver(loaded.engine(chosen))
-    if prefixes:
-        driver.engine.reuse_prefixes(prefixes)
+    history = shared.new_conversation()
+    greeting = [*history, {"role": "user", "content": "Hello"}]  # so a model with no chat template fails early
+    loaded, method, _ = load_for_prompt(shared, loading, params, greeting)
+    driver = Driver(loaded.engine(method))
+    if shared.prefixes:
+        driver.engine.reuse_prefixes(shared.prefixes)
     say(_HELP)
     for line in _lines():
         if line in ("/exit", "/bye"):
@@ -61,11 +36,12 @@ def chat(
             say(_HELP)
             continue
         if line == "/clear":
-            history = options.opening_messages(system)
+            history = shared.new_conversation()
             continue
         messages = [*history, {"role": "user", "content": line}]
         try:
-            generation = loaded.generation(source.prompt(messages, False, template), params)
+            tokens = loaded.source.prompt(messages, False, shared.template_options)
+            generation = InputProcessor(loaded).generation(tokens, params)
         except DraftwoodError as error:
             if not sys.stdin.isatty():
                 raise

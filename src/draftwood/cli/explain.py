@@ -1,3 +1,5 @@
+"""`draftwood explain`."""
+
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -5,11 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree
-from typer import Context, Option
+from typer import Option
 
 from draftwood.cli import options
-from draftwood.cli.answer import say_speed
-from draftwood.cli.prompt import prompt_text, warn_of_unread_stdin
+from draftwood.cli.answer import load_for_prompt, say_speed
+from draftwood.cli.options import Shared, with_shared
+from draftwood.cli.prompt import check_unread_stdin, prompt_text
 from draftwood.cli.terminal import printable
 from draftwood.core.files import require_writable
 
@@ -17,56 +20,36 @@ if TYPE_CHECKING:
     from draftwood.explain.rounds import NodeRecord, RoundRecord
 
 
+@with_shared(*options.ANSWERING, "raw")
 def explain(
-    context: Context,
-    model: options.Model,
+    shared: Shared,
     prompt: options.Prompt,
     html: Annotated[Path | None, Option(help="Also write the rounds to this file, as one page.")] = None,
-    drafter: options.Drafter = "auto",
-    method: options.Method = "auto",
     max_tokens: options.MaxTokens = 64,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    top_p: options.TopP = None,
-    min_p: options.MinP = None,
-    repetition_penalty: options.RepetitionPenalty = None,
-    seed: options.Seed = None,
-    stop: options.Stop = None,
-    raw: options.Raw = False,
-    system: options.System = None,
-    thinking: options.Thinking = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    quantize: options.Quantize = None,
-    kv_dtype: options.KvDtype = "auto",
-    tensor_parallel_size: options.TensorParallelSize = 1,
-    lora: options.Lora = None,
     costs: options.Costs = None,
 ) -> None:
     """Answer one prompt, and show each round's tree with its scores and the accepted path."""
-    params, loading = options.sampling_params(context), options.load_options(context).checked()
+    params = shared.sampling_params()
+    loading = shared.load_options().checked()
     text = prompt_text(prompt)
-    require_writable(html, inputs=[costs])
+    require_writable(html, inputs=[costs], signature=b"<title>Draftwood: round by round</title>")
 
     from draftwood.explain.page import render_page
     from draftwood.explain.rounds import record_rounds
-    from draftwood.loading.loaded import LoadedModel
-    from draftwood.loading.source import ModelSource
-    from draftwood.methods import parse_method
+    from draftwood.processing.input import InputProcessor
 
-    chosen, source = parse_method(method), ModelSource(model, lora=lora)
-    options.warn_of_unused_filters(params, source.defaults)
-    messages = [*options.opening_messages(system), {"role": "user", "content": text}]
-    tokens = source.prompt(messages, raw, options.template_options(thinking))
-    loaded = LoadedModel(source, [chosen], loading)
-    warn_of_unread_stdin("- as the prompt")
-    engine, generation = loaded.engine(chosen), loaded.generation(tokens, params)
+    messages = [*shared.new_conversation(), {"role": "user", "content": text}]
+    loaded, method, tokens = load_for_prompt(shared, loading, params, messages)
+    check_unread_stdin("- as the prompt")
+    engine = loaded.engine(method)
+    generation = InputProcessor(loaded).generation(tokens, params)
     records: Iterable[RoundRecord] = record_rounds(
-        engine, generation, loaded.costs(), lambda token: source.tokenizer.decode([token], special=True)
+        engine, generation, loaded.costs(), lambda token: loaded.tokenizer.decode([token], special=True)
     )
     if html:  # before printing, which a closed pipe would end
-        records, output = list(records), generation.output()
-        facts = {"Model": model, "Drafter": engine.drafter.name, "Method": method}
+        records = list(records)
+        output = generation.output()
+        facts = {"Model": shared.model, "Drafter": engine.drafter.name, "Method": shared.method}
         facts["Machine"] = loaded.target.backend.describe()
         facts["Costs"] = f"from {costs}" if costs else "measured on this machine"
         facts["Result"] = f"{output.stats.tokens} tokens, {output.stats.tokens_per_round:.2f} per round"

@@ -1,3 +1,5 @@
+"""`draftwood generate`."""
+
 import codecs
 import json
 import re
@@ -5,77 +7,53 @@ import sys
 from dataclasses import asdict, replace
 from typing import Annotated, Any
 
-from typer import Context, Option
+from typer import Option
 
 from draftwood.cli import options
-from draftwood.cli.answer import say_speed, stream_answer
-from draftwood.cli.prompt import prompt_text, warn_of_unread_stdin
+from draftwood.cli.answer import load_for_prompt, say_speed, stream_answer
+from draftwood.cli.options import Shared, with_shared
+from draftwood.cli.prompt import check_unread_stdin, prompt_text
 from draftwood.cli.terminal import say, write_answer
 from draftwood.core.errors import DraftwoodError, warn
 from draftwood.core.files import expanded
-from draftwood.core.structure import checked_structure
+from draftwood.core.params import checked_structure
 from draftwood.text.text_files import decode_text, read_bytes
 
 _JSON_FIELDS = ("text", "token_ids", "finish_reason", "stats")
 
 
+@with_shared(*options.ANSWERING, "raw", "as_json", "kv_tokens")
 def generate(
-    context: Context,
-    model: options.Model,
+    shared: Shared,
     prompt: options.Prompt,
     file: Annotated[
         list[str] | None, Option(help="Put this file's text before the prompt; - is stdin. May be repeated.")
     ] = None,
     schema: Annotated[str | None, Option(help="A file with a JSON schema, which the answer then follows.")] = None,
-    drafter: options.Drafter = "auto",
-    method: options.Method = "auto",
-    max_tokens: options.MaxTokens = None,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    top_p: options.TopP = None,
-    min_p: options.MinP = None,
-    repetition_penalty: options.RepetitionPenalty = None,
-    seed: options.Seed = None,
-    stop: options.Stop = None,
-    raw: options.Raw = False,
-    system: options.System = None,
-    thinking: options.Thinking = None,
-    as_json: options.Json = False,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    quantize: options.Quantize = None,
-    kv_dtype: options.KvDtype = "auto",
-    kv_tokens: options.KvTokens = None,
-    tensor_parallel_size: options.TensorParallelSize = 1,
-    lora: options.Lora = None,
-    costs: options.Costs = None,
 ) -> None:
     """Answer one prompt."""
-    params, loading = options.sampling_params(context), options.load_options(context).checked()
-    messages = [*options.opening_messages(system), {"role": "user", "content": prompt_text(prompt, file or ())}]
+    params = shared.sampling_params()
+    loading = shared.load_options().checked()
+    messages = [*shared.new_conversation(), {"role": "user", "content": prompt_text(prompt, file or ())}]
     if schema is not None:
         params = replace(params, structured_outputs=_read_schema(schema))
 
     from draftwood.engine.driver import Driver
-    from draftwood.loading.answers import Answerer
-    from draftwood.loading.loaded import LoadedModel
-    from draftwood.loading.source import ModelSource
-    from draftwood.methods import parse_method
+    from draftwood.processing.input import InputProcessor
+    from draftwood.processing.output import OutputProcessor
+    from draftwood.processing.run import run_all
     from draftwood.text.chat import Chat
-    from draftwood.text.output import run_all
 
-    chosen, source = parse_method(method), ModelSource(model, lora=lora)
-    options.warn_of_unused_filters(params, source.defaults)
-    tokens = source.prompt(messages, raw, options.template_options(thinking))
-    loaded = LoadedModel(source, [chosen], loading)
-    answerer, chat = Answerer(loaded), Chat(messages, template_options=options.template_options(thinking))
-    answer = answerer.chat(chat, params) if schema and not raw else answerer.tokens(tokens, params)
-    driver = Driver(loaded.engine(chosen))
-    warn_of_unread_stdin("--file -")
-    if as_json or schema:
-        run_all(driver, answer.choices)
-        output = answerer.output(answer)
-    if as_json:
+    loaded, method, tokens = load_for_prompt(shared, loading, params, messages)
+    inputs = InputProcessor(loaded)
+    chat = Chat(messages, template_options=shared.template_options)
+    choices = inputs.from_chat(chat, params) if schema and not shared.raw else inputs.from_tokens(tokens, params)
+    driver = Driver(loaded.engine(method))
+    check_unread_stdin("--file -")
+    if shared.as_json or schema:
+        run_all(driver, choices)
+        output = OutputProcessor(loaded.tokenizer, choices).output()
+    if shared.as_json:
         fields = (*_JSON_FIELDS, "content", "reasoning") if schema else _JSON_FIELDS
         print(json.dumps({key: value for key, value in asdict(output).items() if key in fields}))
     elif schema:  # only the JSON goes to stdout
@@ -83,10 +61,23 @@ def generate(
             say(line)
         write_answer([_encodable(output.content)])
     else:
-        output = stream_answer(driver, answer.choices[0])
-    if schema and output.finish_reason == "length":
-        warn("The answer reached its limit of tokens, so its JSON is incomplete. Raise --max-tokens.")
+        output = stream_answer(driver, choices[0])
     say_speed(output)
+    at_limit = output.finish_reason == "length"
+    if schema and (at_limit or (shared.stop and not _is_json(output.content))):
+        remedy = "Raise --max-tokens" if at_limit else "Leave out --stop"
+        problem = f"The answer was cut off, so its JSON is incomplete. {remedy}."
+        if not (shared.as_json and at_limit):  # there, `finish_reason` tells a program
+            raise DraftwoodError(problem)
+        warn(problem)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _encodable(text: str) -> str:

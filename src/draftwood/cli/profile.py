@@ -1,38 +1,34 @@
+"""`draftwood profile`."""
+
 from typing import Annotated
 
-from typer import Context, Option
+from typer import Option
 
 from draftwood.cli import options
 from draftwood.cli.charts import draw_costs, require_chart
+from draftwood.cli.options import Shared, with_shared
 from draftwood.cli.terminal import print_table
 from draftwood.costs.table import Costs
 
 _BAR_WIDTH = 30
 
 
+@with_shared(*options.LOADING)
 def profile(
-    context: Context,
-    model: options.Model,
+    shared: Shared,
     drafter: options.Drafter = "auto",
     refresh: Annotated[bool, Option("--refresh", help="Measure again, even if a table is stored.")] = False,
     as_json: options.Json = False,
     plot: options.Plot = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    quantize: options.Quantize = None,
-    kv_dtype: options.KvDtype = "auto",
-    tensor_parallel_size: options.TensorParallelSize = 1,
-    lora: options.Lora = None,
 ) -> None:
     """Show what a forward pass costs on this machine. The JSON is a cost table for --costs."""
-    loading = options.load_options(context).checked()
+    loading = shared.load_options().checked()
     require_chart(plot)
 
     from draftwood.loading.loaded import LoadedModel
-    from draftwood.loading.source import ModelSource
     from draftwood.methods.auto import Auto
 
-    costs = LoadedModel(ModelSource(model, lora=lora), [Auto()], loading).costs(refresh)
+    costs = LoadedModel(shared.open_model(), [Auto()], loading).costs(refresh)
     if as_json:
         print(costs.to_json())
     else:

@@ -5,6 +5,7 @@ import stat
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from draftwood.core.errors import DraftwoodError, warn
 from draftwood.core.files import expanded
@@ -26,16 +27,36 @@ def prompt_text(argument: str, files: Sequence[str] = ()) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def warn_of_unread_stdin(remedy: str) -> None:
-    """It consumes nothing, since in a shell's loop that input belongs to the next command."""
+def check_unread_stdin(remedy: str) -> None:
+    """Text that was piped to this command is refused, since the answer would ignore it.
+
+    Input that the parent process reads too, as in a shell's `while read` loop, may be meant for a later command. That
+    gets a warning, and none of it is consumed.
+    """
+    problem = f"There is text on stdin, and it is not part of the prompt. To include it, give {remedy}"
+    if not _stdin_has_text():
+        return
+    if _parent_may_read_stdin():
+        warn(f"{problem}.")
+    else:
+        raise DraftwoodError(f"{problem}; to leave it out, add `< /dev/null`.")
+
+
+def _stdin_has_text() -> bool:
     with suppress(OSError, ValueError, AttributeError, ImportError):
         import fcntl
         import termios
 
         mode = os.fstat(descriptor := sys.stdin.fileno()).st_mode
         is_piped = stat.S_ISFIFO(mode) or stat.S_ISREG(mode) or stat.S_ISSOCK(mode)
-        if is_piped and any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4))):
-            warn(f"There is text on stdin, and it is not part of the prompt. To include it, give {remedy}.")
+        return is_piped and any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+    return False
+
+
+def _parent_may_read_stdin() -> bool:
+    with suppress(OSError):  # only Linux can tell
+        return os.path.samestat(os.fstat(sys.stdin.fileno()), Path(f"/proc/{os.getppid()}/fd/0").stat())
+    return True
 
 
 def _read(name: str) -> str:

@@ -1,5 +1,6 @@
 """Writing to the terminal. Results go to stdout, and everything else to stderr."""
 
+import logging
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,13 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newl
 def printable(text: str) -> str:
     """Control characters escaped, so that untrusted text cannot control the terminal or break a line."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+class PrintableFormatter(logging.Formatter):
+    """Log lines quote names from a model's files, such as an adapter's base."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return "\n".join(map(printable, record.message.split("\n")))
 
 
 def say(line: str) -> None:

@@ -13,6 +13,8 @@ import numpy as np
 from draftwood.core.arrays import Bools, Ints
 
 PAGE_SIZE = 32  # tokens
+# The next turn's prompt may leave out this many of a prompt's last tokens, such as a `<think>` that the template added.
+UNSTABLE_TAIL = 7
 MAX_BATCH = 32  # requests
 
 

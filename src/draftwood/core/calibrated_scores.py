@@ -27,7 +27,7 @@ import numpy as np
 
 from draftwood.core.arrays import Array
 from draftwood.core.drafting import Children
-from draftwood.core.plan import Beam, Pool
+from draftwood.core.plan import Beam, Candidates
 
 BIN_EDGES = np.array([0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97])
 ERROR_SCALE = 0.85  # the scale of a typical drafter's error, in nats
@@ -55,7 +55,8 @@ def has_ngrams(beam: Beam) -> bool:
 def follow_ngrams(beam: Beam) -> None:
     """Find each n-gram draft's node in the newest level."""
     if depth := len(beam.levels):
-        level, columns = beam.levels[-1], beam.inputs.ngram_columns
+        level = beam.levels[-1]
+        columns = beam.inputs.ngram_columns
         same = (level.tokens == beam.inputs.ngram_tokens[:, depth - 1, None]) & (level.scores > -math.inf)
         same = same & (level.parents == columns[:, depth - 1, None])
         columns[:, depth] = beam.xp.max(same * (beam.xp.arange(same.shape[1]) + 1))[:, 0] - 1
@@ -64,25 +65,28 @@ def follow_ngrams(beam: Beam) -> None:
 def ngram_tails(beam: Beam) -> tuple[Array, Array]:
     """Each n-gram draft's path probabilities, with 0 for the nodes that the levels have, and how many those are."""
     follow_ngrams(beam)
-    probs, shared = beam.inputs.ngram_probs, (beam.inputs.ngram_columns[:, 1:] >= 0).sum(axis=1, keepdims=True)
+    probs = beam.inputs.ngram_probs
+    shared = (beam.inputs.ngram_columns[:, 1:] >= 0).sum(axis=1, keepdims=True)
     return probs.cumprod(1) * (beam.xp.arange(probs.shape[1]) >= shared), shared
 
 
-def with_ngram_tails(beam: Beam, pool: Pool) -> Pool:
-    xp, (probs, shared) = beam.xp, ngram_tails(beam)
+def with_ngram_tails(beam: Beam, candidates: Candidates) -> Candidates:
+    """The candidates, then a column for each token of the n-gram drafts. Those that the levels have are padding."""
+    xp = beam.xp
+    probs, shared = ngram_tails(beam)
     places = xp.broadcast_to(xp.arange(probs.shape[1]), probs.shape)
-    last = (pool.depths < shared).sum(axis=1, keepdims=True) + xp.take(beam.inputs.ngram_columns, shared)
-    last = last.clip(max=pool.tokens.shape[1] - 1)  # for a request that is only padding
-    above = xp.take(pool.scores, last)
+    last = (candidates.depths < shared).sum(axis=1, keepdims=True) + xp.take(beam.inputs.ngram_columns, shared)
+    last = last.clip(max=candidates.tokens.shape[1] - 1)  # for a request that is only padding
+    above = xp.take(candidates.scores, last)
     scores = xp.minimum(xp.log(probs), above)
-    tails = Pool(
+    tails = Candidates(
         tokens=beam.inputs.ngram_tokens.clip(min=0),
-        parents=xp.where(places == shared, last, places + (pool.tokens.shape[1] - 1)),
+        parents=xp.where(places == shared, last, places + (candidates.tokens.shape[1] - 1)),
         depths=places + 1,
         scores=scores,
-        logprobs=xp.take(pool.logprobs, last) + scores - above,
+        logprobs=xp.take(candidates.logprobs, last) + scores - above,
     )
-    return Pool(*(xp.concat(pair, 1) for pair in zip(pool, tails, strict=True)))
+    return Candidates(*(xp.concat(pair, 1) for pair in zip(candidates, tails, strict=True)))
 
 
 def _confidence(beam: Beam, children: Children) -> Array:
@@ -104,7 +108,8 @@ def _confidence(beam: Beam, children: Children) -> Array:
 
 def _gumbel_bonus(beam: Beam, tokens: Array, scores: Array) -> Array:
     """What the noise adds to `scores`. The unlisted tokens get about its mean."""
-    xp, (temperature, top_k, top_p, min_p) = beam.xp, beam.inputs.sampling.T[:, :, None, None]
+    xp = beam.xp
+    temperature, top_k, top_p, min_p = beam.inputs.sampling.T[:, :, None, None]
     noise = xp.gumbel_noise(beam.inputs.keys[:, len(beam.levels), None, None], tokens)
     noise = xp.concat([noise, 0 * noise[:, :, :1] + 1], 2)
     weights = xp.exp((scores - xp.max(scores)) / temperature.clip(min=1e-9))
@@ -114,16 +119,20 @@ def _gumbel_bonus(beam: Beam, tokens: Array, scores: Array) -> Array:
 
 
 def _merged(beam: Beam, tokens: Array, probs: Array, expanded: Array) -> Array:
-    xp, inputs, depth = beam.xp, beam.inputs, len(beam.levels)
+    """`probs`, with the n-gram draft's estimate merged into that of its token, and the siblings rescaled to match."""
+    xp, inputs = beam.xp, beam.inputs
+    depth = len(beam.levels)
     token = inputs.ngram_tokens[:, depth, None]
     parent = (xp.arange(probs.shape[1]) == inputs.ngram_columns[:, depth, None]) & expanded & (token >= 0)
     same = parent[:, :, None] & (tokens == token[:, :, None])
-    drafted, found = (probs * same).sum(axis=(1, 2)), parent.any(1)
+    drafted = (probs * same).sum(axis=(1, 2))
+    found = parent.any(1)
     bias, slope, floor = inputs.ngram_weights[:, depth].T
     clipped = drafted.clip(1 - MAX_PROB, MAX_PROB)
     merged = xp.maximum(1 / (1 + xp.exp(-bias - slope * xp.log(clipped / (1 - clipped)))), floor * drafted)
     merged = merged.clip(max=MAX_PROB)
     inputs.ngram_probs[:, depth] = xp.where(found, merged, inputs.ngram_probs[:, depth])
     inputs.ngram_drafted[:, depth] = xp.where(found, drafted, -1)
-    own, others = merged / drafted.clip(min=1e-30), (1 - merged) / (1 - drafted).clip(min=1e-9)
+    own = merged / drafted.clip(min=1e-30)
+    others = (1 - merged) / (1 - drafted).clip(min=1e-9)
     return probs * xp.where(same, own[:, None, None], xp.where(parent, others[:, None], 1)[:, :, None])

@@ -1,9 +1,12 @@
 """What we raise, and what we warn with."""
 
 import difflib
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0e-\x1f\x7f-\x9f]")
 
 
 class DraftwoodError(ValueError):
@@ -12,6 +15,19 @@ class DraftwoodError(ValueError):
 
 class PromptTooLong(DraftwoodError):
     """The server reports this with its own error code, so that a client knows to shorten the conversation."""
+
+    def __init__(self, message: str, tokens: int = 0) -> None:
+        """`tokens` is the prompt's length. For a very long text it is a low estimate."""
+        super().__init__(message)
+        self.tokens = tokens
+
+
+class DoesNotFit(DraftwoodError):
+    """A device has too little free memory for a model."""
+
+    def __init__(self, message: str, device: str = "cpu") -> None:
+        super().__init__(message)
+        self.device = device
 
 
 class Unsupported(DraftwoodError):
@@ -27,8 +43,8 @@ def warn(message: str) -> None:
 
 
 def brief(error: BaseException) -> str:
-    """The first line of another library's error, for quoting inside one of ours."""
-    lines = str(error).strip().splitlines()
+    """The first line of another library's error as plain text, for quoting inside one of ours."""
+    lines = _TERMINAL_CODES.sub("", str(error)).strip().splitlines()
     return lines[0].rstrip(".")[:300] if lines else type(error).__name__
 
 

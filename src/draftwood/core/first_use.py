@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from draftwood.core.errors import brief, warn
-from draftwood.core.files import cache_folder, write_atomically
+from draftwood.core.files import cache_folder, store_record, stored_record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CHILD = """
 import json, runpy, sys
 file, name, arguments, hidden = json.load(sys.stdin)
@@ -32,18 +32,17 @@ def cached_call(
     """`function(*arguments)`, where both the arguments and the result are JSON values. A result of None is not kept.
 
     `inputs` stands for whatever else decides the result, such as files. When it or a version of `libraries` changes,
-    the stored result is replaced. The function's file must not import Draftwood.
+    or the stored result is damaged, that is replaced. The function's file must not import Draftwood.
     """
     source = Path(function.__code__.co_filename).read_text("utf-8")
-    key = _digest([source, inputs, *map(_version, libraries)])
+    key = [FORMAT_VERSION, function.__name__, source, arguments, inputs, *map(library_version, libraries)]
     path = cache_folder() / "resolved" / f"{function.__name__}-{_digest(arguments)}.json"
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        if (stored := json.loads(path.read_bytes()))["version"] == FORMAT_VERSION and stored["key"] == key:
-            return stored["result"]
+    if stored := stored_record(path, key):
+        return stored["result"]
     result = function(*arguments) if sys.modules.get("torch") else _call_in_child(function, arguments, libraries)
     try:
         if result is not None:
-            write_atomically(path, json.dumps({"version": FORMAT_VERSION, "key": key, "result": result}).encode())
+            store_record(path, {"version": FORMAT_VERSION, "result": result}, key)
     except OSError as error:
         warn(f"Cannot store {path} ({brief(error)}), so every start is slow. Set DRAFTWOOD_CACHE to a writable folder.")
     return result
@@ -53,7 +52,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
 
 
-def _version(library: str) -> str | None:
+def library_version(library: str) -> str | None:
     with suppress(PackageNotFoundError):
         return version(library)
     return None

@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import takewhile
+from operator import eq
 
 import numpy as np
 
@@ -36,13 +38,15 @@ class NgramIndex:
 
         Each token comes with its probability given those before it.
         """
-        draft, joint = list[tuple[int, float]](), 1.0
+        draft: list[tuple[int, float]] = []
+        joint = 1.0
         matches = self._matches(tokens, path)
         text = [*tokens, *path] if matches else []
         while matches and len(draft) < max_tokens:
             probs = _follower_probs(text, matches)
             token = max(probs, key=probs.__getitem__)
-            if (joint := joint * probs[token]) < min_prob:
+            joint *= probs[token]
+            if joint < min_prob:
                 break
             draft.append((token, probs[token]))
             text.append(token)  # a match may run on into the draft itself, as in a loop
@@ -54,8 +58,10 @@ class NgramIndex:
         end = MAX_MATCH + len(tokens)
         if end > len(self._padded):
             self._padded = np.resize(self._padded, 2 * end)
-        self._padded[MAX_MATCH + self._length : end], self._length = tokens[self._length :], len(tokens)
-        places, followers = list[Ints](), (self._padded[MAX_MATCH - 1 : end - 1] == suffix[-1]).nonzero()[0]
+        self._padded[MAX_MATCH + self._length : end] = tokens[self._length :]
+        self._length = len(tokens)
+        places: list[Ints] = []
+        followers = (self._padded[MAX_MATCH - 1 : end - 1] == suffix[-1]).nonzero()[0]
         while len(followers):
             places.append(followers)
             if (known := len(places)) == len(suffix):
@@ -65,13 +71,19 @@ class NgramIndex:
 
     def _matches(self, tokens: Sequence[int], path: Sequence[int]) -> Matches:
         """Earlier places where the text ended as it does after `path`: the longest and latest ones."""
-        places, found = self._occurrences(tokens, [*tokens[-MAX_MATCH:], *path][-MAX_MATCH:]), Matches()
+        places = self._occurrences(tokens, [*tokens[-MAX_MATCH:], *path][-MAX_MATCH:])
+        found: Matches = {}
         for length in range(len(places), 0, -1):
             for follower in places[length - 1][: -MAX_MATCHES - 1 : -1].tolist():
                 found.setdefault(follower, length)
                 if len(found) == MAX_MATCHES:
                     return found
         return found
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Of the prefix that two texts share."""
+    return sum(takewhile(bool, map(eq, first, second)))
 
 
 def _follower_probs(tokens: Sequence[int], matches: Matches) -> dict[int, float]:

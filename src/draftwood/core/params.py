@@ -1,13 +1,13 @@
 """What a user asks of one generation."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
-from draftwood.core.errors import DraftwoodError
-from draftwood.core.structure import checked_structure
+from draftwood.core.errors import DraftwoodError, brief, unknown
 
 MAX_LOGPROBS = 1024
 MAX_CHOICES = 2**14
@@ -21,12 +21,22 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "repetition_penalty": (float, 0.01, 100),
     "presence_penalty": (float, -2, 2),
     "frequency_penalty": (float, -2, 2),
+    "repeat_last_n": (int, 1, math.inf),
     "min_tokens": (int, 0, math.inf),
+    "thinking_token_budget": (int, 0, math.inf),
     "n": (int, 1, MAX_CHOICES),
     "prompt_logprobs": (int, 0, MAX_LOGPROBS),
     "logprobs": (int, 0, MAX_LOGPROBS),
     "seed": (int, -(2**63), 2**64 - 1),
 }
+
+_STRUCTURE_KINDS = ("json", "choice", "regex", "grammar")
+# The keywords of JSON Schema that constrain a value, and those that only describe it.
+CONSTRAINING = {"type", "enum", "const", "$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if"}
+CONSTRAINING |= {"properties", "patternProperties", "additionalProperties", "minProperties", "maxProperties"}
+CONSTRAINING |= {"items", "prefixItems", "minItems", "maxItems", "pattern", "format", "minLength", "maxLength"}
+CONSTRAINING |= {"required", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_DESCRIBING = ("title", "description", "default", "examples", "$schema", "$id", "$comment", "$defs", "definitions")
 
 
 def checked_number(name: str, value: object, kind: type, least: float, most: float) -> Any:
@@ -53,6 +63,7 @@ class SamplingParams:
     repetition_penalty: float | None = None  # counts the prompt too
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    repeat_last_n: int | None = None  # if set, all three penalties count just this many last tokens, the prompt's too
     logit_bias: Mapping[int, float] | None = None
     min_tokens: int | None = None
     max_tokens: int | None = None  # None runs to the end token or the context limit
@@ -66,6 +77,7 @@ class SamplingParams:
     prediction: str | None = None  # a text that the answer will probably resemble
     structured_outputs: Mapping[str, Any] | None = None  # one of json, choice, regex or grammar
     skip_special_tokens: bool = True
+    thinking_token_budget: int | None = None  # the reasoning is closed after this many tokens
 
     def __post_init__(self) -> None:
         checked = {
@@ -115,6 +127,8 @@ def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingP
         unset["min_tokens"] = min(unset["min_tokens"], params.max_tokens)
     if params.min_tokens is not None and unset.get("max_tokens"):
         unset["max_tokens"] = max(unset["max_tokens"], params.min_tokens)
+    if params.logit_bias is not None and defaults.logit_bias:  # tokens that the model bans stay banned, unless named
+        unset["logit_bias"] = {**defaults.logit_bias, **params.logit_bias}
     return replace(params, **unset)
 
 
@@ -126,3 +140,43 @@ def _items(name: str, values: object) -> tuple[Any, ...]:
     if not isinstance(values, Iterable):
         raise DraftwoodError(f"{name} must be a list, not {values!r}.")
     return tuple(values)
+
+
+def checked_structure(given: object) -> dict[str, Any]:
+    """A dict with one key: `json` and a schema as a dict, `choice` and a tuple of texts, or `regex` or `grammar`."""
+    if not isinstance(given, Mapping):
+        raise DraftwoodError("structured_outputs must be a dict, such as {'choice': ['yes', 'no']}.")
+    wanted = {kind: value for kind, value in given.items() if value is not None}
+    if wanted.pop("json_object", False):  # vLLM's spelling
+        wanted["json_object" if "json" in wanted else "json"] = {"type": "object"}
+    if len(wanted) != 1:
+        raise DraftwoodError(f"structured_outputs needs exactly one of {', '.join(_STRUCTURE_KINDS)}.")
+    [(kind, value)] = wanted.items()
+    if kind not in _STRUCTURE_KINDS:
+        raise unknown("key of structured_outputs,", kind, _STRUCTURE_KINDS)
+    if kind == "json":
+        return {kind: _schema(value)}
+    if kind != "choice":
+        if not (isinstance(value, str) and value):
+            raise DraftwoodError(f"The {kind} in structured_outputs must be a non-empty text.")
+        return {kind: value}
+    if not (isinstance(value, list | tuple) and value and all(isinstance(each, str) and each for each in value)):
+        raise DraftwoodError("The choice in structured_outputs must be a list of non-empty texts.")
+    return {kind: tuple(value)}
+
+
+def _schema(given: Any) -> dict[str, Any]:
+    try:
+        given = given.model_json_schema() if hasattr(given, "model_json_schema") else given
+        given = json.loads(given) if isinstance(given, str) else given
+        schema = json.loads(json.dumps(given, allow_nan=False))
+    except Exception as error:  # pydantic raises its own
+        raise DraftwoodError(f"Cannot read the JSON schema: {brief(error)}.") from error
+    if not isinstance(schema, dict):
+        raise DraftwoodError("A JSON schema must be an object or a pydantic class.")
+    if CONSTRAINING.isdisjoint(schema) and (others := [key for key in schema if key not in _DESCRIBING]):
+        remedy = (
+            'Give only its "schema".' if "schema" in schema else 'Give it a "type", and its fields in "properties".'
+        )
+        raise DraftwoodError(f"The JSON schema would allow any JSON, despite its key {others[0][:40]!r}. {remedy}")
+    return schema

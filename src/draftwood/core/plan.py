@@ -6,9 +6,8 @@ the frontier is empty. A CUDA graph cannot, so it runs every level, with scores 
 """
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,9 +16,8 @@ import numpy as np
 from draftwood.core.array_ops import ArrayOps
 from draftwood.core.arrays import Array
 from draftwood.core.drafting import Children, Query
+from draftwood.core.errors import DraftwoodError
 from draftwood.core.tree import Tree
-
-Notes = dict[str, list[Array]]  # see `Beam.notes`
 
 
 class Nodes(NamedTuple):
@@ -31,27 +29,45 @@ class Nodes(NamedTuple):
     logprobs: Array  # the drafter's own, summed from the root
 
 
-class Pool(NamedTuple):
+class Candidates(NamedTuple):
     """All nodes, [requests, nodes]: the root, then level after level. No score is above its parent's."""
 
     tokens: Array
-    parents: Array  # columns of the pool; the root is its own
+    parents: Array  # columns of these arrays; the root is its own
     depths: Array
     scores: Array
     logprobs: Array
+
+
+class Confidences(NamedTuple):
+    """What a calibrated plan believed of one level's children."""
+
+    tokens: Array  # [requests, parents, children]
+    confidence: Array  # likewise
+    expanded: Array  # [requests, parents]: -inf for a parent that the drafter did not expand
+
+
+class Frontier(NamedTuple):
+    widths: Array  # how many of the newest level's nodes to expand: [requests], or [1] for all
+    estimate: Array | None = None  # what the rule based that on, if it wants that kept in `Beam.estimates`
+
+
+class Selection(NamedTuple):
+    candidates: Candidates  # with the scores to rank them by
+    sizes: Array | None = None  # how many draft tokens to take: [requests], or [1] for all. None is the plan's `budget`
+    record: Any = None  # for `Plan.finish`: an array, or a list or named tuple of such values
 
 
 @dataclass(frozen=True)
 class Rule:
     """The decisions that a method takes while its trees grow. It computes only with `beam.xp`, so a GPU can run it."""
 
-    def frontier(self, beam: "Beam") -> Array | None:
-        """How many of the newest level's nodes to expand: [requests], or [1] for all. None is the plan's `width`."""
+    def frontier(self, beam: "Beam") -> Frontier | None:
+        """Called after each level. None expands as many nodes as the plan allows."""
         return None
 
-    def select(self, beam: "Beam", pool: Pool) -> tuple[Pool, Array | None]:
-        """The nodes with the scores to rank them by, and how many to take. None is the plan's `budget`."""
-        return pool, None
+    def select(self, beam: "Beam", candidates: Candidates) -> Selection:
+        return Selection(candidates)
 
 
 @dataclass(frozen=True)
@@ -59,9 +75,10 @@ class Plan:
     """Plans that compare equal, with inputs of the same shapes, share a CUDA graph."""
 
     query: Query
-    keeps: tuple[int, ...]  # nodes in each level
+    level_widths: Sequence[int]  # the most nodes in each level
     budget: int  # the most draft tokens in a tree
-    width: int | None = None  # the most nodes in a frontier
+    _: KW_ONLY
+    frontier_width: int | None = None  # the most nodes of a level that are expanded
     rule: Rule = Rule()
     calibrated: bool = False  # whether `core.calibrated_scores` takes the place of the drafter's log-probabilities
     # With no rule, a node that is not among the `budget` best so far need not be expanded. The tree is the same.
@@ -70,63 +87,56 @@ class Plan:
     # For the rule. A device pads those `by_request` with zeros, to a number of requests that is a power of two.
     inputs: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
     by_request: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
-    # Runs on the host, on the trees and the rule's notes. It may change only the trees of requests with a grammar.
-    finish: Callable[[list[Tree], Notes], None] = field(default=lambda trees, notes: None, compare=False)
+    # Runs on the host, on the trees and the rule's record. It may change only the trees of requests with a grammar.
+    finish: Callable[[list[Tree], Any], None] = field(default=lambda trees, record: None, compare=False)
 
-    def frontiers(self, top_k: int) -> list[int]:
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "level_widths", tuple(self.level_widths))
+        widths = self.query.top_k, *self.level_widths, 1 if self.frontier_width is None else self.frontier_width
+        if min(widths) < 1 or self.budget < 0:
+            raise DraftwoodError("A plan's top_k and widths must be at least 1, and its budget at least 0.")
+
+    def frontier_sizes(self, top_k: int) -> list[int]:
         """The most nodes that are expanded to make each level, starting with 1 for the root."""
         sizes = [1]
-        for keep in self.keeps[:-1]:
-            sizes.append(min(keep, self.width or keep, sizes[-1] * top_k))
+        for width in self.level_widths[:-1]:
+            sizes.append(min(width, self.frontier_width or width, sizes[-1] * top_k))
         return sizes
 
 
 class Beam(ABC):
     """One execution of a plan."""
 
-    def __init__(self, plan: Plan, xp: ArrayOps, inputs: Mapping[str, Array]) -> None:
-        self.plan, self.xp, self.inputs = plan, xp, SimpleNamespace(**inputs)
-        # Arrays that the rule saves for later levels or for `Plan.finish`. A calibrated plan adds two for each level:
-        # the children's "confidence", and "expanded", which is -inf for each node that the drafter did not expand.
-        self.notes: Notes = defaultdict(list)
-        self.levels: list[Nodes] = []
-        self.proposals: list[Children] = []  # what each level was chosen from
-        self.frontiers: list[Array] = []  # the scores of the nodes that were expanded to make each level
+    scores: Array  # of every draft token so far, level after level: [requests, nodes]
 
-    def run(self) -> tuple[Pool, Array | None]:
-        for keep in self.plan.keeps:
-            if not self.deepen(keep):
+    def __init__(self, plan: Plan, xp: ArrayOps, inputs: Mapping[str, Array]) -> None:
+        self.plan = plan
+        self.xp = xp
+        self.inputs = SimpleNamespace(**inputs)
+        # These have an entry for each level.
+        self.levels: list[Nodes] = []
+        self.proposals: list[Children] = []  # what the level was chosen from
+        self.frontiers: list[Array] = []  # the scores of the nodes that were expanded to make it
+        self.confidences: list[Confidences] = []  # if the plan is calibrated
+        self.estimates: list[Array] = []  # if the rule gave them
+
+    def run(self) -> Selection:
+        for width in self.plan.level_widths:
+            if not self.deepen(width):
                 break
-            if (widths := self.plan.rule.frontier(self)) is not None:
-                self.narrow(widths)
-        return self.plan.rule.select(self, self.pool())
+            if frontier := self.plan.rule.frontier(self):
+                self.narrow(frontier.widths)
+                if frontier.estimate is not None:
+                    self.estimates.append(frontier.estimate)
+        return self.plan.rule.select(self, self.candidates())
 
     @abstractmethod
     def deepen(self, keep: int) -> bool:
-        """Add a level. False if it is known to be empty."""
+        """Add a level of at most `keep` nodes. False if it is known to be empty."""
 
     @abstractmethod
     def narrow(self, widths: Array) -> None:
         """Keep only the newest level's best `widths` nodes in the frontier."""
 
     @abstractmethod
-    def pool(self) -> Pool: ...
-
-    @property
-    @abstractmethod
-    def scores(self) -> Array:
-        """The scores of every draft token so far: `pool().scores` without the roots."""
-
-
-@dataclass(frozen=True)
-class DeviceTrees:
-    """A plan's result, which the host has not read yet."""
-
-    backend: Any
-    packed: Array  # flat, with the trees first
-    nodes: int  # the most in one tree, with its root
-    batch_nodes: int  # the most in all trees together
-    unpack: Callable[[np.ndarray], list[Tree]]  # takes `packed` once it has been read, and calls `Plan.finish`
-
-    def read(self) -> list[Tree]:
-        return self.unpack(self.backend.read_later(self.packed)())
+    def candidates(self) -> Candidates: ...

@@ -22,9 +22,11 @@ _TRUSTED_RATE = 0.4  # below this average, every probability is lowered
 
 class Prediction:
     def __init__(self, tokens: Sequence[int], prompt_length: int) -> None:
-        self._tokens, self._prompt_length, self._seen = np.array(tokens), prompt_length, prompt_length
+        self._tokens = np.array(tokens)
+        self._prompt_length = self._seen = prompt_length
         self._cursor: int | None = 0  # the index of the predicted next token
-        self._matched, self._diverged_at = _START_MATCH, 0
+        self._matched = _START_MATCH
+        self._diverged_at = 0
         self._hits, self._counts = _PRIOR_RATES * _PRIOR_COUNTS, _PRIOR_COUNTS.astype(float)
         self._recent_rate = 0.5
 
@@ -43,28 +45,33 @@ class Prediction:
         """`recent` ends in the answer's next token."""
         self._recent_rate *= 1 - _RECENT_WEIGHT
         if self._cursor is not None and self._cursor < len(self._tokens):
-            right, observed = self._tokens[self._cursor] == recent[-1], _bin(self._matched)
+            right = self._tokens[self._cursor] == recent[-1]
+            observed = _bin(self._matched)
             self._hits[observed] += right
             self._counts[observed] += 1
             if right:
                 self._recent_rate += _RECENT_WEIGHT
-                self._cursor, self._matched = self._cursor + 1, self._matched + 1
+                self._cursor += 1
+                self._matched += 1
                 if self._matched > 3:  # a short match may be chance
                     self._diverged_at = self._cursor
                 return
-        ends, length = np.flatnonzero(self._tokens == recent[-1]), 1
+        ends = np.flatnonzero(self._tokens == recent[-1])
+        length = 1
         while length < len(recent):
             same = (ends >= length) & (self._tokens.take(ends - length, mode="clip") == recent[-1 - length])
             if not same.any():
                 break
-            ends, length = ends[same], length + 1
+            ends = ends[same]
+            length += 1
         if not len(ends):
             self._cursor = None
             return
         ahead = ends - self._diverged_at
         nearest = int(np.where(ahead >= 0, ahead, -4 * ahead + _NEAR).argmin())  # an answer seldom goes back
-        self._cursor, self._matched = int(ends[nearest]) + 1, length + int(0 <= ahead[nearest] < _NEAR)
+        self._cursor = int(ends[nearest]) + 1
+        self._matched = length + int(0 <= ahead[nearest] < _NEAR)
 
 
-def _bin(matched: "int | np.ndarray") -> np.ndarray:
+def _bin(matched: int | np.ndarray) -> np.ndarray:
     return np.asarray(np.searchsorted(_MATCH_LENGTHS, matched, "right") - 1)

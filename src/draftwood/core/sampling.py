@@ -5,7 +5,7 @@ and token. There is no generator state, so the text cannot depend on how the wor
 """
 
 import secrets
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +16,7 @@ from draftwood.core.arrays import Bools, Floats, Ints
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.grammar_drafts import GrammarLookahead
 from draftwood.core.params import SamplingParams
+from draftwood.core.tree import Tree
 
 GREEDY_BELOW = 1e-5
 _UINT64_MASK = 2**64 - 1
@@ -105,6 +106,7 @@ class Adjustments(NamedTuple):
     frequency_penalty: float
     presence_penalty: float
     num_output_tokens: int  # these two penalties count only the output, not the prompt
+    window: int  # unless it is 0, all three penalties count just this many last tokens instead
     end_tokens: Sequence[int]
     min_tokens_left: int  # end tokens are forbidden for this many more tokens
 
@@ -135,6 +137,7 @@ class Sampler:
         self._earliest_end = len(prompt) + (params.min_tokens or 0)
         self._seen = set(prompt)
         self._output_counts: Counter[int] = Counter()
+        self._window = deque(prompt, min(params.repeat_last_n or 0, 2**31))
 
     def choose(self, logits: Floats) -> int:
         if not np.isfinite(logits.max()):
@@ -167,6 +170,7 @@ class Sampler:
             frequency_penalty=self._params.frequency_penalty or 0.0,
             presence_penalty=self._params.presence_penalty or 0.0,
             num_output_tokens=self._position - self._prompt_length,
+            window=self._window.maxlen or 0,
             end_tokens=self._end_tokens,
             min_tokens_left=max(0, self._earliest_end - self._position) if self._end_tokens else 0,
         )
@@ -176,19 +180,21 @@ class Sampler:
             self._constraint.advance(token)
         self._position += 1
         self._seen.add(token)
+        self._window.append(token)
         self._output_counts[token] += 1
 
     def _adjusted(self, logits: Floats) -> Floats:
         params, scores = self._params, logits.copy()
         if params.logit_bias:
             scores[list(params.logit_bias)] += np.fromiter(params.logit_bias.values(), np.float32)
+        counted = Counter(self._window) if params.repeat_last_n else self._output_counts
         if (penalty := params.repetition_penalty) not in (None, 1):
-            seen = np.fromiter(self._seen, np.int64)
+            seen = np.fromiter(counted if params.repeat_last_n else self._seen, np.int64)
             scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
         if params.frequency_penalty or params.presence_penalty:
-            counts = np.fromiter(self._output_counts.values(), np.float32)
+            counts = np.fromiter(counted.values(), np.float32)
             penalties = counts * (params.frequency_penalty or 0) + (params.presence_penalty or 0)
-            scores[list(self._output_counts)] -= penalties
+            scores[list(counted)] -= penalties
         if (allowed := self.allowed()) is not None:
             scores[~allowed] = -np.inf
         if self._position < self._earliest_end:
@@ -220,3 +226,39 @@ def _nucleus_cut(logweights: Floats, top_p: float) -> float:
     descending = -np.sort(-logweights[weights >= total * (1 - top_p) / len(weights) / 2])
     last = np.searchsorted(np.cumsum(np.exp(descending)), top_p * total)
     return float(descending[min(last, len(descending) - 1)])
+
+
+class SamplingMetadata(NamedTuple):
+    """One request's rows of the logits: one per node of its tree."""
+
+    tree: Tree
+    tokens: Sequence[int]  # the prompt and the output, up to the root
+    pages: Sequence[int]
+    sampler: Sampler
+
+
+class SamplerOutput:
+    """The logits on the host. A row is sampled only when acceptance reaches it, so penalties see no draft token."""
+
+    def __init__(self, rows: Floats, top: tuple[Ints, Floats] | None = None, compacted: bool = False) -> None:
+        """`top` has the target's best tokens for each row, and their log-probabilities, if they were asked for.
+
+        `compacted` is whether the accepted paths' keys and values have already been moved into place.
+        """
+        self.rows, self.top, self.compacted = rows, top, compacted
+
+    def wait(self) -> None:
+        """Call this first. It waits for the device."""
+
+    def finite(self, rows: slice = slice(None)) -> bool:
+        """A NaN inside the model reaches all of a row, so it is enough to check one column."""
+        return bool(np.isfinite(self.rows[rows, :1]).all())
+
+    def choose(self, row: int, sampler: Sampler) -> tuple[int, dict[int, float]]:
+        """The target's token at this row, and the log-probabilities that the request asked for."""
+        token = sampler.choose(self.rows[row])
+        return token, token_logprobs(self.rows[row], token, sampler.num_logprobs)
+
+    def continues(self, row: int, sampler: Sampler) -> bool:
+        """After `sampler` has advanced by this row's token: whether the child with that token may be accepted."""
+        return True

@@ -1,6 +1,6 @@
-"""A round's draft tree."""
+"""A round's draft tree, and the one rule by which its tokens are accepted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -101,3 +101,16 @@ class Tree:
         parents = (np.cumsum(kept) - 1)[self.parents[kept]]
         parents[0] = -1
         return Tree(self.tokens[kept], parents, self.depths[kept], self.scores[kept], self.path_logprobs[kept])
+
+
+def accept(tree: Tree, emit: Callable[[int], int | None]) -> list[int]:
+    """Walk down from the root while the target agrees, and return the nodes walked, root first.
+
+    `emit(node)` emits the target's own token at that node and returns it, or None to end the round there.
+    No draft probability is read, so a tree changes only how many tokens a round yields.
+    """
+    children = tree.nodes_by_edge()
+    path = [0]
+    while (child := children.get((path[-1], emit(path[-1])))) is not None:
+        path.append(child)
+    return path

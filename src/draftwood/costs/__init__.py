@@ -1,1 +1,1 @@
-"""Cost tables: what passes cost on this machine, as measured, stored and corrected while running."""
+"""Cost tables, and their correction by live timings."""

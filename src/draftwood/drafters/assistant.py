@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
-from draftwood.backends.base import OUTPUT_BLOCK, TopLogprobs, cache_pages
+from draftwood.backends.base import OUTPUT_BLOCK, Program, TopLogprobs, cache_pages
 from draftwood.cache.kv_cache import KVCache, SequenceCache
 from draftwood.core.arrays import Activations, Bools, Ints
 from draftwood.core.batch import ForwardBatch, SequenceSlice
-from draftwood.core.drafting import Children, Drafter, DraftRequest, Level, Query
+from draftwood.core.drafting import Children, Level, Query
 from draftwood.core.errors import DraftwoodError
-from draftwood.drafters.children import all_skipped, row_numbers, scatter
-from draftwood.drafters.network import drafter_format
+from draftwood.drafters.base import Drafter, DraftRequest
+from draftwood.drafters.draft_round import DraftRound, LevelStates, all_skipped, scatter
+from draftwood.drafters.network import CheckpointDrafter
 from draftwood.models.config import ModelConfig
 from draftwood.models.decoder import Decoder
 from draftwood.models.draft.assistant import (
@@ -26,8 +28,7 @@ from draftwood.models.draft.assistant import (
     parse_assistant,
 )
 from draftwood.models.language_model import LanguageModel
-from draftwood.models.loader import BackendLoader, require_memory
-from draftwood.weights.hub import Checkpoint
+from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.source import EMBEDDING, HEAD, WeightSource
 
 
@@ -37,50 +38,42 @@ class _AssistantState:
     sequence: SequenceCache | None = None  # used when the target has no KV cache, as in a replay
 
 
-@dataclass
-class _AssistantRound:
-    sequences: list[SequenceCache | None]
-    hidden: Activations = None  # of the last level
-    rows: Ints | None = None  # the row of `hidden` for each node of that level
-
-
-class AssistantDrafter(Drafter):
-    has_tokenizer = False
-
+class AssistantDrafter(CheckpointDrafter):
     @classmethod
     def recognise(cls, checkpoint: Checkpoint, target: ModelConfig, target_name: str) -> AssistantConfig | None:
         raw = checkpoint.config
         return parse_assistant(raw, checkpoint.name, target, target_name) if is_assistant(raw) else None
 
     def __init__(self, checkpoint: Checkpoint, config: AssistantConfig, target: LanguageModel, dtype: str) -> None:
-        if not isinstance(target, Decoder) or target.backend.captures_graphs:
+        if not isinstance(target, Decoder):
             raise DraftwoodError(
-                f"{checkpoint.name} cannot read the KV cache of {target.name}, which runs through transformers, in "
-                "CUDA graphs or with tensor parallelism. Use another drafter."
+                f"{checkpoint.name} cannot read the KV cache of {target.name}, which runs through transformers or "
+                "with tensor parallelism. Use another drafter."
             )
-        backend, weights, quantized = target.backend, WeightSource.of(checkpoint), drafter_format(dtype)
+        super().__init__(checkpoint, config, target, dtype)
+        self.backend = target.backend.without_graphs()  # graphs take no rows that leave the KV cache unwritten
+        backbone = config.backbone
+        weights = checkpoint.tensors()
         tables = [name for name in (HEAD, EMBEDDING) if name in weights.shapes] or [EMBEDDING]
-        shapes = config.shapes() | dict.fromkeys(tables, (config.backbone.vocab_size, config.backbone.hidden_size))
+        shapes = config.shapes() | dict.fromkeys(tables, (backbone.vocab_size, backbone.hidden_size))
         weights.check(shapes)
-        format = backend.weight_format(config.backbone.stored, quantized)
-        load = BackendLoader(weights, backend, quantized)
-        require_memory(checkpoint.name, shapes, format, backend)
-        head, self._clusters = weights.read_weight(tables[0]), _clusters(config, weights)
+        load, format = self._loader(weights, shapes, backbone.stored)
+        head = weights.read_weight(tables[0])
+        self._clusters = _clusters(config, weights)
         if self._clusters is not None:  # make each cluster's rows contiguous
             head = replace(head, data=head.rows()[self._clusters].ravel())
-        self._head = backend.matrix(head, None, quantized)
+        self._head = self.backend.matrix(head, None, self._quantized)
         scores = load.matrix(CENTROIDS) if config.clusters else self._head
         network = AssistantNetwork(config, load, target.embedding, target.norm, scores)
 
-        self.name, self.checkpoint_folder = checkpoint.name, checkpoint.folder
-        self.feature_layers, self.hidden_size = (target.config.num_layers,), config.backbone.hidden_size
-        self._config, self._target, self._backend, self._prefills = config, target, backend, True
-        self._identity = ["assistant", *config.backbone.sizes, config.clusters, config.ranked_clusters, format.name]
-        self._first_level = backend.compile(network.first_level, [config.target_hidden_size])
-        self._level = backend.compile(network.level, [config.target_hidden_size])
-
-    def identity(self) -> object:
-        return self._identity
+        self.feature_layers = (target.config.num_layers,)
+        self.hidden_size = backbone.hidden_size
+        self._config = config
+        self._target = target
+        self._prefills = True
+        self._identity = ["assistant", *backbone.sizes, config.clusters, config.ranked_clusters, format.name]
+        self.first_level = self.backend.compile(network.first_level, [config.target_hidden_size])
+        self.level = self.backend.compile(network.level, [config.target_hidden_size])
 
     def for_profiling(self) -> Drafter:
         timed = copy(self)
@@ -102,45 +95,23 @@ class AssistantDrafter(Drafter):
 
     def observe(self, state: _AssistantState, tokens: Sequence[int], features: Activations | None) -> None:
         assert features is not None
-        state.feature = self._backend.stack([features[-1:]])  # a copy, which lets the rest be freed
+        state.feature = self.backend.stack([features[-1:]])  # a copy, which lets the rest be freed
 
-    def begin(self, requests: Sequence[DraftRequest], query: Query) -> Children:
-        sequences = [
-            None if each.state.feature is None else each.target_sequence or self._prefill(each) for each in requests
-        ]
-        round = requests[0].scratch[self] = _AssistantRound(sequences)
-        if not (ready := np.array([[bool(each)] for each in sequences])).any():
-            return all_skipped(ready)
-        features = self._backend.stack([requests[index].state.feature for index in np.flatnonzero(ready).tolist()])
-        roots = np.array([[request.tokens[-1]] for request in requests])
-        return self._children(round, roots, ready, features, query)
+    def new_round(self, requests: Sequence[DraftRequest], query: Query) -> DraftRound:
+        return _AssistantRound(self, requests, query)
 
-    def expand(self, requests: Sequence[DraftRequest], level: Level, query: Query) -> Children:
-        round: _AssistantRound = requests[0].scratch[self]
-        if round.rows is None or not level.live.any():
-            return all_skipped(level.live)
-        parents = round.hidden[round.rows[np.nonzero(level.live)[0], level.parents[level.live]]]
-        return self._children(round, level.tokens, level.live, parents, query)
+    def sequence(self, request: DraftRequest) -> SequenceCache | None:
+        """The one with the target's keys and values. None if the request gets no draft."""
+        return None if request.state.feature is None else request.target_sequence or self._prefill(request)
 
-    def _children(
-        self, round: _AssistantRound, tokens: Ints, live: Bools, inputs: Activations, query: Query
-    ) -> Children:
-        rows = [(each, tokens[i, live[i]].tolist()) for i, each in enumerate(round.sequences) if each and live[i].any()]
-        batch = ForwardBatch([SequenceSlice(each.pages, each.length, new, writes_kv=False) for each, new in rows])
-        run = self._first_level if round.rows is None else self._level
-        scores, round.hidden, final = run(inputs, batch=batch, cache=rows[0][0].cache)
-        round.rows = row_numbers(live)
-        return scatter(
-            live, self._top(scores, final, query.top_k), self._backend.to_host(final) if query.hidden else None
-        )
-
-    def _top(self, scores: Activations, final: Activations, count: int) -> TopLogprobs:
+    def top(self, scores: Activations, final: Activations, count: int) -> TopLogprobs:
         """With clusters, the softmax is over the tokens of each row's best ones."""
-        backend, config = self._backend, self._config
+        backend, config = self.backend, self._config
         if self._clusters is None:
             return backend.top_logprobs(scores, count, config.backbone.vocab_size)
-        size, parts = self._clusters.shape[1], []
+        size = self._clusters.shape[1]
         best = backend.top_logprobs(scores, config.ranked_clusters, config.clusters).tokens
+        parts = []
         for row, clusters in enumerate(best):
             outputs = (clusters[:, None] * size + np.arange(size)).ravel()
             blocks, places = np.unique(outputs // OUTPUT_BLOCK, return_inverse=True)
@@ -152,20 +123,52 @@ class AssistantDrafter(Drafter):
     @cached_property
     def _own_cache(self) -> KVCache:
         target = self._target
-        return target.new_cache(cache_pages(self._backend, target.page_bytes, target.config.context, share=0.2))
+        return target.new_cache(cache_pages(self.backend, target.page_bytes, target.config.context, share=0.2))
 
     def _prefill(self, request: DraftRequest) -> SequenceCache | None:
         """Run the target on the tokens before the root. None if they do not fit."""
         sequence: SequenceCache = request.state.sequence or self._own_cache.new_sequence()
-        request.state.sequence, end = sequence, len(request.tokens) - 1
+        request.state.sequence = sequence
+        end = len(request.tokens) - 1
         if not sequence.reserve(end):
             return None
         if not self._prefills:
             sequence.skip_to(end)
-        while chunk := request.tokens[sequence.length : min(end, sequence.length + self._backend.prefill_rows)]:
+        while chunk := request.tokens[sequence.length : min(end, sequence.length + self.backend.prefill_rows)]:
             self._target(ForwardBatch([sequence.slice(chunk)]), self._own_cache)
             sequence.commit(range(len(chunk)))
         return sequence
+
+
+class _AssistantRound(DraftRound):
+    def __init__(self, drafter: AssistantDrafter, requests: Sequence[DraftRequest], query: Query) -> None:
+        self._drafter = drafter
+        self._requests = requests
+        self._sequences = [drafter.sequence(request) for request in requests]
+        self._query = query
+        self._hidden: LevelStates | None = None  # of the last level
+
+    def begin(self) -> Children:
+        ready = np.array([[bool(each)] for each in self._sequences])
+        if not ready.any():
+            return all_skipped(ready)
+        features = [each.state.feature for each in compress(self._requests, self._sequences)]
+        roots = np.array([[request.tokens[-1]] for request in self._requests])
+        return self._children(self._drafter.first_level, roots, ready, self._drafter.backend.stack(features))
+
+    def expand(self, level: Level) -> Children:
+        if self._hidden is None or not level.live.any():
+            return all_skipped(level.live)
+        parent_hidden = self._hidden.of_parents(level.live, level.parents)
+        return self._children(self._drafter.level, level.tokens, level.live, parent_hidden)
+
+    def _children(self, run: Program, tokens: Ints, live: Bools, inputs: Activations) -> Children:
+        rows = [(each, tokens[i, live[i]].tolist()) for i, each in enumerate(self._sequences) if each and live[i].any()]
+        batch = ForwardBatch([SequenceSlice(each.pages, each.length, new, writes_kv=False) for each, new in rows])
+        scores, hidden, final = run(inputs, batch=batch, cache=rows[0][0].cache)
+        self._hidden = LevelStates(live, hidden)
+        top = self._drafter.top(scores, final, self._query.top_k)
+        return scatter(live, top, self._drafter.backend.to_host(final) if self._query.hidden else None)
 
 
 def _clusters(config: AssistantConfig, weights: WeightSource) -> Ints | None:

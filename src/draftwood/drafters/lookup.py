@@ -2,13 +2,14 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from draftwood.core.arrays import Floats, Ints
-from draftwood.core.drafting import Children, Drafter, DraftRequest, Level, Query
+from draftwood.core.drafting import Children, Level, Query
 from draftwood.core.tree import Tree
+from draftwood.drafters.base import Drafter, DraftRequest
 
 LOOKUP = "lookup"
 _WEIGHTS = {3: 0.25, 2: 0.25, 1: 0.15}  # a recycled prediction's weight, by its context's length
@@ -21,26 +22,26 @@ class LookupDrafter(Drafter):
     target_top_k = 6
 
     def __init__(self) -> None:
-        # An n-gram -> the target's latest predictions after it, from any request. Oldest first.
-        self._recycled: OrderedDict[tuple[int, ...], list[tuple[int, float]]] = OrderedDict()
+        # A request's `memory` and an n-gram -> the target's latest predictions after it. Oldest first.
+        self._recycled: OrderedDict[tuple[Hashable, tuple[int, ...]], list[tuple[int, float]]] = OrderedDict()
 
     def for_new_engine(self) -> Drafter:
         return type(self)()
 
-    def observe_target(self, text: Sequence[int], tree: Tree, top_tokens: Ints, top_logprobs: Floats) -> None:
+    def observe_target(self, request: DraftRequest, tree: Tree, top_tokens: Ints, top_logprobs: Floats) -> None:
         """Token recycling: keep what the target predicted at every node, accepted or not."""
-        contexts = [tuple(text[-len(_WEIGHTS) :])]
+        contexts = [tuple(request.tokens[-len(_WEIGHTS) :])]
         for token, parent in zip(tree.tokens[1:].tolist(), tree.parents[1:].tolist(), strict=True):
             contexts.append((*contexts[parent], token)[-len(_WEIGHTS) :])
-        probabilities = np.fmax(np.exp(top_logprobs), 0)  # one request's NaN must not reach the others
+        tokens = top_tokens.tolist()
+        probabilities = np.fmax(np.exp(top_logprobs), 0).tolist()  # one request's NaN must not reach the others
         # In reverse, so that the likeliest nodes are written last and overwrite the others.
-        for context, *predictions in reversed(
-            list(zip(contexts, top_tokens.tolist(), probabilities.tolist(), strict=True))
-        ):
-            expected = list(zip(*predictions, strict=True))
+        for node in reversed(range(len(contexts))):
+            expected = list(zip(tokens[node], probabilities[node], strict=True))
             for length in _WEIGHTS:
-                self._recycled[context[-length:]] = expected
-                self._recycled.move_to_end(context[-length:])
+                key = request.memory, contexts[node][-length:]
+                self._recycled[key] = expected
+                self._recycled.move_to_end(key)
         while len(self._recycled) > _MOST_CONTEXTS:
             self._recycled.popitem(last=False)
 
@@ -58,11 +59,13 @@ class LookupDrafter(Drafter):
 
     def _fill(self, children: Children, node: tuple[int, int], request: DraftRequest, path: list[int]) -> None:
         probs = request.ngrams.followers(request.tokens, path)
-        context, remaining = (*request.tokens[-len(_WEIGHTS) :], *path), 1 - sum(probs.values())
+        context = (*request.tokens[-len(_WEIGHTS) :], *path)
+        remaining = 1 - sum(probs.values())
         for length, weight in _WEIGHTS.items():
-            for token, probability in self._recycled.get(context[-length:], ()):
+            expected = self._recycled.get((request.memory, context[-length:]), ())
+            for token, probability in expected:
                 probs[token] = probs.get(token, 0.0) + remaining * weight * probability
-            remaining *= 1 - weight * (context[-length:] in self._recycled)
+            remaining *= 1 - weight * bool(expected)
         best = sorted(filter(probs.get, probs), key=probs.__getitem__, reverse=True)[: children.tokens.shape[2]]
         children.tokens[node][: len(best)] = best
         children.logprobs[node][: len(best)] = [math.log(probs[token]) for token in best]

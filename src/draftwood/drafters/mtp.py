@@ -1,30 +1,70 @@
 """A model's own MTP head. As in EAGLE-3, KV index t holds the target's state at position t and the token at t + 1."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from copy import copy
-from functools import partial
+from functools import lru_cache
+
+import numpy as np
 
 from draftwood.backends.base import OUTPUT_BLOCK, TopLogprobs
-from draftwood.core.arrays import Activations, Floats, Ints
+from draftwood.core.arrays import Activations, Bools, Floats, Ints
 from draftwood.core.batch import ForwardBatch
-from draftwood.core.drafting import Drafter, DraftRequest
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.tree import Tree
 from draftwood.drafters.autoregressive import AutoregressiveDrafter, Ranker
-from draftwood.drafters.network import drafter_format
-from draftwood.drafters.shortlist import SHORTLIST_TOKENS, Shortlist
+from draftwood.drafters.base import Drafter, DraftRequest
 from draftwood.models.config import ModelConfig
 from draftwood.models.decoder import FamilyModel
 from draftwood.models.draft.mtp import MtpNetwork, mtp_shapes
 from draftwood.models.language_model import LanguageModel
-from draftwood.models.loader import BackendLoader, require_memory
 from draftwood.models.registry import parse_model
 from draftwood.models.tensors import MTP, is_mtp_head_only, open_weights
+from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import INT4
-from draftwood.weights.hub import Checkpoint
 
+SHORTLIST_TOKENS = 2**16
+_LAST_TOKENS = 1024  # of the vocabulary, where the special tokens are
+_RECENT_TEXT = 1024  # tokens
+_MAX_SHORTLISTS = 512
 MTP_HEAD = "mtp"
 _TARGET_TOP_K = 8  # the target's best tokens at each node join the shortlist
+_UNLISTED = -1e4  # the logit of a token that only another request's shortlist has
+
+
+class Shortlist:
+    """The part of a large vocabulary that a drafter ranks, so that a step reads only that part of the LM head.
+
+    Half of it is fixed: the lowest ids, which are a BPE tokenizer's commonest tokens, and the special tokens at the
+    end. The other half follows the text's language and subject: it takes the tokens that were last in the text or among
+    the target's predictions. A token brings its whole block of the LM head with it.
+    """
+
+    def __init__(self, vocab_size: int, size: int) -> None:
+        count = math.ceil(vocab_size / OUTPUT_BLOCK)
+        self._blocks = math.ceil(size / OUTPUT_BLOCK)  # how many of them it lists
+        self._last_seen = -np.arange(count) / count  # by block; at first, lower ids count as more recent
+        # The fixed blocks never expire.
+        self._last_seen[: self._blocks // 2] = np.inf
+        self._last_seen[-min(_LAST_TOKENS, size // 4) // OUTPUT_BLOCK :] = np.inf
+        self._time = 0
+
+    def add(self, tokens: Ints) -> None:
+        self._time += 1
+        np.maximum.at(self._last_seen, tokens.ravel() // OUTPUT_BLOCK, self._time)
+
+    def blocks(self, texts: Iterable[Sequence[int]]) -> Ints:
+        """The indices of the blocks to rank for these texts, in ascending order."""
+        times = self._last_seen.copy()
+        for text in texts:
+            blocks = np.array(text[-_RECENT_TEXT:]) // OUTPUT_BLOCK
+            times[blocks] = np.maximum(times[blocks], self._time + 1)
+        return np.sort(np.argpartition(-times, self._blocks - 1)[: self._blocks])
+
+
+def _shortlists(vocab_size: int, size: int) -> Callable[[Hashable], Shortlist]:
+    """One for each `DraftRequest.memory`."""
+    return lru_cache(_MAX_SHORTLISTS)(lambda memory: Shortlist(vocab_size, size))
 
 
 def has_mtp_head(target: LanguageModel) -> bool:
@@ -47,40 +87,39 @@ class MtpDrafter(AutoregressiveDrafter):
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, target: LanguageModel, dtype: str) -> None:
         if not (isinstance(target, FamilyModel) and config.mtp_layer):
             raise DraftwoodError(f"{target.name} takes no MTP head: only a Qwen3.5 that is loaded from its files does.")
-        backend, layer, weights = target.backend, config.mtp_layer, open_weights(checkpoint, config)
+        super().__init__(checkpoint, config, target, dtype)
+        layer = config.mtp_layer
+        shapes = mtp_shapes(layer)
+        weights = open_weights(checkpoint, config)
         weights.rename(lambda name: name if name.startswith(MTP) else None)
-        weights.check(shapes := mtp_shapes(layer))
-        quantized = drafter_format(dtype)
-        if quantized and target.format.bytes_per_weight < 1:
-            quantized = INT4
-        format = backend.weight_format(config.stored, quantized)
-        require_memory(checkpoint.name, shapes, format, backend)
-        network = MtpNetwork(layer, BackendLoader(weights, backend, quantized), target)
+        weights.check(shapes)
+        if self._quantized and target.format.bytes_per_weight < 1:
+            self._quantized = INT4
+        load, format = self._loader(weights, shapes, config.stored)
+        network = MtpNetwork(layer, load, target)
+        self._allocate_cache_of([layer.cache_spec], target.config.context)
 
-        specs = [layer.cache_spec]
-        super().__init__(checkpoint, backend, partial(backend.cache, specs), backend.page_bytes(specs), target.config)
-        self.name, self.checkpoint_folder, self.grows_on_device = MTP_HEAD, None, False
-        self.feature_layers, self.hidden_size = (target.config.num_layers,), layer.hidden_size
-        self._head, self.draft_vocab_size = target.head, config.vocab_size
-        self._shortlist_size = config.vocab_size
-        if quantized in backend.quantized_formats:
-            self._shortlist_size = min(SHORTLIST_TOKENS, config.vocab_size)
-        self._shortlist = Shortlist(config.vocab_size, self._shortlist_size)
-        self.target_top_k = _TARGET_TOP_K if self._shortlist_size < config.vocab_size else 0
+        self.name = MTP_HEAD
+        self.checkpoint_folder = None
+        self.feature_layers = (target.config.num_layers,)
+        self.hidden_size = layer.hidden_size
+        self._head = target.head
+        self.draft_vocab_size = self._shortlist_size = config.vocab_size
+        if self._quantized in self.backend.quantized_formats and config.vocab_size > SHORTLIST_TOKENS:
+            self._shortlist_size = SHORTLIST_TOKENS
+            self.target_top_k = _TARGET_TOP_K
+        self._shortlist_of = _shortlists(config.vocab_size, self._shortlist_size)
         self._identity = [MTP_HEAD, *layer.sizes, format.bytes_per_weight, self._shortlist_size]
-        self._prefill = backend.compile(network.prefill, [self.hidden_size])
-        self._draft = backend.compile(network.draft, [self.hidden_size])
-
-    def identity(self) -> object:
-        return self._identity
+        self._prefill = self.backend.compile(network.prefill, [self.hidden_size])
+        self._draft = self.backend.compile(network.draft, [self.hidden_size])
 
     def for_new_engine(self) -> Drafter:
         fresh = copy(self)
-        fresh._shortlist = Shortlist(self.draft_vocab_size, self._shortlist_size)
+        fresh._shortlist_of = _shortlists(self.draft_vocab_size, self._shortlist_size)
         return fresh
 
-    def observe_target(self, text: Sequence[int], tree: Tree, top_tokens: Ints, top_logprobs: Floats) -> None:
-        self._shortlist.note(top_tokens)
+    def observe_target(self, request: DraftRequest, tree: Tree, top_tokens: Ints, top_logprobs: Floats) -> None:
+        self._shortlist_of(request.memory).add(top_tokens)
 
     def prefill(self, batch: ForwardBatch, features: Activations | None) -> list[Activations]:
         [hidden] = self._prefill(features, batch=batch, cache=self.cache)
@@ -91,11 +130,19 @@ class MtpDrafter(AutoregressiveDrafter):
         return [hidden, hidden]
 
     def ranker(self, requests: Sequence[DraftRequest]) -> Ranker:
-        blocks = self._shortlist.blocks(request.tokens for request in requests)
+        lists = {
+            memory: self._shortlist_of(memory).blocks(each.tokens for each in requests if each.memory == memory)
+            for memory in {request.memory for request in requests}
+        }
+        blocks = np.unique(np.concatenate(list(lists.values())))
+        unlisted = np.array([~np.isin(blocks, lists[request.memory]) for request in requests])
         width = len(blocks) * OUTPUT_BLOCK - max(0, (int(blocks[-1]) + 1) * OUTPUT_BLOCK - self.draft_vocab_size)
 
-        def rank(hidden: Activations, count: int) -> TopLogprobs:
-            top = self.backend.top_logprobs(self.backend.linear_blocks(hidden, self._head, blocks), count, width)
+        def rank(hidden: Activations, nodes: Bools, count: int) -> TopLogprobs:
+            logits = self.backend.linear_blocks(hidden, self._head, blocks)
+            if unlisted.any():
+                logits[unlisted[np.nonzero(nodes)[0]].repeat(OUTPUT_BLOCK, axis=1)] = _UNLISTED
+            top = self.backend.top_logprobs(logits, count, width)
             return top._replace(tokens=blocks[top.tokens // OUTPUT_BLOCK] * OUTPUT_BLOCK + top.tokens % OUTPUT_BLOCK)
 
         return rank

@@ -1,33 +1,59 @@
-"""What drafters that are networks share: a KV cache of their own, and the loop that brings it up to date."""
+"""What drafters that are networks share: loading, a KV cache of their own, and bringing that cache up to date."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from draftwood.backends.base import Backend, cache_pages
+from draftwood.backends.base import cache_pages
 from draftwood.cache.kv_cache import KVCache, SequenceCache
-from draftwood.core.arrays import Activations, Bools
+from draftwood.cache.specs import CacheSpec
+from draftwood.core.arrays import Activations, Bools, Ints
 from draftwood.core.batch import ForwardBatch, SequenceSlice
-from draftwood.core.drafting import Children, Drafter, DraftRequest, Level, Query
+from draftwood.drafters.base import DraftRequest
+from draftwood.drafters.draft_round import RoundDrafter
 from draftwood.models.config import ModelConfig
+from draftwood.models.language_model import LanguageModel
+from draftwood.models.loader import BackendLoader, require_memory
+from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import INT8, WeightFormat
-from draftwood.weights.hub import Checkpoint
-
-if TYPE_CHECKING:
-    from draftwood.drafters.device.beam import DeviceExecutor
+from draftwood.weights.source import Shapes, WeightSource
 
 _SCRATCH_TOKENS = 8192  # room for a round's draft nodes
 _SHORT_BACKLOG = 24  # tokens; more than a round usually commits
 _REVISABLE_TOKENS = 8  # last tokens that recurrent layers leave unabsorbed, since a drafter runs some of them again
 
 
-def drafter_format(dtype: str) -> WeightFormat | None:
-    """A drafter cannot change the output, so it is quantized unless the user asks for float32."""
-    return None if dtype == "float32" else INT8
+class CheckpointDrafter(RoundDrafter):
+    """A network that is loaded from files."""
+
+    has_tokenizer = False  # whether its checkpoint has one, which may then differ from the target's
+    _identity: object
+
+    @classmethod
+    @abstractmethod
+    def recognise(cls, checkpoint: Checkpoint, target: ModelConfig, target_name: str) -> Any:
+        """The config for its constructor, or None for another kind of drafter. One for another target is refused."""
+
+    def __init__(self, checkpoint: Checkpoint, config: Any, target: LanguageModel, dtype: str) -> None:
+        self.name = checkpoint.name
+        self.checkpoint_folder = checkpoint.folder if checkpoint.owns_folder else None
+        self.backend = target.backend
+        # A drafter cannot change the output, so it is quantized unless the user asks for float32. In CUDA graphs it
+        # stays as it is stored, since the kernels that grow trees read a correction's table as plain floats.
+        self._quantized = None if dtype == "float32" or self.backend.captures_graphs else INT8
+
+    def identity(self) -> object:
+        return self._identity
+
+    def _loader(self, weights: WeightSource, shapes: Shapes, stored: str) -> tuple[BackendLoader, WeightFormat]:
+        """The loader, and the format that it gives matrices. Tensors of these shapes must fit in the free memory."""
+        format = self.backend.weight_format(stored, self._quantized)
+        require_memory(self.name, shapes, format, self.backend)
+        return BackendLoader(weights, self.backend, self._quantized), format
 
 
 @dataclass
@@ -39,50 +65,31 @@ class DrafterState:
     last_feature: Activations = None  # lets EAGLE-3 begin a second round with no new token
 
 
-class DraftRound(ABC):
-    """One round's drafting, with all the state that it needs."""
+class NetworkDrafter(CheckpointDrafter):
+    """One with a KV cache of its own, which its constructor allocates once the weights have taken their memory."""
 
-    @abstractmethod
-    def begin(self) -> Children: ...
-
-    @abstractmethod
-    def expand(self, level: Level) -> Children: ...
-
-
-class NetworkDrafter(Drafter):
-    has_tokenizer = False  # whether its checkpoint has one, which may then differ from the target's
     # 1 if the last row of its prefill gives the logits of the root's children, else 0. That row is run in every round,
     # even if it is in the KV cache already.
     num_root_logits = 1
+    draft_vocab_size: int  # only this many of its logits count
+    target_ids: Ints | None = None  # the target's id for each of those, if it differs
 
-    @classmethod
-    @abstractmethod
-    def recognise(cls, checkpoint: Checkpoint, target: ModelConfig, target_name: str) -> Any:
-        """The config for its constructor, or None for another kind of drafter. One for another target is refused."""
+    def _allocate_cache(self, new_cache: Callable[[int], KVCache], page_bytes: int, context: int) -> None:
+        tokens = context + _SCRATCH_TOKENS
+        self.cache = new_cache(cache_pages(self.backend, page_bytes, tokens, 0.2, self.backend.headroom))
+        self.kv_pages = self.cache.pool.capacity
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        backend: Backend,
-        new_cache: Callable[[int], KVCache],
-        page_bytes: int,
-        target: ModelConfig,
-    ) -> None:
-        self.name, self.backend = checkpoint.name, backend
-        self.checkpoint_folder = checkpoint.folder if checkpoint.owns_folder else None
-        self.cache = new_cache(cache_pages(backend, page_bytes, target.context + _SCRATCH_TOKENS, share=0.2))
-        self.kv_pages, self.grows_on_device = self.cache.pool.capacity, backend.captures_graphs
+    def _allocate_cache_of(self, specs: Sequence[CacheSpec], context: int) -> None:
+        self._allocate_cache(partial(self.backend.cache, specs), self.backend.page_bytes(specs), context)
 
     @abstractmethod
     def prefill(self, batch: ForwardBatch, features: Activations | None) -> list[Activations]:
         """One pass that writes committed tokens to the KV cache. `features` has a row for each, if it reads any."""
 
-    @abstractmethod
-    def new_round(self, requests: Sequence[DraftRequest], query: Query) -> DraftRound: ...
-
     def input_tokens(self, request: DraftRequest, start: int, stop: int) -> Sequence[int]:
-        """The network's input for these KV indices."""
-        return request.tokens[start:stop]
+        """The network's input for these KV indices. The features of position t go with the token at t + 1."""
+        shift = 1 if self.feature_layers else 0
+        return request.tokens[start + shift : stop + shift]
 
     def open(self) -> DrafterState:
         return DrafterState(self.cache.new_sequence())
@@ -90,14 +97,6 @@ class NetworkDrafter(Drafter):
     def observe(self, state: DrafterState, tokens: Sequence[int], features: Activations | None) -> None:
         if features is not None:
             state.pending.append(features)
-
-    def begin(self, requests: Sequence[DraftRequest], query: Query) -> Children:
-        drafting = requests[0].scratch[self] = self.new_round(requests, query)
-        return drafting.begin()
-
-    def expand(self, requests: Sequence[DraftRequest], level: Level, query: Query) -> Children:
-        drafting: DraftRound = requests[0].scratch[self]
-        return drafting.expand(level)
 
     def backlog(self, request: DraftRequest) -> int:
         return max(0, self.uncached(request) - _SHORT_BACKLOG)
@@ -124,12 +123,6 @@ class NetworkDrafter(Drafter):
     def close(self, state: DrafterState) -> None:
         state.sequence.release()
 
-    @cached_property
-    def device_executor(self) -> "DeviceExecutor":
-        from draftwood.drafters.device.beam import DeviceExecutor
-
-        return DeviceExecutor(self.backend)
-
     def catch_up(
         self, requests: Sequence[DraftRequest], spare: int = 0, chains: Sequence[Sequence[int]] = ()
     ) -> tuple[Bools, list[Activations]]:
@@ -139,27 +132,26 @@ class NetworkDrafter(Drafter):
         That pass also takes each request's chain, a path of draft tokens below its root. The other requests get no
         draft this round.
         """
-        for request in requests:  # free the last round's draft nodes
-            sequence, end = request.state.sequence, self._kv_length(request)
-            sequence.truncate(end)
-            if sequence.recurrent:
-                sequence.recurrent.revisable = _REVISABLE_TOKENS
-                if sequence.recurrent.length == end > 0:  # the last token must run again, for its logits
-                    sequence.truncate(end - 1)
+        for request in requests:
+            self._drop_draft_nodes(request)
         # In a batch, long backlogs are spread over several rounds, so that the other requests do not stall.
         # The budget grows with the batch, as a round's own time does.
         chunk = self.backend.prefill_rows
         budget = chunk * len(requests) // 2 if len(requests) > 1 else len(requests[0].tokens)
-        ready, slices, slice_features = np.zeros((len(requests), 1), bool), [], []
+        ready = np.zeros((len(requests), 1), bool)
+        slices, slice_features = [], []
         for index, request in enumerate(requests):
-            sequence, end, chain = request.state.sequence, self._kv_length(request), chains[index] if chains else ()
+            sequence = request.state.sequence
+            end = self._kv_length(request)
+            chain = chains[index] if chains else ()
             if end < self.num_root_logits or not sequence.reserve(end + spare + len(chain)):
                 continue
             start, stop = min(sequence.length, end - self.num_root_logits), end
             if end - start > _SHORT_BACKLOG:
                 stop = min(end, start + budget)
                 budget -= stop - start
-            features, ready[index] = self._take_features(request.state, stop - start), stop == end
+            ready[index] = stop == end
+            features = self._take_features(request.state, stop - start)
             for first in range(start, stop, chunk):
                 last = min(first + chunk, stop)
                 tokens = self.input_tokens(request, first, last)
@@ -178,6 +170,16 @@ class NetworkDrafter(Drafter):
         if not slices:
             return ready, []
         return ready, self.prefill(ForwardBatch(slices), self._stack(slice_features) if self.feature_layers else None)
+
+    def _drop_draft_nodes(self, request: DraftRequest) -> None:
+        """Free what the last round wrote after the committed tokens."""
+        sequence = request.state.sequence
+        end = self._kv_length(request)
+        sequence.truncate(end)
+        if sequence.recurrent:
+            sequence.recurrent.revisable = _REVISABLE_TOKENS
+            if sequence.recurrent.length == end > 0:  # the last token must run again, for its logits
+                sequence.truncate(end - 1)
 
     def _kv_length(self, request: DraftRequest) -> int:
         """The length of an up-to-date KV cache. With features it lacks the root, which the target has not run."""

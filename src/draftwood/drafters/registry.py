@@ -1,22 +1,23 @@
 """The kinds of drafter that come from a checkpoint."""
 
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
-from draftwood.core.drafting import Drafter
 from draftwood.drafters.assistant import AssistantDrafter
+from draftwood.drafters.base import Drafter
 from draftwood.drafters.block import BlockDrafter
-from draftwood.drafters.cross.drafter import CrossTokenizerDrafter
-from draftwood.drafters.cross.translator import Translator
+from draftwood.drafters.cross_tokenizer import CrossTokenizerDrafter
 from draftwood.drafters.eagle3 import Eagle3Drafter
 from draftwood.drafters.mtp import MtpDrafter
+from draftwood.drafters.network import CheckpointDrafter
 from draftwood.drafters.small_lm import SmallLMDrafter
+from draftwood.drafters.translator import Translator
 from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel
-from draftwood.weights.hub import Checkpoint
+from draftwood.weights.checkpoint import Checkpoint
 
-# Each is made with (checkpoint, config, target, dtype). The last takes whatever the others do not recognise.
-_KINDS: tuple[Any, ...] = (AssistantDrafter, MtpDrafter, BlockDrafter, Eagle3Drafter, SmallLMDrafter)
+# The last takes whatever the others do not recognise.
+_KINDS = (AssistantDrafter, MtpDrafter, BlockDrafter, Eagle3Drafter, SmallLMDrafter)
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,9 @@ class DrafterCheckpoint:
     """A drafter whose config has been read and checked, and whose weights have not."""
 
     checkpoint: Checkpoint
-    kind: Any
-    config: Any
-    translator: Translator | None = None  # set if its tokenizer is not the target's
+    kind: type[CheckpointDrafter]
+    config: Any  # from `kind.recognise`
+    translator: Translator | None = None  # set for a small model whose tokenizer is not the target's
 
     @classmethod
     def recognise(cls, checkpoint: Checkpoint, target: ModelConfig, target_name: str) -> "DrafterCheckpoint":
@@ -34,5 +35,6 @@ class DrafterCheckpoint:
         return next(each for each in candidates if each.config is not None)
 
     def load(self, target: LanguageModel, dtype: str) -> Drafter:
-        drafter = self.kind(self.checkpoint, self.config, target, dtype)
-        return CrossTokenizerDrafter(drafter, self.translator) if self.translator else cast(Drafter, drafter)
+        if self.translator:
+            return CrossTokenizerDrafter(SmallLMDrafter(self.checkpoint, self.config, target, dtype), self.translator)
+        return self.kind(self.checkpoint, self.config, target, dtype)

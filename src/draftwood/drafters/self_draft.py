@@ -4,16 +4,15 @@ It needs no prefill. For each round it forks the target's sequence, and so reads
 """
 
 from collections.abc import Sequence
-from typing import cast
 
 from draftwood.core.arrays import Activations, Bools
-from draftwood.core.drafting import DraftRequest
+from draftwood.drafters.base import DraftRequest
 from draftwood.drafters.small_lm import SmallLMDrafter
 from draftwood.models.config import ModelConfig
 from draftwood.models.decoder import Decoder
 from draftwood.models.language_model import LanguageModel
+from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import INT4
-from draftwood.weights.hub import Checkpoint
 
 SELF = "self"
 
@@ -23,11 +22,12 @@ class SelfDrafter(SmallLMDrafter):
 
     def __init__(self, checkpoint: Checkpoint, target: LanguageModel) -> None:
         super().__init__(checkpoint, target.config, target, "auto")
-        self.name, self.checkpoint_folder = SELF, None
+        self.name = SELF
+        self.checkpoint_folder = None
         self._own_cache = self.cache  # for the profiler and for replays, where the target has no real sequence
 
     def _load(self, checkpoint: Checkpoint, config: ModelConfig, target: LanguageModel, dtype: str) -> LanguageModel:
-        return Decoder(checkpoint, config, target.backend, INT4, cast(Decoder, target).kv_dtype)
+        return Decoder(checkpoint, config, target.backend, INT4, target.kv_dtype)
 
     def identity(self) -> object:
         return [SELF, super().identity()]
@@ -42,7 +42,8 @@ class SelfDrafter(SmallLMDrafter):
         for request in requests:
             if target := request.target_sequence:
                 request.state.sequence.release()
-                request.state.sequence, self.cache = target.fork(target.length), target.cache
+                request.state.sequence = target.fork(target.length)
+                self.cache = target.cache
         return super().catch_up(requests, spare, chains)
 
     def end_drafting(self, requests: Sequence[DraftRequest]) -> None:

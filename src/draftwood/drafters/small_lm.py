@@ -8,19 +8,23 @@ is widened once the answer has proved long.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
-from draftwood.backends.base import Ops, Value
+import numpy as np
+
+from draftwood.backends.base import Ops, TopLogprobs, Value
 from draftwood.core.arrays import Activations, Bools
 from draftwood.core.batch import PAGE_SIZE, ForwardBatch
-from draftwood.core.drafting import DraftRequest, Query
+from draftwood.core.drafting import Children, Level, Query
 from draftwood.core.errors import DraftwoodError
 from draftwood.drafters.autoregressive import AutoregressiveDrafter
-from draftwood.drafters.lookahead import LookaheadRound, lookahead_tokens
-from draftwood.drafters.network import DrafterState, DraftRound, drafter_format
+from draftwood.drafters.base import DraftRequest
+from draftwood.drafters.draft_round import DraftRound, all_skipped, scatter
+from draftwood.drafters.network import DrafterState
 from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel
 from draftwood.models.registry import load_model, parse_model
-from draftwood.weights.hub import Checkpoint
+from draftwood.weights.checkpoint import Checkpoint
 
 _SINK_TOKENS = 2 * PAGE_SIZE  # never left out; whole pages, since other sequences may share them
 _LEAST_WINDOW = 1024
@@ -28,6 +32,9 @@ _WINDOW_SHARE = 0.02  # the most that one sequence's KV cache may take, as a sha
 _FIRST_WINDOW = 256
 _LONG_ANSWER = 32  # tokens so far, and tokens still allowed, at which a short window is widened
 _DRAFT_SHARE = 1 / 8  # of its own context, which is left for draft tokens
+_MAX_LOOKAHEAD = 8
+
+TreePath = tuple[int, ...]  # from the root down, the root left out
 
 
 @dataclass
@@ -46,29 +53,34 @@ class SmallLMDrafter(AutoregressiveDrafter):
         return parse_model(checkpoint.config, checkpoint.name)
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, target: LanguageModel, dtype: str) -> None:
+        super().__init__(checkpoint, config, target, dtype)
         model = self.model = self._load(checkpoint, config, target, dtype)
         if model.plain_only:
             raise DraftwoodError(
                 f"{model.name} cannot draft a tree: {model.plain_only}. Use another drafter, or 'lookup'."
             )
-        super().__init__(checkpoint, model.backend, model.new_cache, model.page_bytes, target.config)
-        self.hidden_size, self._shares_backend = model.hidden_size, model.backend is target.backend
+        self.backend = model.backend
+        self._shares_backend = model.backend is target.backend
+        self._allocate_cache(model.new_cache, model.page_bytes, target.config.context)
+        self.capturable = self.backend.captures_graphs
+        self.hidden_size = model.hidden_size
         # One tokenizer can be padded to different sizes. We neither propose nor embed ids past the smaller.
         self.draft_vocab_size = min(config.vocab_size, target.config.vocab_size)
         self.window = self._first_window = target.config.context
-        if self.windowed and dtype != "float32" and not self.grows_on_device:
+        if self.windowed and dtype != "float32" and not self.capturable:
             weight_bytes = target.config.parameters * target.format.bytes_per_weight
             affordable = int(_WINDOW_SHARE * weight_bytes * PAGE_SIZE / model.page_bytes)
-            self.window, self._first_window = max(_LEAST_WINDOW, affordable), _FIRST_WINDOW
+            self.window = max(_LEAST_WINDOW, affordable)
+            self._first_window = _FIRST_WINDOW
         if config.context < target.config.context:
             self.fit_own_context()
 
     def _load(self, checkpoint: Checkpoint, config: ModelConfig, target: LanguageModel, dtype: str) -> LanguageModel:
         # It takes nothing but tokens from its target, so each runs on the best back end for itself.
-        on_pytorch = target.config.wrapped and not target.backend.quantized_formats
-        backend, format = None if on_pytorch else target.backend, drafter_format(dtype)
-        kv_dtype = "float16" if format else None
-        return load_model(checkpoint, config, target.backend.device_name, dtype, format, backend, kv_dtype)
+        on_pytorch = target.config.wrapped and not target.backend.is_native
+        backend = None if on_pytorch else target.backend
+        kv_dtype = "float16" if self._quantized else None
+        return load_model(checkpoint, config, target.backend.device_name, dtype, self._quantized, backend, kv_dtype)
 
     def fit_own_context(self) -> None:
         """Narrow the window, so that the text and its draft tokens stay within the positions that the model has."""
@@ -95,10 +107,16 @@ class SmallLMDrafter(AutoregressiveDrafter):
     def new_round(self, requests: Sequence[DraftRequest], query: Query) -> DraftRound:
         if len(requests) > 1 or query.lookahead_threshold > 1 or query.hidden:
             return super().new_round(requests, query)
-        return LookaheadRound(self, requests[0], query)
+        return _LookaheadRound(self, requests[0], query)
 
-    def lookahead(self, request: DraftRequest, query: Query) -> Sequence[int]:
-        return () if query.lookahead_threshold > 1 else lookahead_tokens(self, request, query, ())
+    def lookahead(self, request: DraftRequest, query: Query, path: TreePath = ()) -> Sequence[int]:
+        """Forced tokens or an n-gram draft, to follow `path`."""
+        if query.lookahead_threshold > 1:
+            return ()
+        max_tokens = min(_MAX_LOOKAHEAD, request.max_depth - len(path) - 1)
+        forced = request.grammar.forced(path)[: max(0, max_tokens)] if request.grammar else []
+        drafted = forced or request.ngrams.continuation(request.tokens, path, query.lookahead_threshold, max_tokens)
+        return list(takewhile(lambda token: token < self.draft_vocab_size, (token for token, _ in drafted)))
 
     def uncached(self, request: DraftRequest) -> int:
         omitted, cached, _ = self._next_window(request)
@@ -124,11 +142,14 @@ class SmallLMDrafter(AutoregressiveDrafter):
 
     def _next_window(self, request: DraftRequest) -> tuple[int, int, float]:
         """The tokens to omit, the cached ones that stay, and `widen_at`. A window that moves is prefilled again."""
-        state, length = request.state, len(request.tokens)
-        visible, cached = length - state.omitted, state.sequence.length
+        state = request.state
+        length = len(request.tokens)
+        visible = length - state.omitted
+        cached = state.sequence.length
         # A full window is halved, which leaves it room to grow.
         widest = length if length <= self.window else self.window // 2
-        short, sinks = _SINK_TOKENS + self._first_window, min(cached, _SINK_TOKENS)
+        short = _SINK_TOKENS + self._first_window
+        sinks = min(cached, _SINK_TOKENS)
         widen_at = state.widen_at or length + _LONG_ANSWER
         if not state.widen_at and min(visible - cached, widest) > short + self._first_window // 2:
             return length - short, sinks, widen_at
@@ -151,3 +172,64 @@ def _valid_part(state: _WindowState, length: int) -> tuple[int, int]:
     if length - state.omitted >= _SINK_TOKENS + _FIRST_WINDOW // 2:
         return state.omitted, length - state.omitted
     return 0, min(length, _SINK_TOKENS) if state.omitted else length  # too little of the window is left to keep
+
+
+class _LookaheadRound(DraftRound):
+    """N-gram speculation inside the drafter, for a single request.
+
+    A small model's pass costs about as much for a few rows as for one. So each pass also takes an n-gram draft of what
+    follows its best node. Where the model then agrees with that draft, the next level needs no pass.
+    """
+
+    def __init__(self, drafter: SmallLMDrafter, request: DraftRequest, query: Query) -> None:
+        self._drafter = drafter
+        self._request = request
+        self._query = query
+        self._parents: list[int] = []  # of the nodes in the drafter's KV cache, as in `SequenceSlice`
+        self._nodes: dict[TreePath, int] = {(): -1}  # indices into `_parents`
+        self._tops: dict[TreePath, TopLogprobs] = {}  # of the nodes that have been run
+
+    def begin(self) -> Children:
+        paths = self._paths_to_run([()])
+        ready, outputs = self._drafter.catch_up([self._request], chains=[[path[-1] for path in paths[1:]]])
+        if not outputs:
+            return all_skipped(ready)
+        self._add_nodes(paths[1:])
+        self._store(paths, outputs[0])
+        return self._children([()], ready, rows=len(paths))
+
+    def expand(self, level: Level) -> Children:
+        paths = list(map(tuple, level.paths[level.live].tolist()))
+        sequence = self._request.state.sequence
+        new = self._paths_to_run(paths)
+        if not paths or (new and not sequence.reserve(sequence.length + len(self._parents) + len(new))):
+            return all_skipped(level.live)
+        if new:
+            self._add_nodes(new)
+            batch = ForwardBatch([sequence.slice([path[-1] for path in new], len(new), self._parents)])
+            self._store(new, self._drafter.draft_level(batch, None)[0])
+        return self._children(paths, level.live, rows=len(new))
+
+    def _paths_to_run(self, paths: list[TreePath]) -> list[TreePath]:
+        """Those of `paths` that have not been run, then the lookahead below the best of them."""
+        missing = [path for path in paths if path not in self._tops]
+        if missing:
+            path = missing[0]
+            for token in self._drafter.lookahead(self._request, self._query, path):
+                path = (*path, token)
+                missing.append(path)
+        return missing
+
+    def _add_nodes(self, paths: list[TreePath]) -> None:
+        for path in paths:
+            self._nodes[path] = len(self._parents)
+            self._parents.append(self._nodes[path[:-1]])
+
+    def _store(self, paths: list[TreePath], logits: Activations) -> None:
+        top = self._drafter.top(logits, self._query.top_k)
+        self._tops |= {path: TopLogprobs(*(each[row] for each in top)) for row, path in enumerate(paths)}
+
+    def _children(self, paths: list[TreePath], nodes: Bools, rows: int) -> Children:
+        """`paths` are those of the true entries of `nodes`."""
+        top = TopLogprobs(*map(np.array, zip(*(self._tops[path] for path in paths), strict=True)))
+        return replace(scatter(nodes, top), pass_rows=[rows] if rows else [])

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 from draftwood.core.errors import DraftwoodError, brief, warn
 from draftwood.engine.engine import Engine
+from draftwood.engine.executors.host import StepOutput
 from draftwood.engine.request import Request
-from draftwood.engine.step import StepOutput
 from draftwood.engine.thread import EngineThread, Result, TaskFuture
 
 # Called on the engine's thread, after every step that a request took part in, and when it is cancelled.
@@ -46,7 +46,8 @@ class _Waiter:
 
 class Driver:
     def __init__(self, engine: Engine, on_step: Callable[[StepOutput], None] | None = None) -> None:
-        self.engine, self._on_step = engine, on_step
+        self.engine = engine
+        self._on_step = on_step
         self.thread = EngineThread(after_fork=self._cancel_waiters)
         # Only that thread touches these.
         self._listeners: dict[Request, Listener] = {}

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from draftwood.core.drafting import Drafter, Round
 from draftwood.core.errors import warn
+from draftwood.drafters.base import Drafter, Round
 
 _MIN_HITS = {20: 1, 200: 10}  # draft tokens seen -> the hits needed by then
 _MAX_TEMPERATURE = 1.0  # above this temperature even a good drafter rarely hits

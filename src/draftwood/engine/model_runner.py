@@ -3,16 +3,14 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from draftwood.backends.base import Ops, Value
+from draftwood.backends.base import Backend, Network, Ops, Value
 from draftwood.cache.kv_cache import KVCache
 from draftwood.core.arrays import Activations
 from draftwood.core.batch import ForwardBatch
 from draftwood.core.errors import DraftwoodError
-from draftwood.core.plan import DeviceTrees
-from draftwood.core.sampler_output import SamplerOutput, SamplingMetadata
+from draftwood.core.sampling import SamplerOutput
 from draftwood.core.tree import Tree
 from draftwood.engine.request import Request
-from draftwood.models.decoder import Decoder
 from draftwood.models.language_model import LanguageModel
 
 Decoding = Sequence[tuple[Request, Tree]]
@@ -57,10 +55,13 @@ class ModelRunner:
         slices = [
             request.sequence.slice(tree.tokens.tolist(), len(tree), tree.parents.tolist()) for request, tree in decoding
         ]
-        sampled, row = list(decoding), sum(len(tree) for _, tree in decoding)
-        sampled_rows, scored = list(range(row)), dict[Request, slice]()
+        sampled = list(decoding)
+        row = sum(len(tree) for _, tree in decoding)
+        sampled_rows = list(range(row))
+        scored = dict[Request, slice]()
         for request, rows in prefilling:
-            end, unscored = request.cached + rows, request.first_unscored
+            end = request.cached + rows
+            unscored = request.first_unscored
             # A prompt's last row is sampled. Earlier rows get logits only for the prompt's log-probabilities.
             num_sampled = int(end == len(request.tokens))
             num_logits = max(num_sampled, 0 if unscored is None else end - max(unscored, request.cached))
@@ -71,30 +72,32 @@ class ModelRunner:
             if num_sampled:
                 sampled.append((request, Tree.root_only(request.tokens[-1])))
                 sampled_rows.append(row - 1)
-        output, backend = self.model(ForwardBatch(slices), self.cache, aux_layers), self.model.backend
+        output = self.model(ForwardBatch(slices), self.cache, aux_layers)
+        backend = self.model.backend
         logits = output.logits[sampled_rows] if scored else output.logits
         prompt_logits = {request: output.logits[rows] for request, rows in scored.items()}
         if host_logits:
             result = backend.sample_on_host(logits, top_k)
         else:
-            result = backend.sample(logits, [_sampling_metadata(*each) for each in sampled], self.cache, top_k)
+            result = backend.sample(
+                logits, [request.sampling_metadata(tree) for request, tree in sampled], self.cache, top_k
+            )
         prefilled = {request for request, _ in sampled[len(decoding) :]}
         return RunnerOutput(result, output.features, prompt_logits, prefilled)
 
-    def can_verify(self, trees: DeviceTrees) -> bool:
-        return type(self.model) is Decoder and trees.backend is self.model.backend
-
-    def verify(self, requests: Sequence[Request], trees: DeviceTrees, aux_layers: tuple[int, ...]) -> RunnerOutput:
-        """`run` for trees that are still on the device, and no prefill. `SamplerOutput.wait` returns the trees."""
-        metadata = [_sampling_metadata(request, Tree.root_only(0)) for request in requests]  # the tree is not read
-        network, vocabulary = _TargetNetwork(self.model, aux_layers), self.model.config.vocab_size
-        return RunnerOutput(*trees.backend.verify(network, trees, metadata, self.cache, vocabulary))
+    def network(self, aux_layers: tuple[int, ...], backend: Backend) -> Network | None:
+        """The target's pass, if it can run inside one of that back end's graphs."""
+        return (
+            _TargetNetwork(self.model, aux_layers) if self.model.capturable and backend is self.model.backend else None
+        )
 
     def features(self, tokens: Sequence[int], aux_layers: tuple[int, ...]) -> Activations | None:
         """The auxiliary hidden states for a text outside any request."""
         if not aux_layers:
             return None
-        backend, sequence, parts = self.model.backend, self.cache.new_sequence(), []
+        backend = self.model.backend
+        sequence = self.cache.new_sequence()
+        parts = []
         try:
             if not sequence.reserve(len(tokens)):
                 raise DraftwoodError("The KV cache is full. Finish or close the other requests first.")
@@ -104,7 +107,3 @@ class ModelRunner:
             return backend.stack(parts)
         finally:
             sequence.release()
-
-
-def _sampling_metadata(request: Request, tree: Tree) -> SamplingMetadata:
-    return SamplingMetadata(tree, request.tokens, request.sequence.pages, request.sampler)

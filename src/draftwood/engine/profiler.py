@@ -12,15 +12,18 @@ from functools import partial
 
 import numpy as np
 
-from draftwood.backends.base import Backend
 from draftwood.core.batch import PAGE_SIZE, pages_for
-from draftwood.core.drafting import Drafter, DraftRequest, Level, Query, Round
+from draftwood.core.buckets import row_bucket
+from draftwood.core.drafting import Level, Query
 from draftwood.core.params import SamplingParams
 from draftwood.core.plan import Plan
 from draftwood.core.tree import Tree
 from draftwood.costs.table import Costs, Curve
+from draftwood.drafters.base import Drafter, DraftRequest, Round
+from draftwood.engine.executors import executor_for
 from draftwood.engine.model_runner import ModelRunner
 from draftwood.engine.request import Request
+from draftwood.methods.base import FixedPlan
 from draftwood.models.language_model import LanguageModel
 
 _VERIFY_ROWS = (*range(1, 11), 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
@@ -31,7 +34,7 @@ _SHORT, _LONG = PAGE_SIZE, 24 * PAGE_SIZE  # contexts
 _BATCH = 8
 _NEW_TOKENS = 3  # what a drafter typically has to catch up on
 _QUERY = Query(top_k=8)
-_TIMED_LEVELS, _MIN_SHARE = 5, 0.1  # for a drafter that grows its trees on a device
+_TIMED_LEVELS, _MIN_SHARE = 5, 0.1  # with fixed shapes
 _MAX_SWEEPS = 9
 _SECONDS = 14.0
 
@@ -76,7 +79,7 @@ class _Timings:
 class _TargetTimer:
     def __init__(self, target: LanguageModel, drafter: Drafter, long: int) -> None:
         cache = target.new_cache(pages_for(max(long + _VERIFY_ROWS[-1], _BATCH * 2 * PAGE_SIZE)))
-        self._runner, self._drafter = ModelRunner(target, cache), drafter
+        self.runner, self._drafter = ModelRunner(target, cache), drafter
         # Unwritten memory would read far too fast, and a real prefill would take most of our time.
         self.time(_SHORT, 1, 0)
         slots = range(_SHORT, max(long, _BATCH * 2 * PAGE_SIZE))
@@ -84,7 +87,7 @@ class _TargetTimer:
 
     def time(self, rows: int, batch: int, context: int) -> float:
         """Seconds to verify a batch of binary trees, sampling included."""
-        runner, nodes = self._runner, np.arange(rows // batch)
+        runner, nodes = self.runner, np.arange(rows // batch)
         depths, scores = np.log2(nodes + 1).astype(np.int64), 0.0 * nodes
         # No two rows have the same token, or a mixture of experts would send them to the same experts for free.
         tokens = 7 * np.arange(batch * len(nodes)).reshape(batch, -1) % runner.model.config.vocab_size
@@ -105,8 +108,9 @@ class _TargetTimer:
 
 
 class _DrafterTimer:
-    def __init__(self, drafter: Drafter, target: LanguageModel, exits: ExitStack) -> None:
-        self._drafter, self._target, self._exits = drafter, target, exits
+    def __init__(self, drafter: Drafter, runner: ModelRunner, exits: ExitStack) -> None:
+        self.executor = executor_for(runner, drafter)
+        self._drafter, self._target, self._exits = drafter, runner.model, exits
         self._random = np.random.default_rng(0)
         self._batches: dict[tuple[int, int], list[DraftRequest]] = {}
 
@@ -131,25 +135,24 @@ class _DrafterTimer:
         requests = self._batches[batch, context]
         started = time.perf_counter()
         requests[:] = [self._advance(request, _NEW_TOKENS) for request in requests]
-        if not self._time_beam(requests, 1, levels=1):
+        if self.executor.fixed_shapes:
+            self._time_plan(requests, 1, levels=1)
+        else:
             self._drafter.begin(requests, _QUERY)
         return time.perf_counter() - started
 
-    def _time_beam(self, requests: list[DraftRequest], width: int, levels: int) -> float | None:
+    def _time_plan(self, requests: list[DraftRequest], width: int, levels: int) -> float:
         started, plan = time.perf_counter(), Plan(replace(_QUERY, top_k=max(8, width)), (width,) * levels, width)
-        grown = self._drafter.grow_on_device(Round(self._drafter, requests), plan)
-        return time.perf_counter() - started if grown and grown.read() else None
-
-    @property
-    def grows_on_device(self) -> bool:
-        return self._time_beam(self._batches[1, _SHORT], 1, levels=1) is not None
+        self.executor.draft(Round(self._drafter, requests), FixedPlan(plan))
+        return time.perf_counter() - started
 
     def time_expand(self, rows: int, batch: int, context: int) -> float:
         requests, shape = self._batches[batch, context], (batch, rows // batch)
-        if (levels := min(_TIMED_LEVELS, self._drafter.block_depth or _TIMED_LEVELS)) > 1:
-            shallow, deep = (self._time_beam(requests, shape[1], count) for count in (1, levels))
-            if shallow and deep:  # the minimum of many noisy differences is too low, so it gets a floor
-                return max(deep - shallow, _MIN_SHARE * deep) / (levels - 1)
+        levels = min(_TIMED_LEVELS, self._drafter.block_depth or _TIMED_LEVELS)
+        if self.executor.fixed_shapes and levels > 1:
+            shallow, deep = (self._time_plan(requests, shape[1], count) for count in (1, levels))
+            # The minimum of many noisy differences is too low, so it gets a floor.
+            return max(deep - shallow, _MIN_SHARE * deep) / (levels - 1)
         live = np.broadcast_to(self._drafter.begin(requests, _QUERY).logprobs[:, :, 0] > -np.inf, shape)
         level = Level(self._tokens(rows).reshape(*shape, 1), np.zeros(shape, np.int64), live)
         started = time.perf_counter()
@@ -170,7 +173,8 @@ def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, p
         return seconds
 
     with ExitStack() as exits:
-        verifier, drafting = _TargetTimer(target, drafter, long), _DrafterTimer(drafter.for_profiling(), target, exits)
+        verifier = _TargetTimer(target, drafter, long)
+        drafting = _DrafterTimer(drafter.for_profiling(), verifier.runner, exits)
         verify_rows, fastest = [], np.inf
         for rows in backend.row_buckets or _VERIFY_ROWS:
             verify_rows.append(rows)
@@ -198,14 +202,14 @@ def measure_costs(target: LanguageModel, drafter: Drafter, context_limit: int, p
                 break
             timings.sweep()
             progress(min(0.99, max(sweeps / _MAX_SWEEPS, (time.perf_counter() - started) / _SECONDS)))
-        about = {"fixed_shapes": True} if drafting.grows_on_device else {}
+        about = {"fixed_shapes": True} if drafting.executor.fixed_shapes else {}
     progress(1.0)
     verify, begin, expand = (timings.curve(name, rows, ends, long) for name, (_, rows, ends) in grids.items())
-    return Costs(_staircase(verify, backend) if backend.row_buckets else verify, begin, expand, about)
+    return Costs(_staircase(verify) if backend.row_buckets else verify, begin, expand, about)
 
 
-def _staircase(curve: Curve, backend: Backend) -> Curve:
+def _staircase(curve: Curve) -> Curve:
     """Each row count costs as much as its padded bucket. One extra point keeps the slope for extrapolation."""
     rows = sorted({*curve.rows, *(count + 1 for count in curve.rows[:-1]), 2 * curve.rows[-1]})
-    padded = [backend.padded_rows(count) for count in rows]
+    padded = [row_bucket(count) for count in rows]
     return replace(curve, rows=rows, seconds=[curve(padded, 1, context).tolist() for context in curve.contexts])

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from draftwood.backends.base import Backend
 from draftwood.core.arrays import Floats
-from draftwood.core.drafting import DraftRequest
 from draftwood.core.params import SamplingParams
-from draftwood.core.plan import DeviceTrees
-from draftwood.core.sampler_output import SamplerOutput
+from draftwood.core.sampling import SamplerOutput
+from draftwood.drafters.base import DraftRequest
 from draftwood.engine.model_runner import Decoding, ModelRunner, Prefilling, RunnerOutput
 from draftwood.engine.request import Request
 
@@ -39,8 +39,8 @@ class ReplayedRequest(Request):
 class ReplayRunner(ModelRunner):
     """For `ReplayedRequest`s. It runs no pass, and returns their stored features."""
 
-    def can_verify(self, trees: DeviceTrees) -> bool:
-        return False
+    def network(self, aux_layers: tuple[int, ...], backend: Backend) -> None:
+        return None
 
     def run(
         self,

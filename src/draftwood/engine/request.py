@@ -8,13 +8,21 @@ import numpy as np
 
 from draftwood.cache.kv_cache import SequenceCache
 from draftwood.core.arrays import Floats
-from draftwood.core.drafting import DraftRequest
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.ngrams import NgramIndex
 from draftwood.core.params import SamplingParams
 from draftwood.core.prediction import Prediction
-from draftwood.core.sampler_output import SamplerOutput
-from draftwood.core.sampling import Constraint, Sampler, non_finite_logits_error, token_logprobs
+from draftwood.core.sampling import (
+    Constraint,
+    Sampler,
+    SamplerOutput,
+    SamplingMetadata,
+    non_finite_logits_error,
+    token_logprobs,
+)
+from draftwood.core.tree import Tree
+from draftwood.drafters.base import DraftRequest
+from draftwood.engine.prefixes import Scope, Text
 
 
 @dataclass
@@ -56,6 +64,9 @@ class Request:
         """`on_token` sees each token other than an end token, and returns true to stop there."""
         self.tokens = list(prompt)  # the output is appended
         self.group: Hashable = None  # the same for all that came in one call, such as a request's `n` choices
+        self.scope: Scope | None = None
+        self.branch_points: Sequence[int] | None = None  # for a chat: where later prompts are likely to leave this one
+        self.memory: Hashable = None  # see `DraftRequest`
         self.logprobs: list[dict[int, float]] = []
         # If they were asked for, an entry for each token of the prompt by the time that its prefill ends.
         self.prompt_logprobs: list[dict[int, float] | None] | None = None if params.prompt_logprobs is None else [None]
@@ -65,14 +76,26 @@ class Request:
         self.stats = Stats(prompt_tokens=len(prompt))
         self.max_length = min(context, len(prompt) + (context if params.max_tokens is None else params.max_tokens))
         self.sampler = Sampler(params, prompt, end_tokens, choice, constraint)
-        self._end_tokens, self._on_token = end_tokens, on_token
+        self._end_tokens = end_tokens
+        self._on_token = on_token
         self.defers_stops = False  # if so, `on_token` sees new tokens only in `check_stops`
         self._checked = len(prompt)  # how many tokens have been checked
-        self._ngrams, self._prompt_alternatives = NgramIndex(), params.prompt_logprobs or 0
+        self._ngrams = NgramIndex()
+        self._prompt_alternatives = params.prompt_logprobs or 0
         self._prediction = Prediction(prediction, len(prompt)) if prediction else None
         # Set only while the request is running.
         self._sequence: SequenceCache | None = None
         self.draft_state: Any = None
+
+    def restrict(self, scope: Scope, shares_memory: bool) -> None:
+        """Keep it apart from other clients' requests. With `shares_memory`, drafters learn across its whole scope."""
+        self.scope = scope
+        self.memory = scope.client if shares_memory else object()
+
+    def text(self, whole: bool = False) -> Text:
+        """For prefix caching. With `whole`, a match may end where the output now does."""
+        ends = (self.stats.prompt_tokens, len(self.tokens)) if whole else (self.stats.prompt_tokens,)
+        return Text(np.array(self.tokens), ends, self.scope)
 
     def attach(self, sequence: SequenceCache, draft_state: Any) -> None:
         self._sequence, self.draft_state = sequence, draft_state
@@ -128,7 +151,11 @@ class Request:
             target_sequence=self.sequence,
             prediction=self._prediction,
             grammar=self.sampler.grammar_lookahead(self.tokens),
+            memory=self.memory,
         )
+
+    def sampling_metadata(self, tree: Tree) -> SamplingMetadata:
+        return SamplingMetadata(tree, self.tokens, self.sequence.pages, self.sampler)
 
     def fail(self, error: Exception, in_engine: bool = False) -> None:
         """End this request with an error. The rest of the batch continues."""
@@ -171,9 +198,11 @@ class Request:
     def check_stops(self) -> int:
         """Show `on_token` the new tokens. If it stops at one, return how many were emitted after that."""
         while self._checked < len(self.tokens):
-            token, self._checked = self.tokens[self._checked], self._checked + 1
+            token = self.tokens[self._checked]
+            self._checked += 1
             if token not in self._end_tokens and self._on_token is not None and self._on_token(token):
-                surplus, self._checked = len(self.tokens) - self._checked, len(self.tokens)
+                surplus = len(self.tokens) - self._checked
+                self._checked = len(self.tokens)
                 self.finish_reason, self.error = "stop", None
                 return surplus
         return 0

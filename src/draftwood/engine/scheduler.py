@@ -5,23 +5,53 @@ fewest running is admitted first, and the group with the most gives way when pla
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
-
-import numpy as np
+from itertools import chain, islice
 
 from draftwood.cache.kv_cache import KVCache, SequenceCache
-from draftwood.cache.prefixes import Prefix, PrefixCache
-from draftwood.core.batch import MAX_BATCH, PAGE_SIZE
-from draftwood.core.drafting import Drafter
+from draftwood.core.batch import MAX_BATCH, PAGE_SIZE, UNSTABLE_TAIL
+from draftwood.drafters.base import Drafter
+from draftwood.engine.prefixes import Prefix, PrefixCache
 from draftwood.engine.request import Request
-from draftwood.engine.waiting import WaitingQueue
 
 _PREFILL_SHRINK = 8  # while others decode, prefill chunks are this many times smaller
-# A recurrent state is saved this many tokens before a prompt's end. The next turn's prompt often leaves out the last
-# few, such as a `<think>` that the chat template added.
-_UNSTABLE_TAIL = 8
+
+
+class WaitingQueue:
+    """A queue for each group of requests. The groups take turns, in order of arrival."""
+
+    def __init__(self) -> None:
+        self.groups: dict[Hashable, dict[Request, None]] = {}  # ordered sets
+        self._count = 0  # kept, so that another thread can read it
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Request]:
+        return chain.from_iterable(self.groups.values())
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self.groups.get(request.group, ())
+
+    def append(self, request: Request) -> None:
+        self.groups.setdefault(request.group, {})[request] = None
+        self._count += 1
+
+    def prepend(self, request: Request) -> None:
+        self.groups = {request.group: {request: None} | self.groups.pop(request.group, {})} | self.groups
+        self._count += 1
+
+    def admit(self, request: Request) -> None:
+        """Remove it, and send the rest of its group to the back."""
+        self.groups[request.group] = self.groups.pop(request.group)
+        self.remove(request)
+
+    def remove(self, request: Request) -> None:
+        del self.groups[request.group][request]
+        if not self.groups[request.group]:
+            del self.groups[request.group]
+        self._count -= 1
 
 
 @dataclass(frozen=True)
@@ -39,7 +69,8 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: list[Request] = []  # oldest first; each has pages for all of its tokens
         self.prefixes: PrefixCache | None = None
-        self.preemptions, self.prefill_rows = 0, prefill_rows
+        self.preemptions = 0
+        self.prefill_rows = prefill_rows
         self._max_batch = min(max_batch, cache.states.max_sequences) if cache.states else max_batch
         self._isolated: dict[Request, int] = {}  # each runs alone until it has this many tokens
         self._did_not_fit: Request | None = None  # not retried until another leaves, since each try forks a prefix
@@ -57,7 +88,8 @@ class Scheduler:
         chosen = [request for request in chosen if request.sampler.ready]
         prompts = [request for request in chosen if not request.decoding]
         decoding = [] if prefill_first and prompts else [request for request in chosen if request.decoding]
-        prefilling, token_budget = [], self.prefill_rows // (_PREFILL_SHRINK if decoding else 1)
+        prefilling = []
+        token_budget = self.prefill_rows // (_PREFILL_SHRINK if decoding else 1)
         # Short prompts go first, but the oldest always gets half of the token budget, so that neither kind starves.
         remaining = {request: len(request.tokens) - request.cached for request in prompts}
         reserved = {request: min(remaining[request], token_budget // 2) for request in prompts[:1]}
@@ -75,7 +107,8 @@ class Scheduler:
             self.running.remove(request)
             self._did_not_fit = None
             if self.prefixes and reusable and request.cached:
-                self.prefixes.add(Prefix(np.array(request.tokens), *request.detach()))
+                memory = request.memory if request.finish_reason else None  # a preempted request still needs it
+                self.prefixes.add(Prefix(request.text(whole=True), *request.detach(), memory))
             else:
                 self._release(request)
         elif request in self.waiting:
@@ -152,9 +185,10 @@ class Scheduler:
 
     def _should_wait_for_prefix(self, request: Request) -> bool:
         """Whether to wait, because a prompt that is being prefilled will give this one a much longer prefix."""
-        tokens = np.array(request.tokens)
+        text = request.text()
         for prefix in (_prefix_of(each) for each in self.running if not each.decoding):
-            sequence, common = prefix.sequence, prefix.common_length(tokens)
+            sequence = prefix.sequence
+            common = prefix.text.shared_length(text)
             if sequence.length < common and common - sequence.resumable(common) >= PAGE_SIZE:
                 _save_state_near(sequence, common)
                 return True
@@ -169,15 +203,23 @@ class Scheduler:
         if not self.prefixes:
             request.attach(self._cache.new_sequence(), self._drafter.open())
             return
-        tokens, running = np.array(request.tokens), list(map(_prefix_of, self.running))
-        if found := self.prefixes.fork_longest(tokens, running, max_reused):
+        text = request.text()
+        running = list(map(_prefix_of, self.running))
+        if found := self.prefixes.fork_longest(text, running, max_reused):
             request.attach(found.sequence, found.draft_state)
+            request.memory = found.memory or request.memory
         else:
             request.attach(self._cache.new_sequence(), self._drafter.open())
         if state := request.sequence.recurrent:
-            state.save_at.add(request.stats.prompt_tokens - _UNSTABLE_TAIL)
+            state.save_at.add(text.boundary(request.stats.prompt_tokens - UNSTABLE_TAIL) - 1)
+            if request.branch_points is not None:
+                # The next turn's prompt may spell this answer differently, from any token on.
+                state.spares_after = request.stats.prompt_tokens
+                for point in request.branch_points:
+                    if point > PAGE_SIZE:
+                        state.keep(text.boundary(point) - 1)
             # Where two prompts diverge, as after a system prompt, later ones probably will too.
-            if (common := self.prefixes.longest_common(tokens, running)) - request.cached >= PAGE_SIZE:
+            if (common := self.prefixes.longest_shared(text, running)) - request.cached >= PAGE_SIZE:
                 _save_state_near(request.sequence, common)
 
     def _release(self, request: Request) -> None:
@@ -193,4 +235,4 @@ def _save_state_near(sequence: SequenceCache, length: int) -> None:
 
 
 def _prefix_of(request: Request) -> Prefix:
-    return Prefix(np.array(request.tokens), request.sequence, request.draft_state)
+    return Prefix(request.text(), request.sequence, request.draft_state)

@@ -12,11 +12,12 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 Result = TypeVar("Result")
 Task = Callable[[], None]
+_WAKE_SECONDS = 0.05
 
 
 class TaskFuture(Generic[Result]):
@@ -34,7 +35,13 @@ class TaskFuture(Generic[Result]):
         self._outcomes.put(outcome)
 
     def get(self) -> Result:
-        return self._outcomes.get().result()
+        """It wakes now and then. A signal that comes just before a wait, or to another thread, does not end it."""
+        while True:
+            try:
+                outcome = self._outcomes.get(timeout=_WAKE_SECONDS)
+            except Empty:
+                continue
+            return outcome.result()
 
 
 class EngineThread:

@@ -7,8 +7,8 @@ import numpy as np
 
 from draftwood.costs.table import Costs
 from draftwood.engine.engine import Engine
-from draftwood.engine.step import StepOutput
-from draftwood.text.output import Generation
+from draftwood.engine.executors.host import StepOutput
+from draftwood.processing.output import Generation
 
 _MIN_CURVE_ROWS = 24
 
@@ -67,7 +67,8 @@ def record_rounds(
 
 
 def _nodes(step: StepOutput, token_text: Callable[[int], str]) -> NodeRecord:
-    tree, nodes = step.trees[0], list[NodeRecord]()
+    tree = step.trees[0]
+    nodes = list[NodeRecord]()
     scores, probabilities = np.exp(tree.scores).tolist(), np.exp(tree.path_logprobs).tolist()
     for index, (token, parent) in enumerate(zip(tree.tokens.tolist(), tree.parents.tolist(), strict=True)):
         nodes.append(

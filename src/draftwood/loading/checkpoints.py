@@ -1,16 +1,18 @@
 """From a model's name to its checkpoint and tokenizer, in either format, with any LoRA adapter."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
-from draftwood.core.errors import DraftwoodError, brief, warn
+from draftwood.core.errors import DraftwoodError, brief
 from draftwood.core.files import expanded
 from draftwood.loading.options import Location
 from draftwood.models.gguf_checkpoint import GgufCheckpoint
 from draftwood.text.gguf_tokenizer import gguf_tokenizer
-from draftwood.text.tokenizer import Tokenizer
-from draftwood.text.tokenizer_backends import VOCABULARY_FILES, read_tokenizer
+from draftwood.text.tokenizer import VOCABULARY_FILES, Tokenizer, read_tokenizer
+from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.gguf_location import fetched_gguf, local_gguf
-from draftwood.weights.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_ENTRIES, Checkpoint, Repository, weights_in
+from draftwood.weights.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_ENTRIES, Repository, read_json, weights_in
 from draftwood.weights.lora import LoraAdapter
 
 
@@ -28,17 +30,37 @@ def open_checkpoint(name: Location, lora: Location | None = None) -> Checkpoint:
 
 def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     """A tokenizer saved with an adapter is preferred, since the adapter was trained with it."""
-    if checkpoint.adapter and any((checkpoint.adapter.files.folder / name).is_file() for name in VOCABULARY_FILES):
-        return read_tokenizer(checkpoint.adapter.files)
-    if checkpoint.adapter and (template := checkpoint.adapter.files.folder / "chat_template.jinja").is_file():
-        warn(f"{template} is not used, since no tokenizer is beside it. Save the whole tokenizer with the adapter.")
+    if (adapter := checkpoint.adapter) and _has_tokenizer(adapter.files):
+        return read_tokenizer(adapter.files)
+    tokenizer: Tokenizer
     if isinstance(checkpoint, GgufCheckpoint):
-        return gguf_tokenizer(checkpoint.name, checkpoint.metadata)
-    return read_tokenizer(checkpoint)
+        tokenizer = gguf_tokenizer(checkpoint.name, checkpoint.metadata)
+    else:
+        tokenizer = read_tokenizer(checkpoint)
+    if adapter and (own := _chat_template(adapter.files.folder)) and own.strip() != tokenizer.chat_template.strip():
+        raise DraftwoodError(
+            f"The adapter {adapter.name} has a chat template of its own (chat_template), but no tokenizer. "
+            "Copy the base's tokenizer.json and tokenizer_config.json into its folder, unless it has them."
+        )
+    return tokenizer
+
+
+def _has_tokenizer(files: Repository) -> bool:
+    with suppress(DraftwoodError):  # a cached adapter runs without the hub
+        return files.has_any(VOCABULARY_FILES)
+    return False
+
+
+def _chat_template(folder: Path) -> str:
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text("utf-8", "replace")
+    paths = filter(Path.is_file, (folder / "tokenizer_config.json", folder / "chat_template.json"))
+    return str(next(filter(None, (read_json(path).get("chat_template") for path in paths)), ""))
 
 
 def _open(name: Location, is_base: bool = False, revision: str | None = None) -> Checkpoint:
-    if paths := (local := local_gguf(name)) or fetched_gguf(name):
+    local = local_gguf(name)
+    if paths := local or fetched_gguf(name):
         if os.path.isfile(expanded(os.fspath(name)) / ADAPTER_CONFIG):  # noqa: PTH113 - a name may be too long
             raise DraftwoodError(
                 f"{os.fspath(name)} has both an adapter and {paths[0].name}, which may or may not include it. "
@@ -48,14 +70,22 @@ def _open(name: Location, is_base: bool = False, revision: str | None = None) ->
     files = Repository(name, revision)
     if not (files.folder / ADAPTER_CONFIG).is_file():
         if stray := [each for each in ADAPTER_WEIGHTS if (files.folder / each).is_file()]:
-            warn(f"{files.name} has {stray[0]} but no {ADAPTER_CONFIG}, so that adapter is not used.")
+            raise DraftwoodError(
+                f"{files.name} has {stray[0]} but no {ADAPTER_CONFIG}. Restore that file; "
+                f"or if the model's weights include the adapter already, delete {files.folder / stray[0]}."
+            )
         return Checkpoint(name, revision)
     if is_base:
         raise DraftwoodError(f"{files.name} has an adapter too, and two cannot be combined")
-    adapter, beside = LoraAdapter(files), _base_beside(files)
+    adapter = LoraAdapter(files)
+    beside = _base_beside(files)
     if beside and not adapter.path:
-        warn(f"{files.name} has an {ADAPTER_CONFIG} but no adapter's weights, so it runs with no adapter.")
-        return beside
+        if not files.local:  # the hub has none either, so the config was left over from merging
+            return beside
+        raise DraftwoodError(
+            f"{files.name} has an {ADAPTER_CONFIG} but no adapter's weights. Restore {ADAPTER_WEIGHTS[0]}; "
+            f"or if the model's weights include the adapter already, delete {ADAPTER_CONFIG}."
+        )
     base_name = "" if beside else adapter.base_name
     try:
         checkpoint = beside or _open(base_name, is_base=True, revision=adapter.config.get("revision"))
@@ -78,7 +108,7 @@ def _base_beside(files: Repository) -> Checkpoint | None:
 def _with_adapter(checkpoint: Checkpoint, adapter: LoraAdapter) -> Checkpoint:
     checkpoint.adapter = adapter
     if size := adapter.vocab_size:
-        config, resized = checkpoint.config, {"vocab_size": size}
-        is_nested = isinstance(config.get("text_config"), dict)
-        checkpoint.config = config | ({"text_config": config["text_config"] | resized} if is_nested else resized)
+        nested = checkpoint.config.get("text_config")
+        text_model = nested if isinstance(nested, dict) else checkpoint.config
+        text_model["vocab_size"] = size
     return checkpoint

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from draftwood.backends import check_backend_options
 from draftwood.core.batch import PAGE_SIZE
-from draftwood.core.drafting import Drafter
 from draftwood.core.errors import DraftwoodError, unknown
 from draftwood.core.params import checked_number
 from draftwood.core.plugins import SEPARATOR
-from draftwood.costs.files import read_costs
+from draftwood.costs.table import read_costs
+from draftwood.drafters.base import Drafter
 from draftwood.drafters.lookup import LOOKUP
 from draftwood.drafters.mtp import MTP_HEAD
 from draftwood.drafters.self_draft import SELF
@@ -44,7 +44,7 @@ class LoadOptions:
             checked_number("kv_tokens", self.kv_tokens, int, PAGE_SIZE, 2**30)
         check_backend_options(self.device, self.dtype)
         if checked_number("tensor_parallel_size", self.tensor_parallel_size, int, 1, MAX_RANKS) > 1:
-            self._refuse_native_options()
+            self._refuse_quantizing()
         is_pipe = isinstance(self.costs, str | os.PathLike) and Path(self.costs).is_fifo()  # it can be read only once
         if self.costs is not None and not is_pipe:
             read_costs(self.costs)
@@ -52,12 +52,10 @@ class LoadOptions:
             check_location(self.drafter)
         return self
 
-    def _refuse_native_options(self) -> None:
+    def _refuse_quantizing(self) -> None:
         if self.quantize or self.drafter == SELF:
             option = f"quantize={self.quantize!r}" if self.quantize else f"The drafter {SELF!r}"
-            raise DraftwoodError(
-                f"{option} needs the native CPU back end, and tensor parallelism runs on PyTorch. Leave one out."
-            )
+            raise DraftwoodError(f"{option} does not work with tensor parallelism. Leave one out, or use a GGUF file.")
 
     @property
     def quantized(self) -> WeightFormat | None:

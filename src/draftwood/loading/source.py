@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, cast
 
 from draftwood.backends import choose_backend
-from draftwood.backends.base import Backend
-from draftwood.core.errors import DraftwoodError, PromptTooLong
+from draftwood.backends.base import Backend, ModelSizes
+from draftwood.core.errors import DoesNotFit, DraftwoodError, PromptTooLong, warn
 from draftwood.drafters.self_draft import SELF
 from draftwood.loading.checkpoints import open_checkpoint, open_tokenizer
 from draftwood.loading.generation_config import generation_defaults
@@ -19,12 +20,12 @@ from draftwood.models.draft.config import is_draft_network
 from draftwood.models.gguf_checkpoint import GgufCheckpoint
 from draftwood.models.language_model import LanguageModel
 from draftwood.models.registry import FAMILIES, load_model, parse_model, text_config
-from draftwood.text.chat_template import Conversation
+from draftwood.text.conversation.render import encode_conversation
 from draftwood.text.prompt_files import FilePrompt
-from draftwood.text.tokenizer import Tokenizer
-from draftwood.text.tokenizer_backends import TransformersTokenizer
+from draftwood.text.templates.chat_template import Conversation
+from draftwood.text.tokenizer import Tokenizer, TransformersTokenizer
+from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import FLOAT_FORMATS, INT4, WeightFormat
-from draftwood.weights.hub import Checkpoint
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -50,14 +51,15 @@ class ModelSource:
             raise DraftwoodError(
                 f"{self.name} is a drafter. Give the model that it was made for, and this as the drafter."
             )
-        self.config, text_model = parse_model(checkpoint.config, self.name), text_config(checkpoint.config)
+        self.config = parse_model(checkpoint.config, self.name)
+        text_model = text_config(checkpoint.config)
         self.model_type = text_model["model_type"]
         self.tokenizer = (
             open_tokenizer(checkpoint) if tokenizer is None else TransformersTokenizer(tokenizer, self.name)
         )
         settings, where = checkpoint.generation_config()
         ends = [text_model.get("eos_token_id"), self.tokenizer.end_tokens or self.tokenizer.end_token]
-        self.defaults, self.end_tokens = generation_defaults(settings, ends, where)
+        self.defaults, self.end_tokens = generation_defaults(settings, ends, where, self.config.vocab_size)
 
     def _adopt(self, model: Any, tokenizer: Any) -> None:
         if not hasattr(model, "generation_config") or tokenizer is None:
@@ -67,14 +69,15 @@ class ModelSource:
             )
         from draftwood.models.hf.config import wrapped_config
 
-        self._module, self.name = model, model.config.name_or_path or type(model).__name__
+        self._module = model
+        self.name = model.config.name_or_path or type(model).__name__
         with reading_config(self.name):
             self.config, self.model_type = wrapped_config(model.config), model.config.model_type
         self.tokenizer = TransformersTokenizer(tokenizer, self.name)
         ends = [getattr(model.config, "eos_token_id", None), self.tokenizer.end_token]
-        self.defaults, self.end_tokens = generation_defaults(
-            model.generation_config.to_diff_dict(), ends, f"the generation config of {self.name}"
-        )
+        settings = model.generation_config.to_diff_dict()
+        where = f"the generation config of {self.name}"
+        self.defaults, self.end_tokens = generation_defaults(settings, ends, where, self.config.vocab_size)
 
     @property
     def adapter(self) -> str | None:
@@ -90,10 +93,19 @@ class ModelSource:
     def load(self, options: LoadOptions) -> LanguageModel:
         if options.tensor_parallel_size > 1:
             return self._load_parallel(options)
+        try:
+            return self._load(options)
+        except DoesNotFit as error:
+            if options.device != "auto" or error.device == "cpu":
+                raise
+            warn(f"Running on the CPU, which is slower. {error}")
+        return self._load(replace(options, device="cpu"))
+
+    def _load(self, options: LoadOptions) -> LanguageModel:
         device, dtype, quantized = options.device, options.dtype, options.quantized
         backend = None
         if not self.config.wrapped:
-            backend = choose_backend(device, dtype, self.config.stored)
+            backend = self._family_backend(device, dtype)
         elif self.checkpoint:
             from draftwood.models.hf.loading import packing_backend
 
@@ -111,16 +123,31 @@ class ModelSource:
         if (kv_dtype := options.kv_dtype) == "auto":
             kv_dtype = "float16" if quantized == INT4 or isinstance(self.checkpoint, GgufCheckpoint) else "float32"
         elif not backend or kv_dtype not in backend.kv_dtypes:
-            raise _needs_native(f"kv_dtype={kv_dtype!r}")
+            raise DraftwoodError(
+                f"kv_dtype={kv_dtype!r} needs the native CPU back end, and so the device 'cpu' and a model's files. "
+                "Leave it out."
+            )
         if self.checkpoint:
-            return load_model(self.checkpoint, self.config, device, dtype, quantized, backend, kv_dtype)
+            if not (backend and backend.is_native):  # which computes in float32
+                self._require_range(dtype)
+            model = load_model(self.checkpoint, self.config, device, dtype, quantized, backend, kv_dtype)
+            model.check_kernels()
+            return model
         if (device, dtype) != ("auto", "auto"):
             raise DraftwoodError(
                 "A loaded model runs where and as it is. Leave out device and dtype, and use its `to`."
             )
-        from draftwood.models.hf.loading import wrap
+        from draftwood.models.hf.wrap import wrap
 
         return wrap(self._module, self.name, self.config)
+
+    def _family_backend(self, device: str, dtype: str) -> Backend:
+        config = self.config
+        backend = choose_backend(device, dtype, config.default_dtype)
+        backend = backend if config.has_static_shapes else backend.without_graphs()
+        width = config.hidden_size + max(layer.mlp_size for layer in config.layers)
+        backend.make_room_for(ModelSizes(config.vocab_size, width, backend.page_bytes(config.cache_specs)))
+        return backend
 
     def _load_parallel(self, options: LoadOptions) -> LanguageModel:
         if self.config.wrapped or not self.checkpoint:
@@ -128,11 +155,20 @@ class ModelSource:
                 f"{self.name} runs through transformers, and tensor parallelism needs the files of a model of one of "
                 f"the types {', '.join(FAMILIES)}. Leave out tensor_parallel_size."
             )
+        self._require_range(options.dtype)
         return load_parallel(*self._location, self.checkpoint, self.config, options)
+
+    def _require_range(self, dtype: str) -> None:
+        if dtype == "float16" and self.config.overflows_float16:
+            raise DraftwoodError(f"The activations of {self.name} overflow float16. Use the dtype 'bfloat16'.")
 
     def _require_quantizable(self, option: str, format: WeightFormat, backend: Backend | None) -> None:
         if not backend or format not in backend.quantized_formats:
-            raise _needs_native(option)
+            raise DraftwoodError(
+                f"{option} needs the native CPU back end or the GPU's Triton kernels, and a model's files. Leave it "
+                "out. On a GPU, it does not work with float32, experts, recurrent layers or a model that runs through "
+                "transformers. On the CPU, such a model must not be quantized already, nor have an adapter but LoRA."
+            )
         if stored := sorted(set(self.files.encodings.values()) - FLOAT_FORMATS.keys()):
             raise DraftwoodError(
                 f"{option} needs a model in 16 or 32 bits, and {self.name} is quantized already ({', '.join(stored)}). "
@@ -148,7 +184,7 @@ class ModelSource:
         if raw:
             tokens = self.tokenizer.encode("\n".join(message["content"] for message in messages), self.config.context)
         else:
-            tokens = self.tokenizer.encode_chat(messages, self.config.context, template_options, now=now)
+            tokens = encode_conversation(self.tokenizer, messages, self.config.context, template_options, now)
         self.check_prompt(tokens)
         return tokens
 
@@ -167,7 +203,8 @@ class ModelSource:
         if len(prompt) >= self.config.context:
             raise PromptTooLong(
                 f"The prompt has {len(prompt)} tokens, and the model's context of {self.config.context} "
-                "must hold the answer too. Shorten it."
+                "must hold the answer too. Shorten it.",
+                len(prompt),
             )
         self.check_tokens("The prompt", prompt)
 
@@ -177,10 +214,3 @@ class ModelSource:
                 raise DraftwoodError(
                     f"{where} has the token id {token}. Use ids from 0 to {self.config.vocab_size - 1}."
                 )
-
-
-def _needs_native(option: str) -> DraftwoodError:
-    return DraftwoodError(
-        f"{option} needs the native CPU back end, and so the device 'cpu' and a model's files. If the model runs "
-        "through transformers, they must not be quantized already, and any adapter must be plain LoRA. Leave it out."
-    )

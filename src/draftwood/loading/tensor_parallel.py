@@ -2,10 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING
 
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.params import checked_number
@@ -13,15 +10,10 @@ from draftwood.loading.checkpoints import open_checkpoint
 from draftwood.loading.options import MAX_RANKS, LoadOptions, Location
 from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel
-from draftwood.models.registry import parse_model
-from draftwood.parallel.channel import Channel, Message
-from draftwood.parallel.launch import Placement, spawn, torchrun_placement
+from draftwood.parallel.launch import Channel, Placement, spawn, torchrun_placement
+from draftwood.parallel.supervisor import Workers
 from draftwood.parallel.worker import serve_rank_0
-from draftwood.parallel.workers import Workers
-from draftwood.weights.hub import Checkpoint
-
-if TYPE_CHECKING:
-    from draftwood.parallel.rank import Rank
+from draftwood.weights.checkpoint import Checkpoint
 
 
 def load_parallel(
@@ -31,11 +23,12 @@ def load_parallel(
     size = int(options.tensor_parallel_size)
     _require_divisible(checkpoint.name, config, size)
     if placement := torchrun_placement(size):
-        from draftwood.parallel.rendezvous import accept_workers
+        from draftwood.parallel.group import accept_workers
 
         workers = Workers(accept_workers(placement))
     else:  # they import PyTorch while this process does
-        placement, workers = Placement(0, size, 0, size), Workers([spawn(work, rank, size) for rank in range(1, size)])
+        placement = Placement(0, size, 0, size)
+        workers = Workers([spawn(work, rank, size) for rank in range(1, size)])
     try:
         from draftwood.parallel.model import ParallelDecoder, resolve_settings
 
@@ -54,25 +47,15 @@ def run_if_worker(size: int) -> None:
     if checked_number("tensor_parallel_size", size, int, 1, MAX_RANKS) == 1:
         return
     if (placement := torchrun_placement(size)) and placement.rank:
-        from draftwood.parallel.rendezvous import connect_to_rank_0
+        from draftwood.parallel.group import connect_to_rank_0
 
-        serve_rank_0(connect_to_rank_0(placement), partial(_load_rank, placement))
+        serve_rank_0(connect_to_rank_0(placement), placement, open_checkpoint)
         raise SystemExit(0)
 
 
 def work(descriptor: int, rank: int, size: int) -> None:
     """The program of a worker that rank 0 has started."""
-    serve_rank_0(Channel(socket.socket(fileno=descriptor)), partial(_load_rank, Placement(rank, size, rank, size)))
-
-
-def _load_rank(placement: Placement, next_message: Callable[[], Message]) -> "Rank":
-    from draftwood.parallel.rank import Rank, RankSettings
-    from draftwood.parallel.rendezvous import join_store, torchrun_store
-
-    message = next_message()
-    checkpoint, settings = open_checkpoint(**message["names"]), RankSettings(**message["settings"])
-    store = join_store(message["port"]) if message["port"] else torchrun_store()
-    return Rank(checkpoint, parse_model(checkpoint.config, checkpoint.name), settings, placement, store)
+    serve_rank_0(Channel(socket.socket(fileno=descriptor)), Placement(rank, size, rank, size), open_checkpoint)
 
 
 def _require_divisible(name: str, config: ModelConfig, size: int) -> None:

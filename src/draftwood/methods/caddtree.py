@@ -10,12 +10,12 @@ import numpy as np
 
 from draftwood.core.arrays import Array, Floats
 from draftwood.core.buckets import power_of_two
-from draftwood.core.drafting import Query, Round
-from draftwood.core.plan import Beam, Notes, Plan, Pool, Rule
+from draftwood.core.drafting import Query
+from draftwood.core.plan import Beam, Candidates, Frontier, Plan, Rule, Selection
 from draftwood.core.tree import Tree
 from draftwood.costs.table import Curve
-from draftwood.methods.planned import PlannedMethod, RecentSizes
-from draftwood.methods.settings import MAX_DEPTH, MAX_NODES, setting
+from draftwood.drafters.base import Round
+from draftwood.methods.base import MAX_DEPTH, MAX_NODES, Method, RecentSizes, setting
 
 _FIXED_WIDTH = 64  # nodes in each pass of an autoregressive drafter, with fixed shapes
 
@@ -36,20 +36,23 @@ class _GreedyStop(Rule):
     max_budget: int
     prunes: bool
 
-    def frontier(self, beam: Beam) -> Array | None:
+    def frontier(self, beam: Beam) -> Frontier | None:
         """Deeper nodes only raise the throughput, so no child of a node below the current cut can be chosen."""
-        if not self.prunes or len(beam.levels) == len(beam.plan.keeps):
+        if not self.prunes or len(beam.levels) == len(beam.plan.level_widths):
             return None
-        ranked, sizes = self._stop(beam)
+        ranked, sizes, _ = self._stop(beam)
         taken = beam.xp.arange(ranked.shape[1]) < sizes[:, None]
         worst = -beam.xp.max(beam.xp.where(taken, -ranked, -math.inf))
-        return (beam.levels[-1].scores >= worst).sum(1)
+        return Frontier((beam.levels[-1].scores >= worst).sum(1))
 
-    def select(self, beam: Beam, pool: Pool) -> tuple[Pool, Array | None]:
-        return pool, self._stop(beam)[1] if beam.levels else None
+    def select(self, beam: Beam, candidates: Candidates) -> Selection:
+        if not beam.levels:
+            return Selection(candidates)
+        _, sizes, wanted = self._stop(beam)
+        return Selection(candidates, sizes, record=wanted)
 
-    def _stop(self, beam: Beam) -> tuple[Array, Array]:
-        """Each request's scores from the best down, and how many of them to take."""
+    def _stop(self, beam: Beam) -> tuple[Array, Array, Array]:
+        """Each request's scores from the best down, how many of them to take, and the batch's count with no limit."""
         xp, inputs = beam.xp, beam.inputs
         seconds = inputs.round_seconds
         if self.prunes and len(beam.levels) > 1:
@@ -61,13 +64,12 @@ class _GreedyStop(Rule):
         before, after = seconds[: len(probs)], seconds[1 : len(probs) + 1]
         improves = (probs > 0) & (probs * before > (inputs.batch + probs.cumsum(0) - probs) * (after - before))
         wanted = (~improves).cumsum(0) == 0
-        beam.notes["wanted"] = [wanted.sum(axis=0, keepdims=True)]
         taken = wanted & (xp.arange(len(probs)) < inputs.limit)
-        return ranked, xp.sum_by(order // ranked.shape[1], taken, len(ranked))
+        return ranked, xp.sum_by(order // ranked.shape[1], taken, len(ranked)), wanted.sum(axis=0, keepdims=True)
 
 
 @dataclass
-class CaDDTree(PlannedMethod):
+class CaDDTree(Method):
     needs_costs = True
 
     max_budget: int = setting(1024, 1, MAX_NODES)
@@ -81,7 +83,8 @@ class CaDDTree(PlannedMethod):
     def plan(self, round: Round) -> Plan:
         if self._fitted is None or self._fitted[0] is not round.table.verify:
             self._fitted = round.table.verify, convex_fit(round.table.verify)
-        padded_batch, fixed = power_of_two(round.batch), round.table.fixed_shapes
+        padded_batch = power_of_two(round.batch)
+        fixed = round.table.fixed_shapes
         rows = round.batch + round.other_rows + np.arange(padded_batch * self.max_budget + 1)
         verify = self._fitted[1](rows, round.batch, round.context)
         stepped = not round.drafter.block_depth
@@ -89,22 +92,22 @@ class CaDDTree(PlannedMethod):
         width = power_of_two(width) if fixed else width
         limit = self._sizes.limit(round, round.batch * self.max_budget)
 
-        def finish(trees: list[Tree], notes: Notes) -> None:
-            for wanted in notes["wanted"]:
-                self._sizes.note(round, int(wanted.item()))
+        def finish(trees: list[Tree], wanted: Array | None) -> None:
+            if wanted is not None:
+                self._sizes.observe(round, int(wanted.item()))
 
         plan = Plan(
             Query(top_k=width, corrected=False),
-            keeps=(width,) * round.depth(self.depth),
+            level_widths=(width,) * round.depth(self.depth),
             budget=min(limit, self.max_budget),
-            width=_FIXED_WIDTH if fixed and stepped else None,
+            frontier_width=_FIXED_WIDTH if fixed and stepped else None,
             rule=_GreedyStop(self.max_budget, prunes=not fixed),
             batch_budget=limit,
             finish=finish,
         )
         expand = stepped * round.expand_seconds(np.arange(padded_batch * width + 1))
         expand[0] = 0
-        drafting = round.begin_seconds() + fixed * sum(expand[round.batch * n] for n in plan.frontiers(width)[1:])
+        drafting = round.begin_seconds() + fixed * sum(expand[round.batch * n] for n in plan.frontier_sizes(width)[1:])
         inputs = {"batch": np.array([round.batch]), "limit": np.array([limit]), "round_seconds": verify + drafting}
         return replace(plan, inputs=inputs | {"expand_seconds": expand})
 

@@ -5,16 +5,17 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
 from draftwood.core.array_ops import ArrayOps
 from draftwood.core.arrays import Array
-from draftwood.core.drafting import Query, Round
-from draftwood.core.plan import Beam, Notes, Plan, Pool, Rule
+from draftwood.core.drafting import Query
+from draftwood.core.plan import Beam, Candidates, Frontier, Plan, Rule, Selection
 from draftwood.core.tree import Tree
-from draftwood.methods.planned import PlannedMethod, RecentSizes
-from draftwood.methods.settings import MAX_DEPTH, MAX_NODES, MAX_WIDTH, setting
+from draftwood.drafters.base import Round
+from draftwood.methods.base import MAX_DEPTH, MAX_NODES, MAX_WIDTH, Method, RecentSizes, setting
 
 
 def select(xp: ArrayOps, utility: Array, cost: Array, threshold: float) -> Array:
@@ -29,6 +30,11 @@ def _utility(beam: Beam, ranked_scores: Array) -> Array:
     return beam.xp.where((ranked_scores > -math.inf).any(0), sums, -math.inf)
 
 
+class _Record(NamedTuple):
+    utilities: list[Array]  # of the nodes that each level kept
+    size: Array  # the tree's, before the plan's budget caps it
+
+
 @dataclass(frozen=True)
 class _Pruning(Rule):
     """Each threshold is the least expected tokens per unit of cost. A cost of 1 is a target pass with no drafts."""
@@ -37,24 +43,25 @@ class _Pruning(Rule):
     depth_threshold: float
     rerank_threshold: float
 
-    def frontier(self, beam: Beam) -> Array:
-        costs, utility = beam.inputs.level_costs, _utility(beam, beam.levels[-1].scores[:, : beam.plan.width])
+    def frontier(self, beam: Beam) -> Frontier:
+        costs = beam.inputs.level_costs
+        utility = _utility(beam, beam.levels[-1].scores[:, : beam.plan.frontier_width])
         breadth = select(beam.xp, utility, costs, self.breadth_threshold)
-        beam.notes["utility"].append(kept := utility[breadth - 1].clip(min=0))
+        kept = utility[breadth - 1].clip(min=0)
         expected = beam.inputs.gains[len(beam.levels) - 1] * kept
-        return breadth * (expected >= self.depth_threshold * costs[breadth - 1])
+        return Frontier(breadth * (expected >= self.depth_threshold * costs[breadth - 1]), kept)
 
-    def select(self, beam: Beam, pool: Pool) -> tuple[Pool, Array | None]:
+    def select(self, beam: Beam, candidates: Candidates) -> Selection:
         if not beam.levels:
-            return pool, None
+            return Selection(candidates)
         costs = beam.inputs.verify_costs
         utility = _utility(beam, beam.xp.sorted(beam.scores)[:, : len(costs)])
-        beam.notes["size"].append(size := select(beam.xp, utility, costs, self.rerank_threshold))
-        return pool, size.clip(max=beam.plan.budget)
+        size = select(beam.xp, utility, costs, self.rerank_threshold)
+        return Selection(candidates, size, _Record(beam.estimates, size))
 
 
 @dataclass
-class Cast(PlannedMethod):
+class Cast(Method):
     needs_costs = True
 
     breadth_threshold: float = setting(4.0, 0)
@@ -74,7 +81,9 @@ class Cast(PlannedMethod):
         self._gains = defaultdict(lambda: deque([1.0], self.history))
 
     def plan(self, round: Round) -> Plan:
-        batch, plain_pass, levels = round.batch, round.verify_seconds(0), round.depth(self.depth + 1)
+        batch = round.batch
+        plain_pass = round.verify_seconds(0)
+        levels = round.depth(self.depth + 1)
         # A CUDA graph runs every planned level, so plan only one more than recent rounds used.
         if round.table.fixed_shapes:
             levels = min(levels, max(self._depths, default=levels) + 1)
@@ -85,16 +94,18 @@ class Cast(PlannedMethod):
             "verify_costs": round.verify_seconds(batch * np.arange(1, self.total_token)) / plain_pass,
         }
 
-        def finish(trees: list[Tree], notes: Notes) -> None:
-            utilities = list(takewhile(bool, (each.item() for each in notes["utility"])))
+        def finish(trees: list[Tree], record: _Record | None) -> None:
+            utilities = list(takewhile(bool, (each.item() for each in record.utilities))) if record else []
             round.reviewers.append(lambda _: self._remember(utilities))
-            for size in notes["size"]:
-                self._sizes.note(round, batch * int(size.item()))
+            if record:
+                self._sizes.observe(round, batch * int(record.size.item()))
 
         budget = self._sizes.limit(round, batch * (self.total_token - 1)) // batch
         rule = _Pruning(self.breadth_threshold, self.depth_threshold, self.rerank_threshold)
-        keeps = (self.top_k**2,) * levels
-        return Plan(Query(self.top_k), keeps, budget, self.top_k, rule, inputs=inputs, finish=finish)
+        widths = (self.top_k**2,) * levels
+        return Plan(
+            Query(self.top_k), widths, budget, frontier_width=self.top_k, rule=rule, inputs=inputs, finish=finish
+        )
 
     def _remember(self, utilities: list[float]) -> None:
         for depth, (above, below) in enumerate(pairwise(utilities), 1):

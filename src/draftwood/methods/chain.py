@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from draftwood.core.drafting import Query, Round
+from draftwood.core.drafting import Query
 from draftwood.core.plan import Plan
-from draftwood.methods.planned import PlannedMethod
-from draftwood.methods.settings import MAX_DEPTH, setting
+from draftwood.drafters.base import Round
+from draftwood.methods.base import MAX_DEPTH, Method, setting
 
 
 @dataclass(frozen=True)
-class Chain(PlannedMethod):
+class Chain(Method):
     depth: int | None = setting(None, 1, MAX_DEPTH)  # 4, or a block drafter's whole block
     corrected: bool = setting(True)  # false leaves out Domino's or DSpark's correction
 

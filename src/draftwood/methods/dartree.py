@@ -3,22 +3,22 @@
 import math
 from dataclasses import dataclass
 
-from draftwood.core.drafting import Query, Round
-from draftwood.core.plan import Beam, Plan, Pool, Rule
-from draftwood.methods.planned import PlannedMethod
-from draftwood.methods.settings import MAX_DEPTH, MAX_NODES, setting
+from draftwood.core.drafting import Query
+from draftwood.core.plan import Beam, Candidates, Plan, Rule, Selection
+from draftwood.drafters.base import Round
+from draftwood.methods.base import MAX_DEPTH, MAX_NODES, Method, setting
 
 
 @dataclass(frozen=True)
 class _DepthBonus(Rule):
     bonus: float
 
-    def select(self, beam: Beam, pool: Pool) -> tuple[Pool, None]:
-        return pool._replace(scores=pool.scores + self.bonus * pool.depths), None
+    def select(self, beam: Beam, candidates: Candidates) -> Selection:
+        return Selection(candidates._replace(scores=candidates.scores + self.bonus * candidates.depths))
 
 
 @dataclass(frozen=True)
-class DARTree(PlannedMethod):
+class DARTree(Method):
     budget: int = setting(64, 1, MAX_NODES)
     width: int = setting(12, 1, MAX_NODES)
     candidates: int = setting(64, 0, MAX_NODES)  # 0 is the whole vocabulary
@@ -30,7 +30,7 @@ class DARTree(PlannedMethod):
         widths = self._widths(round.depth(self.depth))
         top_k = min(max(widths), self.candidates or MAX_NODES)
         query = Query(top_k, candidates=self.candidates)
-        return Plan(query, tuple(widths), self.budget, rule=_DepthBonus(self.depth_bonus))
+        return Plan(query, widths, self.budget, rule=_DepthBonus(self.depth_bonus))
 
     def _widths(self, depth: int) -> list[int]:
         if self.variant == "pruned":

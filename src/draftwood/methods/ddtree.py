@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
-from draftwood.core.drafting import Query, Round
+from draftwood.core.drafting import Query
 from draftwood.core.plan import Plan
-from draftwood.methods.planned import PlannedMethod
-from draftwood.methods.settings import MAX_DEPTH, MAX_NODES, setting
+from draftwood.drafters.base import Round
+from draftwood.methods.base import MAX_DEPTH, MAX_NODES, Method, setting
 
 
 @dataclass(frozen=True)
-class DDTree(PlannedMethod):
+class DDTree(Method):
     budget: int = setting(16, 1, MAX_NODES)
     depth: int | None = setting(None, 1, MAX_DEPTH)
 
     def plan(self, round: Round) -> Plan:
-        keeps = (self.budget,) * round.depth(self.depth)
-        return Plan(Query(top_k=self.budget, corrected=False), keeps, self.budget, best_first=True)
+        widths = (self.budget,) * round.depth(self.depth)
+        return Plan(Query(top_k=self.budget, corrected=False), widths, self.budget, best_first=True)

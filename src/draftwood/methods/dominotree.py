@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from draftwood.core.drafting import Query, Round
+from draftwood.core.drafting import Query
 from draftwood.core.plan import Plan
-from draftwood.methods.planned import PlannedMethod
-from draftwood.methods.settings import MAX_DEPTH, MAX_NODES, setting
+from draftwood.drafters.base import Round
+from draftwood.methods.base import MAX_DEPTH, MAX_NODES, Method, setting
 
 
 @dataclass(frozen=True)
-class DominoTree(PlannedMethod):
+class DominoTree(Method):
     budget: int = setting(16, 1, MAX_NODES)
     top_k: int = setting(8, 1, MAX_NODES)
     candidates: int = setting(64, 0, MAX_NODES)  # 0 is the whole vocabulary

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from draftwood.core.drafting import Method, Round
-from draftwood.core.tree import Tree
+from draftwood.drafters.base import Round
+from draftwood.methods.base import Method
 
 
 @dataclass(frozen=True)
 class Plain(Method):
     needs_drafter = False
 
-    def build(self, round: Round) -> list[Tree]:
-        return round.root_only()
+    def plan(self, round: Round) -> None:
+        return None

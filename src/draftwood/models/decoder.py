@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 from draftwood.backends.base import Backend, Matrix, Ops, Program, Value, Vector
 from draftwood.cache.kv_cache import KVCache
@@ -15,11 +14,10 @@ from draftwood.core.errors import DraftwoodError, warn
 from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel, ModelOutput
 from draftwood.models.layers import Scale, Softcap
-from draftwood.models.loader import BackendLoader, TensorShapes, format_for, norm_weight, require_memory
-from draftwood.models.lora import LoraLoader, LoraOps
+from draftwood.models.loader import BackendLoader, TensorShapes, format_for, mean_format, norm_weight, require_memory
 from draftwood.models.tensors import decoder_shapes, is_mtp_head_only, open_weights, rename_adapter, unused_tensors
+from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import BLOCK_FORMATS, FLOAT_FORMATS, WeightFormat, block_format
-from draftwood.weights.hub import Checkpoint
 from draftwood.weights.source import EMBEDDING, HEAD, WeightSource
 
 
@@ -27,7 +25,8 @@ def _overall_format(
     checkpoint: Checkpoint, config: ModelConfig, backend: Backend, quantized: WeightFormat | None
 ) -> WeightFormat:
     """The name of the matrices' commonest format, and their mean size. Warns of any that must be dequantized."""
-    weights, widened = Counter[WeightFormat](), Counter[str]()
+    weights = Counter[WeightFormat]()
+    widened = Counter[str]()
     # Other checkpoints have one encoding, so they can be refused for their size before they are downloaded.
     mixed = open_weights(checkpoint, config) if checkpoint.encodings else None
     for name, shape in decoder_shapes(config).items():
@@ -39,13 +38,14 @@ def _overall_format(
             weights[format] += math.prod(shape)
             if encoding not in FLOAT_FORMATS and format.name not in BLOCK_FORMATS:
                 widened[encoding] += int(math.prod(shape) * format.bytes_per_weight)
-    size = sum(format.bytes_per_weight * count for format, count in weights.items())
+    overall = mean_format(weights)
     if widened:
+        size = overall.bytes_per_weight * weights.total()
         warn(
             f"This back end has no kernels for {', '.join(sorted(widened))}, so those weights of {checkpoint.name} are "
             f"widened. They take {widened.total() / 1e6:,.0f} MB, and the whole model {size / 1e6:,.0f} MB."
         )
-    return WeightFormat(weights.most_common(1)[0][0].name, size / weights.total())
+    return overall
 
 
 class FamilyModel(LanguageModel):
@@ -57,6 +57,8 @@ class FamilyModel(LanguageModel):
 
 
 class Decoder(FamilyModel):
+    capturable = True
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -83,9 +85,10 @@ class Decoder(FamilyModel):
         ]
         require_memory(checkpoint.name, held_shapes, self.format, backend)
         self.weights = open_weights(checkpoint, config)
+        self._check_weights(checkpoint, config, shapes)
+
         # Like transformers, use a stored head that differs from the embedding even if the config ties them.
         own_head = not config.tied_head or self._stores_another_head()
-        self.weights.check(shapes, ignored=unused_tensors(self.weights, config))
         self.name, self.config, self.backend = checkpoint.name, config, backend
         load = self._loader(checkpoint, quantized)
         self._layer_inputs = config.layer_inputs.build(load) if config.layer_inputs else None
@@ -94,22 +97,34 @@ class Decoder(FamilyModel):
         self._scale_embedding = Scale(load, config.embedding_scale)
         self._softcap = Softcap(load, config.logit_softcap)
         self.head_name = "lm_head" if own_head else "model.embed_tokens"
-        self.head = load.base_matrix(self.head_name)  # drafters use these two, without the adapter's products
-        self.embedding = load.base_matrix("model.embed_tokens") if own_head else self.head
-        self._head = load.adapted("lm_head", self.head, self.head_name)
-        self._embedding = load.adapted("model.embed_tokens", self.embedding, embedding=True)
+        self.head = load.matrix(self.head_name)  # drafters use these two, without the adapter's products
+        self.embedding = load.matrix("model.embed_tokens") if own_head else self.head
+        self._head = load.adapted(["lm_head"], [self.head], self.head_name)
+        self._embedding = load.adapted(["model.embed_tokens"], [self.embedding], embedding=True)
+
         self._adapter_weights = (
             sum(map(math.prod, checkpoint.adapter.weights.shapes.values())) if checkpoint.adapter else 0
         )
-        self.page_bytes, self.hidden_size = backend.page_bytes(self._cache_specs), config.hidden_size
+        self._layout = [checkpoint.config, checkpoint.encodings, held.sizes]
+        self.page_bytes = backend.page_bytes(self._cache_specs)
+        self.hidden_size = config.hidden_size
         self._programs: dict[tuple[int, ...], Program] = {}
 
     def _held_part(self, config: ModelConfig) -> tuple[ModelConfig, TensorShapes]:
         """The layers and tensors that this process loads."""
         return config, decoder_shapes(config)
 
-    def _loader(self, checkpoint: Checkpoint, quantized: WeightFormat | None) -> LoraLoader:
-        return LoraLoader(self.weights, self.backend, quantized, checkpoint.adapter)
+    def _loader(self, checkpoint: Checkpoint, quantized: WeightFormat | None) -> BackendLoader:
+        return BackendLoader(self.weights, self.backend, quantized, checkpoint.adapter)
+
+    def _check_weights(self, checkpoint: Checkpoint, config: ModelConfig, shapes: TensorShapes) -> None:
+        weights = self.weights
+        if config.tied_head and HEAD in weights.shapes:  # an adapter that adds tokens leaves it at the old size
+            shapes = shapes | {HEAD: weights.shapes[HEAD] if checkpoint.adapter else shapes[EMBEDDING]}
+        weights.check(shapes, ignored=unused_tensors(weights, config))
+        # It often ends the file, and only the family says whether its weights may be zeros.
+        if not (config.layers[-1].norm_offset or weights.read("model.norm.weight").data.any()):
+            raise DraftwoodError(f"{checkpoint.name} is damaged: model.norm.weight is all zeros. Download it again.")
 
     def _stores_another_head(self) -> bool:
         shapes = self.weights.shapes
@@ -124,8 +139,7 @@ class Decoder(FamilyModel):
         return ModelOutput(logits, features[0] if features else None, hidden)
 
     def network(self, ops: Ops, aux_layers: Sequence[int] = ()) -> list[Value]:
-        ops = cast(Ops, LoraOps(ops))
-        x = self._scale_embedding(ops, ops.embed(self._embedding))
+        x = self._scale_embedding(ops, self._embedding.embed(ops))
         hidden_states = {0: x}
         inputs = [[each] for each in self._layer_inputs(ops, x)] if self._layer_inputs else [[]] * len(self._layers)
         *layers, last = self._layers
@@ -139,11 +153,14 @@ class Decoder(FamilyModel):
         else:  # the last MLP is needed only for the rows that get logits
             x = last.mlp_block(ops, *map(ops.select, [last.mixer_block(ops, x), *inputs[-1]]))
         hidden = ops.norm(x, self.norm, self.config.eps)
-        outputs = [self._softcap(ops, *ops.linear(hidden, [self._head])), hidden]
+        outputs = [self._softcap(ops, *self._head(ops, hidden)), hidden]
         return [*outputs, ops.concat([hidden_states[index] for index in aux_layers])] if aux_layers else outputs
 
     def new_cache(self, pages: int) -> KVCache:
         return self.backend.cache(self._cache_specs, pages)
+
+    def check_kernels(self) -> None:
+        self.backend.check_kernels(self.network, self._cache_specs, self.embedding, [self.identity(), *self._layout])
 
     def draft_head(self, quantized: WeightFormat | None) -> Matrix:
         """The LM head is most of a draft network's work, so a quantized copy is worth its memory."""

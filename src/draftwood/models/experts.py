@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from draftwood.backends.base import Experts, Ops, Value
-from draftwood.core.arrays import Floats
+from draftwood.backends.base import Experts, Ops, Router, Value
 from draftwood.models.loader import Loader, TensorShapes, divided, under
 
 MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -17,11 +16,12 @@ def mlp_shapes(hidden: int, size: int) -> TensorShapes:
 
 class Mlp:
     def __init__(self, load: Loader, prefix: str, activation: str) -> None:
-        self._gate_and_up = load.matrices(f"{prefix}.gate_proj", f"{prefix}.up_proj")
-        self._down, self._activation = load.matrix(f"{prefix}.down_proj"), activation
+        self._gate_and_up = load.linear(f"{prefix}.gate_proj", f"{prefix}.up_proj")
+        self._down = load.linear(f"{prefix}.down_proj")
+        self._activation = activation
 
     def __call__(self, ops: Ops, x: Value) -> Value:
-        return ops.linear(ops.elementwise(self._activation, *ops.linear(x, self._gate_and_up)), [self._down])[0]
+        return self._down(ops, ops.elementwise(self._activation, *self._gate_and_up(ops, x)))[0]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ExpertsConfig:
     count: int
     top_k: int
     size: int
-    normalize: bool  # as in `Experts`
+    normalize: bool  # as in `Router`
     shared_size: int = 0  # of an expert that every token uses, behind a gate of its own
 
     def shapes(self, hidden: int) -> TensorShapes:
@@ -61,26 +61,31 @@ class ExpertsConfig:
         shared_size = divided(self.shared_size, ranks, "the shared expert's intermediate size")
         return replace(self, size=size, shared_size=shared_size)
 
-    def load(self, load: Loader, prefix: str, activation: str, scales: Floats | None = None) -> Experts:
+
+class RoutedExperts:
+    def __init__(self, config: ExpertsConfig, load: Loader, prefix: str, activation: str) -> None:
         matrices = [
-            [load.matrix(f"{prefix}.experts.{e}.{name}") for name in MLP_PROJECTIONS] for e in range(self.count)
+            [load.matrix(f"{prefix}.experts.{e}.{name}") for name in MLP_PROJECTIONS] for e in range(config.count)
         ]
-        scales = np.ones(self.count) if scales is None else scales
-        return Experts(matrices, activation, self.top_k, self.normalize, load.constant(scales))
+        self._experts = Experts(matrices, activation)
+        self._sum_over_ranks = load.sum_over_ranks()
+
+    def __call__(self, ops: Ops, x: Value, ids: Value, weights: Value) -> Value:
+        return self._sum_over_ranks(ops.experts(x, ids, weights, self._experts))
 
 
 class MixtureOfExperts:
     """Qwen's sparse MLP: routed experts, and in some models a shared expert."""
 
     def __init__(self, config: ExpertsConfig, load: Loader, prefix: str, activation: str) -> None:
-        self._router = load.matrix(f"{prefix}.gate")
-        self._shared_gate = load.matrix(f"{prefix}.shared_expert_gate") if config.shared_size else None
+        self._gates = load.linear(f"{prefix}.gate", *[f"{prefix}.shared_expert_gate"] * bool(config.shared_size))
+        self._router = Router(config.top_k, config.normalize, load.constant(np.ones(config.count)))
         self._shared = Mlp(load, f"{prefix}.shared_expert", activation) if config.shared_size else None
-        self._experts = config.load(load, prefix, activation)
+        self._experts = RoutedExperts(config, load, prefix, activation)
 
     def __call__(self, ops: Ops, x: Value) -> Value:
+        logits, *shared_gate = self._gates(ops, x)
+        routed = self._experts(ops, x, *ops.route(logits, self._router))
         if self._shared is None:
-            return ops.experts(x, ops.linear(x, [self._router])[0], self._experts)
-        logits, gate = ops.linear(x, [self._router, self._shared_gate])
-        shared = ops.gate_rows(self._shared(ops, x), gate)
-        return ops.elementwise("add", ops.experts(x, logits, self._experts), shared)
+            return routed
+        return ops.elementwise("add", routed, ops.gate_rows(self._shared(ops, x), *shared_gate))

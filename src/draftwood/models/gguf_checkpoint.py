@@ -1,19 +1,19 @@
 """A GGUF model as the checkpoint that it was converted from: with a config, and tensors under transformers' names."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from draftwood.core.errors import DraftwoodError, warn
+from draftwood.core.errors import DraftwoodError
 from draftwood.models.config import reading_config
-from draftwood.models.config_json import FROM_GGUF
-from draftwood.models.gguf_layout import TENSOR_NAMES, GgufLayout
+from draftwood.models.gguf_metadata import GgufLayout, gguf_config
 from draftwood.models.registry import FAMILIES, family_config, family_module
 from draftwood.models.tensors import MTP, MTP_LAYER
+from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import StoredTensor
-from draftwood.weights.gguf import GgufFile, unpermuted
-from draftwood.weights.hub import Checkpoint
+from draftwood.weights.gguf import GgufFile, unpermuted, unsupported_key
 from draftwood.weights.source import Shapes
 
 # RoPE settings that the converter stores as tensors.
@@ -39,45 +39,16 @@ _MODULES = {
     "ffn_down": "mlp.down_proj",
 }
 _TENSOR = re.compile(r"(?:blk\.(\d{1,9})\.)?((.*?)(\.weight|\.bias)?)", re.DOTALL)
-# Keys after the architecture's name -> those of a config.json.
-_REQUIRED = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+# Keys after "general.sampling." -> those of a generation config.
+_SAMPLING = {
+    "temp": "temperature",
+    "penalty_repeat": "repetition_penalty",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
 }
-_OPTIONAL = {
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.rope_pattern": "no_rope_layers",
-}
-_ROPE = {
-    "rope.freq_base": "rope_theta",
-    "rope.scale_linear": "factor",
-    "rope.scaling.factor": "factor",
-    "rope.scaling.type": "rope_type",
-    "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_beta_fast": "beta_fast",
-    "rope.scaling.yarn_beta_slow": "beta_slow",
-    "rope.scaling.yarn_truncate": "truncate",
-}
-# Any other value of these would change the model in a way that the families do not follow.
-_NEUTRAL = {
-    "expert_count": 0,
-    "attention.causal": True,
-    "attention.scale": 0,
-    "rope.scaling.attn_factor": 1,
-    "rope.scaling.yarn_ext_factor": 1,
-    "rope.scaling.yarn_log_multiplier": 0,
-}
-_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
-    n: n for n in ("top_k", "top_p", "min_p")
-}
-# These are left out with a warning. Converters fill the first from keys with different meanings, so llama.cpp too
-# derives YaRN's attention factor from its scaling factor alone.
-_NOT_FOLLOWED = ("{}.rope.scaling.yarn_attn_factor", "general.sampling.mirostat", "general.sampling.xtc_probability")
+_SAMPLERS_OFF = {"mirostat": 0, "xtc_probability": 0, "penalty_last_n": -1}  # our penalty counts the whole text
+_SAMPLER_DETAILS = ("mirostat_tau", "mirostat_eta", "xtc_threshold")
 
 
 class GgufCheckpoint(Checkpoint):
@@ -89,16 +60,21 @@ class GgufCheckpoint(Checkpoint):
         if missing := [path for path in paths if not path.is_file()]:
             raise DraftwoodError(f"{missing[0]} is missing, and is a part of {name}. Put every part in one folder.")
         self._files = {path: GgufFile(path) for path in paths}
-        self.metadata = self._files[paths[0]].metadata
-        self._require_one_whole_model()
+        self.metadata = {key: value for file in reversed(self._files.values()) for key, value in file.metadata.items()}
         self._infos = {name: info for file in self._files.values() for name, info in file.tensors.items()}
+        self._require_one_whole_model()
         self._architecture = self.metadata.get("general.architecture")
         model_type, self._layout = self._family()
-        self.config = {"model_type": model_type, **self._config()}
+        self._require_supported_tensors()
+        rope_factors = self._rope_factors()
+        with reading_config(name, self.config_name):
+            self.config = {"model_type": model_type} | gguf_config(
+                self.metadata, self._layout, self._infos, rope_factors
+            )
         self.encodings = {self._our_name(name): info.encoding for name, info in self._infos.items()}
-        for key in (each.format(self._architecture) for each in _NOT_FOLLOWED):
-            if self.metadata.get(key):
-                warn(f"Draftwood does not follow {key} in {name}.")
+        if len(self.encodings) < len(self._infos):
+            [(twice, _)] = Counter(map(self._our_name, self._infos)).most_common(1)
+            raise DraftwoodError(f"{name} has two tensors for {twice}. Convert it again.")
         head_dim = family_config(self.config, name, self.config_name).layers[0].head_dim
         self._permuted_head_dim = head_dim if self._layout.permutes_qk else 0
 
@@ -112,9 +88,18 @@ class GgufCheckpoint(Checkpoint):
 
     def generation_config(self) -> tuple[dict[str, Any], str]:
         """Sampling is on by default if the metadata gives a temperature."""
-        keys = {ours: f"general.sampling.{key}" for key, ours in _SAMPLING.items()}
-        settings = {ours: _as_written(self.metadata[key]) for ours, key in keys.items() if key in self.metadata}
-        return settings | {"do_sample": "temperature" in settings}, f"the metadata of {self.name}"
+        prefix = "general.sampling."
+        given = {key.removeprefix(prefix): value for key, value in self.metadata.items() if key.startswith(prefix)}
+        if given.get("penalty_repeat", 1) == 1:
+            given.pop("penalty_last_n", None)
+        with reading_config(self.name, self.config_name):
+            for key, value in given.items():
+                if key not in (*_SAMPLING, *_SAMPLER_DETAILS) and value != _SAMPLERS_OFF.get(key):
+                    raise unsupported_key(prefix + key, value)
+        settings = {ours: _as_written(given[key]) for key, ours in _SAMPLING.items() if key in given}
+        settings["do_sample"] = "temperature" in settings
+        settings["suppress_tokens"] = self.metadata.get("tokenizer.ggml.suppress_tokens")
+        return settings, f"the metadata of {self.name}"
 
     def _require_one_whole_model(self) -> None:
         if (kind := self.metadata.get("general.type", "model")) != "model":
@@ -126,6 +111,9 @@ class GgufCheckpoint(Checkpoint):
                     f"{path} is the part with the index {number} of a model in {count} parts. "
                     "Put every part in one folder, under its original name."
                 )
+        stored = sum(len(file.tensors) for file in self._files.values())
+        if not len(self._infos) == stored == self.metadata.get("split.tensors.count", stored):
+            raise DraftwoodError(f"The parts of {self.name} lack or repeat some tensors. Download them again.")
 
     def _family(self) -> tuple[str, GgufLayout]:
         layouts = {each: layout for each in FAMILIES if (layout := getattr(family_module(each), "GGUF", None))}
@@ -138,48 +126,10 @@ class GgufCheckpoint(Checkpoint):
             "Use the model's Hugging Face checkpoint."
         )
 
-    def _config(self) -> dict[str, Any]:
-        prefix, layout = f"{self._architecture}.", self._layout
-        own = {key.removeprefix(prefix): value for key, value in self.metadata.items() if key.startswith(prefix)}
-        if "expert_feed_forward_length" in own:  # a model with experts may have no other MLP
-            own.setdefault("feed_forward_length", own["expert_feed_forward_length"])
-        lacking = [prefix + key for key in (*_REQUIRED, *layout.keys) if key not in own]
-        if lacking := lacking + list({"token_embd.weight"} - self._infos.keys()):
-            raise DraftwoodError(f"{self.name} has no {lacking[0]}. Download or convert it again.")
-        self._require_supported(own)
-        embedding = self._infos["token_embd.weight"]
-        config: dict[str, Any] = {
-            ours: own.get(key) for key, ours in {**_REQUIRED, **_OPTIONAL, **layout.keys}.items()
-        } | {
-            FROM_GGUF: True,
-            "vocab_size": embedding.shape[0],
-            "tie_word_embeddings": "output.weight" not in self._infos,
-            "attention_bias": any(name.endswith("attn_output.bias") for name in self._infos),
-            "mlp_bias": "blk.0.ffn_down.bias" in self._infos,
-            "sliding_window": None,
-            "rope_parameters": self._rope_parameters(own),
-            "dtype": embedding.encoding if embedding.encoding in ("float16", "float32") else "bfloat16",
-        }
-        with reading_config(self.name, self.config_name):
-            config["num_hidden_layers"] -= own.get("nextn_predict_layers", 0)
-            if (rotated := own.get("rope.dimension_count")) is not None:
-                head_dim = config["head_dim"] or config["hidden_size"] // config["num_attention_heads"]
-                if rotated != head_dim and "rope.dimension_count" not in layout.follows:
-                    raise DraftwoodError(f"it applies RoPE to {rotated} of {head_dim} channels, which is unsupported")
-                config["rope_parameters"]["partial_rotary_factor"] = rotated / head_dim
-            try:
-                return config | dict(layout.config(own | {TENSOR_NAMES: self._infos.keys()}, config))
-            except KeyError as error:
-                raise DraftwoodError(f"it has no {prefix}{error.args[0]}") from error
-
-    def _require_supported(self, own: Mapping[str, Any]) -> None:
-        architecture, layout = self._architecture, self._layout
-        for key, neutral in _NEUTRAL.items():
-            if own.get(key, neutral) != neutral and key not in (*layout.keys, *layout.follows):
-                raise DraftwoodError(
-                    f"{self.name} sets {architecture}.{key} to {own[key]}, which is unsupported in GGUF. "
-                    "Use the model's Hugging Face checkpoint."
-                )
+    def _require_supported_tensors(self) -> None:
+        architecture = self._architecture
+        if "token_embd.weight" not in self._infos:
+            raise DraftwoodError(f"{self.name} has no token_embd.weight. Download or convert it again.")
         # In a block with no attn_output, attn_qkv is a Gated DeltaNet's.
         fused = architecture != "phi3" and any(
             name.endswith(".attn_qkv.weight") and name.replace("qkv", "output") in self._infos for name in self._infos
@@ -193,7 +143,8 @@ class GgufCheckpoint(Checkpoint):
 
     def _our_name(self, name: str) -> str:
         """An unknown tensor keeps its name, under which it is refused. The layer after the last is the MTP head."""
-        found, names = _TENSOR.fullmatch(name), _MODULES | dict(self._layout.tensors)
+        found = _TENSOR.fullmatch(name)
+        names = _MODULES | dict(self._layout.tensors)
         assert found is not None
         layer, tensor, module, suffix = found.groups("")
         if tensor not in names and module not in names:
@@ -204,15 +155,15 @@ class GgufCheckpoint(Checkpoint):
         is_mtp = int(layer) == self.config["num_hidden_layers"] < self.metadata[f"{self._architecture}.block_count"]
         return f"{MTP_LAYER}.{ours}" if is_mtp else f"model.layers.{layer}.{ours}"
 
-    def _rope_parameters(self, own: Mapping[str, Any]) -> dict[str, Any]:
-        rope = {"rope_theta": 10000.0, "rope_type": "linear"} | {_ROPE[key]: own[key] for key in _ROPE if key in own}
-        if rope["rope_type"] == "none" or (rope["rope_type"] == "linear" and not rope.get("factor")):
-            rope["rope_type"] = "default"
+    def _rope_factors(self) -> dict[str, list[float]]:
+        rope = {}
         for file in self._files.values():
             for name in file.tensors.keys() & _ROPE_FACTORS.keys():
                 if file.tensors[name].size > 2**16:
                     raise DraftwoodError(f"The tensor {name} of {self.name} is too large. Convert it again.")
                 rope[_ROPE_FACTORS[name]] = file.read(name).numpy().tolist()
+        if rope.keys() not in (set(), {"frequency_factors"}, {"short_factor", "long_factor"}):
+            raise DraftwoodError(f"{self.name} has RoPE tensors that do not fit together: {', '.join(sorted(rope))}.")
         return rope
 
 

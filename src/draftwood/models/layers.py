@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from draftwood.backends.base import Ops, Value, Vector
+from draftwood.backends.base import AttentionSpec, Ops, Value, Vector
 from draftwood.cache.specs import CacheSpec, KVSpec
 from draftwood.core.errors import DraftwoodError
 from draftwood.models.experts import ExpertsConfig, MixtureOfExperts, Mlp, mlp_shapes
@@ -141,6 +141,7 @@ class Layer:
     def __init__(self, config: LayerConfig, load: Loader, prefix: str, index: int) -> None:
         self.config, self.index, self.eps = config, index, config.eps
         self.rope = self.query_rope = config.rope.spec if config.rope else None
+        self.attention = AttentionSpec(config.attention_scale, config.window, config.causal)
         # Matrices load in the order of use, which is then their order in memory.
         self.input_norm = self.load_norm(load, f"{prefix}.input_layernorm")
         self.load_mixer(load, prefix)
@@ -151,8 +152,8 @@ class Layer:
         return norm_weight(load, module, self.config.norm_offset)
 
     def load_mixer(self, load: Loader, prefix: str) -> None:
-        self.q, self.k, self.v = load.matrices(*(f"{prefix}.self_attn.{name}_proj" for name in "qkv"))
-        self.o = load.matrix(f"{prefix}.self_attn.o_proj")
+        self.qkv = load.linear(*(f"{prefix}.self_attn.{name}_proj" for name in "qkv"))
+        self.o = load.linear(f"{prefix}.self_attn.o_proj")
         self.q_norm = self.load_norm(load, f"{prefix}.self_attn.q_norm") if self.config.qk_norm else None
         self.k_norm = self.load_norm(load, f"{prefix}.self_attn.k_norm") if self.config.qk_norm else None
 
@@ -171,9 +172,9 @@ class Layer:
         return ops.elementwise("add", x, self.mlp(ops, ops.norm(x, self.mlp_norm, self.eps)))
 
     def mixer(self, ops: Ops, normed: Value) -> Value:
-        queries, keys, values = ops.linear(normed, [self.q, self.k, self.v])
+        queries, keys, values = self.qkv(ops, normed)
         self.store(ops, keys, values)
-        return ops.linear(self.attend(ops, queries), [self.o])[0]
+        return self.o(ops, self.attend(ops, queries))[0]
 
     def store(self, ops: Ops, keys: Value, values: Value) -> None:
         keys = keys if self.k_norm is None else ops.norm(keys, self.k_norm, self.eps)
@@ -182,4 +183,4 @@ class Layer:
     def attend(self, ops: Ops, queries: Value) -> Value:
         queries = queries if self.q_norm is None else ops.norm(queries, self.q_norm, self.eps)
         queries = queries if self.query_rope is None else ops.rope(queries, self.query_rope)
-        return ops.attend(queries, self.index, self.config.attention_scale, self.config.window, self.config.causal)
+        return ops.attend(queries, self.index, self.attention)

@@ -1,16 +1,20 @@
-"""Giving a network its tensors by name."""
+"""Giving a network its tensors by name: on a back end, quantized if asked, and with a LoRA adapter if there is one."""
 
 import math
 import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from draftwood.backends.base import Backend, Matrix, MatrixParts, Vector
+from draftwood.backends.base import Backend, Matrix, MatrixParts, Ops, Value, Vector
 from draftwood.core.arrays import Floats
-from draftwood.core.errors import DraftwoodError
+from draftwood.core.errors import DoesNotFit, DraftwoodError
 from draftwood.weights.formats import INT4, INT5, StoredTensor, WeightFormat
+from draftwood.weights.lora import LoraAdapter, LoraFactors
 from draftwood.weights.source import Shapes, WeightSource
 
 # Rounding these costs the most accuracy for its bytes, so `int4` gives them five bits.
@@ -21,8 +25,52 @@ _NEVER_QUANTIZED = re.compile(r"(mlp\.gate|router\.proj|shared_expert_gate|in_pr
 TensorShapes: TypeAlias = dict[str, tuple[int, ...]]
 
 
+@dataclass(frozen=True)
+class Linear:
+    """A linear layer of one or several matrices, which multiply the same input. LoRA and sharding subclass it."""
+
+    matrices: Sequence[Matrix]
+
+    def __call__(self, ops: Ops, x: Value) -> list[Value]:
+        return ops.linear(x, self.matrices)
+
+    def embed(self, ops: Ops) -> Value:
+        return ops.embed(self.matrices[0])
+
+
+@dataclass(frozen=True)
+class LoraLinear(Linear):
+    """The adapter is never merged into the weights: rounding the sums to 16 bits or fewer would lose much of it.
+
+    Its small matrices are multiplied beside the base's, so the base may be in any format.
+    """
+
+    base: Linear
+    down: Linear  # a matrix for each of the base's that is adapted
+    up: Mapping[int, Matrix]  # by that matrix's index in the base
+
+    def __call__(self, ops: Ops, x: Value) -> list[Value]:
+        return self._add(ops, self.base(ops, x), self.down(ops, x))
+
+    def embed(self, ops: Ops) -> Value:
+        return self._add(ops, [self.base.embed(ops)], [self.down.embed(ops)])[0]
+
+    def _add(self, ops: Ops, outputs: list[Value], narrow: list[Value]) -> list[Value]:
+        for (index, up), each in zip(self.up.items(), narrow, strict=True):
+            outputs[index] = ops.elementwise("add", outputs[index], *ops.linear(each, [up]))
+        return outputs
+
+
 class Loader(Protocol):
-    def matrix(self, module: str) -> Matrix: ...
+    def linear(self, *modules: str) -> Linear:
+        return Linear(self.matrices(*modules))
+
+    def sum_over_ranks(self) -> Callable[[Value], Value]:
+        """The function that completes a result of which, under tensor parallelism, each rank computes a part."""
+        return lambda whole: whole
+
+    def matrix(self, module: str) -> Matrix:
+        """With no adapter."""
 
     def matrices(self, *modules: str) -> list[Matrix]:
         """Matrices that multiply the same input, which a back end may fuse."""
@@ -39,21 +87,38 @@ class Loader(Protocol):
     def constant(self, numbers: ArrayLike) -> Vector: ...
 
 
-class BackendLoader:
+class BackendLoader(Loader):
     """Moves a checkpoint's tensors onto a back end. It alone decides which of them are quantized."""
 
-    def __init__(self, weights: WeightSource, backend: Backend, quantized: WeightFormat | None) -> None:
-        self._weights, self._backend, self._quantized = weights, backend, quantized
+    def __init__(
+        self,
+        weights: WeightSource,
+        backend: Backend,
+        quantized: WeightFormat | None,
+        adapter: LoraAdapter | None = None,
+    ) -> None:
+        self._weights, self._backend, self._quantized, self._adapter = weights, backend, quantized, adapter
+
+    def linear(self, *modules: str) -> Linear:
+        return self.adapted(modules, self.matrices(*modules))
+
+    def adapted(
+        self, modules: Sequence[str], matrices: Sequence[Matrix], stored_as: str = "", embedding: bool = False
+    ) -> Linear:
+        """With the adapter's products. `stored_as` names the module that holds the weight, if it is tied."""
+        down, up = [], {}
+        for index, module in enumerate(modules):
+            if factors := self._factors(module, self._weights.shapes[f"{stored_as or module}.weight"], embedding):
+                down.append(self._backend.matrix(factors.down))
+                up[index] = self._backend.matrix(factors.up, factors.bias)
+        base = self._layer(modules[0], matrices)
+        return LoraLinear(matrices, base, self._layer(modules[0], down), up) if up else base
 
     def matrix(self, module: str) -> Matrix:
-        return self.base_matrix(module)
-
-    def base_matrix(self, module: str) -> Matrix:
-        """Without any adapter."""
         return self._backend.matrix(*self._parts(module))
 
     def matrices(self, *modules: str) -> list[Matrix]:
-        return self._backend.matrices(map(self._parts, modules))
+        return self._backend.matrices(map(self._parts, modules)) if len(modules) > 1 else [self.matrix(*modules)]
 
     def split(self, tensor: str, parts: int) -> list[Matrix]:
         weights = self._read(tensor).split(parts)
@@ -75,6 +140,13 @@ class BackendLoader:
 
     def _read(self, tensor: str) -> StoredTensor:
         return self._weights.read_weight(tensor)
+
+    def _factors(self, module: str, shape: tuple[int, ...], embedding: bool) -> LoraFactors | None:
+        return self._adapter.factors(module, shape, embedding) if self._adapter else None
+
+    def _layer(self, module: str, matrices: Sequence[Matrix]) -> Linear:
+        """For matrices that take the module's input."""
+        return Linear(matrices)
 
 
 def norm_weight(load: Loader, module: str, offset: float) -> Vector:
@@ -99,10 +171,19 @@ def format_for(module: str, quantized: WeightFormat | None) -> WeightFormat | No
     return INT5 if quantized == INT4 and _SENSITIVE.search(module) else quantized
 
 
+def mean_format(counts: Counter[WeightFormat]) -> WeightFormat:
+    """From the number of weights in each format: the commonest one's name, and their mean size."""
+    size = sum(format.bytes_per_weight * count for format, count in counts.items())
+    return WeightFormat(counts.most_common(1)[0][0].name, size / counts.total())
+
+
 def require_memory(name: str, shapes: Shapes, format: WeightFormat, backend: Backend) -> None:
-    needed = sum(math.prod(shape) for shape in shapes.values()) * format.bytes_per_weight
+    needed = sum(math.prod(shape) for shape in shapes.values()) * format.bytes_per_weight + backend.headroom
     if needed > (free := backend.free_bytes()):
-        raise DraftwoodError(
-            f"{name} needs {needed / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB is free. "
-            "Free some, or use a smaller model."
+        place = "" if backend.device_name == "cpu" else f" on {backend.device_name}"
+        missing = math.ceil((needed - free) / 1e8) / 10
+        raise DoesNotFit(
+            f"{name} needs {needed / 1e9:.1f} GB of memory{place} and {free / 1e9:.1f} GB is free, so {missing} GB is "
+            "missing. Free some, or use a smaller or more quantized model.",
+            backend.device_name,
         )

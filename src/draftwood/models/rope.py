@@ -41,13 +41,17 @@ class RopeConfig:
 
     @cached_property
     def spec(self) -> RopeSpec:
-        """PyTorch's `pow` and NumPy's differ in some frequencies' last bit, and transformers uses PyTorch's."""
+        """transformers uses PyTorch's `pow`, whose vectorised kernels do not always round correctly.
+
+        That changes the last bit of about one frequency in a hundred, so NumPy cannot stand in for it.
+        """
         frequencies = cached_call(rope_frequencies, [self._theta, self.rotated], ["torch"])
         return self._numpy_spec if frequencies is None else self._scaled(np.array(frequencies, np.float32))
 
     def _scaled(self, frequencies: Floats) -> RopeSpec:
         """Each kind of scaling keeps a share of each frequency, and divides the rest by `factor`."""
-        settings, kind, scale = self._settings, self._settings["rope_type"], 1.0
+        settings, kind = self._settings, self._settings["rope_type"]
+        scale = 1.0
         if kind == "longrope" and "short_factor" not in settings:
             raise DraftwoodError("the RoPE type 'longrope' needs a short_factor")
         # GGUF stores Llama 3's scaling as such factors.
@@ -75,7 +79,8 @@ class RopeConfig:
             low, high = settings["low_freq_factor"], settings["high_freq_factor"]
             kept = (trained * frequencies / (2 * math.pi) - low) / (high - low)
         else:
-            kept, scale = _yarn_kept(settings, self.rotated, trained), _yarn_scale(settings, factor)
+            kept = _yarn_kept(settings, self.rotated, trained)
+            scale = _yarn_scale(settings, factor)
         kept = kept.clip(0, 1)
         return RopeSpec(tuple((frequencies / factor * (1 - kept) + frequencies * kept).tolist()), self._head_dim, scale)
 

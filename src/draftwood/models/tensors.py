@@ -7,15 +7,14 @@ from functools import partial
 from draftwood.models.config import ModelConfig
 from draftwood.models.layers import LayerConfig
 from draftwood.models.loader import TensorShapes
-from draftwood.weights.hub import Checkpoint
+from draftwood.weights.checkpoint import Checkpoint
+from draftwood.weights.lora import NON_TEXT
 from draftwood.weights.source import EMBEDDING, HEAD, WeightSource
 
 MTP, MTP_LAYER = "mtp.", "mtp.layers.0"
 _NESTING = re.compile(
     r"^(?:model\.(?=mtp\.)|(?:model\.)?language_model\.(?=model\.|lm_head\.)|(model\.)language_model\.)"
 )
-_TEXT_MODEL = re.compile(r"model\.(layers|embed_tokens|norm|embed_tokens_per_layer|per_layer_\w+)\.|lm_head\.|mtp\.")
-_LEFTOVERS = re.compile(r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector)\.")  # in text-only exports
 
 
 def is_mtp_head_only(checkpoint: Checkpoint) -> bool:
@@ -37,7 +36,7 @@ def unused_tensors(weights: WeightSource, config: ModelConfig) -> tuple[str, ...
     """The endings of the names that a checkpoint may have beside `decoder_shapes`."""
     unused = [name for prefix, layer in _layers(config).items() for name in layer.unused(prefix)]
     mtp = [name for name in weights.shapes if config.mtp_layer and name.startswith(MTP)]
-    return ("rotary_emb.inv_freq", HEAD, *unused, *mtp)
+    return ("rotary_emb.inv_freq", *unused, *mtp)
 
 
 def rename_adapter(checkpoint: Checkpoint, config: ModelConfig) -> None:
@@ -47,7 +46,7 @@ def rename_adapter(checkpoint: Checkpoint, config: ModelConfig) -> None:
 
 def open_weights(checkpoint: Checkpoint, config: ModelConfig) -> WeightSource:
     """With the tensors that its adapter replaces."""
-    weights = WeightSource(checkpoint, checkpoint.weight_files(), checkpoint.config_name)
+    weights = checkpoint.tensors()
     weights.rename(partial(_llama_name, config))
     for prefix, layer in (_layers(config) | ({MTP_LAYER: config.mtp_layer} if config.mtp_layer else {})).items():
         _unfuse(weights, layer, prefix)
@@ -66,8 +65,7 @@ def _llama_name(config: ModelConfig, name: str) -> str | None:
     name = _NESTING.sub(lambda found: found[1] or "", name)
     for theirs, ours in config.module_names.items():
         name = name.replace(f".{theirs}.", f".{ours}.")
-    is_text = _TEXT_MODEL.match(name) if config.multimodal else not _LEFTOVERS.match(name)
-    return name if is_text else None
+    return None if NON_TEXT.match(name.removeprefix("model.")) else name
 
 
 def _unfuse(weights: WeightSource, layer: LayerConfig, prefix: str) -> None:
@@ -75,7 +73,8 @@ def _unfuse(weights: WeightSource, layer: LayerConfig, prefix: str) -> None:
     expected = layer.shapes(prefix)
     for stem, names in layer.fused(prefix).items():
         for name in filter(weights.shapes.__contains__, (stem, f"{stem}.weight")):
-            stored, parts = weights.shapes[name], {each: expected[each] for each in names}
+            stored = weights.shapes[name]
+            parts = {each: expected[each] for each in names}
             if math.prod(stored) == sum(map(math.prod, parts.values())) and stored[-1:] == parts[names[0]][-1:]:
                 weights.split(name, parts)
     for name, shape in expected.items():  # GGUF leaves out the axes of length 1

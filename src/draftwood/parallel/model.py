@@ -6,33 +6,58 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cached_property, partial
-from typing import Any, cast
+from itertools import count
+from typing import Any
 
 import torch
 
 from draftwood.backends import wants_graphs
 from draftwood.backends.base import Matrix
 from draftwood.backends.cuda.backend import CudaGraphBackend
-from draftwood.backends.torch.backend import TorchBackend, torch_backend
+from draftwood.backends.torch.backend import torch_backend
 from draftwood.cache.kv_cache import KVCache
-from draftwood.cache.recurrent import plan_states
+from draftwood.cache.recurrent import StatePlan, StatePool
+from draftwood.cache.specs import CacheSpec
 from draftwood.core.arrays import Activations
-from draftwood.core.batch import ForwardBatch
+from draftwood.core.batch import ForwardBatch, SequenceSlice
 from draftwood.core.errors import DraftwoodError
-from draftwood.core.sampler_output import SamplerOutput, SamplingMetadata
+from draftwood.core.sampling import SamplerOutput, SamplingMetadata
 from draftwood.models.config import ModelConfig
 from draftwood.models.decoder import FamilyModel
 from draftwood.models.language_model import ModelOutput
 from draftwood.models.loader import BackendLoader, require_memory
 from draftwood.models.tensors import decoder_shapes
-from draftwood.parallel.cache import ShardedCache, slice_fields
-from draftwood.parallel.channel import Message
-from draftwood.parallel.launch import Placement
+from draftwood.parallel.group import host_store, torchrun_store
+from draftwood.parallel.launch import Message, Placement
 from draftwood.parallel.rank import Command, Rank, RankSettings, rank_device
-from draftwood.parallel.rendezvous import host_store, torchrun_store
-from draftwood.parallel.workers import Workers
+from draftwood.parallel.supervisor import Workers
+from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import WeightFormat
-from draftwood.weights.hub import Checkpoint
+
+_cache_keys = count()
+
+
+class ShardedCache(KVCache):
+    """Rank 0's view of the cache. It only allocates pages and slots; each rank holds the tensors for its own heads.
+
+    A change to those tensors becomes a command, which waits in a queue and travels with the next pass.
+    """
+
+    def __init__(self, queue: deque[Command], specs: Sequence[CacheSpec], pages: int, free_bytes: int) -> None:
+        """`specs` and `free_bytes` are one rank's."""
+        super().__init__(pages, StatePool.of(specs, lambda: free_bytes))
+        self.key = next(_cache_keys)  # of every rank's cache
+        self._queue = queue
+        weakref.finalize(self, queue.append, ("free", self.key)).atexit = False
+
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._queue.append(("copy", self.key, list(sources), list(targets)))
+
+
+def _slice_fields(seq: SequenceSlice, plan: StatePlan | None) -> dict[str, Any]:
+    """A sequence slice and its recurrent-state plan as JSON values, which `Rank._local_slice` reads back."""
+    state = plan and (plan.steps, plan.states, plan.scratch_states)
+    return vars(seq) | {"pages": [*seq.pages], "tokens": [*seq.tokens], "parents": [*seq.parents], "state": state}
 
 
 class _HostSampling(CudaGraphBackend):
@@ -48,7 +73,7 @@ def resolve_settings(
     name: str, config: ModelConfig, placement: Placement, device: str, dtype: str, kv_dtype: str
 ) -> RankSettings:
     """Resolve the device and dtype for all ranks, and raise if the model cannot run with them."""
-    backend = torch_backend(device, dtype, config.stored)
+    backend = torch_backend(device, dtype, config.default_dtype)
     rank_device(backend.device_name, placement)
     if kv_dtype not in ("auto", *backend.kv_dtypes):
         raise DraftwoodError(
@@ -72,7 +97,8 @@ class ParallelDecoder(FamilyModel):
         names: Message,
     ) -> None:
         """`names` tell the workers which checkpoint to open."""
-        self._workers, self._placement, self._queue = workers, placement, deque[Command]()
+        self._workers, self._placement = workers, placement
+        self._queue = deque[Command]()  # the caches' commands
         self._threads_before = torch.get_num_threads()
         self._stop = weakref.finalize(self, workers.stop)  # also at exit
         store, port = host_store() if workers.spawned else (torchrun_store(), None)
@@ -85,17 +111,18 @@ class ParallelDecoder(FamilyModel):
             workers.on_end, workers.on_stop = self._rank.group.abort, self._rank.group.close
             self._ask("connect")
             on_error.pop_all()
-        shard, backend = self._rank.shard, cast(TorchBackend, self._rank.shard.backend)
-        self.name, self.config, self.format, self.weights = shard.name, config, shard.format, shard.weights
+        shard, backend = self._rank.shard, self._rank.backend
+        self.config = config
+        self.name, self.format, self.weights = shard.name, shard.format, shard.weights
         self.norm, self.hidden_size, self.page_bytes = shard.norm, shard.hidden_size, shard.page_bytes
         self.backend = _HostSampling(backend.device, backend.dtype) if backend.captures_graphs else backend
 
     def __call__(self, batch: ForwardBatch, cache: KVCache, aux_layers: tuple[int, ...] = ()) -> ModelOutput:
-        # The plans keep their arrays from being freed before the pass.
-        plans = plan_states(batch.slices, cache.states) if cache.states else [None] * len(batch.slices)
-        slices = list(map(slice_fields, batch.slices, plans))
+        assert isinstance(cache, ShardedCache)
+        plans = cache.states.plan(batch.slices) if cache.states else [None] * len(batch.slices)
+        slices = list(map(_slice_fields, batch.slices, plans))
         with self._workers.lockstep(timed=True):
-            commands = self._broadcast(("forward", cast(ShardedCache, cache).key, slices, aux_layers), reply=False)
+            commands = self._broadcast(("forward", cache.key, slices, aux_layers), reply=False)
             output: ModelOutput = self._rank.execute(commands)
             self.backend.synchronize()  # only now is it known that every rank has done its part
         return output

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from draftwood.backends import machine
 from draftwood.backends.cuda.backend import CudaGraphBackend
@@ -17,11 +17,10 @@ from draftwood.core.batch import ForwardBatch, SequenceSlice
 from draftwood.core.errors import DraftwoodError
 from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import ModelOutput
-from draftwood.parallel.group import Group
+from draftwood.parallel.group import Group, Store
 from draftwood.parallel.launch import Placement
-from draftwood.parallel.rendezvous import Store
 from draftwood.parallel.shard import DecoderShard
-from draftwood.weights.hub import Checkpoint
+from draftwood.weights.checkpoint import Checkpoint, defining_files, sampled_digest
 
 Command = Sequence[Any]  # the name of a method of `Rank`, and its arguments as JSON values
 
@@ -32,7 +31,7 @@ class RankSettings:
 
     device: str  # that of a machine's first rank
     dtype: str
-    static_buffers: bool  # whether to use the kernels of the CUDA-graph back end
+    graph_kernels: bool  # whether to use the kernels of the CUDA-graph back end
 
 
 @dataclass(frozen=True)
@@ -61,32 +60,28 @@ def rank_device(first: str, placement: Placement) -> torch.device:
 
 class Rank:
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        config: ModelConfig,
-        settings: RankSettings,
-        placement: Placement,
-        store: Store,
+        self, checkpoint: Checkpoint, config: ModelConfig, settings: RankSettings, placement: Placement, store: Store
     ) -> None:
-        self.device, self._checkpoint = rank_device(settings.device, placement), checkpoint
+        self._checkpoint = checkpoint
+        self.device = rank_device(settings.device, placement)
         if placement.rank and self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # or a worker would also take memory on the first GPU
         self._sharers = placement.local_size if self.device.type == "cpu" else 1  # ranks that share this device
         torch.set_num_threads(max(1, min(torch.get_num_threads(), machine.allowed_cores() // self._sharers)))
-        kind = CudaGraphBackend if settings.static_buffers else TorchBackend
-        backend = kind(self.device, getattr(torch, settings.dtype))
-        if isinstance(backend, CudaGraphBackend):
-            backend.graphs.record = None  # NCCL needs all ranks to capture a collective or none, and each decides alone
+        dtype = getattr(torch, settings.dtype)
+        # NCCL needs all ranks to capture a collective or none, and each would decide alone.
+        kind = partial(CudaGraphBackend, capture=False) if settings.graph_kernels else TorchBackend
+        backend = self.backend = kind(self.device, dtype)
         self.group = Group(store, placement, self.device)
         self.shard = DecoderShard(checkpoint, config, backend, placement.rank, placement.size, self.group)
+        self.shard.check_kernels()
         self._caches: dict[int, KVCache] = {}
-        self._arrays: dict[int, Tensor] = {}  # recurrent states and their records
 
     def fingerprint(self) -> dict[str, str]:
         """What must be the same on all ranks. The attention kernel decides how a batch is divided into passes."""
-        kernel = getattr(self.shard.backend, "attention", type(None)).__name__
-        config, weights = json.dumps(self._checkpoint.config, default=str), self._checkpoint.fingerprint()
-        return {"config": config, "weights": weights, "attention kernel": kernel}
+        config = json.dumps(self._checkpoint.config, default=str)
+        weights = sampled_digest(defining_files(self._checkpoint))
+        return {"config": config, "weights": weights, "attention kernel": self.backend.kernels}
 
     def execute(self, commands: Sequence[Command]) -> Any:
         """Returns the last one's result."""
@@ -107,20 +102,14 @@ class Rank:
     def copy(self, key: int, sources: list[int], targets: list[int]) -> None:
         self._caches[key].copy(sources, targets)
 
-    def new_array(self, key: int, shape: list[int]) -> None:
-        self._arrays[key] = torch.zeros(shape, dtype=torch.float32, device=self.device)
-
-    def copy_rows(self, source: int, target: int) -> None:
-        self._arrays[target][: len(self._arrays[source])] = self._arrays[source]
-
     def free(self, key: int) -> None:
         self._caches.pop(key, None)
-        self._arrays.pop(key, None)
 
     @torch.inference_mode()
     def forward(self, key: int, slices: list[dict[str, Any]], aux_layers: list[int]) -> ModelOutput | None:
         """Only rank 0 gets the output."""
-        shard, batch = self.shard, ForwardBatch(list(map(self._local_slice, slices)))
+        shard = self.shard
+        batch = ForwardBatch(list(map(self._local_slice, slices)))
         output = shard(batch, self._caches[key], tuple(aux_layers))
         if not (parts := self.group.gather(output.logits[:, : shard.tokens_per_rank])):
             return None
@@ -129,10 +118,7 @@ class Rank:
     def _local_slice(self, fields: dict[str, Any]) -> SequenceSlice:
         state = None
         if fields["state"]:
-            steps, states, scratch_states, records = fields["state"]
-            arrays = [self._arrays[key] for key in states]
-            state = _PlannedState(
-                StatePlan([StateStep(*each) for each in steps], arrays, scratch_states, self._arrays[records])
-            )
+            steps, *rest = fields["state"]
+            state = _PlannedState(StatePlan([StateStep(*each) for each in steps], *rest))
         changes: dict[str, Any] = {"tokens": self.shard.local_tokens(fields["tokens"]), "state": state}
         return SequenceSlice(**fields | changes)

@@ -5,33 +5,28 @@ inputs), so each such block ends in one all_reduce. Embeddings and the LM head a
 is replicated.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, NamedTuple, Protocol, cast
+from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from draftwood.backends.base import Backend, Experts, Matrix, Ops, Value
-from draftwood.backends.torch.ops import Linear
+from draftwood.backends.base import Backend, Matrix, MatrixParts, Ops, Value
+from draftwood.backends.cuda.ops import computed
 from draftwood.models.config import ModelConfig
 from draftwood.models.decoder import Decoder
 from draftwood.models.layers import LayerConfig
-from draftwood.models.loader import TensorShapes
-from draftwood.models.lora import LoraLoader
+from draftwood.models.loader import BackendLoader, Linear, TensorShapes
 from draftwood.models.tensors import decoder_shapes
+from draftwood.parallel.group import Group
+from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import StoredTensor, WeightFormat
 from draftwood.weights.gguf import BlockTensor
-from draftwood.weights.hub import Checkpoint
 from draftwood.weights.lora import LoraFactors
 from draftwood.weights.source import EMBEDDING, HEAD
 
 _ALIGNMENT = 8  # of a table's rows, for a GPU's matrix products
-
-
-class Reducer(Protocol):
-    def all_reduce(self, part: Tensor) -> Tensor: ...
 
 
 class Cut(NamedTuple):
@@ -42,12 +37,20 @@ class Cut(NamedTuple):
     length: int
 
     def of(self, tensor: StoredTensor) -> StoredTensor:
-        if self.axis and isinstance(tensor, BlockTensor):  # a block may span two ranks
-            tensor = tensor.converted("float32")
+        if self.axis and isinstance(tensor, BlockTensor):
+            size = tensor.block_size
+            if any(run.start % size or run.stop % size for run in self.runs):  # a block spans two ranks
+                return self.of(tensor.converted("float32"))
+            in_blocks = Cut(1, [slice(run.start // size, run.stop // size) for run in self.runs], self.length // size)
+            blocks = StoredTensor(tensor.data, tensor.encoding, (tensor.shape[0], tensor.shape[1] // size))
+            return replace(tensor, data=in_blocks.of(blocks).data, shape=self.shape(tensor.shape))
         entries = tensor.data.reshape(tensor.shape[0] if self.axis else 1, tensor.shape[self.axis], -1)
-        kept, end = np.zeros((len(entries), self.length, entries.shape[2]), np.uint8), 0
-        for part in (entries[:, run] for run in self.runs):
-            kept[:, end : (end := end + part.shape[1])] = part
+        kept = np.zeros((len(entries), self.length, entries.shape[2]), np.uint8)
+        start = 0
+        for run in self.runs:
+            part = entries[:, run]
+            kept[:, start : start + part.shape[1]] = part
+            start += part.shape[1]
         return replace(tensor, data=kept.ravel(), shape=self.shape(tensor.shape))
 
     def shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
@@ -55,17 +58,26 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RowParallel(Linear):
-    """Split by inputs, so its products are partial sums."""
+class _ParallelLinear(Linear):
+    group: Group
+    row_parallel: bool  # split by inputs, so its products are partial sums
+
+    def __call__(self, ops: Ops, x: Value) -> list[Value]:
+        products = super().__call__(ops, x)
+        return [self.group.all_reduce(computed(each)) for each in products] if self.row_parallel else products
+
+    def embed(self, ops: Ops) -> Value:
+        return self.group.all_reduce(super().embed(ops))
 
 
 class DecoderShard(Decoder):
     """It takes ids mapped by `local_tokens`. Its first `tokens_per_rank` logits are its part of the vocabulary."""
 
     def __init__(
-        self, checkpoint: Checkpoint, config: ModelConfig, backend: Backend, rank: int, size: int, group: Reducer
+        self, checkpoint: Checkpoint, config: ModelConfig, backend: Backend, rank: int, size: int, group: Group
     ) -> None:
-        self._rank, self._group, self.held = rank, group, config.shard(size)
+        self._rank, self._group = rank, group
+        self.held = config.shard(size)  # the sizes of this rank's part
         self.tokens_per_rank = count = -(-config.vocab_size // size)
         self._tokens = range(rank * count, (rank + 1) * count)
         # A table has at least one row of zeros, which stands for the tokens of the other ranks.
@@ -80,15 +92,12 @@ class DecoderShard(Decoder):
         shapes = decoder_shapes(config)
         return self.held, shapes | {name: cut.shape(shapes[name]) for name, cut in self._cuts.items() if name in shapes}
 
-    def _loader(self, checkpoint: Checkpoint, quantized: WeightFormat | None) -> LoraLoader:
-        return _ShardLoader(self, checkpoint, self._cuts, self._rank)
+    def _loader(self, checkpoint: Checkpoint, quantized: WeightFormat | None) -> BackendLoader:
+        return _ShardLoader(self, checkpoint, self._cuts, self._rank, self._group)
 
     def local_tokens(self, tokens: Sequence[int]) -> list[int]:
         own = self._tokens
         return [token - own.start if own.start <= token < own.stop else len(own) for token in tokens]
-
-    def network(self, ops: Ops, aux_layers: Sequence[int] = ()) -> list[Value]:
-        return super().network(cast(Ops, _ShardOps(ops, self._group)), aux_layers)
 
 
 def _layer_cuts(prefix: str, whole: LayerConfig, held: LayerConfig, rank: int, size: int) -> Iterator[tuple[str, Cut]]:
@@ -105,45 +114,33 @@ def _layer_cuts(prefix: str, whole: LayerConfig, held: LayerConfig, rank: int, s
             yield name, Cut(axis, runs, part[axis])
 
 
-class _ShardLoader(LoraLoader):
-    def __init__(self, shard: Decoder, checkpoint: Checkpoint, cuts: dict[str, Cut], rank: int) -> None:
+class _ShardLoader(BackendLoader):
+    def __init__(self, shard: Decoder, checkpoint: Checkpoint, cuts: dict[str, Cut], rank: int, group: Group) -> None:
         super().__init__(shard.weights, shard.backend, None, checkpoint.adapter)
-        self._cuts, self._rank = cuts, rank
+        self._cuts, self._rank, self._group = cuts, rank, group
 
     def _read(self, tensor: str) -> StoredTensor:
         whole = super()._read(tensor)
         return self._cuts[tensor].of(whole) if tensor in self._cuts else whole
 
-    def base_matrix(self, module: str) -> Matrix:
-        matrix, cut = super().base_matrix(module), self._cuts.get(f"{module}.weight")
-        # The sum over the ranks must hold the bias once.
-        return RowParallel(matrix.weight, None if self._rank else matrix.bias) if cut and cut.axis else matrix
+    def sum_over_ranks(self) -> Callable[[Value], Value]:
+        return self._group.all_reduce
 
-    def _factor_matrices(self, module: str, factors: LoraFactors, embedding: bool) -> tuple[Matrix, Matrix]:
+    def _row_parallel(self, module: str) -> bool:
+        return bool((cut := self._cuts.get(f"{module}.weight")) and cut.axis)
+
+    def _parts(self, module: str) -> MatrixParts:
+        weight, bias, format = super()._parts(module)
+        return weight, None if self._rank and self._row_parallel(module) else bias, format  # the sum holds a bias once
+
+    def _layer(self, module: str, matrices: Sequence[Matrix]) -> Linear:
+        return _ParallelLinear(matrices, self._group, self._row_parallel(module))
+
+    def _factors(self, module: str, shape: tuple[int, ...], embedding: bool) -> LoraFactors | None:
         """The LoRA factor that shares the split axis is split like the base matrix, and the other is replicated."""
-        if (cut := self._cuts.get(f"{module}.weight")) and (cut.axis or embedding):
-            factors = factors._replace(down=cut.of(factors.down))
-        elif cut:
-            factors = factors._replace(up=cut.of(factors.up), bias=factors.bias and cut.of(factors.bias))
-        down, up = super()._factor_matrices(module, factors, embedding)
-        return RowParallel(down.weight) if cut and cut.axis else down, up
-
-
-class _ShardOps:
-    """`Ops` that all_reduce the ranks' partial sums."""
-
-    def __init__(self, ops: Ops, group: Reducer) -> None:
-        self._ops, self._all_reduce = ops, group.all_reduce
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
-
-    def embed(self, table: Matrix) -> Value:
-        return self._all_reduce(self._ops.embed(table))
-
-    def linear(self, x: Value, matrices: Sequence[Matrix]) -> list[Value]:
-        products = zip(self._ops.linear(x, matrices), matrices, strict=True)
-        return [self._all_reduce(each) if isinstance(matrix, RowParallel) else each for each, matrix in products]
-
-    def experts(self, x: Value, router_logits: Value, experts: Experts) -> Value:
-        return self._all_reduce(self._ops.experts(x, router_logits, experts))
+        factors, cut = super()._factors(module, shape, embedding), self._cuts.get(f"{module}.weight")
+        if not (factors and cut):
+            return factors
+        if cut.axis or embedding:
+            return factors._replace(down=cut.of(factors.down))
+        return factors._replace(up=cut.of(factors.up), bias=factors.bias and cut.of(factors.bias))

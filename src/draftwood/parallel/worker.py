@@ -10,27 +10,31 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from draftwood.core.errors import DraftwoodError, DraftwoodWarning
-from draftwood.parallel.channel import Channel, Message, encode
-from draftwood.parallel.workers import CAUSE_SECONDS, CollectiveError, describe_error
+from draftwood.models.registry import parse_model
+from draftwood.parallel.launch import Channel, Message, Placement, encode
+from draftwood.parallel.supervisor import CAUSE_SECONDS, CollectiveError, describe_error
+from draftwood.weights.checkpoint import Checkpoint
 
-if TYPE_CHECKING:
-    from draftwood.parallel.rank import Rank
 
-
-def serve_rank_0(channel: Channel, load: Callable[[Callable[[], Message]], "Rank"]) -> None:
-    """Returns after a clean shutdown. After any failure it exits the process.
-
-    `load` gets a function that waits for rank 0's first message, so that it can do its slow imports first.
-    """
+def serve_rank_0(channel: Channel, placement: Placement, open_checkpoint: Callable[..., Checkpoint]) -> None:
+    """Returns after a clean shutdown. After any failure it exits the process."""
     inbox = SimpleQueue[Message]()
     receiver = threading.Thread(target=_receive, args=[channel, inbox], name="draftwood rank 0", daemon=True)
     receiver.start()
     warnings.simplefilter("ignore", DraftwoodWarning)  # rank 0 gives the same ones
     try:
-        rank = load(inbox.get)
+        # These import PyTorch, which takes seconds. Rank 0 is doing the same, so its first message comes no sooner.
+        from draftwood.parallel.group import join_store, torchrun_store
+        from draftwood.parallel.rank import Rank, RankSettings
+
+        message = inbox.get()
+        checkpoint = open_checkpoint(**message["names"])
+        config = parse_model(checkpoint.config, checkpoint.name)
+        store = join_store(message["port"]) if message["port"] else torchrun_store()
+        rank = Rank(checkpoint, config, RankSettings(**message["settings"]), placement, store)
         channel.send(encode({"reply": rank.fingerprint()}))
         # A supervisor signals all ranks at once, and rank 0 needs its workers to finish the requests in flight.
         with suppress(ValueError):  # only the main thread may do this
@@ -53,7 +57,7 @@ def serve_rank_0(channel: Channel, load: Callable[[Callable[[], Message]], "Rank
         _exit()
 
 
-def _receive(channel: Channel, inbox: "SimpleQueue[Message]") -> None:
+def _receive(channel: Channel, inbox: SimpleQueue[Message]) -> None:
     """Runs on its own thread, so that losing rank 0 ends the process even during loading or a stuck collective."""
     try:
         while "stop" not in (message := channel.receive()):

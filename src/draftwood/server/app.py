@@ -1,7 +1,7 @@
-"""The routes."""
+"""The FastAPI application, which maps each path to its body."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -11,18 +11,16 @@ from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from draftwood.server.bodies.chat import ChatRequest
-from draftwood.server.bodies.completions import CompletionRequest
-from draftwood.server.bodies.messages import CountTokensRequest, MessagesRequest
-from draftwood.server.bodies.responses import ResponsesRequest
-from draftwood.server.bodies.tokens import DetokenizeRequest, TokenizeRequest
 from draftwood.server.errors import ApiError, no_engine
-from draftwood.server.guard import Guard
-from draftwood.server.inference import Json
 from draftwood.server.parsing import ParsingRoute
-from draftwood.server.replies import CancellableResponse
+from draftwood.server.routes.chat import ChatRequest
+from draftwood.server.routes.completions import CompletionRequest
+from draftwood.server.routes.infill import InfillRequest
+from draftwood.server.routes.messages import CountTokensRequest, MessagesRequest
+from draftwood.server.routes.responses import ResponsesRequest
+from draftwood.server.routes.tokenizer import DetokenizeRequest, TokenizeRequest
 from draftwood.server.service import AnyRequest, Service
-from draftwood.server.wire import error_response
+from draftwood.server.wire import CancellableResponse, Json, error_response
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
     "4XX": {"description": "An error in OpenAI's shape, or under /v1/messages in Anthropic's"},
@@ -38,19 +36,23 @@ class _Collected(Collector):
         return self._families
 
 
-def create_app(service: Service, name: str, api_key: str | None) -> ASGIApp:
+def create_app(service: Service, names: Sequence[str]) -> ASGIApp:
+    """Clients may call the model by any of `names`."""
     # The interactive pages are left out: they load scripts from other hosts.
     app = FastAPI(title="Draftwood", version=version("draftwood"), docs_url=None, redoc_url=None, responses=_ERRORS)
     app.router.route_class = ParsingRoute
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "draftwood"}
-    card["max_model_len"] = service.context
+    card = {"object": "model", "created": int(time.time()), "owned_by": "draftwood", "max_model_len": service.context}
+    cards = {name: {"id": name, **card} for name in names}
 
     def require_model(asked: str | None) -> None:
-        if asked not in (None, name):
-            raise ApiError(404, f"No such model here. This server has {name!r}.", "model", "model_not_found")
+        if asked is not None and asked not in cards:
+            message = f"No such model here. This server has {', '.join(map(repr, cards))}."
+            raise ApiError(404, message, "model", "model_not_found")
 
     def reply(body: AnyRequest, stream: bool = False) -> Response:
-        require_model(body.model)
+        # Claude Code sends side requests, such as for a title, to a small model of Anthropic's whatever it is set to.
+        if not (isinstance(body, MessagesRequest) and (body.model or "").startswith("claude-")):
+            require_model(body.model)
         return CancellableResponse(service.answer(body), stream)
 
     @app.post("/v1/chat/completions")
@@ -73,6 +75,10 @@ def create_app(service: Service, name: str, api_key: str | None) -> ASGIApp:
     async def count_tokens(body: CountTokensRequest) -> Response:
         return reply(body)
 
+    @app.post("/infill")
+    async def infill(body: InfillRequest) -> Response:
+        return reply(body, body.stream)
+
     @app.post("/tokenize")
     async def tokenize(body: TokenizeRequest) -> Response:
         return reply(body)
@@ -83,12 +89,12 @@ def create_app(service: Service, name: str, api_key: str | None) -> ASGIApp:
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": list(cards.values())}
 
     @app.get("/v1/models/{model:path}")
     async def model(model: str) -> Json:
         require_model(model)
-        return card
+        return cards[model]
 
     @app.get("/health")
     async def health() -> Json:
@@ -110,4 +116,4 @@ def create_app(service: Service, name: str, api_key: str | None) -> ASGIApp:
         response.headers.update(error.headers or {})
         return response
 
-    return Guard(app, api_key)
+    return app

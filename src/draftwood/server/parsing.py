@@ -4,8 +4,10 @@ A parser holds the GIL until it has finished, so a body's values are counted bef
 """
 
 import json
+import logging
 import re
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+import threading
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, get_type_hints
 
 import numpy as np
@@ -17,13 +19,36 @@ from draftwood.server import limits
 from draftwood.server.bodies.base import RequestBody
 from draftwood.server.errors import ApiError, unsupported
 from draftwood.server.threads import off_loop
-from draftwood.server.unknown_fields import UnknownFields
+from draftwood.server.wire import while_connected
 
+log = logging.getLogger("draftwood")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 _ALTERNATIVE = re.compile(r"(constrained-)?str|.*\[.*|[A-Z]\w*")  # how pydantic names one member of a union
-_unknown_fields = UnknownFields()
+
+
+class IgnoredNames:
+    """Names in the log, once each, what requests have and the server ignores."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+        self._named: set[str] = set()
+        self._lock = threading.Lock()
+
+    def note(self, names: Iterable[str]) -> None:
+        """A client chooses the names, so they are cut short and escaped."""
+        for name in dict.fromkeys(name[: limits.FIELD_NAME_LENGTH] for name in names):
+            with self._lock:
+                if name in self._named or len(self._named) >= limits.UNKNOWN_FIELDS:
+                    continue
+                self._named.add(name)
+                last = len(self._named) == limits.UNKNOWN_FIELDS
+            log.warning("%s%s", self._message % name, " No more will be named." * last)
+
+
+_unknown_fields = IgnoredNames("Ignoring the unknown field %a in requests.")
+_left_out = IgnoredNames("Requests offer the %s, which this server does not have. They are served without it.")
 
 
 class ParsingRoute(APIRoute):
@@ -35,7 +60,11 @@ class ParsingRoute(APIRoute):
 
         async def handle(request: Request) -> Response:
             data = await request.body()
-            response: Response = await self.endpoint(await off_loop(len(data), parse_body, model, data))
+            body = await while_connected(request.receive, off_loop(len(data), parse_body, model, data))
+            if body is None:
+                return Response(status_code=400)  # nobody reads it
+            body._client = request.state.client
+            response: Response = await self.endpoint(body)
             return response
 
         return handle
@@ -52,6 +81,7 @@ def parse_body(model: type[RequestBody], data: bytes) -> RequestBody:
     except ValueError:
         raise ApiError(400, "The body is not valid JSON: it is not UTF-8, or a number has too many digits.") from None
     _unknown_fields.note(body.drop_undeclared())
+    _left_out.note(body.left_out())
     body._size = len(data)
     return body
 
@@ -71,11 +101,8 @@ def _check_json_limits(data: bytes) -> None:
 
 
 def _explain(problems: Sequence[Mapping[str, Any]]) -> ApiError:
-    """A union field fails once per alternative. Report the deepest failure, whose alternative was probably meant."""
-    problem = max(
-        (each for each in problems[:100] if each["loc"][:1] == problems[0]["loc"][:1]),
-        key=lambda each: len(each["loc"]),
-    )
+    """A union field fails once per alternative. Report the failure of the alternative that was probably meant."""
+    problem = max((each for each in problems[:100] if each["loc"][:1] == problems[0]["loc"][:1]), key=_progress)
     steps = [str(step)[: limits.FIELD_NAME_LENGTH] for step in problem["loc"]]
     place = ".".join(step for step in steps if not _ALTERNATIVE.fullmatch(step))
     # A kind of content, item or tool that is not ours, such as an image or a web search.
@@ -84,6 +111,13 @@ def _explain(problems: Sequence[Mapping[str, Any]]) -> ApiError:
     if problem["type"] == "literal_error" and steps[-1] == "type" and isinstance(problem["input"], str):
         return _unsupported_type(place, problem["input"], problem["ctx"]["expected"])
     return ApiError(400, f"{place or 'The body'}: {problem['msg']}.", place or None)
+
+
+def _progress(problem: Mapping[str, Any]) -> tuple[bool, int]:
+    """How far validation got. It got nowhere if the value, or its first item, has another type than the alternative."""
+    last = problem["loc"][-1] if problem["loc"] else 0
+    at_start = last == 0 or bool(_ALTERNATIVE.fullmatch(str(last)))
+    return not (at_start and problem["type"].endswith("_type")), len(problem["loc"])
 
 
 def _unsupported_type(place: str, given: str, expected: str) -> ApiError:

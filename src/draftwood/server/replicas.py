@@ -10,16 +10,18 @@ import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from importlib import import_module
+from ipaddress import ip_address
 from logging.handlers import QueueHandler
 from os.path import expanduser
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+import psutil
 from huggingface_hub.constants import HF_HOME
 from prometheus_client import Metric
 
@@ -27,8 +29,8 @@ from draftwood.backends.machine import usable_cores
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.core.files import cache_folder
 from draftwood.server.errors import ApiError, no_engine, overloaded
-from draftwood.server.inference import Json
 from draftwood.server.service import AnyRequest, LocalService, ServerConfig
+from draftwood.server.wire import Json
 
 _REPORT_SECONDS = 1.0
 _SILENT_SECONDS = 10.0  # a replica that has not reported for this long is taken to be gone
@@ -58,10 +60,30 @@ def _confine_local_ray(home: Path, threads: int) -> None:
 
 
 def _confine_replica() -> None:
-    """Serve opens a port for calls between replicas on every interface, with no setting against it."""
-    internals: Any = import_module("ray.serve._private.replica")
-    if add_port := getattr(internals, "add_port_to_grpc_server", None):
-        internals.add_port_to_grpc_server = lambda server, at: add_port(server, at.replace("[::]", "127.0.0.1"))
+    """Serve opens a gRPC port for calls between replicas on every interface, and has no setting against it.
+
+    So in a replica's process, gRPC's servers bind to loopback instead. `_require_loopback` checks the result.
+    """
+
+    def on_loopback(add_port: Callable[..., int]) -> Callable[..., int]:
+        return lambda server, address, *rest: add_port(server, address.replace("[::]", "127.0.0.1"), *rest)
+
+    for server in import_module("grpc.aio").Server.__subclasses__():
+        server.add_insecure_port = on_loopback(server.add_insecure_port)
+        server.add_secure_port = on_loopback(server.add_secure_port)
+
+
+def _require_loopback(processes: Iterable[psutil.Process]) -> None:
+    """Whoever reaches a port of Ray's can run code there. Another version of Ray may ignore what confines this one."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            for listener in (each.laddr for each in process.net_connections() if each.status == psutil.CONN_LISTEN):
+                address = ip_address(listener.ip)
+                if not (getattr(address, "ipv4_mapped", None) or address).is_loopback:
+                    raise DraftwoodError(
+                        f"The local Ray listens on {listener.ip} port {listener.port}, which other machines may reach, "
+                        "so it was stopped. Install Ray 2.61, or start Ray yourself and give --ray-address."
+                    )
 
 
 class StatusBoard:
@@ -104,7 +126,8 @@ class Replica:
     async def __init__(self, config: ServerConfig, sharers: int, local: bool, board: Any) -> None:  # type: ignore[misc]
         if local:
             _confine_replica()
-        self._board, self._records = board, SimpleQueue[logging.LogRecord]()
+        self._board = board
+        self._records = SimpleQueue[logging.LogRecord]()
         log.setLevel(logging.INFO)
         log.addHandler(QueueHandler(self._records))
         warnings.showwarning = lambda message, *_: log.warning("warning: %s", message)
@@ -144,7 +167,8 @@ class Replica:
 class ReplicatedService:
     def __init__(self, config: ServerConfig, replicas: int, address: str | None) -> None:
         self._home = tempfile.TemporaryDirectory(prefix="draftwood-")
-        self._relay, self._closing = threading.Thread(target=self._keep_relaying, daemon=True), threading.Event()
+        self._relay = threading.Thread(target=self._keep_relaying, daemon=True)
+        self._closing = threading.Event()
         if address is None:
             options = replace(config.options, drafter=expanduser(str(config.options.drafter)))  # noqa: PTH111
             lora = config.lora and expanduser(config.lora)  # noqa: PTH111
@@ -155,7 +179,8 @@ class ReplicatedService:
         import ray  # reads the environment as it loads
         from ray import serve
 
-        self._ray, self._serve, self._app = ray, serve, f"draftwood-{secrets.token_hex(4)}"
+        self._ray, self._serve = ray, serve
+        self._app = f"draftwood-{secrets.token_hex(4)}"
         quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
         resources: dict[str, Any] = {"num_cpus": 1}
         try:
@@ -178,7 +203,8 @@ class ReplicatedService:
             raise
 
     def _deploy(self, config: ServerConfig, replicas: int, resources: dict[str, Any], local: bool) -> None:
-        ray, serve, sharers = self._ray, self._serve, replicas if local else 1
+        ray, serve = self._ray, self._serve
+        sharers = replicas if local else 1
         available = ray.cluster_resources()
         if config.options.device != "cpu" and available.get("GPU"):
             resources, sharers = resources | {"num_gpus": 1}, 1
@@ -206,6 +232,8 @@ class ReplicatedService:
         except RuntimeError as error:
             failure = ray.get(self._board.failure.remote())
             raise DraftwoodError(failure or f"The replicas did not start: {brief(error)}. See Ray's logs.") from error
+        if local:  # this process's own port does not listen yet
+            _require_loopback([psutil.Process(), *psutil.Process().children(recursive=True)])
         self._handle = handle.options(stream=True)
         self.context: int = ray.get(self._board.shortest_context.remote())
         self._relay_lines()

@@ -9,29 +9,43 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from types import FrameType
 
 import uvicorn
 
 from draftwood.core.errors import DraftwoodError, warn
 from draftwood.server import limits
+from draftwood.server.access import AllowedHosts, Guard, allow_origins
 from draftwood.server.app import create_app
-from draftwood.server.connections import WatchedConnection
-from draftwood.server.cors import allow_origins
-from draftwood.server.drain import Drain
+from draftwood.server.connections import Drain, WatchedConnection, watch_requests
 from draftwood.server.service import Service
 
 log = logging.getLogger("draftwood")
 _FLUSH_SECONDS = 1  # for the last errors to reach their clients
 
 
+@dataclass(frozen=True)
+class Access:
+    """Who may use the server."""
+
+    api_keys: Sequence[str]
+    origins: Sequence[str]
+    hosts: Sequence[str]  # beside its own
+
+
 class _DrainingServer(uvicorn.Server):
     def __init__(self, app: Drain, drain_seconds: int, origins: Sequence[str]) -> None:
-        outermost = allow_origins(app, origins)
-        # No access log: a URL can hold anything.
-        super().__init__(
-            uvicorn.Config(outermost, http=WatchedConnection, log_level="warning", access_log=False, lifespan="off")
+        config = uvicorn.Config(
+            watch_requests(allow_origins(app, origins)),
+            http=WatchedConnection,
+            ws="none",  # no route takes one, and an upgraded connection would no longer be watched
+            log_level="warning",
+            access_log=False,  # a URL can hold anything
+            lifespan="off",
+            proxy_headers=False,  # or a local client could pass for any other
         )
+        super().__init__(config)
         self._app, self._drain_seconds = app, drain_seconds
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -57,8 +71,7 @@ class _DrainingServer(uvicorn.Server):
             await asyncio.sleep(0.1)
         self._app.end_requests()
         await asyncio.sleep(_FLUSH_SECONDS)
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
+        WatchedConnection.drop_all()
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -77,25 +90,22 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 def run_server(
-    start: Callable[[], Service],
-    name: str,
-    host: str,
-    port: int,
-    api_key: str | None,
-    drain_seconds: int,
-    origins: Sequence[str] = (),
+    start: Callable[[], Service], names: Sequence[str], host: str, port: int, access: Access, drain_seconds: int
 ) -> None:
     """The port is taken first, so that a clash shows before the model loads. Nothing is accepted until it has."""
     with _bind(host, port) as listener, closing(start()) as service:
         address, port = listener.getsockname()[:2]
-        if api_key is None and not ipaddress.ip_address(address).is_loopback:
+        if not access.api_keys and not ipaddress.ip_address(address).is_loopback:
             warn(f"Anyone who can reach {address} can use this server. Set --api-key.")
-        if api_key is None and "*" in origins:
+        if not access.api_keys and "*" in access.origins:
             warn("Any web page that a browser here opens can use this server. Set --api-key, or name the origins.")
-        server = _DrainingServer(Drain(create_app(service, name, api_key)), drain_seconds, origins)
+        # A page that rebinds its domain has no key, so a server with one need not check the host.
+        hosts = AllowedHosts(host, address, access.hosts) if access.hosts or not access.api_keys else None
+        app = Drain(Guard(create_app(service, names), access.api_keys, hosts))
+        server = _DrainingServer(app, drain_seconds, access.origins)
         # uvicorn drains on SIGTERM, then raises it again for the handler that it found. That is a clean exit.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen(server.config.backlog)
-        log.info("Serving %s at http://%s:%d/v1", name, f"[{address}]" if ":" in address else address, port)
+        log.info("Serving %s at http://%s:%d/v1", names[0], f"[{address}]" if ":" in address else address, port)
         gc.freeze()  # a large body sets off full collections, which need not visit all that is loaded
         server.run([listener])

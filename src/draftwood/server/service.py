@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import math
 import sys
+import time
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from prometheus_client import Metric
 
@@ -17,22 +19,32 @@ from draftwood.loading.source import ModelSource
 from draftwood.methods import parse_method
 from draftwood.server import limits
 from draftwood.server.bodies.generation import GenerationRequest
-from draftwood.server.builders import BUILDERS
-from draftwood.server.builders.tokens import TokenFormatter
-from draftwood.server.engine_client import ChoiceUpdate, EngineClient
-from draftwood.server.errors import ApiError, as_api_error, no_engine
-from draftwood.server.inference import Json
-from draftwood.server.requests import RequestDefaults, RequestPreparer
+from draftwood.server.builders import Builder, TokenFormatter
+from draftwood.server.engine_client import EngineClient, Updates
+from draftwood.server.errors import ApiError, as_api_error
+from draftwood.server.requests import PreparedRequest, RequestDefaults, ServerInputs
+from draftwood.server.routes.chat import ChatBuilder, ChatRequest
+from draftwood.server.routes.completions import CompletionBuilder, CompletionRequest
+from draftwood.server.routes.infill import InfillBuilder, InfillRequest
+from draftwood.server.routes.messages import MessagesBuilder, MessagesRequest
+from draftwood.server.routes.responses import ResponsesBuilder, ResponsesRequest
+from draftwood.server.routes.tokenizer import TokenizerRequest, TokenizerRoutes
 from draftwood.server.threads import off_loop
-from draftwood.server.tokenizing import TokenizerRequest, TokenizerRoutes
-from draftwood.text.output import Generation
+from draftwood.server.wire import Json
+from draftwood.text.worker import Job
 
 _SWITCH_SECONDS = 0.0005
-_WATCH_SECONDS = 2  # how soon a waiting request learns that the engine's thread has died
-_TOKENS_PER_ROUND = 16  # allowed for each choice, so that one round of many choices does not count as lag
 _LOGPROB_BYTES = 32  # about the size of one log-probability in a response
+_LONG_ANSWER = 2048  # tokens
 log = logging.getLogger("draftwood")
 AnyRequest = GenerationRequest | TokenizerRequest
+_BUILDERS: dict[type[GenerationRequest], type[Builder[Any]]] = {
+    ChatRequest: ChatBuilder,
+    CompletionRequest: CompletionBuilder,
+    ResponsesRequest: ResponsesBuilder,
+    MessagesRequest: MessagesBuilder,
+    InfillRequest: InfillBuilder,
+}
 
 
 @dataclass(frozen=True)
@@ -64,55 +76,23 @@ class Service(Protocol):
     def close(self) -> None: ...
 
 
-class _Updates:
-    """One request's output, on its way from the engine to the client. The request is paused while its reader lags."""
-
-    def __init__(self, client: EngineClient, generations: list[Generation]) -> None:
-        self._client, self._generations, self._loop = client, generations, asyncio.get_running_loop()
-        self._queue, self._unread_tokens, self._paused = asyncio.Queue[ChoiceUpdate | ApiError](), 0, False
-
-    def deliver(self, update: ChoiceUpdate | ApiError) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._put, update)
-
-    async def next(self) -> ChoiceUpdate:
-        if self._paused and self._queue.empty():
-            self._set_paused(False)
-        while self._client.alive:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_WATCH_SECONDS):
-                    update = await self._queue.get()
-                if isinstance(update, ApiError):
-                    raise update
-                self._unread_tokens -= len(update.tokens)
-                return update
-        raise no_engine()
-
-    def _put(self, update: ChoiceUpdate | ApiError) -> None:
-        self._queue.put_nowait(update)
-        self._unread_tokens += 0 if isinstance(update, ApiError) else len(update.tokens)
-        if self._unread_tokens > limits.UNREAD_TOKENS + len(self._generations) * _TOKENS_PER_ROUND and not self._paused:
-            self._set_paused(True)
-
-    def _set_paused(self, paused: bool) -> None:
-        self._paused = paused
-        self._client.set_paused(self._generations, paused)
-
-
 class LocalService:
     def __init__(self, config: ServerConfig, sharers: int = 1) -> None:
         """`sharers` is how many services share this machine's memory."""
-        method, source = parse_method(config.method), ModelSource(config.model, lora=config.lora)
-        loaded = LoadedModel(source, [method], config.options, sharers)
+        method = parse_method(config.method)
+        loaded = LoadedModel(ModelSource(config.model, lora=config.lora), [method], config.options, sharers)
         engine = loaded.engine(method, config.max_batch)
         if config.prefixes:
             engine.reuse_prefixes(config.prefixes)
         pages = loaded.cache.pool.capacity
         size = pages * loaded.target.page_bytes
         log.info("KV cache: %d tokens, up to %.2f GB. Context: %d", pages * PAGE_SIZE, size / 1e9, loaded.context)
-        self._name, self._preparer = config.name, RequestPreparer(loaded, config.defaults)
-        self.context, self._formatter = loaded.context, TokenFormatter(loaded)
-        self._tokenizer_routes = TokenizerRoutes(loaded, self._preparer)
+        self._config, self._loaded = config, loaded
+        self.context = loaded.context
+        self._formatter = TokenFormatter(loaded)
+        self._tokenizer_routes = TokenizerRoutes(loaded, config.defaults)
+        decode = loaded.tokenizer.decode
+        self._markers = {token for token in loaded.tokenizer.added_ids() if decode([token]) != decode([token], True)}
         # The engine gives up the GIL many times a round, and must get it back soon from a thread that parses.
         sys.setswitchinterval(_SWITCH_SECONDS)
         self._client = EngineClient(engine, config.max_batch + config.max_queue)
@@ -128,37 +108,51 @@ class LocalService:
         except Exception as error:
             raise as_api_error(error) from None
 
+    def _prepare(self, body: GenerationRequest) -> PreparedRequest:
+        return ServerInputs(self._loaded, self._config.defaults, body.translate()).prepare(body._client, self._markers)
+
     async def _generate(self, body: GenerationRequest) -> AsyncGenerator[list[Json], None]:
         self._client.require_room(body.choices_per_prompt)
-        prepared = await off_loop(body._size, lambda: self._preparer.prepare(body.translate()))
-        builder = BUILDERS[type(body)](body, prepared, self._name, self._formatter)
-        updates = _Updates(self._client, prepared.generations)
-        self._client.submit(prepared.generations, updates.deliver)
+        job = Job()
+        prepared = await off_loop(body._size, self._prepare, body, job=job)
+        builder = _BUILDERS[type(body)](body, prepared, self._config.name, self._formatter)
+        updates = Updates(self._client, prepared.outputs.generations)
+        self._client.submit(prepared.outputs, updates.deliver)
         try:
             logprob_count = 0
-            buffered = builder.start()  # the events of a response that is not streamed
             if body.stream:
-                yield buffered
+                yield builder.start()
+            else:
+                builder.keep(builder.start())
+            sent_at = time.monotonic() if body.stream else math.inf
             while not builder.done:
-                update = await updates.next()
+                if time.monotonic() >= sent_at + limits.HEARTBEAT_SECONDS:
+                    yield builder.heartbeat()
+                    sent_at = time.monotonic()
+                if not (update := await updates.next(sent_at + limits.HEARTBEAT_SECONDS - time.monotonic())):
+                    continue
                 prompt_count = sum(map(len, filter(None, update.prompt_logprobs or ())))
                 logprob_count += prompt_count + sum(map(len, update.logprobs)) * (prepared.params.logprobs is not None)
                 if logprob_count > limits.WHOLE_LOGPROBS and not body.stream:
-                    raise ApiError(
-                        400, f"The answer has over {limits.WHOLE_LOGPROBS:,} log-probabilities. Stream it.", "logprobs"
-                    )
-                if prompt_count:  # formatting a long prompt's log-probabilities takes a while
+                    message = f"The answer has over {limits.WHOLE_LOGPROBS:,} log-probabilities. Stream it."
+                    raise ApiError(400, message, "logprobs")
+                if update.prompt_logprobs:  # formatting a long prompt's log-probabilities takes a while
                     events = await off_loop(prompt_count * _LOGPROB_BYTES, builder.events_for, update)
+                    update.prompt_logprobs[:] = [None] * len(update.prompt_logprobs)  # the engine needs only the count
+                elif update.finish_reason and update.stats.tokens > _LONG_ANSWER:  # its reasoning may be tokenized
+                    events = await asyncio.to_thread(builder.events_for, update)
                 else:
                     events = builder.events_for(update)
                 if not body.stream:
-                    buffered += events
+                    builder.keep(events)
                 elif events:
                     yield events
+                    sent_at = time.monotonic()
             if not body.stream:
-                yield [builder.full_response(buffered)]
+                yield [builder.full_response()]
         finally:
-            self._client.cancel(prepared.generations)
+            job.cancelled = True
+            self._client.cancel(prepared.outputs.generations)
 
     async def healthy(self) -> bool:
         return self._client.alive

@@ -6,12 +6,13 @@ from typing import Any
 
 from draftwood.core.sampling import Constraint
 from draftwood.text.answer_parser import AnswerFormat
-from draftwood.text.constraints import TriggeredGrammar
 from draftwood.text.dialects.syntax import Function
 from draftwood.text.dialects.table import Dialect
-from draftwood.text.lark import ANY_TEXT, NEWLINES, PADDING, LarkRules
-from draftwood.text.reasoning import HARMONY, Start
-from draftwood.text.vocabulary import Vocabulary
+from draftwood.text.grammars.lark import ANY_TEXT, NEWLINES, PADDING, LarkRules
+from draftwood.text.grammars.schema_defaults import as_meant
+from draftwood.text.grammars.triggered import TriggeredGrammar
+from draftwood.text.grammars.vocabulary import Vocabulary
+from draftwood.text.reasoning import HARMONY, Channels, Start
 
 _NOT_JSON = r"/\s*[^\s{](?s:.*)/"
 
@@ -40,7 +41,8 @@ class AnswerGrammar:
         """Free text, in which any call must be well formed."""
         form, rules = self._form, self._rules
         if dialect.opening:
-            grammar = self._vocabulary.compile_lark(rules.source(self._after_opening(dialect, functions)))
+            source = rules.source(self._after_opening(dialect, functions))
+            grammar = self._vocabulary.compile_lark(source, **rules.subgrammars)
             reasoning = form.start is Start.REASONING
             return partial(TriggeredGrammar, grammar, dialect.opening, self._vocabulary, reasoning, form.reasoning)
         calls = self._calls(dialect, functions)
@@ -51,12 +53,12 @@ class AnswerGrammar:
         return self._compile(self._after_reasoning(f"({preamble})? {answer}"))
 
     def _compile(self, start: str, **named: str) -> Callable[[], Constraint]:
-        return self._vocabulary.compile_lark(self._rules.source(start), **named).copy
+        return self._vocabulary.compile_lark(self._rules.source(start), **named, **self._rules.subgrammars).copy
 
     def _after_reasoning(self, answer: str) -> str:
         form, rules = self._form, self._rules
-        if form.reasoning is HARMONY:
-            opening, rest = rules.literal(HARMONY.opening), self._rest_of_message()
+        if form.reasoning.channels:
+            opening, rest = rules.literal(form.reasoning.opening), self._rest_of_message()
         else:
             opening = f"{NEWLINES} {rules.literal(form.reasoning.opening)}"
             rest = f"{rules.text_until(form.reasoning.closing)} {NEWLINES}"
@@ -65,31 +67,57 @@ class AnswerGrammar:
         return f"({opening} {rest})? {answer}" if self._may_reason and form.start is Start.TURN else answer
 
     def _rest_of_message(self) -> str:
-        return f"{self._rules.text_until(HARMONY.closing)} {self._rules.literal('<|start|>assistant')}"
+        reasoning = self._form.reasoning
+        start = reasoning.channels.start if reasoning.channels else ""
+        return f"{self._rules.text_until(reasoning.closing)} {self._rules.literal(start)}"
 
     def _content(self, text: str) -> str:
-        if self._form.reasoning is not HARMONY or self._form.start is Start.CONTINUATION:
+        reasoning, literal = self._form.reasoning, self._rules.literal
+        if self._form.start is Start.CONTINUATION:
             return text
-        literal = self._rules.literal
-        return f"{literal('<|channel|>final')} ({literal(' <|constrain|>json')})? {literal('<|message|>')} {text}"
+        if reasoning is HARMONY:
+            return f"{literal('<|channel|>final')} ({literal(' <|constrain|>json')})? {literal('<|message|>')} {text}"
+        return f"{literal(reasoning.channels.answer)} {text}" if reasoning.channels else self._wrapped(text)
+
+    def _wrapped(self, text: str) -> str:
+        """The parser leaves these markers out, wherever they stand."""
+        reasoning = self._form.reasoning
+        if not (reasoning.wrappers and self._form.split) or reasoning.readable:
+            return text
+        wrappers = " ".join(f"({self._rules.literal(each)})?" for each in reasoning.wrappers)
+        return f"{wrappers} {text} {wrappers}"
 
     def _calls(self, dialect: Dialect, functions: Sequence[Function]) -> str:
-        rules = self._rules
+        rules, channels = self._rules, self._form.reasoning.channels
         if not dialect.opening:
             tag = "<|python_tag|>"  # Llama may write this first
             is_token = dialect.bare and self._vocabulary.special_token(tag) is not None
             return f"{rules.literal(tag)}? " * is_token + self._body(dialect, functions)
         block = rules.rule(f"{rules.literal(dialect.opening)} {self._after_opening(dialect, functions)}")
-        calls = rules.repeated(block, NEWLINES, 1, None if self._form.parallel and not dialect.syntax.listed else 1)
+        if channels:
+            return f"{self._recipient(channels, functions)} {block}"
+        repeats = self._form.parallel and not (dialect.syntax.listed or dialect.grouped)
+        calls = rules.repeated(block, NEWLINES, 1, None if repeats else 1)
+        calls = f"{NEWLINES} {calls}" if dialect.grouped else calls
         # A model that ends its turn with a newline must not be forced into another call by it.
-        return f"{calls} {NEWLINES}" if dialect.closing else calls
+        return self._wrapped(f"{calls} {NEWLINES}" if dialect.closing else calls)
+
+    def _recipient(self, channels: Channels, functions: Sequence[Function]) -> str:
+        if channels.recipient is None:
+            return ""
+        return self._rules.either(self._rules.literal(each.name.join(channels.recipient)) for each in functions)
 
     def _after_opening(self, dialect: Dialect, functions: Sequence[Function]) -> str:
-        closing = f" {PADDING} {self._rules.literal(dialect.closing)}" if dialect.closing else ""
-        return f"{PADDING} {self._body(dialect, functions)}{closing}"
+        prefix = dialect.syntax.tag_prefix  # a terminal of its own, as within the calls
+        closing = " ".join(map(self._rules.literal, filter(None, [prefix, dialect.closing.removeprefix(prefix)])))
+        closing = closing and f" {PADDING} {closing}"
+        most = None if dialect.grouped and self._form.parallel else 1
+        call = self._rules.rule(self._body(dialect, functions))
+        return f"{PADDING} {self._rules.repeated(call, PADDING, 1, most)}{closing}"
 
     def _body(self, dialect: Dialect, functions: Sequence[Function]) -> str:
         usable = [
-            each._replace(parameters=self._vocabulary.usable_schema(each.parameters, each.strict)) for each in functions
+            Function(name, as_meant(self._vocabulary.usable_schema(parameters, strict), strict), strict, grammar)
+            for name, parameters, strict, grammar in functions
         ]
         return dialect.syntax.grammar(self._rules, usable, self._form.parallel)

@@ -39,7 +39,7 @@ class Detokenizer:
         # Those must start at a whole character, or a tokenizer with byte tokens garbles them all.
         contexts = (list(prompt[-length:]) for length in range(_CONTEXT, _CONTEXT + _LONGEST_CHARACTER))
         self._window = next((each for each in contexts if not decode(each).endswith(_REPLACEMENT)), [])
-        self._prefix_tokens, self._read_offset = len(self._window), len(decode(self._window))
+        self._mark_window_read()
         self._taken = 0
         self._ended = False
 
@@ -59,7 +59,7 @@ class Detokenizer:
         self._read_offset += len(fresh)
         if fresh and not decoded.endswith(_REPLACEMENT):
             del self._window[: self._prefix_tokens]
-            self._prefix_tokens, self._read_offset = len(self._window), len(self._decode(self._window))
+            self._mark_window_read()
         elif len(self._window) > self._prefix_tokens + 3 * _KEPT_TOKENS:
             fresh += self._shorten_window(decoded)
         return self._append(fresh)
@@ -71,8 +71,13 @@ class Detokenizer:
 
     def take(self) -> str:
         """The text that became final since the last call."""
-        start, self._taken = self._taken, len(self._text) - (0 if self._ended else self._possible_stop_length())
+        start = self._taken
+        self._taken = len(self._text) - (0 if self._ended else self._possible_stop_length())
         return self._visible(self._text[start : self._taken])
+
+    def _mark_window_read(self) -> None:
+        self._prefix_tokens = len(self._window)
+        self._read_offset = len(self._decode(self._window))  # in characters
 
     def _visible(self, text: str) -> str:
         return text.translate(_WITHOUT_SURROGATES) if self._placeholders else text

@@ -2,35 +2,107 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from draftwood.core.errors import DraftwoodError, brief, warn
-from draftwood.text.gguf_pretokenizers import PRE_TOKENIZERS
-from draftwood.text.tokenizer_backends import FastTokenizer
+from draftwood.core.errors import DraftwoodError, brief
+from draftwood.text.tokenizer import FastTokenizer
+from draftwood.weights.gguf import unsupported_key
 
 _SPACE = "\u2581"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # token types
 # GGUF has keys for only three end tokens, so the usual ones are recognised by their text, whatever their type.
 _ENDS = ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"]
-_ENDS += [
-    "<|fim_pad|>",
-    "<|repo_name|>",
-    "<|file_sep|>",
-    "<EOT>",
-    "<eos>",
-    "<turn|>",
-    "<|tool_response>",
-    "<\uff5cend\u2581of\u2581sentence\uff5c>",
-]
+_ENDS += ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<EOT>", "<eos>", "<turn|>", "<|tool_response>"]
+_ENDS += ["<\uff5cend\u2581of\u2581sentence\uff5c>"]
+_CHECKED_MERGES = 2000
 _NO_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 _TEMPLATE = "tokenizer.chat_template"
+_PREFIX = "tokenizer.ggml."
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# The keys that are followed, and then those that concern only other tasks or repeat what the first ones say.
+_KNOWN_KEYS = re.compile(
+    r"tokenizer\.(chat_template.*|huggingface\.json|ggml\.(model|pre|tokens|token_type|scores|merges|suppress_tokens"
+    r"|add_space_prefix|normalizer\.nfc|metaspace\.prepend_scheme|\w+_token_ids?|add_\w+_token"
+    r"|token_type_count|clean_spaces))"
+)
+# Those that are supported only if false or empty.
+_OFF = ("remove_extra_whitespaces", "precompiled_charsmap", "normalizer.lowercase", "normalizer.strip_accents")
+
+
+class PreTokenizer(NamedTuple):
+    """How a value of `tokenizer.ggml.pre` splits text into words, which a GGUF file names but does not store."""
+
+    patterns: tuple[str, ...]  # each splits the pieces that the one before has made
+    whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges would make of it
+    adds_bos: bool = False  # unless the file says
+
+
+_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_NOT_CASED = (  # to DeepSeek's first tokenizer
+    r"\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8a}\x{2d00}-\x{2d2d}\x{a790}-\x{a7ff}\x{ab30}-\x{ab68}"
+    r"\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1df2a}"
+)
+_CASED = rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_NOT_CASED}]]+"
+_DEEPSEEK_V3 = (
+    rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
+)
+
+
+def _like_gpt4(digits: int, letters: str = r"\p{L}") -> tuple[str]:
+    return (rf"{_ENDINGS}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}",)
+
+
+def _by_case(digits: int, ending: str = "") -> tuple[str]:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return (rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
+
+
+_BY_NAMES = {
+    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(_like_gpt4(3), True, True),
+    "glm4": PreTokenizer(_like_gpt4(3), True),
+    "dbrx smaug-bpe chatglm-bpe": PreTokenizer(_like_gpt4(3)),
+    "qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez kormo": PreTokenizer(_like_gpt4(1)),
+    "qwen35": PreTokenizer(_like_gpt4(1, r"\p{L}\p{M}")),
+    "gpt-2 phi-2 mpt olmo jais gigachat mellum trillion exaone4 a.x-4.0": PreTokenizer((_GPT2,)),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((r"\p{N}", _GPT2)),
+    "tekken pixtral": PreTokenizer(_by_case(1), True, True),
+    "gpt-4o llama4": PreTokenizer(_by_case(3, _ENDINGS + "?")),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
+    "deepseek-llm": PreTokenizer(
+        (
+            r"[\r\n]",
+            _CASED,
+            "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+            r"\s+$",
+            _CJK,
+            r"\p{N}+",
+        )
+    ),
+    "deepseek-v3 hunyuan-dense": PreTokenizer((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK_V3)),
+}
+PRE_TOKENIZERS = {name: each for names, each in _BY_NAMES.items() for name in names.split()}
+# For files that name none, as early converters and Ollama write them: the architectures, a special token's id and
+# text by which their makers' own vocabulary is known, and its pre-tokenizer.
+KNOWN_VOCABULARIES = [
+    (("llama",), 128009, "<|eot_id|>", "llama-bpe"),
+    (("qwen2", "qwen3", "qwen3moe"), 151643, "<|endoftext|>", "qwen2"),
+    (("mistral3",), 3, "[INST]", "tekken"),
+    (("lfm2",), 7, "<|im_end|>", "lfm2"),
+]
 
 
 def gguf_tokenizer(name: str, metadata: Mapping[str, Any]) -> FastTokenizer:
-    prefix = "tokenizer.ggml."
-    settings = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    settings = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
+    settings["architecture"] = metadata.get("general.architecture")
     # Phi-3's special tokens swallow the whitespace after them, which only the model's name tells.
     settings["strips_after_special"] = bool(re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE))
     templates = {
@@ -39,28 +111,36 @@ def gguf_tokenizer(name: str, metadata: Mapping[str, Any]) -> FastTokenizer:
         if key.startswith(_TEMPLATE) and isinstance(value, str) and value
     }
     try:
+        for key, value in metadata.items():
+            is_off = key.removeprefix(_PREFIX) in _OFF and not value
+            if key.startswith("tokenizer.") and not (_KNOWN_KEYS.fullmatch(key) or is_off):
+                raise unsupported_key(key, value)
         return _tokenizer(name, settings, templates)
     except Exception as error:  # the tokenizers library raises plain Exception
-        cause = f"it has no {prefix}{error.args[0]}" if isinstance(error, KeyError) else brief(error)
+        cause = f"it has no {_PREFIX}{error.args[0]}" if isinstance(error, KeyError) else brief(error)
         raise DraftwoodError(f"Cannot use the tokenizer in {name}: {cause}.") from error
 
 
 def _tokenizer(name: str, settings: Mapping[str, Any], templates: Mapping[str, str]) -> FastTokenizer:
     kind, tokens = settings["model"], settings["tokens"]
+    if (kind, settings.get("pre")) == ("llama", "gemma4"):  # as Ollama writes it
+        kind = "gemma4"
     types = settings.get("token_type") or [_NORMAL] * len(tokens)
     typed = [(text, _CONTROL if text in _ENDS else type) for text, type in zip(tokens, types, strict=True)]
     vocabulary = {text: token for token, (text, type) in enumerate(typed) if text and type != _UNUSED}
     if kind == "llama":
-        merges = _merges(vocabulary, settings.get("scores") or [0] * len(tokens))
+        merges = _scored_merges(vocabulary, settings["scores"])
         tokenizer, adds_bos = _sentencepiece(vocabulary, settings, merges), True
         settings = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, **settings}
     elif kind == "gpt2":
-        tokenizer, adds_bos = _byte_level(name, vocabulary, settings)
+        tokenizer, adds_bos = _byte_level(vocabulary, settings)
     elif kind == "gemma4":
         settings = {"add_space_prefix": False, **settings, "add_bos_token": True}  # public files wrongly say false
         tokenizer, adds_bos = _sentencepiece(vocabulary, settings, _listed_merges(vocabulary, settings)), True
     else:
         raise ValueError(f"its kind {kind!r} is unsupported. Use the model's Hugging Face checkpoint")
+    if settings.get("normalizer.nfc"):
+        tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), *filter(None, [tokenizer.normalizer])])
     strips = settings["strips_after_special"]
     tokenizer.add_tokens(
         [
@@ -70,22 +150,14 @@ def _tokenizer(name: str, settings: Mapping[str, Any], templates: Mapping[str, s
         ]
     )
 
-    roles = ("bos", "eos", "eot", "eom", "unknown", "padding")
+    roles = ("bos", *_END_ROLES, "unknown", "padding")
     ids: dict[str, Any] = {
         role: token for role in roles if (token := settings.get(f"{role}_token_id")) in range(len(tokens))
     }
-    if "eos_token_id" in settings and "eos" not in ids:
-        warn(f"The end token of {name}, {settings['eos_token_id']!r}, is not in its vocabulary, and is left out.")
-    added = {role: role in ids and settings.get(f"add_{role}_token", adds_bos and role == "bos") for role in roles[:2]}
-    tokenizer.post_processor = processors.TemplateProcessing(
-        ["bos"] * bool(added["bos"]) + ["$A"] + ["eos"] * bool(added["eos"]),
-        special_tokens=[
-            {"id": role, "ids": [ids[role]], "tokens": [tokens[ids[role]]]} for role in added if added[role]
-        ],
-    )
+    tokenizer.post_processor = _bos_and_eos(settings, ids, adds_bos)
     variables = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
     special = {variable: tokens[ids[role]] for role, variable in variables.items() if role in ids}
-    ends = [ids[role] for role in ("eos", "eot", "eom") if role in ids]
+    ends = [ids[role] for role in _END_ROLES if role in ids] + settings.get("eos_token_ids", [])  # the list is Ollama's
     # In Qwen's vocabulary, "</s>" is ordinary text.
     ends += [token for token, (text, type) in enumerate(typed) if type == _CONTROL and text in (*_ENDS, "</s>")]
     made = FastTokenizer(name, None, tokenizer, False, ids.get("eos"), templates or "", special)
@@ -93,18 +165,55 @@ def _tokenizer(name: str, settings: Mapping[str, Any], templates: Mapping[str, s
     return made
 
 
-def _byte_level(name: str, vocabulary: dict[str, int], settings: Mapping[str, Any]) -> tuple[Tokenizer, bool]:
-    if not (pre := settings.get("pre")):
-        warn(f"{name} names no pre-tokenizer, so its answers may be poor. Use a file from a newer converter.")
-    if (rules := PRE_TOKENIZERS.get(pre or "default")) is None:
+def _bos_and_eos(settings: Mapping[str, Any], ids: Mapping[str, int], adds_bos: bool) -> Any:
+    """The post-processor that puts them around a text. `ids` has the special tokens that are in the vocabulary."""
+    before = ["bos"] if settings.get("add_bos_token", adds_bos and "bos_token_id" in settings) else []
+    after = ["eos"] if settings.get("add_eos_token") else []
+    for role, is_needed in (("bos", before), ("eos", after or "eos_token_id" in settings)):
+        if is_needed and role not in ids:
+            key = f"{role}_token_id"
+            raise ValueError(f"its {_PREFIX}{key}, {settings[key]!r}, is not in its vocabulary. Convert it again")
+    added = [{"id": role, "ids": [ids[role]], "tokens": [settings["tokens"][ids[role]]]} for role in before + after]
+    return processors.TemplateProcessing([*before, "$A", *after], special_tokens=added)
+
+
+def _pre_tokenizer_name(settings: Mapping[str, Any]) -> str:
+    """Converters write "default" for one that they do not know."""
+    if (named := settings.get("pre") or "") not in ("", "default"):
+        return str(named)
+    for architectures, token, text, known in KNOWN_VOCABULARIES:
+        if settings["architecture"] in architectures and settings["tokens"][token : token + 1] == [text]:
+            return known
+    if not named:
+        raise ValueError(f"{_PREFIX}pre names no pre-tokenizer, so text would get wrong ids. Use a newer file")
+    return "default"
+
+
+def _byte_level(vocabulary: dict[str, int], settings: Mapping[str, Any]) -> tuple[Tokenizer, bool]:
+    pre = _pre_tokenizer_name(settings)
+    if (rules := PRE_TOKENIZERS.get(pre)) is None:
         raise ValueError(f"its pre-tokenizer {pre!r} is unknown. Use the model's Hugging Face checkpoint")
+    # The originals of Llama 3's and Mistral's tokenizers ignore add_prefix_space.
+    if settings.get("add_space_prefix") and not rules.whole_words:
+        raise unsupported_key(f"{_PREFIX}add_space_prefix", True)
+    if (scheme := settings.get("metaspace.prepend_scheme", "never")) != "never":
+        raise unsupported_key(f"{_PREFIX}metaspace.prepend_scheme", scheme)
     tokenizer = Tokenizer(models.BPE(vocabulary, _listed_merges(vocabulary, settings), ignore_merges=rules.whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
-    if settings.get("normalizer.nfc"):
-        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    if pre == "default":
+        _require_whole_merges(tokenizer, settings["merges"][:_CHECKED_MERGES])
     return tokenizer, rules.adds_bos
+
+
+def _require_whole_merges(tokenizer: Tokenizer, merges: Sequence[str]) -> None:
+    """BPE learns its merges inside words, so a pre-tokenizer that splits one is not the model's."""
+    for merge in merges:
+        text = tokenizer.decoder.decode(merge.split(" "))
+        if text.isascii() and text.strip(" '") and len(tokenizer.pre_tokenizer.pre_tokenize_str(text)) > 1:
+            raise ValueError(f"its pre-tokenizer 'default' splits its own token {text!r}. Use a newer file")
 
 
 def _listed_merges(vocabulary: Mapping[str, int], settings: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -116,14 +225,19 @@ def _sentencepiece(vocabulary: dict[str, int], settings: Mapping[str, Any], merg
     unknown = settings["tokens"][settings.get("unknown_token_id", 0)]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
     prefixed = bool(settings.get("add_space_prefix", True))
-    escape = normalizers.Replace(" ", _SPACE)
-    tokenizer.normalizer = normalizers.Sequence([*[normalizers.Prepend(_SPACE)] * prefixed, escape])
+    scheme = settings.get("metaspace.prepend_scheme")
+    if scheme and (prefixed or settings["model"] == "gemma4"):
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+        prefixed = scheme != "never"
+    else:
+        escape = normalizers.Replace(" ", _SPACE)
+        tokenizer.normalizer = normalizers.Sequence([*[normalizers.Prepend(_SPACE)] * prefixed, escape])
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1, 0)] * prefixed])
     return tokenizer
 
 
-def _merges(vocabulary: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
+def _scored_merges(vocabulary: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
     """SentencePiece joins the two neighbours that make the best-scored token, and of equals the leftmost."""
     found = [
         (-scores[token], -cut, token, text[:cut], text[cut:])

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from draftwood.core.errors import DraftwoodError, brief
-from draftwood.text.chat_template import tool_schema
+from draftwood.text.templates.chat_template import tool_schema
 
 Message = dict[str, Any]
 
@@ -39,7 +39,8 @@ def _message(message: Mapping[str, Any], index: int) -> Message:
     if calls := fields.pop("tool_calls", None):
         fields["tool_calls"] = [_call(call, index) for call in (calls if isinstance(calls, list | tuple) else [None])]
     content = fields.get("content", "" if fields["role"] == "assistant" else None)
-    return fields | {"content": content_text(content, index)}
+    texts = content_text(content, index), str(fields.pop("refusal", ""))  # OpenAI keeps a refusal's text apart
+    return fields | {"content": "\n".join(filter(None, texts))}
 
 
 def content_text(content: object, index: int) -> str:
@@ -50,10 +51,25 @@ def content_text(content: object, index: int) -> str:
     return content
 
 
+def with_parts_joined(messages: Any) -> Any:
+    """Content in parts becomes one text. All else stays as it is, right or wrong."""
+    if not isinstance(messages, list | tuple):
+        return messages
+    joined = list(messages)
+    for index, message in enumerate(messages):
+        if isinstance(message, Mapping) and isinstance(parts := message.get("content"), list | tuple):
+            joined[index] = {**message, "content": content_text(parts, index)}
+    return joined
+
+
 def has_tool_calls(messages: object) -> bool:
     return isinstance(messages, list | tuple) and any(
         isinstance(each, Mapping) and each.get("tool_calls") for each in messages
     )
+
+
+def has_tool_history(message: Mapping[str, Any]) -> bool:
+    return bool(message.get("tool_calls")) or message["role"] == "tool"
 
 
 def _is_text_part(part: object) -> bool:
@@ -83,6 +99,22 @@ def _tool(tool: object, index: int) -> dict[str, Any]:
     if not _has_name(function) or not isinstance(function.get("parameters") or {}, dict):
         raise DraftwoodError(f"Tool {index} needs a function with a name, and a JSON schema as its parameters.")
     return {"type": "function", "function": _without_nulls(function)}
+
+
+def with_all_fields(tool: dict[str, Any]) -> dict[str, Any]:
+    """Many templates fail on a tool that lacks a description or parameters, or on a parameter with no description."""
+
+    def described(schema: Any) -> Any:
+        return schema | {"description": schema.get("description", "")} if isinstance(schema, dict) else schema
+
+    def with_items(schema: Any) -> Any:
+        return {"items": {}} | schema if isinstance(schema, dict) and schema.get("type") == "array" else schema
+
+    function = tool["function"]
+    parameters = {"type": "object", "properties": {}, "required": []} | (function.get("parameters") or {})
+    if isinstance(listed := parameters["properties"], dict):
+        parameters["properties"] = {name: described(with_items(each)) for name, each in listed.items()}
+    return tool | {"function": described(function) | {"parameters": parameters}}
 
 
 def _has_name(function: object) -> bool:

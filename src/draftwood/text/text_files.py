@@ -1,5 +1,6 @@
 """Reading a user's file as text."""
 
+import json
 from pathlib import Path
 from typing import BinaryIO
 
@@ -28,7 +29,7 @@ def too_large(name: object) -> DraftwoodError:
 
 def decode_text(data: bytes, name: object) -> str:
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data[:3]))  # from more than a byte-order mark, it would guess
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise DraftwoodError(f"{name}, line {line}: not UTF-8. Save the file as UTF-8.") from error

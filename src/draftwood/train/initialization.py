@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import Tensor
 
-from draftwood.backends.torch.backend import to_torch
+from draftwood.backends.torch.linear import to_torch
 from draftwood.loading.options import LoadOptions
 from draftwood.loading.source import ModelSource
-from draftwood.models.hf.base import HFModel
 from draftwood.models.tensors import open_weights
 from draftwood.weights.source import Shapes
 
@@ -31,11 +29,8 @@ class TargetTables:
     @classmethod
     def read(cls, source: ModelSource, device: torch.device) -> "TargetTables":
         if source.config.wrapped:  # only the loaded model knows its tensors' names
-            model = cast(HFModel, source.load(LoadOptions(device=str(device))))
-            text = [list(range(min(32, source.config.vocab_size)))]
-            last = model.forward(text, 1, use_cache=False, output_hidden_states=True).hidden_states[-1]
-            norm = torch.full((source.config.hidden_size,), float(rms(last)))
-            return cls(*model.tables(), norm)
+            embedding, head, hidden = source.load(LoadOptions(device=str(device))).training_tensors()
+            return cls(embedding, head, torch.full((source.config.hidden_size,), float(rms(hidden))))
         weights = open_weights(source.files, source.config)
         embedding = to_torch(weights.read_weight("model.embed_tokens.weight")).to(device)
         head = (

@@ -33,7 +33,8 @@ class Optimizer:
         """Use and clear the gradients. `number` counts from 1."""
         for name, tensor in self._tensors.items():
             assert tensor.grad is not None
-            gradient, scale = tensor.grad, self._scales[name]
+            gradient = tensor.grad
+            scale = self._scales[name]
             momentum = self.state[f"momentum/{name}"].lerp_(gradient, 1 - _MOMENTUM)
             if (squares := self.state.get(f"squares/{name}")) is None:
                 direction = _orthogonal(gradient.lerp_(momentum, _MOMENTUM).mul_(scale))

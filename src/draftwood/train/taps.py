@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftwood.backends.torch.ops import Linear, RowOps
+from draftwood.backends.torch.linear import DenseLinear
+from draftwood.backends.torch.ops import RowOps
 from draftwood.core.arrays import Floats, Ints
 from draftwood.core.errors import DraftwoodError
-from draftwood.methods.taps.candidates import CandidatePool
-from draftwood.methods.taps.scorer import DEPTHS, Head, drafter_logits, head_inputs, scorer_shapes
+from draftwood.methods.taps.scorer import DEPTHS, CandidatePool, Head, drafter_logits, head_inputs, scorer_shapes
 from draftwood.train.traces import Trace, merge
 
 _EPOCHS = 30
-_LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 1e-4
+_LEARNING_RATE = 3e-3
+_WEIGHT_DECAY = 1e-4
 _LARGEST_BATCH = 64  # rounds
 _HELD_OUT_SHARE = 0.1
 _PATH_LOSS_WEIGHT = 0.5
@@ -48,7 +49,8 @@ class TrainableScorer:
             f"{name}.weight": length / max(float(rows.norm(dim=1).mean()), 1e-6)
             for name, rows in (("token", self._embeddings), ("hidden", hidden))
         }
-        random, self.parameters = torch.Generator().manual_seed(seed), dict[str, Tensor]()
+        random = torch.Generator().manual_seed(seed)
+        self.parameters = dict[str, Tensor]()
         for name, shape in scorer_shapes(self._embeddings.shape[1], hidden.shape[1]).items():
             drawn = torch.randn(shape, generator=random) * (
                 0 if name.endswith(("bias", "out.weight")) else shape[-1] ** -0.5
@@ -70,7 +72,7 @@ class TrainableScorer:
         edges, others = head_inputs(pool, tokens[places], depths, torch.tensor(pool.scalars), hidden)
         ops: Any = RowOps()
         edge, other = (
-            Head.of(name, tensors, lambda vector: vector, Linear)(ops, torch.cat(parts, 1))[0][:, 0]
+            Head.of(name, tensors, lambda vector: vector, DenseLinear.of)(ops, torch.cat(parts, 1))[0][:, 0]
             for name, parts in (("edge", edges), ("other", others))
         )
         learned: Tensor = edge - other[pool.parents]
@@ -97,7 +99,8 @@ def predicted_probs(pool: CandidatePool, logits: Tensor) -> Tensor:
 
 def loss_of(trace: Trace, probs: Tensor) -> Tensor:
     """The mean over parents of KL(target, `probs`), plus half the cross-entropy of the path probabilities."""
-    pool, labels = trace.pool, torch.tensor(trace.probs[trace.pool.roots :], dtype=probs.dtype)
+    pool = trace.pool
+    labels = torch.tensor(trace.probs[trace.pool.roots :], dtype=probs.dtype)
     parents = np.unique(pool.parents[pool.roots :])
     predicted, target = (
         torch.cat([each, 1 - _sibling_sums(pool, each)[parents]]).clamp(_MIN_PROB, 1 - _MIN_PROB)
@@ -119,7 +122,9 @@ def fit_scorer(
         )
     # Neighbouring rounds share a prompt, so the held-out ones are taken together, from the end.
     count = len(traces) - math.ceil(_HELD_OUT_SHARE * len(traces))
-    held_out, scorer, random = merge(traces[count:]), TrainableScorer(traces, embed, seed), np.random.default_rng(seed)
+    held_out = merge(traces[count:])
+    scorer = TrainableScorer(traces, embed, seed)
+    random = np.random.default_rng(seed)
     steps = math.ceil(count / int(np.clip(count // 64, 4, _LARGEST_BATCH)))  # few rounds still need many steps
     optimizer = torch.optim.AdamW(scorer.parameters.values(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _EPOCHS * steps)

@@ -8,23 +8,25 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from draftwood.backends.base import RopeSpec
-from draftwood.backends.torch.ops import Linear, Rotations, RowOps, attention
+from draftwood.backends.base import AttentionSpec, RopeSpec
+from draftwood.backends.torch.linear import DenseLinear
+from draftwood.backends.torch.ops import Rotations, RowOps, attention
 from draftwood.core.arrays import Floats
+from draftwood.models.loader import Loader
 
 
-class TensorLoader:
+class TensorLoader(Loader):
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
 
-    def matrix(self, module: str) -> Linear:
-        return Linear(self._tensors[f"{module}.weight"])
+    def matrix(self, module: str) -> DenseLinear:
+        return DenseLinear.of(self._tensors[f"{module}.weight"])
 
-    def matrices(self, *modules: str) -> list[Linear]:
+    def matrices(self, *modules: str) -> list[DenseLinear]:
         return list(map(self.matrix, modules))
 
-    def split(self, tensor: str, parts: int) -> list[Linear]:
-        return [Linear(part) for part in self._tensors[tensor].chunk(parts)]
+    def split(self, tensor: str, parts: int) -> list[DenseLinear]:
+        return [DenseLinear.of(part) for part in self._tensors[tensor].chunk(parts)]
 
     def vector(self, *modules: str) -> Tensor:
         return torch.cat([self._tensors[f"{module}.weight"] for module in modules])
@@ -58,7 +60,7 @@ class SequenceOps(RowOps):
     def rope(self, x: Tensor, spec: RopeSpec) -> Tensor:
         return self._rotations(x, spec)
 
-    def embed(self, table: Linear) -> Tensor:
+    def embed(self, table: DenseLinear) -> Tensor:
         return table.weight[self._tokens].float()
 
     def select(self, x: Tensor) -> Tensor:
@@ -67,12 +69,12 @@ class SequenceOps(RowOps):
     def store(self, keys: Tensor, values: Tensor, layer: int) -> None:
         self._stored[layer].append((keys, values))
 
-    def attend(self, queries: Tensor, layer: int, scale: float, window: int = 0, causal: bool = False) -> Tensor:
+    def attend(self, queries: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
         assert self._visible is not None
         keys, values = (
             torch.cat(parts).unflatten(1, (-1, self._head_dim)) for parts in zip(*self._stored[layer], strict=True)
         )
-        return attention(queries, keys, values, self._visible, scale)
+        return attention(queries, keys, values, self._visible, spec)
 
     def convolve(self, *_: Any, **__: Any) -> Tensor:
         raise NotImplementedError("no draft network has recurrent layers")

@@ -10,15 +10,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from draftwood.core.arrays import Floats
-from draftwood.core.drafting import Method, Round
 from draftwood.core.params import SamplingParams
 from draftwood.core.sampling import GREEDY_BELOW
 from draftwood.core.tree import Tree
+from draftwood.drafters.base import Round
 from draftwood.loading.loaded import LoadedModel
-from draftwood.methods.growth import best_trees
-from draftwood.methods.planned import HostBeam
+from draftwood.methods.base import Method
+from draftwood.methods.growth import Growth, best_trees
 from draftwood.methods.taps import Taps
-from draftwood.methods.taps.candidates import CandidatePool, gather_pool
+from draftwood.methods.taps.scorer import CandidatePool, gather_pool
+from draftwood.processing.input import InputProcessor
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,13 @@ class _Tracer(Method):
     """Drafts TAPS's pool, and verifies its `nodes` best by the drafter's own scores."""
 
     def __init__(self, nodes: int) -> None:
-        self._nodes, self._taps = nodes, Taps()
+        self._nodes = nodes
+        self._taps = Taps()
 
     def build(self, round: Round) -> list[Tree]:
-        beam = HostBeam(round, self._taps.pool_plan(round))
-        trees = best_trees(beam.run()[0], self._nodes)
+        plan = self._taps.pool_plan(round)
+        beam = Growth(round, plan.query, len(plan.level_widths), plan=plan)
+        trees = best_trees(beam.run().candidates, self._nodes)
         if beam.levels:
             self.pool = gather_pool(beam, round.drafter.hidden_size, round.depth())
         return trees
@@ -52,11 +55,13 @@ def collect_traces(
 ) -> list[Trace]:
     """Answer prompts greedily until `deadline`. `temperature` is that of the labels."""
     loaded.require_trees()
-    tracer, traces = _Tracer(nodes), list[Trace]()
+    tracer = _Tracer(nodes)
+    traces = list[Trace]()
     engine = loaded.engine(tracer)
-    engine.keep_logits = True
+    engine.executor.keep_logits = True
+    params = SamplingParams(temperature=0, max_tokens=max_tokens)
     for prompt in prompts:
-        request = loaded.generation(prompt, SamplingParams(temperature=0, max_tokens=max_tokens)).request
+        request = InputProcessor(loaded).generation(prompt, params).request
         engine.add(request)
         while engine.busy:
             if time.monotonic() > deadline:

@@ -7,16 +7,13 @@ from torch import Tensor
 
 from draftwood.core.errors import DraftwoodError
 from draftwood.loading.source import ModelSource
-from draftwood.train.answers import Answer
-from draftwood.train.block import BlockStudent
-from draftwood.train.corpus import Corpus
-from draftwood.train.eagle3 import Eagle3Student
+from draftwood.train.dataset import Answer, Dataset
+from draftwood.train.distributed import World
 from draftwood.train.initialization import TargetTables, initial_tensors, weight_scales
-from draftwood.train.objective import ExampleBuilder, TrainingExample
+from draftwood.train.loss import ExampleBuilder, TrainingExample
 from draftwood.train.optimizer import Optimizer
 from draftwood.train.settings import TrainingConfig
-from draftwood.train.student import Student
-from draftwood.train.world import World
+from draftwood.train.students import BlockStudent, Eagle3Student, Student
 
 # As shares of the whole run.
 _WARM_UP, _COOL_DOWN = 0.02, 0.7
@@ -26,10 +23,10 @@ _BASE_SHARE = 0.25
 
 
 class Trainer:
-    def __init__(self, source: ModelSource, settings: TrainingConfig, corpus: Corpus, world: World) -> None:
-        self._settings, self._corpus, self._world = settings, corpus, world
+    def __init__(self, source: ModelSource, settings: TrainingConfig, dataset: Dataset, world: World) -> None:
+        self._settings, self._dataset, self._world = settings, dataset, world
         tables = TargetTables.read(source, world.device)
-        counts, feature_rms = corpus.statistics(source.config.vocab_size)
+        counts, feature_rms = dataset.statistics(source.config.vocab_size)
         commonest = counts.argsort(descending=True, stable=True)
         self.student: Student
         if settings.kind == "eagle3":
@@ -56,7 +53,7 @@ class Trainer:
         base_share = max(_BASE_SHARE, 1 - (1 - _BASE_SHARE) * progress / _LOSS_SHIFT)
         totals = torch.zeros(2, device=world.device)  # of the loss, and of the anchors
         for index in range(done * settings.batch + world.rank, (done + 1) * settings.batch, world.size):
-            example = self.example_builder.make(*self._corpus.sample(index)).to(world.device)
+            example = self.example_builder.make(*self._dataset.sample(index)).to(world.device)
             losses = self._losses(example)
             loss = base_share * losses[0] + (1 - base_share) * losses[-1]
             (loss / (settings.batch * settings.anchors)).backward()

@@ -6,15 +6,17 @@ vocabulary and believes whatever sizes a header claims.
 
 import math
 import mmap
+import reprlib
 import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.weights.formats import StoredTensor
+from draftwood.weights.mapped_file import MappedFile, TensorInfo
 
 MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
@@ -35,6 +37,13 @@ class BlockTensor(StoredTensor):
     def is_weight(self) -> bool:
         return True
 
+    @property
+    def block_size(self) -> int:
+        """In weights."""
+        import gguf
+
+        return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.encoding]][0]
+
     def numpy(self) -> np.ndarray:
         import gguf
 
@@ -45,18 +54,13 @@ class BlockTensor(StoredTensor):
             raise DraftwoodError(f"GGUF's type {self.encoding} is unsupported. Use a file in Q4_K_M or Q8_0.") from None
 
 
-class TensorInfo(NamedTuple):
-    encoding: str
-    shape: tuple[int, ...]  # as NumPy orders it, which is the reverse of the file's
-    offset: int
-    size: int  # in bytes
-
-
 class _HeaderReader:
     """Raises ValueError or struct.error for whatever does not fit."""
 
     def __init__(self, data: mmap.mmap) -> None:
-        self._data, self.offset, self._items_left = data, len(MAGIC), _MAX_ITEMS
+        self._data = data
+        self.offset = len(MAGIC)
+        self._items_left = _MAX_ITEMS
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         layout = struct.Struct(f"<{count}{code}")
@@ -81,14 +85,18 @@ class _HeaderReader:
         return found
 
     def value(self) -> Any:
-        [kind], count = self.numbers("I"), 1
-        if is_array := kind == _ARRAY:
-            [kind], count = self.numbers("I"), self.count("items in an array", self._items_left)
-            self._items_left -= count
+        [kind] = self.numbers("I")
+        if kind != _ARRAY:
+            return self._values(kind, 1)[0]
+        [kind] = self.numbers("I")
+        count = self.count("items in an array", self._items_left)
+        self._items_left -= count
+        return self._values(kind, count)
+
+    def _values(self, kind: int, count: int) -> list[Any]:
         if kind != _STRING and kind not in _SCALARS:
             raise ValueError(f"its header has a value of the unknown type {kind}")
-        values = self.strings(count) if kind == _STRING else list(self.numbers(_SCALARS[kind], count))
-        return values if is_array else values[0]
+        return self.strings(count) if kind == _STRING else list(self.numbers(_SCALARS[kind], count))
 
     def tensor(self, name: str) -> TensorInfo:
         from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -97,30 +105,32 @@ class _HeaderReader:
         [number], [offset] = self.numbers("I"), self.numbers("Q")
         if number not in GGML_QUANT_SIZES:
             raise ValueError(f"the tensor {name} has the unknown type {number}, unless a newer `gguf` package knows it")
-        kind, (block, block_bytes) = GGMLQuantizationType(number).name, GGML_QUANT_SIZES[number]
+        kind = GGMLQuantizationType(number).name
+        block, block_bytes = GGML_QUANT_SIZES[number]
         if not shape or 0 in shape or shape[-1] % block:
             raise ValueError(f"the tensor {name} cannot have the shape {list(shape)} in {kind}")
         return TensorInfo(_FLOATS.get(kind, kind), shape, offset, math.prod(shape) // block * block_bytes)
 
 
-class GgufFile:
+class GgufFile(MappedFile):
     def __init__(self, path: Path) -> None:
-        self.path = path
         self.metadata: dict[str, Any] = {}
-        self.tensors: dict[str, TensorInfo] = {}
         try:
+            super().__init__(path)
             with path.open("rb") as file:
                 if file.read(len(MAGIC)) != MAGIC:
                     raise ValueError("it does not start as a GGUF file does")
                 with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                    self._read_header(_HeaderReader(data), len(data))
+                    self._place_tensors(self._read_header(_HeaderReader(data)), data)
+            self.require_plausible_weights()
         except OSError as error:
             raise DraftwoodError(f"Cannot read {path}: {brief(error)}.") from error
         except (ValueError, struct.error) as error:
             cause = "it ends inside its header" if isinstance(error, struct.error) else brief(error)
             raise DraftwoodError(f"{path} is truncated or damaged: {cause}. Download it again.") from error
 
-    def _read_header(self, header: _HeaderReader, file_size: int) -> None:
+    def _read_header(self, header: _HeaderReader) -> int:
+        """Returns where it ends."""
         if (version := header.numbers("I")[0]) not in _VERSIONS:
             kind = "big-endian" if version and not version & 0xFFFF else f"of version {version}"
             raise DraftwoodError(f"{self.path} is {kind}. Use a little-endian GGUF file of version 2 or 3.")
@@ -131,21 +141,40 @@ class GgufFile:
                 if (name := header.strings()[0][:256]) in entries:
                     raise ValueError(f"its header has {name!r} twice")
                 entries[name] = header.value() if entries is self.metadata else header.tensor(name)
+        return header.offset
+
+    def _place_tensors(self, header_end: int, data: mmap.mmap) -> None:
+        """Writers leave nothing but zeros up to the alignment, so anything more means a wrong type, shape or offset."""
         alignment = self.metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
             raise ValueError(f"its alignment is {alignment!r}, which is no power of two")
-        start = end = header.offset + -header.offset % alignment
+        start = end = header_end + -header_end % alignment
+        previous = "the header"
         for name, info in sorted(self.tensors.items(), key=lambda item: item[1].offset):
-            if start + info.offset < end or info.offset % alignment:
-                raise ValueError(f"the tensor {name} is misaligned or overlaps another")
-            if (end := start + info.offset + info.size) > file_size:
-                raise ValueError(f"it has {file_size:,} bytes, and the tensor {name} ends at {end:,}")
-            self.tensors[name] = info._replace(offset=start + info.offset)
+            self.tensors[name] = placed = info._replace(offset=start + info.offset)
+            if placed.offset < end or info.offset % alignment:
+                raise ValueError(f"the tensor {name} is misaligned or overlaps {previous}")
+            if placed.end > len(data):
+                raise ValueError(f"it has {len(data):,} bytes, and the tensor {name} ends at {placed.end:,}")
+            _require_padding(data, end, placed.offset, alignment, previous)
+            end, previous = placed.end, f"the tensor {name}"
+        _require_padding(data, end, len(data), alignment, previous)
 
     def read(self, name: str) -> StoredTensor:
-        encoding, shape, offset, size = self.tensors[name]
-        data = np.asarray(np.memmap(self.path, np.uint8, "c", offset, size))
-        return (StoredTensor if encoding in _FLOATS.values() else BlockTensor)(data, encoding, shape)
+        encoding, shape, *_ = self.tensors[name]
+        return (StoredTensor if encoding in _FLOATS.values() else BlockTensor)(self.data(name), encoding, shape)
+
+
+def _require_padding(data: mmap.mmap, start: int, end: int, alignment: int, previous: str) -> None:
+    if end - start > -start % alignment or data[start:end].strip(b"\0"):
+        raise ValueError(f"{end - start:,} bytes after {previous} belong to no tensor")
+
+
+def unsupported_key(key: str, value: object) -> DraftwoodError:
+    return DraftwoodError(
+        f"it sets {key} to {reprlib.repr(value)}, which Draftwood does not follow. Use another file of the model, or "
+        "if the key does not matter, drop it with `gguf-new-metadata --remove-metadata`"
+    )
 
 
 def unpermuted(tensor: StoredTensor, head_dim: int) -> StoredTensor:

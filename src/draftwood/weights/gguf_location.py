@@ -11,7 +11,7 @@ import huggingface_hub
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.files import expanded
 from draftwood.weights.gguf import MAGIC
-from draftwood.weights.hub import cannot_fetch, local_folder, weights_in
+from draftwood.weights.hub import cannot_fetch, hub_silence, local_folder, weights_in
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$", re.IGNORECASE)
 _TYPE_IN_NAME = re.compile(r"(?:^|[-._/])((?:UD-)?(?:I?Q\d\w*|TQ\d\w*|MXFP4\w*|B?FP?16|FP?32))\.gguf$", re.IGNORECASE)
@@ -40,8 +40,8 @@ def local_gguf(name: str | os.PathLike[str]) -> list[Path] | None:
         if name.lower().endswith(".gguf") and not folder:
             raise DraftwoodError(f"There is no file {name!r}. On the hub, a GGUF model is named as 'org/repo:Q4_K_M'.")
         return None
-    names = [str(each.relative_to(path)) for each in path.glob("*/*" * bool(tag) or "*")]
-    models = _models(names + [each.name for each in path.glob("*") if tag])
+    files = [*path.glob("*"), *(path.glob("*/*") if tag else ())]  # a type may have a folder of its own
+    models = _models(str(file.relative_to(path)) for file in files)
     if not tag and (not models or weights_in(path)):
         return None
     return [path / part for part in _parts(_choose(models, folder, tag))]
@@ -56,6 +56,8 @@ def fetched_gguf(name: str | os.PathLike[str]) -> list[Path] | None:
     if cached and tag:  # with no tag, the hub may have types that the cache lacks
         return cached
     try:
+        if silence := hub_silence(repository):
+            raise silence
         chosen = _choose(_models(huggingface_hub.list_repo_files(repository)), repository, tag)
         return [Path(huggingface_hub.hf_hub_download(repository, part)) for part in _parts(chosen)]
     except DraftwoodError:

@@ -1,27 +1,21 @@
-"""Finding a checkpoint's files, in a folder or on the Hugging Face Hub. Cached files need no network."""
+"""Finding a model's or an adapter's files, in a folder or on the Hugging Face Hub. Cached files need no network."""
 
-import hashlib
 import json
 import os
-import queue
-import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import huggingface_hub  # it imports its parts on first use
 
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.core.files import expanded
-from draftwood.weights.safetensors import SafetensorsFile
-
-if TYPE_CHECKING:
-    from draftwood.weights.lora import LoraAdapter
-    from draftwood.weights.source import TensorFile
 
 SCORER_FILE = "taps.safetensors"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 MASK_EMBEDDING_FILE = "mask_embedding.pt"  # of some block drafters
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", SCORER_FILE]
 _SMALL_FILES += [MASK_EMBEDDING_FILE]
@@ -30,7 +24,6 @@ _WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
 _SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 WEIGHT_ENTRIES = [name + suffix for name in _SINGLE_FILES for suffix in ("", ".index.json")]
 _REPLY_SECONDS = 1.5  # how long a download that is optional waits for the hub's first reply
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -62,21 +55,25 @@ class Repository:
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         folder = local_folder(name)
-        self.name, self.local, self._revision = os.fspath(name), folder is not None, revision
+        self.name = os.fspath(name)
+        self.local = folder is not None
+        self._revision = revision
         self.folder = folder or self._fetch_small_files()
 
     def has_any(self, names: Sequence[str], patterns: list[str] = _SMALL_FILES) -> bool:
         """Another program may have cached the model without these, so the hub is asked before the answer is no."""
         if not self.local and not any((self.folder / name).is_file() for name in names):
-            self._download(patterns, revision=self.folder.name)
+            self._download(patterns, commit=self.folder.name)
         return any((self.folder / name).is_file() for name in names)
 
-    def open_weights(self, path: Path) -> "TensorFile":
-        if path.suffix == ".safetensors":
-            return SafetensorsFile(path)
-        from draftwood.weights.pickles import PickleFile  # imports PyTorch
-
-        return PickleFile(path)
+    def fetch_weights(self) -> list[Path]:
+        """`weights_in` the folder, after downloading what it lacks."""
+        found = weights_in(self.folder)
+        for patterns in _WEIGHT_FILES:
+            if not self.local and not _is_complete(found):
+                self.folder = self._download(_SMALL_FILES + patterns)
+                found = weights_in(self.folder)
+        return found
 
     def _fetch_small_files(self) -> Path:
         if (folder := _cached_folder(self.name, self._revision)) is None:
@@ -87,109 +84,64 @@ class Repository:
                 return self._download(_SMALL_FILES)
         return folder
 
-    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+    def _download(self, patterns: list[str], commit: str | None = None) -> Path:
+        """From the cache alone if the hub is silent. The list of a commit's files is cached, so that needs no reply."""
+        silence = None if commit else hub_silence(self.name)
         try:
             return Path(
-                huggingface_hub.snapshot_download(
-                    self.name, revision=revision or self._revision, allow_patterns=patterns, ignore_patterns="*/*"
-                )
+                _snapshot(self.name, patterns, revision=commit or self._revision, local_files_only=bool(silence))
             )
         except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
-            raise cannot_fetch(self.name, error) from error
-
-
-class Checkpoint(Repository):
-    """A model's files."""
-
-    config_name = "config.json"  # for messages
-    owns_folder = True  # whether the other files in its folder, such as a tokenizer, are this model's
-    encodings: Mapping[str, str] = {}  # by tensor, if they differ from one to the next
-    adapter: "LoraAdapter | None" = None
-
-    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
-        super().__init__(name, revision)
-        if not (self.folder / "config.json").is_file():
-            raise DraftwoodError(
-                f"{self.name} has no config.json. Give a model in the Hugging Face format, or name a GGUF file in it, "
-                "as in 'org/repo:Q4_K_M'."
-            )
-        self.config = read_json(self.folder / "config.json")
-
-    def weight_files(self) -> list[Path]:
-        found = weights_in(self.folder)
-        for patterns in _WEIGHT_FILES:
-            if not self.local and not (found and all(path.is_file() for path in found)):
-                self.folder = self._download(_SMALL_FILES + patterns)
-                found = weights_in(self.folder)
-        if not found:
-            raise DraftwoodError(f"{self.name} has no model.safetensors. Give a model with Hugging Face weights.")
-        for path in found:
-            if not path.is_file():
-                raise DraftwoodError(f"The weights file {path} is missing. Download the model again.")
-        return found
-
-    def generation_config(self) -> tuple[dict[str, Any], str]:
-        """Its settings, and where they come from."""
-        path = self.folder / "generation_config.json"
-        if self.adapter and (self.adapter.files.folder / path.name).is_file():
-            path = self.adapter.files.folder / path.name
-        path = path if path.is_file() else self.folder / "config.json"  # where older models keep them
-        return read_json(path), str(path)
-
-    def all_weight_files(self) -> list[Path]:
-        """The model's weight files, and its adapter's."""
-        return self.weight_files() + ([self.adapter.path] if self.adapter and self.adapter.path else [])
-
-    def fingerprint(self) -> str:
-        """A hash of samples from all over the weights. It changes with training, and not with copying."""
-        samples = hashlib.sha256()
-        for path in self.all_weight_files():
-            with path.open("rb") as file:
-                for place in range(_SAMPLES):
-                    file.seek(path.stat().st_size * place // _SAMPLES)
-                    samples.update(file.read(_SAMPLE_BYTES))
-        return samples.hexdigest()[:24]
+            raise cannot_fetch(self.name, silence or error) from error
 
 
 class DownloadSizes:
     """Asks the hub about optional models. If it does not reply quickly, it is not asked again."""
 
     def __init__(self) -> None:
-        self._unreachable: Exception | None = None
+        self._silence: TimeoutError | None = None
 
     def size(self, name: str) -> int:
         """The bytes that loading this model would download. Raises if it cannot be had."""
         folder = local_folder(name) or _cached_folder(name)
-        if folder and (weights := weights_in(folder)) and all(path.is_file() for path in weights):
+        if folder and _is_complete(weights_in(folder)):
             return 0
+        self._silence = self._silence or hub_silence(name, _REPLY_SECONDS)
+        if self._silence:
+            raise cannot_fetch(name, self._silence)
         try:
-            self._require_reply(name)
-            files = huggingface_hub.snapshot_download(
-                name, allow_patterns=_SMALL_FILES + _WEIGHT_FILES[0], ignore_patterns="*/*", dry_run=True
-            )
+            # Unlike a download, this fails at once if the model is gated or the hub has a fault.
+            huggingface_hub.get_hf_file_metadata(_config_url(name), timeout=_REPLY_SECONDS)
+            files = _snapshot(name, _SMALL_FILES + _WEIGHT_FILES[0], dry_run=True)
         except Exception as error:
             raise cannot_fetch(name, error) from error
         return sum(file.file_size or 0 for file in files if file.will_download)
 
-    def _require_reply(self, name: str) -> None:
-        """In a thread, since the client's timeouts cover neither a name lookup nor its own retries."""
-        replies = queue.SimpleQueue[Exception | None]()
 
-        def ask() -> None:
-            try:
-                huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))
-                replies.put(None)
-            except Exception as error:
-                replies.put(error)
+def hub_silence(name: str, seconds: float | None = None) -> TimeoutError | None:
+    """The error, if the hub does not reply within `seconds`, or by default the client's HF_HUB_ETAG_TIMEOUT.
 
-        if not (error := self._unreachable):
-            threading.Thread(target=ask, daemon=True).start()
-            try:
-                error = replies.get(timeout=_REPLY_SECONDS)
-            except queue.Empty:
-                error = self._unreachable = TimeoutError(f"no reply within {_REPLY_SECONDS} seconds")
-        if error:
-            raise error
+    The client's first request for a repository has no timeout, so it would wait for a silent hub for ever.
+    """
+    from huggingface_hub import constants, get_session
+
+    seconds = seconds or constants.HF_HUB_ETAG_TIMEOUT
+    started = time.monotonic()
+    try:
+        get_session().head(_config_url(name), timeout=seconds, follow_redirects=False)
+    except Exception:  # a timeout's type depends on the client's HTTP library. The next request reports other errors.
+        if time.monotonic() - started >= seconds:
+            return TimeoutError(f"no reply within {seconds} seconds")
+    return None
+
+
+def _config_url(name: str) -> str:
+    return huggingface_hub.hf_hub_url(name, "config.json")
+
+
+def _snapshot(name: str, patterns: list[str], **options: Any) -> Any:
+    """Fetches the matching files, but none in a subfolder."""
+    return huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*", **options)
 
 
 def _cached_folder(name: str, revision: str | None = None) -> Path | None:
@@ -216,6 +168,10 @@ def weights_in(folder: Path) -> list[Path]:
                 return paths
             listed = listed or paths
     return listed
+
+
+def _is_complete(weights: list[Path]) -> bool:
+    return bool(weights) and all(path.is_file() for path in weights)
 
 
 def cannot_fetch(name: str, error: Exception) -> DraftwoodError:

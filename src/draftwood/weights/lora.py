@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +13,14 @@ from draftwood.core.errors import DraftwoodError, brief
 from draftwood.core.params import checked_number
 from draftwood.weights.formats import StoredTensor
 from draftwood.weights.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Repository, read_json
-from draftwood.weights.source import EMBEDDING, HEAD, Shapes, WeightSource
+from draftwood.weights.source import EMBEDDING, HEAD, Shapes, WeightSource, open_tensor_file
 
 PEFT_PREFIX = "base_model.model."
+# The tensors of a multimodal model's networks for images and sound.
+NON_TEXT = re.compile(
+    r"(^|\.)(visual|(vision|audio|image|video)_(tower|model|encoder|projector|projection|tokenizer|embed\w*)"
+    r"|embed_(vision|audio|tokens_extend)|(multi_modal|mm)_projector|image_newline|vqmodel|depth_decoder)(\.|$)"
+)
 _ORIGINAL = ".original_module."
 _FACTOR = re.compile(r"(.+)\.lora_(?:[AB]\.weight|B\.bias|embedding_[AB])")
 _VARIANTS = {
@@ -30,8 +35,17 @@ _VARIANTS = {
     "trainable_token_indices": "trainable tokens",
     "target_parameters": "LoRA on parameters",
 }
+_FOLLOWED_KEYS = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "ensure_weight_tying")
+_HARMLESS_KEYS = re.compile(
+    r"peft_(type|version)|task_type|base_model_name_or_path|revision|auto_mapping"
+    # They choose what is trained, which the tensors show.
+    r"|(target|exclude)_modules|layers_(to_transform|pattern)|modules_to_save|(lora_)?bias|fan_in_fan_out"
+    # They concern only training, or only a variant or an initialization that another key turns on.
+    r"|inference_mode|init_lora_weights|lora_dropout|lora_dtype|lorap_\w+|merge_weights|megatron_\w+|qalora_group_size"
+    r"|(runtime|loftq|eva|corda|astra|lora_ga|velora)_config"
+)
 # Other initializations, such as PiSSA, change the base model's weights.
-_PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal", "nora")
 
 
 class LoraFactors(NamedTuple):
@@ -44,7 +58,8 @@ class LoraFactors(NamedTuple):
 
 class LoraAdapter:
     def __init__(self, files: Repository) -> None:
-        self.files, self.name = files, files.name
+        self.files = files
+        self.name = files.name
         if not files.has_any([ADAPTER_CONFIG]):
             raise DraftwoodError(f"{self.name} has no {ADAPTER_CONFIG}. Give a LoRA adapter as PEFT saves it.")
         self.config = read_json(files.folder / ADAPTER_CONFIG)
@@ -65,8 +80,8 @@ class LoraAdapter:
     def weights(self) -> WeightSource:
         if self.path is None:
             raise DraftwoodError(f"{self.name} has no {ADAPTER_WEIGHTS[0]}. Give the whole adapter.")
-        weights = WeightSource(self.files, [self.path], ADAPTER_CONFIG)
-        weights.drop_prefix(PEFT_PREFIX)
+        weights = WeightSource(self.name, [self.path], ADAPTER_CONFIG, open_tensor_file)
+        weights.rename(lambda name: name.removeprefix(PEFT_PREFIX))
         return weights
 
     @property
@@ -76,29 +91,35 @@ class LoraAdapter:
         tables = (shape for name, shape in self.weights.shapes.items() if _base_name(name).endswith(table))
         return next((shape[0] for shape in tables if shape), None)
 
+    def require_known_settings(self, followed: Collection[str], initializations: tuple[str, ...] = ()) -> None:
+        """`initializations` are allowed beside those that leave the base alone."""
+        if (start := self.config.get("init_lora_weights", True)) not in (*_PLAIN_INITIALIZATIONS, *initializations):
+            raise self._unsupported(f"the initialization {start!r}, which changes its base")
+        for key, value in self.config.items():
+            if value and key not in followed and not _HARMLESS_KEYS.fullmatch(key):
+                raise self._unsupported(f"{_VARIANTS[key]} ({key})" if key in _VARIANTS else f"the setting {key}")
+
     def require_supported(self, base: Shapes, unadaptable: tuple[str, ...] = ()) -> None:
-        variants = [f"{variant} ({key})" for key, variant in _VARIANTS.items() if self.config.get(key)]
         if (kind := self.config.get("peft_type", "LORA")) != "LORA":
-            variants.insert(0, f"the method {kind}")
-        if (start := self.config.get("init_lora_weights", True)) not in _PLAIN_INITIALIZATIONS:
-            variants.append(f"the initialization {start!r}, which changes its base")
-        if variants:
-            raise DraftwoodError(
-                f"The adapter {self.name} uses {variants[0]}, and only plain LoRA and rsLoRA are supported. "
-                "Merge it into its base with PEFT's `merge_and_unload`."
-            )
+            raise self._unsupported(f"the method {kind}")
+        self.require_known_settings(_FOLLOWED_KEYS)
+        stored = list(map(self.weights.stored_name, self.weights.shapes))
+        for module in self.config.get("modules_to_save") or ():
+            if any(f"{module}." in name for name in base) and not any(f"{module}." in name for name in stored):
+                raise self.mismatch(f"its modules_to_save has {module!r}, whose tensors are missing")
         for name in self.weights.shapes:
             found = _FACTOR.fullmatch(name)
             wanted = f"{found[1]}.weight" if found else _base_name(name)
-            if fixed := ["experts"] * (".experts." in name) + [each for each in unadaptable if f"{each}." in name]:
+            if fixed := ["experts"] if ".experts." in name else [each for each in unadaptable if f"{each}." in name]:
                 raise DraftwoodError(
                     f"The adapter {self.name} changes the modules {fixed[0]!r}, which is unsupported on this base. "
                     "Merge it into the model's Hugging Face checkpoint with PEFT's `merge_and_unload`."
                 )
-            if wanted != HEAD and (wanted not in base or (found and len(base[wanted]) != 2)):
+            is_misplaced = found and (".lora_embedding_" in name) != (wanted == EMBEDDING)
+            if is_misplaced or (wanted != HEAD and (wanted not in base or (found and len(base[wanted]) != 2))):
                 raise self.mismatch(f"the base has no place for its tensor {name}")
         if not self.weights.shapes:
-            raise self.mismatch("it has no tensors")
+            raise self.mismatch("it has no tensors for the language model")
 
     def replace_in(self, base: WeightSource) -> None:
         """Put the whole tensors that it saved, such as those of `modules_to_save`, in place of the base's."""
@@ -118,15 +139,16 @@ class LoraAdapter:
     def factors(self, module: str, shape: tuple[int, ...], embedding: bool = False) -> LoraFactors | None:
         """For a module whose weight has this shape. None if the adapter leaves it alone."""
         names = [f"{module}.lora_embedding_{part}" if embedding else f"{module}.lora_{part}.weight" for part in "AB"]
-        if not any(name in self.weights.shapes for name in names):
+        bias = f"{module}.lora_B.bias"
+        if not (present := [name for name in (*names, bias) if name in self.weights.shapes]):
             return None
         # Its settings name the module as its files do.
-        saved = self.weights.stored_name(next(filter(self.weights.shapes.__contains__, names)))
+        saved = self.weights.stored_name(present[0])
         saved = saved.removeprefix(PEFT_PREFIX).rpartition(".lora_")[0]
         rank = int(self._setting(saved, "r", "rank_pattern", int, 1))
         outputs, inputs = shape[::-1] if embedding else shape
         expected: dict[str, tuple[int, ...]] = dict(zip(names, [(rank, inputs), (outputs, rank)], strict=True))
-        if (bias := f"{module}.lora_B.bias") in self.weights.shapes:
+        if bias in present:
             expected[bias] = (outputs,)
         for name, wanted in expected.items():
             if (found := self.weights.shapes.get(name)) != wanted:
@@ -147,6 +169,12 @@ class LoraAdapter:
             return float(checked_number(key, next(values, self.config.get(key, 8)), kind, least, 10**9))
         except (re.error, AttributeError, DraftwoodError) as error:
             raise DraftwoodError(f"Cannot use {key} and {patterns_key} of {self.name}: {brief(error)}.") from error
+
+    def _unsupported(self, what: str) -> DraftwoodError:
+        return DraftwoodError(
+            f"The adapter {self.name} uses {what}, which is unsupported on this base. "
+            "Merge it into its base with PEFT's `merge_and_unload`."
+        )
 
     def mismatch(self, cause: str) -> DraftwoodError:
         return DraftwoodError(f"The adapter {self.name} does not fit: {cause}. Check that it was made for this model.")

@@ -12,10 +12,11 @@ from safetensors import SafetensorError
 
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.weights.formats import StoredTensor
-from draftwood.weights.hub import Checkpoint, Repository
+from draftwood.weights.safetensors import SafetensorsFile
 
 Shapes = Mapping[str, tuple[int, ...]]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_DAMAGE = (SafetensorError, OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError, AttributeError)
 
 
 class TensorFile(Protocol):
@@ -23,6 +24,16 @@ class TensorFile(Protocol):
     def shapes(self) -> Shapes: ...
 
     def read(self, name: str) -> StoredTensor: ...
+
+
+def open_tensor_file(path: Path) -> TensorFile:
+    if path.suffix == ".safetensors":
+        file = SafetensorsFile(path)
+        file.require_plausible_weights()
+        return file
+    from draftwood.weights.pickles import PickleFile  # imports PyTorch
+
+    return PickleFile(path)
 
 
 class _TensorLocation(NamedTuple):
@@ -36,58 +47,67 @@ class _TensorLocation(NamedTuple):
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (
-        SafetensorError,
-        OSError,
-        ValueError,
-        RuntimeError,
-        EOFError,
-        pickle.UnpicklingError,
-        AttributeError,
-    ) as error:
+    except DraftwoodError:
+        raise
+    except _DAMAGE as error:
         raise DraftwoodError(
             f"The weights file {path} is truncated or damaged ({brief(error)}). Delete it and download it again."
         ) from error
 
 
+def _read(location: _TensorLocation, shape: tuple[int, ...]) -> StoredTensor:
+    path, file, stored_name, first = location
+    with _reading(path):
+        whole = file.read(stored_name)
+    if shape == whole.shape:
+        return whole
+    start, stop = (each * len(whole.data) // math.prod(whole.shape) for each in (first, first + math.prod(shape)))
+    return replace(whole, data=whole.data[start:stop], shape=shape)
+
+
 class WeightSource:
-    def __init__(self, files: Repository, paths: Sequence[Path], config_name: str) -> None:
-        self.name, self._config_name = files.name, config_name
+    def __init__(
+        self, name: str, paths: Sequence[Path], config_name: str, open_file: Callable[[Path], TensorFile]
+    ) -> None:
+        """The two names are for messages."""
+        self.name = name
+        self._config_name = config_name
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._locations: dict[str, _TensorLocation] = {}
         for path in paths:
             with _reading(path):
-                file = files.open_weights(path)
-            self.shapes |= file.shapes
-            self._locations |= {name: _TensorLocation(path, file, name) for name in file.shapes}
+                file = open_file(path)
+            for tensor, shape in file.shapes.items():
+                self._add(tensor, shape, _TensorLocation(path, file, tensor))
 
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "WeightSource":
-        """With the tensors that its adapter replaces."""
-        weights = cls(checkpoint, checkpoint.weight_files(), checkpoint.config_name)
-        if checkpoint.adapter:
-            checkpoint.adapter.replace_in(weights)
-        return weights
+    def _add(self, name: str, shape: tuple[int, ...], location: _TensorLocation) -> None:
+        """Some checkpoints store a tensor twice. If the two differ, nothing says which is meant."""
+        if (other := self._locations.get(name)) and not self.read(name).equals(_read(location, shape)):
+            raise DraftwoodError(
+                f"{self.name} has two different tensors for {name}: {other.name} in {other.path.name}, and "
+                f"{location.name} in {location.path.name}. Download or save it again."
+            )
+        self.shapes[name], self._locations[name] = shape, location
 
     def take(self, name: str, other: "WeightSource", name_there: str) -> None:
         """From now on, read `name` from the other source's tensor `name_there`."""
         self.shapes[name], self._locations[name] = other.shapes[name_there], other._locations[name_there]
 
-    def drop_prefix(self, prefix: str) -> None:
-        self.rename(lambda name: name.removeprefix(prefix))
-
     def rename(self, new_name: Callable[[str], str | None]) -> None:
         """A tensor whose new name is None is left out."""
-        names = {new: old for old in self.shapes if (new := new_name(old))}
-        self.shapes = {new: self.shapes[old] for new, old in names.items()}
-        self._locations = {new: self._locations[old] for new, old in names.items()}
+        shapes, locations = self.shapes, self._locations
+        self.shapes, self._locations = {}, {}
+        for old, shape in shapes.items():
+            if new := new_name(old):
+                self._add(new, shape, locations[old])
 
     def split(self, name: str, parts: Shapes) -> None:
         """Replace a tensor with consecutive slices of its elements, which have these names and shapes."""
-        location, first = self._locations.pop(name), 0
+        location = self._locations.pop(name)
         del self.shapes[name]
+        first = location.first
         for part, shape in parts.items():
-            self.shapes[part], self._locations[part] = shape, location._replace(first=location.first + first)
+            self._add(part, shape, location._replace(first=first))
             first += math.prod(shape)
 
     def stored_name(self, name: str) -> str:
@@ -109,13 +129,7 @@ class WeightSource:
             )
 
     def read(self, name: str) -> StoredTensor:
-        (path, file, stored_name, first), shape = self._locations[name], self.shapes[name]
-        with _reading(path):
-            whole = file.read(stored_name)
-        if shape == whole.shape:
-            return whole
-        start, stop = (each * len(whole.data) // math.prod(whole.shape) for each in (first, first + math.prod(shape)))
-        return replace(whole, data=whole.data[start:stop], shape=shape)
+        return _read(self._locations[name], self.shapes[name])
 
     def read_weight(self, name: str) -> StoredTensor:
         """`read`, for a tensor that must be in an encoding that the back ends take."""

@@ -1,98 +1,94 @@
 """The CUDA-graph back end. On a CPU it runs the same code without graphs, which is how it is tested."""
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from draftwood.backends import host_backend
-from draftwood.backends.base import Backend, Matrix, MatrixParts, Network, Program
-from draftwood.backends.cuda.array_ops import DeviceArrayOps
-from draftwood.backends.cuda.attention import Attention, SdpaAttention
-from draftwood.backends.cuda.cache import CudaCache
-from draftwood.backends.cuda.graphs import GraphCache, Padded, Region
-from draftwood.backends.cuda.kernel_check import kernel_error, tree_kernels_agree
-from draftwood.backends.cuda.layout import AttentionMetadata, PaddedSizes
-from draftwood.backends.cuda.ops import CudaOps, FusedOps, LinearSlice
-from draftwood.backends.cuda.tree_ops import TreeOps
-from draftwood.backends.cuda.verify import sample, verify
-from draftwood.backends.torch.backend import TorchBackend, to_torch
-from draftwood.backends.torch.ops import Linear
+from draftwood.backends.base import Backend, Matrix, MatrixParts, ModelSizes, Network, Program
+from draftwood.backends.cuda.kernel_check import PassCheck
+from draftwood.backends.cuda.layout import BatchTensors, CudaCache, PaddedSizes
+from draftwood.backends.cuda.memory import least_bytes, plan_memory
+from draftwood.backends.cuda.ops import FusedOps, SdpaOps
+from draftwood.backends.cuda.runner import GraphRunner, build_id
+from draftwood.backends.cuda.transfers import pack, unpack
+from draftwood.backends.cuda.verify import sample
+from draftwood.backends.host import host_backend
+from draftwood.backends.torch.backend import TorchBackend
+from draftwood.backends.torch.codes import PACKINGS
+from draftwood.backends.torch.packed import bytes_per_weight
 from draftwood.cache.kv_cache import KVCache
-from draftwood.cache.specs import CacheSpec, KVSpec
+from draftwood.cache.specs import CacheSpec
 from draftwood.core.arrays import Activations
 from draftwood.core.batch import ForwardBatch, SequenceSlice
 from draftwood.core.buckets import ROW_BUCKETS, row_bucket
-from draftwood.core.errors import brief, warn
-from draftwood.core.plan import DeviceTrees
-from draftwood.core.sampler_output import SamplerOutput, SamplingMetadata
-from draftwood.weights.formats import StoredTensor
+from draftwood.core.sampling import SamplerOutput, SamplingMetadata
+from draftwood.weights.formats import FLOAT_FORMATS, INT4, INT8, WeightFormat
 
 _MAX_PADDED_QUERIES = 1024  # up to this many padded queries (sequences * longest), SDPA's padding is harmless
-_REVISION = 4  # raise it when a change makes stored cost tables wrong
 
 
 class CudaGraphBackend(TorchBackend):
-    row_buckets = ROW_BUCKETS[1:]
+    row_buckets: tuple[int, ...] = ROW_BUCKETS[1:]
     warm_up_passes = 2  # a graph is captured on its second run
     captures_graphs = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, capture: bool = True) -> None:
         super().__init__(device, dtype)
-        self.graphs = GraphCache(device)
-        self.attention: type[Attention] = SdpaAttention
-        self._ops, self.tree_ops, self.xp = CudaOps, TreeOps(), DeviceArrayOps(device)
-        if device.type == "cuda":
-            self._try_triton()
+        self.graphs = GraphRunner(device, dtype)
+        if not capture:
+            self.graphs.record = None
+        self._packs = self.graphs.pass_ops is not SdpaOps  # without the kernels, packed weights are very slow
+        self.quantized_formats = (INT8, INT4) if self._packs else ()
+        self._target: ModelSizes | None = None
 
-    def _try_triton(self) -> None:
-        try:
-            from draftwood.backends.cuda.triton_ops import TritonAttention, TritonOps
-            from draftwood.backends.cuda.triton_tree_ops import TritonTreeOps
-
-            self.attention, self._ops, self.tree_ops = TritonAttention, TritonOps, TritonTreeOps()
-            difference = kernel_error(TritonAttention, self, KVSpec(2, 64), heads=4)
-            if not difference < 0.05:
-                raise ValueError(f"it differs from SDPA by {difference:.3f}")
-            if not tree_kernels_agree(self.tree_ops, self.device):
-                raise ValueError("its trees differ from PyTorch's")
-        except Exception as error:  # it needs Triton, a C compiler and a recent GPU
-            self._fall_back_to_sdpa(error)
-
-    def _fall_back_to_sdpa(self, error: Exception) -> None:
-        self.attention, self._ops, self.tree_ops = SdpaAttention, CudaOps, TreeOps()
-        warn(
-            f"The Triton kernel cannot run ({brief(error)}), so attention uses SDPA, which is slower. "
-            "It needs a C compiler and Draftwood's `cuda` extra."
-        )
+    @property
+    def kernels(self) -> str:
+        return self.graphs.pass_ops.name
 
     def describe(self) -> str:
-        kernel = "SDPA" if self.attention is SdpaAttention else "Triton"
-        return f"{super().describe()}, {'graphs' if self.graphs.record else 'static buffers'}, {kernel}"
+        mode = "graphs" if self.graphs.record else "graphs off"
+        tiles = "" if self.graphs.card.large_tiles else " with one tile size"
+        return f"{super().describe()}, {mode}, {self.kernels}{tiles}"
 
     def build_id(self) -> str:
-        return f"{super().build_id()} {_REVISION}"
+        return build_id()
+
+    def weight_format(self, encoding: str, quantized: WeightFormat | None = None) -> WeightFormat:
+        if self._packs and encoding in PACKINGS:
+            return WeightFormat(encoding, bytes_per_weight(PACKINGS[encoding]))
+        if self._packs and quantized and encoding in FLOAT_FORMATS:
+            return quantized
+        return super().weight_format(encoding)
 
     def matrices(self, parts: Iterable[MatrixParts]) -> list[Matrix]:
-        weights, biases, _ = zip(*parts, strict=True)
-        fused = Linear(self._concatenate(weights), None if biases[0] is None else self._concatenate(biases))
-        edges = list(accumulate((weight.shape[0] for weight in weights), initial=0))
-        return [
-            LinearSlice(
-                fused.weight[rows], None if fused.bias is None else fused.bias[rows], fused=fused, offset=rows.start
-            )
-            for rows in map(slice, edges, edges[1:])
-        ]
+        """Neighbours of one format are fused."""
+        runs = groupby(parts, lambda part: (self._format_of(part[0], part[2]), part[1] is None))
+        return [matrix for (format, _), run in runs for matrix in self._load([each[:2] for each in run], format)]
 
-    def _concatenate(self, tensors: Iterable[StoredTensor]) -> Tensor:
-        return torch.cat([to_torch(each) for each in tensors]).to(self.device, self.dtype)
+    def make_room_for(self, target: ModelSizes) -> None:
+        self._target = target
+        self.headroom = least_bytes(target)
 
-    def padded_rows(self, rows: int) -> int:
-        return row_bucket(rows)
+    def keep_free(self, size: int) -> None:
+        self.headroom += size
+
+    def divide_memory(self) -> float:
+        if self._target is None:
+            return super().divide_memory()
+        plan = plan_memory(self._target, self.free_bytes())
+        self.max_rows = plan.max_rows
+        self.row_buckets = tuple(rows for rows in self.row_buckets if rows <= plan.max_rows)
+        self.prefill_rows = min(self.prefill_rows, plan.prefill_rows)
+        self.graphs.limit = plan.graphs
+        return plan.cache_share
+
+    def check_kernels(self, network: Network, specs: Sequence[CacheSpec], embedding: Matrix, identity: object) -> None:
+        check = PassCheck(network, specs, embedding.outputs, self.device, self.dtype)
+        self.graphs.check_pass(check, [self.describe(), identity])
 
     def without_graphs(self) -> Backend:
         return TorchBackend(self.device, self.dtype)
@@ -103,17 +99,7 @@ class CudaGraphBackend(TorchBackend):
     def sample(
         self, logits: Activations, requests: Sequence[SamplingMetadata], cache: Any, top_k: int
     ) -> SamplerOutput:
-        return sample(self, cache, logits, requests, top_k) if requests else self.sample_on_host(logits, top_k)
-
-    def verify(
-        self,
-        network: Network,
-        trees: DeviceTrees,
-        requests: Sequence[SamplingMetadata],
-        cache: Any,
-        vocabulary: int,
-    ) -> tuple[SamplerOutput, Tensor | None]:
-        return verify(self, cache, network, trees, requests, vocabulary)
+        return sample(self.graphs, cache, logits, requests, top_k) if requests else self.sample_on_host(logits, top_k)
 
     def timestamp(self) -> Any:
         if self.device.type != "cuda":
@@ -133,39 +119,6 @@ class CudaGraphBackend(TorchBackend):
         weakref.finalize(cache, self.graphs.forget, cache.key)
         return cache
 
-    def ops(self, metadata: AttentionMetadata, cache: CudaCache) -> CudaOps:
-        return self._ops(metadata.rows, self.attention(metadata, cache))
-
-    def run(
-        self, key: tuple[Hashable, ...], region: Region, inputs: Sequence[Padded], capture: bool = True
-    ) -> list[Tensor]:
-        """`GraphCache.run`, for a region that may launch Triton kernels."""
-        try:
-            return self.graphs.run(key, region, inputs, capture)
-        except Exception as error:  # kernels are compiled for each model's sizes, which may exceed this GPU's limits
-            if self.attention is SdpaAttention or not type(error).__module__.startswith("triton"):
-                raise
-            self._fall_back_to_sdpa(error)
-            return self.graphs.run(key, region, inputs, capture)
-
-    def upload(self, numbers: np.ndarray) -> Padded:
-        """Prepare an input for `GraphCache.run`. Pinned memory lets it be copied to the device asynchronously."""
-        tensor = torch.from_numpy(numbers)
-        return tensor.pin_memory() if self.device.type == "cuda" else tensor, len(numbers)
-
-    def read_later(self, tensor: Tensor) -> Callable[[], np.ndarray]:
-        """Start a copy to the host. The result waits for it, and for no work that is queued after it."""
-        on_gpu = self.device.type == "cuda"
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=on_gpu).copy_(tensor, non_blocking=True)
-        copied = self.timestamp()
-
-        def read() -> np.ndarray:
-            if on_gpu:
-                copied.synchronize()
-            return np.asarray(copy.numpy())
-
-        return read
-
     def compile(self, network: Network, input_widths: Sequence[int] = ()) -> Program:
         def run(*inputs: Activations, batch: ForwardBatch | None = None, cache: Any = None) -> list[Activations]:
             if batch is not None:
@@ -180,17 +133,18 @@ class CudaGraphBackend(TorchBackend):
     def _run_batch(
         self, network: Network, slices: Sequence[SequenceSlice], cache: CudaCache, inputs: Sequence[Tensor]
     ) -> list[Tensor]:
-        sizes = PaddedSizes.of(slices, self.attention.min_pages)
+        sizes = PaddedSizes.of(slices, self.graphs.pass_ops.min_pages)
         too_ragged = sizes.sequences * sizes.longest > max(4 * sizes.rows, _MAX_PADDED_QUERIES)
-        if self.attention is SdpaAttention and too_ragged:
+        if self.graphs.pass_ops is SdpaOps and too_ragged:
             return self._run_halves(network, slices, cache, inputs)
+        packed, layout = pack(sizes.arrays(slices), self.device)
 
         def region(packed: Tensor, *rest: Tensor) -> Sequence[Tensor]:
-            metadata = self.tree_ops.metadata(sizes.unpack(packed), sizes.longest, cache.spare_slot)
-            return network(self.ops(metadata, cache), *rest)
+            ops, _ = self.graphs.ops(BatchTensors.of(unpack(packed, layout)), sizes.longest, cache, sizes.trees_only)
+            return ops.run(network, *rest)
 
-        padded = [self.upload(sizes.pack(slices)), *((each, sizes.rows) for each in inputs)]
-        outputs = self.run((cache.key, network, sizes), region, padded, sizes.rows <= ROW_BUCKETS[-1])
+        padded = [(packed, len(packed)), *((each, sizes.rows) for each in inputs)]
+        outputs = self.graphs.run((cache.key, network, sizes), region, padded, sizes.rows <= ROW_BUCKETS[-1])
         counts = {
             sizes.num_logits: sum(each.num_logits for each in slices),
             sizes.rows: sum(len(each.tokens) for each in slices),

@@ -1,4 +1,4 @@
-"""The cache of CUDA graphs, shared by the target, the drafter, tree building and sampling.
+"""Running code in CUDA graphs. The target, the drafter, tree building and sampling share one `GraphCache`.
 
 A *region* is a function that can be captured: it takes tensors and never reads one on the host. Its first call runs
 eagerly, as a warm-up, and its second is captured. Shapes that occur only once therefore cost no capture.
@@ -16,14 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from draftwood.backends.cuda.memory import MAX_GRAPHS
 from draftwood.backends.torch.backend import made_current
 from draftwood.core.errors import brief, warn
 
 Region = Callable[..., Sequence[Tensor]]
 Recorder = Callable[[Callable[[], None]], Callable[[], None]]  # captures work without running it; returns the replay
 Padded = tuple[Tensor, int]  # an input, and the rows to which it is padded with zeros
-
-_MAX_GRAPHS = 512
 
 
 @contextmanager
@@ -74,7 +73,8 @@ class _Entry:
 class GraphCache:
     def __init__(self, device: torch.device) -> None:
         self.record: Recorder | None = CudaRecorder() if device.type == "cuda" else None
-        self._device = device
+        self.device = device
+        self.limit = MAX_GRAPHS
         self._entries: OrderedDict[tuple[Hashable, ...], _Entry] = OrderedDict()  # least recently used first
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._forgotten: set[Hashable] = set()
@@ -95,7 +95,7 @@ class GraphCache:
         self._drop_forgotten()
         shapes = [((rows, *tensor.shape[1:]), tensor.dtype) for tensor, rows in inputs]
         key = (*key, *shapes)
-        with made_current(self._device):
+        with made_current(self.device):
             entry = self._entries.pop(key, None)
             buffers = entry.inputs if entry else [self._buffer("in", i, *shape) for i, shape in enumerate(shapes)]
             for buffer, (tensor, rows) in zip(buffers, inputs, strict=True):
@@ -111,7 +111,7 @@ class GraphCache:
             else:
                 self._capture_and_replay(entry, region)
         self._entries[key] = entry
-        if len(self._entries) > _MAX_GRAPHS:
+        if len(self._entries) > self.limit:
             self._entries.popitem(last=False)
         return entry.outputs
 
@@ -139,7 +139,7 @@ class GraphCache:
         held = self._buffers.get((role, index))
         if held is None or len(held) < size:
             room = max(size, 256 if held is None else 2 * len(held))
-            held = self._buffers[role, index] = torch.empty(room, dtype=torch.uint8, device=self._device)
+            held = self._buffers[role, index] = torch.empty(room, dtype=torch.uint8, device=self.device)
         return held[:size].view(dtype).view(tuple(shape))
 
     def _drop_forgotten(self) -> None:

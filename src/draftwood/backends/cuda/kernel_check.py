@@ -1,68 +1,161 @@
-"""Checking the kernels that the output depends on against PyTorch, on random numbers and scattered pages."""
+"""The check at load: the model's own network runs on the kernels, and each operation's result is examined.
+
+One prefill is compared with PyTorch, operation by operation on the same inputs. Its last rows are then run again, in
+trees and prefill chunks of sizes on both sides of every change of tile, and must give the same bits. Only a card can
+show that: different tiles may select different tensor-core instructions, which need not round alike.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
-from draftwood.backends.base import RopeSpec
-from draftwood.backends.cuda.attention import Attention, SdpaAttention
-from draftwood.backends.cuda.cache import CudaCache
-from draftwood.backends.cuda.layout import AttentionMetadata, PaddedSizes
+from draftwood.backends.base import Network
+from draftwood.backends.cuda.layout import AttentionMetadata, BatchTensors, CudaCache, PaddedSizes
+from draftwood.backends.cuda.ops import Card, CudaOps, SdpaOps, computed
+from draftwood.backends.cuda.transfers import pack, unpack
 from draftwood.backends.cuda.tree_ops import TreeOps
-from draftwood.backends.torch.backend import TorchBackend, made_current
-from draftwood.cache.specs import KVSpec
+from draftwood.backends.torch.backend import made_current
+from draftwood.cache.specs import CacheSpec
 from draftwood.core.batch import SequenceSlice, pages_for
-from draftwood.core.plan import Pool
+from draftwood.core.plan import Candidates
+
+Ops = TypeVar("Ops", bound=CudaOps)
+_TOLERANCE = 0.02  # of the error's norm over the result's. Rounding to bfloat16 alone gives about 0.003
+_KERNELS = {
+    "embed": "embedding",
+    "linear": "matmul",
+    "norm": "norm",
+    "elementwise": "residual or activation",
+    "attend": "attention",
+}
 
 
-@torch.inference_mode()
-def kernel_error(
-    kernel: type[Attention],
-    backend: TorchBackend,
-    spec: KVSpec,
-    heads: int,
-    context: int = 70,
-    window: int = 0,
-    rope: bool = True,
-    causal: bool = False,
-) -> float:
-    """The largest difference between `kernel` and SDPA, on a batch of a prefill, a tree, a block and a decode."""
-    pages = pages_for(context) + 1
-    parents = [-1, *(node // 3 for node in range(18))]
-    tables = [list(range(index, 4 * pages, 4))[::-1] for index in range(4)]
-    prompts = [SequenceSlice(table, 0, [0] * (context - index)) for index, table in enumerate(tables[:3])]
-    mixed = [
-        SequenceSlice(tables[0], context + 4, [0] * (len(parents) - 4), parents=parents),
-        SequenceSlice(tables[1], context - 1, [0] * 5, causal=False),
-        SequenceSlice(tables[2], context - 2, [0], parents=[-1]),
-        SequenceSlice(tables[3], 0, [0] * 9),
-    ]
-    first_level = [SequenceSlice(tables[0], context, [0] * 4, parents=parents[:4])]
-    rope_spec, results = RopeSpec(tuple(0.8**pair for pair in range(spec.head_dim // 2)), spec.head_dim, 1.1), []
-    for kind in (kernel, SdpaAttention):
-        cache = CudaCache([spec], 4 * pages, backend.device, backend.dtype)
-        random = torch.Generator().manual_seed(0)
-        cache.layers[:, : cache.spare_slot] = torch.nan
-        outputs = []
-        for slices in (prompts, first_level, mixed):
-            sizes = PaddedSizes.of(slices, kind.min_pages)
-            rows = sizes.unpack(torch.from_numpy(sizes.pack(slices)).to(backend.device))
-            attention = kind(AttentionMetadata.of(rows, sizes.longest, cache.spare_slot), cache)
-            widths = [count * spec.head_dim for count in (heads, spec.heads, spec.heads)]
-            numbers = torch.randn(sizes.rows, sum(widths), generator=random).to(backend.device, backend.dtype)
-            queries, keys, values = numbers.split(widths, 1)
-            with made_current(backend.device):
-                if rope:
-                    queries, keys = attention.rope(queries, rope_spec), attention.rope(keys, rope_spec)
-                attention.store(keys, values, 0)
-                attended = attention.attend(queries, 0, spec.head_dim**-0.5, window, causal)
-            outputs.append(attended[: sum(len(each.tokens) for each in slices)])
-        results.append(torch.cat(outputs).float())
-    return float((results[0] - results[1]).abs().max())
+class KernelMismatch(Exception):
+    """Its message names the kernel, and says by how much it differed."""
+
+
+@dataclass(frozen=True)
+class PassCheck:
+    """The defaults put the watched rows on both sides of position 256, where a page, a block and a chunk end."""
+
+    network: Network
+    specs: Sequence[CacheSpec]
+    vocab_size: int
+    device: torch.device
+    dtype: torch.dtype
+    length: int = 260
+    watched: int = 6  # the text's last rows
+    tree_rows: Sequence[int] = (1, 2, 8, 16, 32, 64, 192)
+    chunk_rows: Sequence[int] = (3, 48)
+
+    @torch.inference_mode()
+    def run(self, kernels: type[CudaOps], card: Card) -> None:
+        """Raises `KernelMismatch`."""
+        text_pages = pages_for(self.length)
+        pages = [*reversed(range(text_pages)), *range(text_pages, pages_for(self.length + max(self.tree_rows)))]
+        cache = CudaCache(self.specs, len(pages), self.device, self.dtype)
+        reference_cache = CudaCache(self.specs, text_pages, self.device, torch.float32)
+        text = torch.randint(self.vocab_size, (self.length,), generator=torch.Generator().manual_seed(0)).tolist()
+
+        whole = SequenceSlice(pages[:text_pages], 0, text, self.length)
+        others = list(self._other_passes(pages, text))
+
+        def results(
+            card: Card, seq: SequenceSlice, watched: Sequence[int], reference: SdpaOps | None = None
+        ) -> list[tuple[str, Tensor]]:
+            ops = _ObservedOps(_ops(kernels, seq, cache, card), reference, len(seq.tokens), watched)
+            logits = computed(self.network(ops)[0])
+            expected = SdpaOps.log_sum_exp(card, logits[: self.length]) if reference else None
+            ops.observe("log-softmax", kernels.log_sum_exp(card, logits), expected)
+            return ops.results
+
+        with made_current(self.device):
+            with kernels.compiling():
+                for seq in (whole, *(seq for _, seq, _, _ in others)):
+                    results(card._replace(compile_only=True), seq, [0])
+            last_rows = range(self.length)[-self.watched :]
+            prefilled = results(card, whole, last_rows, _ops(SdpaOps, whole, reference_cache, card))
+            for what, seq, watched, part in others:
+                for (kernel, ours), (_, expected) in zip(results(card, seq, watched), prefilled, strict=True):
+                    if not torch.equal(ours, expected[part]):
+                        difference = (ours.float() - expected[part].float()).abs().max()
+                        raise KernelMismatch(f"{kernel} differs by {difference:.2g} between {what} and a long prefill")
+
+    def _other_passes(self, pages: list[int], text: list[int]) -> Iterator[tuple[str, SequenceSlice, list[int], slice]]:
+        """Each with its rows that are watched, and which of the watched positions those have."""
+        for rows in self.chunk_rows:
+            count = min(rows, self.watched)
+            chunk = SequenceSlice(pages, self.length - rows, text[-rows:], rows)
+            yield f"a prefill of {rows} rows", chunk, list(range(rows - count, rows)), slice(-count, None)
+        root, *path = text[-self.watched :]
+        for rows in self.tree_rows:
+            # Other children of the root come first, so that the path's keys are not at their positions.
+            others = max(0, rows - self.watched)
+            nodes = [0, *range(1 + others, rows)]
+            tokens = [root, *text[:others], *path][:rows]
+            tree = SequenceSlice(pages, self.length - self.watched, tokens, rows, [-1, *[0] * others, *nodes[:-1]])
+            yield f"a tree of {rows} rows", tree, nodes, slice(len(nodes))
+
+
+class _ObservedOps:
+    """Passes each operation on, and keeps the watched rows of its result. A `reference` must agree with that result."""
+
+    def __init__(self, ops: CudaOps, reference: SdpaOps | None, rows: int, watched: Sequence[int]) -> None:
+        self.results: list[tuple[str, Tensor]] = []
+        self._ops = ops
+        self._reference = reference
+        self._rows = rows
+        self._watched = list(watched)
+        self._rotated: dict[int, Tensor] = {}  # the reference's results of `rope`, by the identity of the kernels'
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(self._call, name)
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        result = getattr(self._ops, name)(*arguments)
+        expected = None
+        if self._reference and name in (*_KERNELS, "rope", "store"):
+            # Rounding in 16 bits could tip a sharp softmax, so all but the matmul is repeated in float32.
+            inputs = map(computed if name == "linear" else self._widened, arguments)
+            expected = getattr(self._reference, name)(*inputs)
+            if name == "rope":
+                self._rotated[id(result)] = expected.to(computed(arguments[0]).dtype)
+        if name in _KERNELS:
+            outputs, expected = (each if isinstance(each, list) else [each] for each in (result, expected))
+            for index, output in enumerate(outputs):
+                self.observe(_KERNELS[name], computed(output), expected[index] if self._reference else None)
+        return result
+
+    def _widened(self, value: Any) -> Any:
+        value = self._rotated.pop(id(value)) if id(value) in self._rotated else computed(value)
+        return value.float() if isinstance(value, Tensor) else value
+
+    def observe(self, kernel: str, result: Tensor, expected: Tensor | None) -> None:
+        label = f"the {kernel} kernel (operation {len(self.results) + 1}, {result.shape[1]} wide)"
+        self.results.append((label, result[self._watched]))
+        if expected is not None:
+            ours, theirs = (each[: self._rows].float() for each in (result, expected))
+            error = float(torch.dist(ours, theirs) / theirs.norm().clamp(min=1e-20))
+            if not error < _TOLERANCE:
+                raise KernelMismatch(f"{label} differs from PyTorch by {error:.1%}")
+
+
+def _ops(kind: type[Ops], seq: SequenceSlice, cache: CudaCache, card: Card) -> Ops:
+    sizes = PaddedSizes.of([seq], kind.min_pages)
+    metadata = AttentionMetadata.of(_on_device(sizes, [seq], cache.device), sizes.longest, cache.spare_slot)
+    return kind(metadata, cache, card, sizes.trees_only)
 
 
 @torch.inference_mode()
 def tree_kernels_agree(ops: TreeOps, device: torch.device, seed: int = 0) -> bool:
     """Whether `ops` selects, lays out and accepts random trees as `TreeOps` does. Siblings often share a token."""
-    random, batch, count, nodes, spare_slot = torch.Generator().manual_seed(seed), 4, 40, 13, 10**6
+    random = torch.Generator().manual_seed(seed)
+    batch, count, nodes = 4, 40, 13
+    spare_slot = 10**6
     parents = (torch.rand(batch, count, generator=random) ** 0.5 * torch.arange(count)).long()
     depths, scores = torch.zeros_like(parents), torch.zeros(batch, count)
     for node in range(1, count):
@@ -71,16 +164,22 @@ def tree_kernels_agree(ops: TreeOps, device: torch.device, seed: int = 0) -> boo
         scores[:, node] = scores[above] - torch.randint(3, (batch,), generator=random)
     tokens = torch.randint(2, parents.shape, generator=random)
     chosen = torch.randint(2, (32,), generator=random)
-    pool = Pool(*(each.to(device) for each in (tokens, parents, depths, scores, scores)))
-    sizes, results = PaddedSizes(32, 32, batch, 16, 16, 4), []
-    empty = sizes.pack([SequenceSlice([3 + index, index, 9 - index], 27 + 2 * index, []) for index in range(3)])
+    candidates = Candidates(*(each.to(device) for each in (tokens, parents, depths, scores, scores)))
+    sizes = PaddedSizes(32, 32, batch, 16, 16, 4)
+    empty = [SequenceSlice([3 + index, index, 9 - index], 27 + 2 * index, []) for index in range(3)]
+    results = []
     for each in (ops, TreeOps()):
         with made_current(device):
-            trees = each.select(pool, torch.tensor([20, 0, 9, 5], device=device), nodes)
-            rows = sizes.unpack(torch.tensor(empty, device=device))
+            trees = each.select(candidates, torch.tensor([20, 0, 9, 5], device=device), nodes)
+            rows = _on_device(sizes, empty, device)
             each.lay_out(trees, rows)
             metadata = each.metadata(rows, sizes.longest, spare_slot)
             moves = each.accept(metadata, chosen.to(device), spare_slot)
         by_row = [value for value in vars(metadata).values() if isinstance(value, torch.Tensor)]
         results.append([trees, rows.tokens[:24], rows.offsets, rows.parents, *by_row, moves])
     return all(map(torch.equal, *results))
+
+
+def _on_device(sizes: PaddedSizes, slices: Sequence[SequenceSlice], device: torch.device) -> BatchTensors:
+    packed, layout = pack(sizes.arrays(slices), device)
+    return BatchTensors.of(unpack(packed.to(device), layout))

@@ -1,6 +1,9 @@
-"""A batch as tensors of fixed shapes. The host sends tokens and parents; masks and slots are made on the device."""
+"""Where a pass finds its rows, keys and values: a batch as tensors of fixed shapes, and a KV cache at a fixed address.
 
-from collections.abc import Sequence
+The host sends tokens and parents. Positions, slots and masks are worked out on the device.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from draftwood.backends.torch.cache import TorchCache
+from draftwood.cache.specs import CacheSpec, cache_groups
 from draftwood.core.arrays import Ints
 from draftwood.core.batch import PAGE_SIZE, SequenceSlice
 from draftwood.core.buckets import power_of_two, row_bucket
@@ -25,6 +30,11 @@ class BatchTensors(NamedTuple):
     parents: Tensor  # [sequences, tree nodes], as in `SequenceSlice`
     pages: Tensor  # [sequences, pages]
 
+    @classmethod
+    def of(cls, inputs: Mapping[str, Tensor]) -> "BatchTensors":
+        """`inputs` has the arrays of `PaddedSizes.arrays`, perhaps among others."""
+        return cls(*(inputs[name] for name in cls._fields))
+
 
 class PaddedSizes(NamedTuple):
     """The dimensions of `BatchTensors`, rounded up to buckets."""
@@ -35,51 +45,50 @@ class PaddedSizes(NamedTuple):
     longest: int  # the most rows in one sequence
     tree: int
     pages: int
+    trees_only: bool = True  # whether every row is a tree's node, so that none is being prefilled
 
     @classmethod
     def of(cls, slices: Sequence[SequenceSlice], min_pages: int) -> "PaddedSizes":
         lengths = [len(each.tokens) for each in slices]
         num_logits = sum(each.num_logits for each in slices)
-        rows, padded = row_bucket(sum(lengths)), row_bucket(num_logits)
+        rows = row_bucket(sum(lengths))
+        padded_logits = row_bucket(num_logits)
         # An output's length tells whether it has all rows or those with logits, so the two sizes must differ
         # whenever the counts do.
-        padded += 8 * (padded == rows and num_logits != sum(lengths))
+        if padded_logits == rows and num_logits != sum(lengths):
+            padded_logits += 8
         longest = min(rows, power_of_two(max(lengths)))
-        tree = max(len(each.parents) for each in slices)
+        tree = power_of_two(max(len(each.parents) for each in slices))
         pages = power_of_two(max(len(each.pages) for each in slices), min_pages)
-        return cls(rows, padded, power_of_two(len(slices)), longest, power_of_two(tree), pages)
+        trees_only = all(len(each.parents) >= len(each.tokens) for each in slices)
+        return cls(rows, padded_logits, power_of_two(len(slices)), longest, tree, pages, trees_only)
 
-    @property
-    def lengths(self) -> list[int]:
-        count = self.sequences
-        return [self.rows, self.num_logits, count + 1, count, count, count, count * self.tree, count * self.pages]
-
-    def pack(self, slices: Sequence[SequenceSlice]) -> Ints:
-        """The fields of `BatchTensors` in one array, so that one copy takes them to the device."""
-        packed = np.zeros(sum(self.lengths), np.int64)
-        tokens, logits_indices, offsets, starts, committed, causal, parents, pages = np.split(
-            packed, np.cumsum(self.lengths[:-1])
-        )
-        parents[:] = -1
+    def arrays(self, slices: Sequence[SequenceSlice]) -> dict[str, Ints]:
+        """The fields of `BatchTensors`, on the host."""
+        tokens = np.zeros(self.rows, np.int64)
+        logits_indices = np.zeros(self.num_logits, np.int64)
+        offsets = np.zeros(self.sequences + 1, np.int64)
+        starts, committed, causal = np.zeros((3, self.sequences), np.int64)
+        parents = np.full((self.sequences, self.tree), -1, np.int64)
+        pages = np.zeros((self.sequences, self.pages), np.int64)
         row = outputs = 0
         for index, seq in enumerate(slices):
-            first, row = row, row + len(seq.tokens)
-            tokens[first:row], offsets[index + 1 :] = seq.tokens, row
+            tokens[row : row + len(seq.tokens)] = seq.tokens
+            row += len(seq.tokens)
+            offsets[index + 1 :] = row
             logits_indices[outputs : outputs + seq.num_logits] = np.arange(row - seq.num_logits, row)
             outputs += seq.num_logits
-            starts[index], causal[index] = seq.start, seq.causal
+            starts[index] = seq.start
             committed[index] = seq.start + len(seq.tokens) - len(seq.parents)
-            parents[index * self.tree :][: len(seq.parents)] = seq.parents
-            pages[index * self.pages :][: len(seq.pages)] = seq.pages
-        return packed
-
-    def unpack(self, packed: Tensor) -> BatchTensors:
-        rows = BatchTensors(*packed.split(self.lengths))
-        return rows._replace(parents=rows.parents.view(self.sequences, -1), pages=rows.pages.view(self.sequences, -1))
+            causal[index] = seq.causal
+            parents[index, : len(seq.parents)] = seq.parents
+            pages[index, : len(seq.pages)] = seq.pages
+        fields = tokens, logits_indices, offsets, starts, committed, causal, parents, pages
+        return dict(zip(BatchTensors._fields, fields, strict=True))
 
 
-def ancestry(parents: Tensor, sequences: Tensor, nodes: Tensor) -> Tensor:
-    """[rows, tree nodes]: each node's depth, from 1, if it is the row's node or an ancestor of it, else 0.
+def ancestry(parents: Tensor, sequences: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
+    """The `path_depths` and `ancestors` of `AttentionMetadata`.
 
     A node number of `parents.shape[1]` stands for no node. Each iteration doubles the number of known ancestors.
     """
@@ -89,43 +98,69 @@ def ancestry(parents: Tensor, sequences: Tensor, nodes: Tensor) -> Tensor:
     while chain.shape[1] < none:
         chain = torch.cat([chain, above[sequences[:, None], chain]], 1)
         above = above.gather(1, above)
-    ranks = (chain < none).sum(1, keepdim=True) - torch.arange(chain.shape[1], device=chain.device)
-    return chain.new_zeros(len(chain), none + 1).scatter_(1, chain, ranks)[:, :none].int().contiguous()
+    depths = (chain < none).sum(1, keepdim=True) - torch.arange(chain.shape[1], device=chain.device)
+    return chain.new_zeros(len(chain), none + 1).scatter_(1, chain, depths)[:, :none].int().contiguous(), chain.int()
 
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """A row attends to its sequence's first `prefix_length` entries, and to the tree nodes that `ranks` marks."""
+    """A row attends to its sequence's first `prefix_length` entries, and to the tree nodes on its path."""
 
     rows: BatchTensors
     longest: int
-    sequences: Tensor  # [rows], like the next four
+    sequences: Tensor  # [rows], like the next three
     positions: Tensor
     slots: Tensor
     prefix_lengths: Tensor
-    kv_ends: Tensor  # one past the last KV index that it attends to
-    ranks: Tensor  # [rows, tree nodes], from `ancestry`
+    # These two are [rows, tree nodes].
+    path_depths: Tensor  # each node's depth, from 1, if it is the row's node or an ancestor of it, else 0
+    ancestors: Tensor  # the row's node, its parent, and so on up
 
     @property
     def tree_rows(self) -> Tensor:
-        """The row of each node in `ranks`, if every row is a tree's node. Past a tree's end, it is any valid row."""
-        nodes = torch.arange(self.ranks.shape[1], device=self.ranks.device)
-        return (self.rows.offsets[self.sequences, None] + nodes).clamp(max=len(self.ranks) - 1)
+        """The row of each node in `path_depths`, if all rows are trees' nodes. Past a tree's end, any valid row."""
+        count, tree = self.path_depths.shape
+        nodes = torch.arange(tree, device=self.path_depths.device)
+        return (self.rows.offsets[self.sequences, None] + nodes).clamp(max=count - 1)
 
     @classmethod
     def of(cls, rows: BatchTensors, longest: int, spare_slot: int) -> "AttentionMetadata":
-        numbers, none = torch.arange(len(rows.tokens), device=rows.tokens.device), rows.parents.shape[1]
+        numbers = torch.arange(len(rows.tokens), device=rows.tokens.device)
         real = numbers < rows.offsets[-1]
         sequences = (numbers[:, None] >= rows.offsets[1:-1]).sum(1)
         kv_indices = (numbers + (rows.starts - rows.offsets[:-1])[sequences]) * real
         committed = rows.committed[sequences]
         in_tree = real & (kv_indices >= committed)
-        ranks = ancestry(rows.parents, sequences, (kv_indices - committed).where(in_tree, none))
-        positions = torch.where(in_tree, committed + ranks.amax(1) - 1, kv_indices)
+        nodes = (kv_indices - committed).where(in_tree, rows.parents.shape[1])
+        path_depths, ancestors = ancestry(rows.parents, sequences, nodes)
+        positions = torch.where(in_tree, committed + path_depths.amax(1) - 1, kv_indices)
         prefix_lengths = torch.where(in_tree | (rows.causal[sequences] == 0), committed, kv_indices + 1)
-        slots = (rows.pages[sequences, kv_indices // PAGE_SIZE] * PAGE_SIZE + kv_indices % PAGE_SIZE).where(
-            real, spare_slot
-        )
+        slots = rows.pages[sequences, kv_indices // PAGE_SIZE] * PAGE_SIZE + kv_indices % PAGE_SIZE
         return cls(
-            rows, longest, sequences, positions, slots, prefix_lengths, prefix_lengths.maximum(kv_indices + 1), ranks
+            rows, longest, sequences, positions, slots.where(real, spare_slot), prefix_lengths, path_depths, ancestors
         )
+
+
+class CudaCache(TorchCache):
+    """One tensor for each cache group, allocated at load, since captured graphs keep its address."""
+
+    def __init__(self, specs: Sequence[CacheSpec], pages: int, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(specs, pages, device, dtype, None)
+        self.dtype = dtype
+        self.key = object()  # identifies the graphs that use this cache
+        self.spare_slot = pages * PAGE_SIZE  # padding rows write here
+        self.blank_slot = self.spare_slot + 1  # and read here: it holds zeros
+        self._groups = []
+        for spec, layers in cache_groups(specs).items():
+            group = torch.empty(len(layers), self.blank_slot + 1, spec.numbers_per_token, device=device, dtype=dtype)
+            group[:, self.spare_slot :] = 0
+            self._groups.append(group)
+            self.layers.update(zip(layers, group, strict=True))
+
+    def move(self, sources: Tensor, targets: Tensor) -> None:
+        for group in self._groups:
+            group.index_copy_(1, targets, group.index_select(1, sources))
+
+    @torch.inference_mode()
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self.move(*torch.tensor([list(sources), list(targets)], device=self.device))

@@ -1,49 +1,167 @@
 """A network's operations on fixed shapes, in as few kernels as PyTorch allows."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftwood.backends.cuda.attention import Attention
-from draftwood.backends.cuda.layout import BatchTensors
-from draftwood.backends.torch.ops import Linear, RowOps
+from draftwood.backends.base import AttentionSpec, Network, RopeSpec
+from draftwood.backends.cuda.layout import AttentionMetadata, CudaCache
+from draftwood.backends.torch.linear import LinearMethod
+from draftwood.backends.torch.ops import Rotations, RowOps, windowed_mask
+from draftwood.core.batch import PAGE_SIZE
 
 
-@dataclass(frozen=True, kw_only=True)
-class LinearSlice(Linear):
-    """Some rows of a fused weight, such as Q of QKV. Adjacent slices are multiplied in one matmul."""
+class Card(NamedTuple):
+    """What the kernels may use of a GPU."""
 
-    fused: Linear
-    offset: int  # of its first row in `fused`
+    capability: int = 80  # as in sm_80, which also stands for any device that is not NVIDIA's
+    large_tiles: bool = True  # False if they failed the check at load. One tile then serves any number of rows
+    compile_only: bool = False  # if so, a kernel is compiled in place of being run
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        if device.type != "cuda" or torch.version.hip:
+            return cls()
+        major, minor = torch.cuda.get_device_capability(device)
+        return cls(10 * major + minor)
+
+    @property
+    def tensor_cores(self) -> bool:
+        """sm_75 has them too, but Triton does not use them there."""
+        return self.capability >= 80
+
+    @property
+    def warpgroups(self) -> bool:
+        """Whether the tensor cores read an operand from shared memory, which leaves registers for larger tiles."""
+        return 90 <= self.capability < 120
+
+    @property
+    def dependent_launch(self) -> bool:
+        """Programmatic dependent launch."""
+        return self.capability >= 90
+
+
+class Deferred(ABC):
+    """A value that is computed only if no later operation can fuse the work into its own kernel."""
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        return self._compute()
+
+    @abstractmethod
+    def _compute(self) -> Tensor: ...
+
+
+def computed(value: Any) -> Any:
+    return value.tensor if isinstance(value, Deferred) else value
 
 
 class FusedOps(RowOps):
+    """The operations that need no batch."""
+
+    def lookup(self, table: LinearMethod, ids: Tensor) -> Tensor:
+        return table.rows(ids)
+
     def norm(self, x: Tensor, weight: Tensor, eps: float, group: int = 0) -> Tensor:
         if (group and group != len(weight)) or weight.dtype != x.dtype:
             return super().norm(x, weight, eps, group)
         return functional.rms_norm(x.unflatten(-1, (-1, len(weight))), weight.shape, weight, eps).flatten(-2)
 
-    def linear(self, x: Tensor, matrices: Sequence[Linear]) -> list[Tensor]:
-        parts = [each for each in matrices if isinstance(each, LinearSlice)]
-        sizes = [len(each.weight) for each in matrices]
-        if len(parts) < len(matrices) or not all(
-            each.fused is parts[0].fused and each.offset == parts[0].offset + sum(sizes[:index])
-            for index, each in enumerate(parts)
-        ):
-            return super().linear(x, matrices)
-        fused, rows = parts[0].fused, slice(parts[0].offset, parts[0].offset + sum(sizes))
-        product = functional.linear(x, fused.weight[rows], None if fused.bias is None else fused.bias[rows])
-        return list(product.split(sizes, -1))
 
+class CudaOps(FusedOps, ABC):
+    """The operations of one forward pass. A subclass adds attention, and may replace the others with kernels."""
 
-class CudaOps(FusedOps):
-    def __init__(self, rows: BatchTensors, attention: Attention) -> None:
-        self._rows, self.rope, self.store, self.attend = rows, attention.rope, attention.store, attention.attend
+    name: str
+    min_pages: int  # page tables are padded to at least this length; a larger one means fewer graphs
 
-    def embed(self, table: Linear) -> Tensor:
-        return functional.embedding(self._rows.tokens, table.weight)
+    def __init__(self, metadata: AttentionMetadata, cache: CudaCache, card: Card, trees_only: bool) -> None:
+        """`trees_only` is as in `PaddedSizes`."""
+        self._metadata = metadata
+        self._cache = cache
+        self._card = card
+        self._trees_only = trees_only
+        self._rotations = Rotations(metadata.positions)
+
+    @staticmethod
+    def log_sum_exp(card: Card, logits: Tensor) -> Tensor:
+        """[rows, 1] in float32."""
+        return logits.float().logsumexp(1, keepdim=True)
+
+    @staticmethod
+    def compiling() -> AbstractContextManager[object]:
+        """Inside it, passes on a `compile_only` card have their kernels compiled side by side."""
+        return nullcontext()
+
+    def run(self, network: Network, *inputs: Tensor) -> list[Tensor]:
+        return list(map(computed, network(self, *inputs)))
+
+    def embed(self, table: LinearMethod) -> Tensor:
+        return table.rows(self._metadata.rows.tokens)
 
     def select(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self._rows.logits_indices)
+        return x.index_select(0, self._metadata.rows.logits_indices)
+
+    def rope(self, x: Tensor, spec: RopeSpec) -> Any:
+        return self._rotations(x, spec)
+
+    def store(self, keys: Any, values: Tensor, layer: int) -> None:
+        self._cache.write(layer, self._metadata.slots, keys, values)
+
+    def attend(self, queries: Any, layer: int, spec: AttentionSpec) -> Tensor:
+        if spec.softcap or spec.sinks is not None or spec.output_width:
+            raise NotImplementedError("CUDA graphs have no kernels for sinks, soft caps or narrower values")
+        return self._attend(queries, layer, spec)
+
+    @abstractmethod
+    def _attend(self, queries: Any, layer: int, spec: AttentionSpec) -> Tensor: ...
+
+
+class SdpaOps(CudaOps):
+    """PyTorch's operations, with SDPA for attention: the fallback for the Triton kernels, and their reference.
+
+    Each sequence's queries are padded to the longest sequence's, and its keys to the page table's length.
+    """
+
+    name = "SDPA"
+    min_pages = 8
+
+    def __init__(self, metadata: AttentionMetadata, cache: CudaCache, card: Card, trees_only: bool) -> None:
+        super().__init__(metadata, cache, card, trees_only)
+        rows = metadata.rows
+        device = metadata.slots.device
+        count, tree = metadata.path_depths.shape
+        query_rows = rows.offsets[:-1, None] + torch.arange(metadata.longest, device=device)
+        self._query_rows = query_rows.clamp(max=count - 1)
+        row_in_sequence = torch.arange(count, device=device) - rows.offsets[metadata.sequences]
+        self._row_in_sequence = row_in_sequence.clamp(0, metadata.longest - 1)
+        kv_indices = torch.arange(rows.pages.shape[1] * PAGE_SIZE, device=device)
+        written = kv_indices < (rows.starts + rows.offsets.diff())[:, None]
+        slots = rows.pages[:, kv_indices // PAGE_SIZE] * PAGE_SIZE + kv_indices % PAGE_SIZE
+        self._slots = slots.where(written, cache.blank_slot)  # unwritten memory can hold a NaN, which no mask hides
+
+        nodes = (kv_indices - rows.committed[:, None])[:, None]  # [sequences, 1, kv_indices]
+        node_indices = nodes.clamp(0, tree - 1).expand(-1, metadata.longest, -1)
+        self._depths = metadata.path_depths[self._query_rows].gather(2, node_indices) * ((nodes >= 0) & (nodes < tree))
+        self._kv_indices = kv_indices.int()
+        self._visible = (kv_indices < metadata.prefix_lengths[self._query_rows, None]) | (self._depths > 0)
+
+    @cached_property
+    def _distances(self) -> Tensor:
+        roots = self._metadata.rows.committed.int()[:, None, None]
+        positions = torch.where(self._depths > 0, roots + self._depths - 1, self._kv_indices)
+        return self._metadata.positions.int()[self._query_rows, None] - positions
+
+    def _attend(self, queries: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
+        keys, values = (each.transpose(1, 2) for each in self._cache.read(layer, self._slots))
+        # Query heads that share a KV head become extra rows: SDPA's fast kernels take a mask or GQA, but not both.
+        grouped = queries[self._query_rows].unflatten(2, (keys.shape[1], -1, keys.shape[3])).permute(0, 2, 3, 1, 4)
+        visible = windowed_mask(self._visible, self._distances, spec) if spec.window or spec.causal else self._visible
+        mask = visible.repeat(1, grouped.shape[2], 1)[:, None]
+        output = functional.scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, mask, scale=spec.scale)
+        output = torch.unflatten(output, 2, grouped.shape[2:4])
+        return output[self._metadata.sequences, :, :, self._row_in_sequence].flatten(1)

@@ -2,50 +2,78 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from draftwood.backends.base import Network
-from draftwood.backends.cuda.cache import CudaCache
-from draftwood.backends.cuda.grammar_masks import GrammarMasks
-from draftwood.backends.cuda.layout import AttentionMetadata, PaddedSizes
-from draftwood.backends.cuda.packing import Layout, pack, unpack
-from draftwood.backends.cuda.penalties import adjusted, penalty_inputs
-from draftwood.backends.cuda.sampling import SamplingTensors, draw, signed
+from draftwood.backends.cuda.layout import AttentionMetadata, BatchTensors, CudaCache, PaddedSizes
+from draftwood.backends.cuda.runner import GraphRunner
+from draftwood.backends.cuda.sampling import best_tokens, choose_tokens, sampling_inputs
+from draftwood.backends.cuda.transfers import Layout, pack, pinned, read_later, unpack
 from draftwood.core.batch import SequenceSlice
 from draftwood.core.buckets import ROW_BUCKETS, power_of_two, row_bucket
 from draftwood.core.errors import DraftwoodError
-from draftwood.core.plan import DeviceTrees
-from draftwood.core.sampler_output import SamplerOutput, SamplingMetadata
-from draftwood.core.sampling import Sampler, non_finite_logits_error
-from draftwood.core.tree import Tree
+from draftwood.core.sampling import Sampler, SamplerOutput, SamplingMetadata, non_finite_logits_error
 
-if TYPE_CHECKING:
-    from draftwood.backends.cuda.backend import CudaGraphBackend
 
-_SAMPLE_CHUNK = 128  # rows sampled at a time, which bounds the memory for a large vocabulary
+class GrammarMasks:
+    """A grammar's mask for every node of a tree, which the host works out while the model's pass runs.
+
+    Below the root, a mask comes from looking ahead, which can fail or run out of time. So a node is accepted only if
+    the mask that it was sampled with turns out to be the grammar's own.
+    """
+
+    def __init__(self, requests: Sequence[SamplingMetadata], vocabulary: int) -> None:
+        self._vocabulary = vocabulary
+        self._children: dict[tuple[int, int | None], int] = {}  # rows, by the parent's row and the token
+        self.bits = np.full((sum(len(each.tree) for each in requests), -(-vocabulary // 8)), 255, np.uint8)
+        first = 0
+        for tree, tokens, _, sampler in requests:
+            with suppress(DraftwoodError):  # choosing the root's token raises it again, for this request alone
+                if (allowed := sampler.allowed()) is not None:
+                    self._set(first, np.packbits(allowed, bitorder="little").tobytes())
+                if lookahead := sampler.grammar_lookahead(tokens):
+                    for row, path in enumerate(tree.paths(), first + 1):
+                        if (mask := lookahead.mask(path)) is not None:
+                            self._set(row, mask)
+                    edges = tree.nodes_by_edge().items()
+                    self._children |= {(first + above, token): first + node for (above, token), node in edges if node}
+            first += len(tree)
+
+    def _set(self, row: int, mask: bytes) -> None:
+        self.bits[row] = np.frombuffer(mask[: self.bits.shape[1]].ljust(self.bits.shape[1], b"\0"), np.uint8)
+
+    def was_right(self, parent: int, token: int, sampler: Sampler) -> bool:
+        """Whether the child of this row with this token had the mask that `sampler` now has."""
+        allowed = sampler.allowed()
+        child = self._children.get((parent, token))
+        if child is None:
+            return allowed is None
+        used = np.unpackbits(self.bits[child], count=self._vocabulary, bitorder="little").view(bool)
+        return bool(used.all()) if allowed is None else np.array_equal(used, allowed)
 
 
 class DeviceSamplerOutput(SamplerOutput):
-    """Each row holds the highest logit, the chosen token, its log-probability, the top ids, and their logprobs."""
+    """Each row holds the logits' log-sum-exp, the chosen token, its logprob, the top ids, and their logprobs."""
 
-    def __init__(
-        self, read: Callable[[], tuple[np.ndarray, list[Tree]]], top_k: int, masks: GrammarMasks | None = None
-    ) -> None:
-        self._read, self._top_k, self._masks, self.compacted = read, top_k, masks, True
+    def __init__(self, read: Callable[[], np.ndarray], top_k: int, masks: GrammarMasks | None = None) -> None:
+        self._read = read
+        self._top_k = top_k
+        self._masks = masks
+        self.compacted = True
 
-    def wait(self) -> list[Tree]:
-        self.rows, trees = self._read()
+    def wait(self) -> None:
+        self.rows = self._read()
         ids, logprobs = (each[:, : self._top_k] for each in np.split(self.rows[:, 3:], 2, axis=1))
         self.top = (ids.astype(np.int64), logprobs) if self._top_k else None
-        return trees
 
     def choose(self, row: int, sampler: Sampler) -> tuple[int, dict[int, float]]:
-        max_logit, token, logprob, *top = self.rows[row].tolist()
-        if not math.isfinite(max_logit):
+        normalizer, token, logprob, *top = self.rows[row].tolist()
+        if not math.isfinite(normalizer):
             raise non_finite_logits_error()
         sampler.allowed()  # raises if the grammar has failed
         ids, logprobs = top[: len(top) // 2][: sampler.num_logprobs], top[len(top) // 2 :]
@@ -65,75 +93,69 @@ class _Variant(NamedTuple):
 
     sizes: PaddedSizes
     layout: Layout
-    num_sorted: int  # as in `draw`
+    num_sorted: int  # from `sampling_inputs`
     alternatives: int  # top logprobs per row
+    reported: bool  # whether a request gets those, and not only the drafter, so that ties must break in one way
 
 
 def sample(
-    backend: "CudaGraphBackend", cache: CudaCache, logits: Tensor, requests: Sequence[SamplingMetadata], top_k: int
+    graphs: GraphRunner, cache: CudaCache, logits: Tensor, requests: Sequence[SamplingMetadata], top_k: int
 ) -> SamplerOutput:
     """For trees that the host knows, after the model's pass."""
     count, vocabulary = logits.shape
     slices = [_slice(each, each.tree.tokens.tolist(), each.tree.parents.tolist()) for each in requests]
-    sizes = PaddedSizes.of(slices, backend.attention.min_pages)
-    variant, numbers = _prepare(sizes, sizes.pack(slices), requests, vocabulary, top_k)
+    sizes = PaddedSizes.of(slices, graphs.pass_ops.min_pages)
+    variant, numbers = _prepare(graphs.device, sizes, sizes.arrays(slices), requests, vocabulary, top_k)
+    padded = [(numbers, len(numbers)), (logits, sizes.rows)]
     masks = GrammarMasks(requests, vocabulary) if any(each.sampler.constrained for each in requests) else None
-    inputs = [
-        backend.upload(numbers),
-        (logits, sizes.rows),
-        *([(backend.upload(masks.bits)[0], sizes.rows)] if masks else []),
-    ]
+    if masks:
+        padded.append((pinned(masks.bits, graphs.device), sizes.rows))
 
     def region(numbers: Tensor, logits: Tensor, masks: Tensor | None = None) -> list[Tensor]:
         inputs = unpack(numbers, variant.layout)
-        metadata = backend.tree_ops.metadata(sizes.unpack(inputs["batch"]), sizes.longest, cache.spare_slot)
-        return [_sample_and_accept(backend, cache, variant, logits, metadata, inputs, masks)]
+        metadata = graphs.tree_ops.metadata(BatchTensors.of(inputs), sizes.longest, cache.spare_slot)
+        return [_sample_and_accept(graphs, cache, variant, logits, metadata, inputs, masks)]
 
-    [packed] = backend.run((cache.key, variant), region, inputs, sizes.rows <= ROW_BUCKETS[-1])
-    read = backend.read_later(packed[:count])
-    return DeviceSamplerOutput(lambda: (read(), []), top_k, masks)
+    [packed] = graphs.run((cache.key, variant), region, padded, sizes.rows <= ROW_BUCKETS[-1])
+    return DeviceSamplerOutput(read_later(packed[:count]), top_k, masks)
 
 
 def verify(
-    backend: "CudaGraphBackend",
-    cache: CudaCache,
+    graphs: GraphRunner,
+    cache: Any,
     network: Network,
-    trees: DeviceTrees,
+    trees: Tensor,
+    nodes: int,
+    batch_nodes: int,
     requests: Sequence[SamplingMetadata],
     vocabulary: int,
-) -> tuple[SamplerOutput, Tensor | None]:
+) -> tuple[Tensor, Tensor | None]:
     """For trees that are still on the device: the model's pass and all that follows, in one graph.
 
-    It also gives the pass's features. No request may have a grammar, and each has pages for `trees.nodes`.
+    `trees` starts with the output of `TreeOps.select`: up to `nodes` in a tree, and `batch_nodes` in all.
+    Each request has pages for `nodes`, and no grammar. It gives the rows of a `DeviceSamplerOutput`, and the features.
     """
-    rows = row_bucket(trees.batch_nodes)
-    tree = power_of_two(trees.nodes)
+    rows = row_bucket(batch_nodes)
+    tree = power_of_two(nodes)
     batch = power_of_two(len(requests))
-    pages = power_of_two(max(len(each.pages) for each in requests), backend.attention.min_pages)
+    pages = power_of_two(max(len(each.pages) for each in requests), graphs.pass_ops.min_pages)
     sizes = PaddedSizes(rows, rows, batch, min(rows, tree), tree, pages)
-    empty = sizes.pack([_slice(each, [], []) for each in requests])
-    empty[rows : 2 * rows] = np.arange(rows)  # every row needs logits
-    variant, numbers = _prepare(sizes, empty, requests, vocabulary, 0)
-    selected = trees.packed[: batch * (5 * trees.nodes + 1)].view(batch, -1)
+    empty = sizes.arrays([_slice(each, [], []) for each in requests])
+    empty["logits_indices"] = np.arange(rows)  # every row needs logits
+    variant, numbers = _prepare(graphs.device, sizes, empty, requests, vocabulary, 0)
+    selected = trees[: batch * (5 * nodes + 1)].view(batch, -1)
 
     def region(numbers: Tensor, selected: Tensor) -> list[Tensor]:
         inputs = unpack(numbers, variant.layout)
-        batch = sizes.unpack(inputs["batch"])
-        backend.tree_ops.lay_out(selected, batch)
-        metadata = backend.tree_ops.metadata(batch, sizes.longest, cache.spare_slot)
-        logits, _, *features = network(backend.ops(metadata, cache))
-        return [_sample_and_accept(backend, cache, variant, logits, metadata, inputs, None), *features]
+        tensors = BatchTensors.of(inputs)
+        graphs.tree_ops.lay_out(selected, tensors)
+        ops, metadata = graphs.ops(tensors, sizes.longest, cache, trees_only=True)
+        logits, _, *features = ops.run(network)
+        return [_sample_and_accept(graphs, cache, variant, logits, metadata, inputs, None), *features]
 
-    inputs = [backend.upload(numbers), (selected, batch)]
-    packed, *features = backend.run((cache.key, network, variant), region, inputs, rows <= ROW_BUCKETS[-1])
-    read, shape = backend.read_later(torch.cat([packed.flatten(), trees.packed])), packed.shape
-
-    def results() -> tuple[np.ndarray, list[Tree]]:
-        sampled, grown = np.split(read(), [math.prod(shape)])
-        unpacked = trees.unpack(grown)
-        return sampled.reshape(shape)[: sum(map(len, unpacked))], unpacked
-
-    return DeviceSamplerOutput(results, 0), features[0].clone() if features else None
+    padded = [(numbers, len(numbers)), (selected, batch)]
+    packed, *features = graphs.run((cache.key, network, variant), region, padded, rows <= ROW_BUCKETS[-1])
+    return packed, features[0].clone() if features else None
 
 
 def _slice(request: SamplingMetadata, tokens: Sequence[int], parents: Sequence[int]) -> SequenceSlice:
@@ -141,28 +163,22 @@ def _slice(request: SamplingMetadata, tokens: Sequence[int], parents: Sequence[i
 
 
 def _prepare(
-    sizes: PaddedSizes, batch: np.ndarray, requests: Sequence[SamplingMetadata], vocabulary: int, top_k: int
-) -> tuple[_Variant, np.ndarray]:
+    device: torch.device,
+    sizes: PaddedSizes,
+    batch: Mapping[str, np.ndarray],
+    requests: Sequence[SamplingMetadata],
+    vocabulary: int,
+    top_k: int,
+) -> tuple[_Variant, Tensor]:
     requests = [*requests, *[requests[-1]] * (sizes.sequences - len(requests))]
-    inputs = {"batch": batch, **penalty_inputs(requests)}
-    params = [each.sampler.resolved for each in requests]
-    if sampled := [each for each in params if each.temperature]:
-        keys = [signed((own.key + len(each.tokens)) % 2**64) for own, each in zip(params, requests, strict=True)]
-        inputs |= {
-            "keys": np.array(keys),
-            "top_k": np.array([min(each.top_k or vocabulary, vocabulary) for each in params]),
-        }
-        inputs["filters"] = np.array([(each.temperature, each.top_p, each.min_p) for each in params], float)
-    filtered = any(each.top_k or each.top_p < 1 or each.min_p for each in sampled)
-    # Twice top_k leaves room for the tokens that tie with the last.
-    num_sorted = max(power_of_two(2 * each.top_k or vocabulary, 64) for each in sampled) if filtered else 0
-    alternatives = max(top_k, *(request.sampler.num_logprobs for request in requests))
-    numbers, layout = pack(inputs)
-    return _Variant(sizes, layout, min(num_sorted, vocabulary), min(alternatives, vocabulary)), numbers
+    inputs, num_sorted = sampling_inputs(requests, vocabulary)
+    reported = max(request.sampler.num_logprobs for request in requests)
+    numbers, layout = pack({**batch, **inputs}, device)
+    return _Variant(sizes, layout, num_sorted, min(max(top_k, reported), vocabulary), reported > 0), numbers
 
 
 def _sample_and_accept(
-    backend: "CudaGraphBackend",
+    graphs: GraphRunner,
     cache: CudaCache,
     variant: _Variant,
     logits: Tensor,
@@ -170,19 +186,14 @@ def _sample_and_accept(
     inputs: Mapping[str, Tensor],
     masks: Tensor | None,
 ) -> Tensor:
-    logits, sequences = logits.float(), metadata.sequences
-    scores = adjusted(logits, metadata, inputs, masks)
-    if "keys" in inputs:
-        keys = (inputs["keys"] - metadata.rows.committed)[sequences] + metadata.positions
-        columns = keys[:, None], inputs["top_k"][sequences, None], *inputs["filters"][sequences].split(1, 1)
-        pieces = zip(*(each.split(_SAMPLE_CHUNK) for each in (scores, *columns)), strict=True)
-        chosen = torch.cat([draw(piece, SamplingTensors(*rest), variant.num_sorted) for piece, *rest in pieces])
-    else:
-        chosen = scores.argmax(1)
+    normalizers = graphs.pass_ops.log_sum_exp(graphs.card, logits)
+    logits = logits.float()
+    chosen = choose_tokens(logits, metadata, inputs, variant.num_sorted, masks)
     if variant.sizes.tree > 1:
-        cache.move(*backend.tree_ops.accept(metadata, chosen, cache.spare_slot))
+        cache.move(*graphs.tree_ops.accept(metadata, chosen, cache.spare_slot))
 
-    logprobs = logits.log_softmax(1)
-    best = logprobs.topk(variant.alternatives)[::-1] if variant.alternatives else ()
-    results = [logits.amax(1, keepdim=True), chosen[:, None], logprobs.gather(1, chosen[:, None]), *best]
+    results = [normalizers, chosen[:, None], logits.gather(1, chosen[:, None]) - normalizers]
+    if count := variant.alternatives:
+        best = best_tokens(logits, count) if variant.reported else logits.topk(count).indices
+        results += [best, logits.gather(1, best) - normalizers]
     return torch.cat([each.float() for each in results], 1)  # float32 holds ids below 2 ** 24 exactly

@@ -8,20 +8,27 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from draftwood.backends import machine
 from draftwood.backends.base import OUTPUT_BLOCK, Backend, Matrix, Network, Program, TopLogprobs, Vector
 from draftwood.backends.torch.cache import TorchCache
-from draftwood.backends.torch.ops import BatchOps, Linear, RowOps, top_of
+from draftwood.backends.torch.codes import PACKINGS
+from draftwood.backends.torch.linear import DenseLinear, LinearMethod, StoredLinear, to_torch
+from draftwood.backends.torch.ops import BatchOps, RowOps, top_of
+from draftwood.backends.torch.packed import PackedLinear
 from draftwood.cache.kv_cache import KVCache
 from draftwood.cache.recurrent import StatePool
 from draftwood.cache.specs import CacheSpec, kv_specs
 from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.core.batch import PAGE_SIZE, ForwardBatch
 from draftwood.core.errors import DraftwoodError, brief
-from draftwood.weights.formats import StoredTensor, WeightFormat
-from draftwood.weights.gguf import BlockTensor
+from draftwood.weights.formats import FLOAT_FORMATS, StoredTensor, WeightFormat, block_format
+
+# By the name of a `WeightFormat`.
+LINEAR_METHODS: dict[str, type[LinearMethod]] = {
+    **dict.fromkeys(FLOAT_FORMATS, DenseLinear),
+    **dict.fromkeys(PACKINGS, PackedLinear),
+}
 
 
 def made_current(device: torch.device) -> AbstractContextManager[Any]:
@@ -29,30 +36,25 @@ def made_current(device: torch.device) -> AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-def to_torch(tensor: StoredTensor) -> Tensor:
-    """It shares the tensor's memory, unless that is misaligned or quantized."""
-    tensor = tensor.converted("float32") if isinstance(tensor, BlockTensor) else tensor
-    dtype: torch.dtype = getattr(torch, tensor.encoding)
-    if not tensor.data.size:
-        return torch.zeros(tensor.shape, dtype=dtype)
-    data = tensor.data.copy() if tensor.data.ctypes.data % dtype.itemsize else tensor.data
-    return torch.from_numpy(data).view(dtype).view(tensor.shape)
-
-
 class TorchBackend(Backend):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.device_name, self.dtype = device, str(device), dtype
+        self.device, self.device_name = device, str(device)
+        self.dtype, self.dtype_name = dtype, str(dtype).removeprefix("torch.")
         if torch.get_num_threads() > (cores := machine.allowed_cores()):  # PyTorch counts the host's
             torch.set_num_threads(cores)
         self.prefill_rows = 256 if device.type == "cpu" else 2048
-        self.kv_dtypes = (str(dtype).removeprefix("torch."),)
+        self.kv_dtypes = (self.dtype_name,)
+
+    @property
+    def kernels(self) -> str:
+        """The name of those that a pass runs."""
+        return "eager"
 
     def describe(self) -> str:
-        precision = str(self.dtype).removeprefix("torch.")
         if self.device.type == "cpu":
-            return f"{machine.processor_name()}, PyTorch {precision}, {torch.get_num_threads()} threads"
+            return f"{machine.processor_name()}, PyTorch {self.dtype_name}, {torch.get_num_threads()} threads"
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
-        return f"{name}, PyTorch {precision}"
+        return f"{name}, PyTorch {self.dtype_name}"
 
     def build_id(self) -> str:
         return str(torch.__version__)
@@ -66,12 +68,18 @@ class TorchBackend(Backend):
         return torch.cuda.mem_get_info(self.device)[0]
 
     def weight_format(self, encoding: str, quantized: WeightFormat | None = None) -> WeightFormat:
-        return WeightFormat(str(self.dtype).removeprefix("torch."), self.dtype.itemsize)
+        return FLOAT_FORMATS[self.dtype_name]
 
     def matrix(
         self, weight: StoredTensor, bias: StoredTensor | None = None, quantized: WeightFormat | None = None
     ) -> Matrix:
-        return Linear(self.vector(weight), None if bias is None else self.vector(bias))
+        return self._load([(weight, bias)], self._format_of(weight, quantized))[0]
+
+    def _format_of(self, weight: StoredTensor, quantized: WeightFormat | None) -> WeightFormat:
+        return block_format(self.weight_format(weight.encoding, quantized), weight.shape[1])
+
+    def _load(self, parts: Sequence[StoredLinear], format: WeightFormat) -> list[LinearMethod]:
+        return LINEAR_METHODS[format.name].load(parts, format, self.device, self.dtype)
 
     def vector(self, weight: StoredTensor) -> Vector:
         return to_torch(weight).to(self.device, self.dtype, copy=True)
@@ -84,7 +92,7 @@ class TorchBackend(Backend):
 
     def cache(self, specs: Sequence[CacheSpec], pages: int) -> KVCache:
         zeros = partial(torch.zeros, dtype=torch.float32, device=self.device)
-        return TorchCache(specs, pages, self.device, self.dtype, StatePool.of(specs, zeros, self.free_bytes))
+        return TorchCache(specs, pages, self.device, self.dtype, StatePool.of(specs, self.free_bytes, zeros))
 
     def compile(self, network: Network, input_widths: Sequence[int] = ()) -> Program:
         @torch.inference_mode()
@@ -94,11 +102,12 @@ class TorchBackend(Backend):
         return run
 
     def lookup(self, table: Matrix, ids: Ints) -> Activations:
-        return table.weight[torch.tensor(ids, device=self.device)]
+        return table.rows(torch.tensor(ids, device=self.device))
 
     def linear_blocks(self, x: Activations, matrix: Matrix, blocks: Ints) -> Activations:
-        outputs = np.minimum(OUTPUT_BLOCK * blocks[:, None] + np.arange(OUTPUT_BLOCK), len(matrix.weight) - 1)
-        return RowOps().linear(x, [matrix])[0][:, torch.tensor(outputs.ravel(), device=self.device)]
+        product = matrix.apply(x)
+        outputs = np.minimum(OUTPUT_BLOCK * blocks[:, None] + np.arange(OUTPUT_BLOCK), product.shape[1] - 1)
+        return product[:, torch.tensor(outputs.ravel(), device=self.device)]
 
     def stack(self, parts: Sequence[Activations]) -> Activations:
         return torch.cat(list(parts))
@@ -119,12 +128,12 @@ class TorchBackend(Backend):
 
 
 def torch_backend(device: str, dtype: str, stored: str) -> TorchBackend:
-    """`stored` is the checkpoint's encoding, which decides what the dtype "auto" means."""
+    """`stored` is the model's `default_dtype`, which decides what the dtype "auto" means."""
     place = usable_device(device)
     if place.type == "cpu":  # 16-bit arithmetic is slow there, and its rounding would flip near-ties
         stored = "float32"
-    elif place.type == "cuda" and stored != "float16":
-        stored = "bfloat16" if torch.cuda.get_device_capability(place)[0] >= 8 else "float16"
+    elif place.type == "cuda" and stored != "float16":  # even where bfloat16 is slow, since float16 could overflow
+        stored = "bfloat16"
     return TorchBackend(place, getattr(torch, stored if dtype == "auto" else dtype))
 
 

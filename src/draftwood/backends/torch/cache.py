@@ -24,10 +24,20 @@ class TorchCache(KVCache):
     ) -> None:
         super().__init__(pages, states)
         self.device = device
-        self.layers = {  # each [slots, keys or values, heads, head_dim]
-            layer: torch.zeros(0, 2, spec.heads, spec.head_dim, device=device, dtype=dtype)
-            for layer, spec in kv_specs(specs).items()
+        self.specs = kv_specs(specs)
+        self.layers = {  # each has a row for a slot: all heads' keys, then their values
+            layer: torch.zeros(0, spec.numbers_per_token, device=device, dtype=dtype)
+            for layer, spec in self.specs.items()
         }
+
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        self.layers[layer].index_copy_(0, slots, torch.cat([keys, values], 1))
+
+    def read(self, layer: int, slots: Tensor) -> list[Tensor]:
+        """The keys and the values, each [*slots.shape, heads, head_dim]."""
+        spec = self.specs[layer]
+        parts = self.layers[layer][slots].split([spec.heads * dim for dim in spec.dims], -1)
+        return [part.unflatten(-1, (spec.heads, -1)) for part in parts]
 
     def grow_to(self, slot: int) -> None:
         for index, layer in self.layers.items():

@@ -4,24 +4,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftwood.backends.base import DeltaHeads, Experts, RopeSpec
+from draftwood.backends.base import AttentionSpec, DeltaHeads, Experts, RopeSpec, Router
 from draftwood.backends.torch.cache import TorchCache
+from draftwood.backends.torch.linear import LinearMethod, joined
 from draftwood.backends.torch.recurrent import Convolution, DeltaRule, Recurrences
-from draftwood.cache.recurrent import plan_states
 from draftwood.core.arrays import Ints
 from draftwood.core.batch import PAGE_SIZE, ForwardBatch, SliceMask
-
-
-@dataclass(frozen=True)
-class Linear:
-    weight: Tensor
-    bias: Tensor | None = None
 
 
 def _gru(*operands: Tensor) -> Tensor:
@@ -62,17 +57,24 @@ class RowOps:
     def center(self, x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True)
 
-    def linear(self, x: Tensor, matrices: Sequence[Linear]) -> list[Tensor]:
-        return [functional.linear(x, matrix.weight, matrix.bias) for matrix in matrices]
+    def linear(self, x: Tensor, matrices: Sequence[LinearMethod]) -> list[Tensor]:
+        if len(runs := joined(matrices)) > 1 or len(matrices) == 1:
+            return [each.apply(x) for each in matrices]
+        return list(torch.split(runs[0].apply(x), [each.outputs for each in matrices], -1))
 
-    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-        weights, chosen = router_logits.float().softmax(-1).topk(experts.top_k)
-        weights = weights / (weights.sum(-1, keepdim=True) if experts.normalize else 1) * experts.scales[chosen]
-        results, order = x.new_empty(chosen.numel(), x.shape[1]), chosen.flatten().argsort()
+    def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        scores = logits.float().sigmoid() if router.sigmoid else logits.float().softmax(-1)
+        ids = (scores if router.bias is None else scores + router.bias).topk(router.top_k).indices
+        weights = scores.gather(-1, ids)
+        return ids, weights / (weights.sum(-1, keepdim=True) if router.normalize else 1) * router.scales[ids]
+
+    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+        results = x.new_empty(chosen.numel(), x.shape[1])
+        order = chosen.flatten().argsort()
         used, counts = (each.tolist() for each in chosen.unique(return_counts=True))
         for expert, choices in zip(used, order.split(counts), strict=False):
             *first, down = experts.matrices[expert]
-            inner = self.elementwise(experts.activation, *self.linear(x[choices // experts.top_k], first))
+            inner = self.elementwise(experts.activation, *self.linear(x[choices // chosen.shape[1]], first))
             [results[choices]] = self.linear(inner, [down])
         return torch.sum(results.view(*chosen.shape, x.shape[1]) * weights[..., None], 1).to(x.dtype)
 
@@ -87,7 +89,8 @@ class RowOps:
         return [part.flatten(-2) for part in periods.split(list(widths), -1)]
 
     def block_convolve(self, x: Tensor, dynamic_weight: Tensor, weight: Tensor, block_size: int) -> Tensor:
-        kernel_size, places = len(weight) // x.shape[1], torch.arange(len(x), device=x.device)[:, None] % block_size
+        kernel_size = len(weight) // x.shape[1]
+        places = torch.arange(len(x), device=x.device)[:, None] % block_size
         dynamic = dynamic_weight.repeat_interleave(len(weight) // dynamic_weight.shape[1], 1)
         inputs = torch.stack([x.roll(shift, 0).where(places >= shift, 0) for shift in range(kernel_size)], 1)
         return ((weight + dynamic).view(inputs.shape) * inputs).sum(1).to(x.dtype)
@@ -123,25 +126,34 @@ class Rotations:
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).flatten(-2)
 
 
-def windowed_mask(visible: Tensor, distances: Tensor, window: int, causal: bool) -> Tensor:
-    """The mask with `Ops.attend`'s window and causality applied. A distance is the query's position minus the key's."""
-    visible = visible & (distances.abs() < window) if window else visible
-    return visible & (distances >= 0) if causal else visible
+def windowed_mask(visible: Tensor, distances: Tensor, spec: AttentionSpec) -> Tensor:
+    """The mask with the spec's window and causality applied. A distance is the query's position minus the key's."""
+    visible = visible & (distances.abs() < spec.window) if spec.window else visible
+    return visible & (distances >= 0) if spec.causal else visible
 
 
-def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:
+def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, spec: AttentionSpec) -> Tensor:
     """Queries and result: [rows, width]. Keys and values: [length, heads, head_dim]. `visible`: [rows, length]."""
     queries = queries.unflatten(-1, (-1, keys.shape[-1]))
     queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in (queries, keys, values))
-    mixed = functional.scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
-    return mixed[0].transpose(0, 1).flatten(1)
+    if not spec.softcap and spec.sinks is None:
+        mixed = functional.scaled_dot_product_attention(
+            queries, keys, values, visible, scale=spec.scale, enable_gqa=True
+        )
+        return mixed[0].transpose(0, 1).flatten(1)
+    keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
+    scores = (queries @ keys.mT).float() * spec.scale
+    scores = (spec.softcap * (scores / spec.softcap).tanh() if spec.softcap else scores).where(visible, -torch.inf)
+    totals = scores.logsumexp(-1, keepdim=True)
+    totals = totals if spec.sinks is None else totals.logaddexp(spec.sinks[:, None, None])
+    return ((scores - totals).exp().to(values.dtype) @ values)[0].transpose(0, 1).flatten(1)
 
 
-def top_of(logits: Tensor, count: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
+def top_of(logits: Tensor, count: int, width: int, with_entropy: bool = True) -> tuple[Tensor, Tensor, Any]:
     """The fields of `TopLogprobs`, still on the device."""
-    logprobs = logits[..., :width].float().log_softmax(-1).nan_to_num(-torch.inf, neginf=-torch.inf)
+    logprobs = logits[..., :width].log_softmax(-1, dtype=torch.float32).nan_to_num_(-torch.inf, neginf=-torch.inf)
     best = logprobs.topk(min(count, width))
-    return best.indices, best.values, torch.special.entr(logprobs.exp()).sum(-1)
+    return best.indices, best.values, torch.special.entr(logprobs.exp()).sum(-1) if with_entropy else None
 
 
 @dataclass(frozen=True)
@@ -168,8 +180,9 @@ class BatchOps(RowOps):
         self._masks = [self._upload(slice(*rows), mask) for rows, mask in zip(pairwise([0, *ends]), masks, strict=True)]
         self._slots = self._tensor(np.concatenate([mask.slots[mask.kv_indices] for mask in masks]))
         self.rope = Rotations(self._positions)
-        plans = plan_states(batch.slices, cache.states) if cache.states else []
-        self._recurrences = Recurrences(plans, [0, *ends])
+        if cache.states:
+            plans = cache.states.plan(batch.slices)
+            self._recurrences = Recurrences(plans, [0, *ends], *cache.states.tables(plans))
 
     def _tensor(self, values: Sequence[int] | Ints) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self._device)
@@ -180,22 +193,21 @@ class BatchOps(RowOps):
             rows, self._tensor(mask.slots), torch.as_tensor(mask.visible, device=self._device), distances
         )
 
-    def embed(self, table: Linear) -> Tensor:
-        return table.weight[self._tensor(self._tokens)]
+    def embed(self, table: LinearMethod) -> Tensor:
+        return table.rows(self._tensor(self._tokens))
 
     def select(self, x: Tensor) -> Tensor:
         return x[self._tensor(self._logits_indices)]
 
     def store(self, keys: Tensor, values: Tensor, layer: int) -> None:
-        table = self._cache.layers[layer]
-        table[self._slots] = torch.stack([keys, values], 1).unflatten(2, table.shape[2:])
+        self._cache.write(layer, self._slots, keys, values)
 
-    def attend(self, queries: Tensor, layer: int, scale: float, window: int = 0, causal: bool = False) -> Tensor:
+    def attend(self, queries: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
         outputs = []
         for mask in self._masks:
-            keys, values = self._cache.layers[layer][mask.slots].unbind(1)
-            visible = windowed_mask(mask.visible, mask.distances, window, causal)
-            outputs.append(attention(queries[mask.rows], keys, values, visible, scale))
+            keys, values = self._cache.read(layer, mask.slots)
+            visible = windowed_mask(mask.visible, mask.distances, spec)
+            outputs.append(attention(queries[mask.rows], keys, values, visible, spec))
         return torch.cat(outputs)
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -34,7 +34,8 @@ class Convolution:
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor) -> None:
         self._x, self._weight, self._bias = x.float(), weight.view(x.shape[1], -1), bias
         channels, kernel_size = self._weight.shape
-        self.spec, self.outputs = StateSpec.convolution(channels, kernel_size), torch.empty_like(self._x)
+        self.spec = StateSpec.convolution(channels, kernel_size)
+        self.outputs = torch.empty_like(self._x)
         self.state_shape: tuple[int, ...] = (kernel_size - 1, channels)
         self.record_shape: tuple[int, ...] = (1, channels)
 
@@ -106,16 +107,19 @@ class DeltaRule:
 class Recurrences:
     """The recurrent layers of one forward pass. Each takes the next part of every state and record."""
 
-    def __init__(self, plans: Sequence[StatePlan], first_rows: Sequence[int]) -> None:
+    def __init__(self, plans: Sequence[StatePlan], first_rows: Sequence[int], states: Tensor, records: Tensor) -> None:
+        self._states = states
+        self._records = records
         self._sequences = [
             (plan, list(_runs(plan.steps)), first) for plan, first in zip(plans, first_rows, strict=False)
         ]
         self._used = StateSpec(0, 0)
 
     def run(self, layer: RecurrentLayer) -> Tensor:
+        records = _part(self._records, self._used.record_size, layer.record_shape)
         for plan, runs, first_row in self._sequences:
-            stored = [_part(each, self._used.state_size, layer.state_shape) for each in plan.states]
-            records, states = _part(plan.records, self._used.record_size, layer.record_shape), dict(enumerate(stored))
+            stored = [_part(self._states[slot], self._used.state_size, layer.state_shape) for slot in plan.states]
+            states = dict(enumerate(stored))
             for (row, record, source, target), length in runs:
                 if row < 0:
                     states[target] = layer.replay(states[source], records[record])

@@ -1,30 +1,35 @@
+"""`draftwood bench`: its options and their checks."""
+
+import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Context, Option
 
-from draftwood.bench.prompt_sets import load_prompts
+from draftwood.bench import load_prompts
 from draftwood.cli import options
 from draftwood.cli.bench.job import BenchJob
 from draftwood.cli.charts import require_chart
+from draftwood.cli.options import Shared, with_shared
 from draftwood.cli.serve import require_extra
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.files import require_writable
-from draftwood.core.params import SamplingParams
 
 _EQUAL_BUDGETS = [4, 16, 64]
 
 
+@with_shared(*options.LOADING, "costs")
 def bench(
-    context: Context,
-    model: options.Model,
+    shared: Shared,
     prompts: Annotated[
         Path | None,
         Option(
             help="A JSON Lines, JSON, CSV or text file, or a built-in set: standard, short or long. Default: 8 prompts."
         ),
     ] = None,
-    method: Annotated[list[str] | None, Option(help="Compared with plain. May be repeated. Default: auto.")] = None,
+    methods: Annotated[
+        list[str] | None, Option("--method", help="Compared with plain. May be repeated. Default: auto.")
+    ] = None,
     drafter: options.Drafter = "auto",
     batch: Annotated[list[int] | None, Option(min=1, max=256, help="Requests at once. May be repeated.")] = None,
     keep_full: Annotated[
@@ -41,8 +46,13 @@ def bench(
     against: Annotated[
         list[str] | None, Option(metavar="URL", help="Race this OpenAI-compatible server instead. May be repeated.")
     ] = None,
-    against_model: Annotated[str | None, Option(help="What that server calls the model, if it has several.")] = None,
-    against_key: Annotated[str | None, Option(envvar="DRAFTWOOD_AGAINST_KEY", help="That server's API key.")] = None,
+    against_model: Annotated[
+        list[str] | None, Option(help="What that server calls the model, if it has several. May be given once per URL.")
+    ] = None,
+    against_key: Annotated[
+        list[str] | None,
+        Option(help="That server's API key. Give it once per URL, '' for none. Default: DRAFTWOOD_AGAINST_KEY."),
+    ] = None,
     limit: Annotated[int | None, Option(min=1, help="Use only this many of the prompts.")] = None,
     max_tokens: options.MaxTokens = 128,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
@@ -52,34 +62,30 @@ def bench(
     as_json: options.Json = False,
     out: Annotated[Path | None, Option(help="Also write the JSON to this file.")] = None,
     plot: options.Plot = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    quantize: options.Quantize = None,
-    kv_dtype: options.KvDtype = "auto",
-    tensor_parallel_size: options.TensorParallelSize = 1,
-    lora: options.Lora = None,
     costs: Annotated[
         Path | None, Option(help="Simulate: methods decide by this cost table, a file or h200, and times come from it.")
     ] = None,
 ) -> None:
     """Compare methods with plain decoding, or race another server, on the same prompts."""
-    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    params = shared.sampling_params()
     if max_tokens == 1:
         raise DraftwoodError("The first token is not timed, so --max-tokens must be at least 2.")
-    _refuse_idle_options(context)
-    loading = options.load_options(context).checked()
+    _refuse_idle_options(shared.context)
+    loading = shared.load_options().checked()
     require_chart(plot)
-    require_writable(out, inputs=[prompts, costs])
-    methods, batches = list(dict.fromkeys(method or ["auto"])), list(dict.fromkeys(batch or [1]))
+    require_writable(out, inputs=[prompts, costs], signature=b'"template_options": ')  # a key of every result
+    methods = list(dict.fromkeys(methods or ["auto"]))
+    batches = list(dict.fromkeys(batch or [1]))
     # --papers tunes on the default prompts, so it must be timed on others.
     prompts = prompts or (Path("standard") if papers else None)
-    chosen, template = load_prompts(prompts)[:limit], options.template_options(thinking)
-    job = BenchJob(model, lora, loading, chosen, prompts, params, raw, template, methods, batches, as_json, out, plot)
+    chosen = load_prompts(prompts)[:limit]
+    job = BenchJob(shared, loading, params, chosen, prompts, methods, batches, out, plot)
     if against:
         require_extra("serve")
         from draftwood.cli.bench.servers import race_servers
 
-        return race_servers(job, against, against_key, against_model)
+        keys = against_key or [os.environ.get("DRAFTWOOD_AGAINST_KEY", "")]
+        return race_servers(job, against, keys, against_model or [])
     if keep_full and len(chosen) < 2 * max(batches):
         raise DraftwoodError(
             f"To keep a batch of {max(batches)} full takes at least {2 * max(batches)} prompts, and there are "

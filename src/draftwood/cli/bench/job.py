@@ -10,39 +10,40 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from draftwood.bench import FORMAT_VERSION
+from draftwood.cli.options import Shared
 from draftwood.core.params import SamplingParams
 from draftwood.loading.options import LoadOptions
 from draftwood.text.prompt_files import FilePrompt
 
+FORMAT_VERSION = 1  # of the reports
+
 
 @dataclass(frozen=True)
 class BenchJob:
-    model: str
-    lora: str | None
+    shared: Shared
     loading: LoadOptions
+    params: SamplingParams
     prompts: list[FilePrompt]
     prompt_source: Path | None  # a file, or the name of a set
-    params: SamplingParams
-    raw: bool
-    template_options: dict[str, Any]
     methods: list[str]
     batches: list[int]
-    as_json: bool
     out: Path | None
     plot: Path | None
 
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return {name: getattr(self.params, name) for name in ("max_tokens", "temperature", "seed")}
+
     def report(self, results: Mapping[str, Any], draw: Callable[[Path], None], show: Callable[[], None]) -> None:
-        settings = {name: getattr(self.params, name) for name in ("max_tokens", "temperature", "seed")}
-        settings |= {name: getattr(self.loading, name) for name in ("dtype", "quantize", "kv_dtype")}
-        settings |= {"lora": self.lora, "raw": self.raw, "template_options": self.template_options}
+        recorded = ("dtype", "quantize", "kv_dtype", "lora", "raw", "template_options")
+        settings = self.sampling | {name: getattr(self.shared, name) for name in recorded}
         settings["prompts"] = self.prompt_source and str(self.prompt_source)
-        text = json.dumps({"version": FORMAT_VERSION, "model": self.model, **settings, **results})
+        text = json.dumps({"version": FORMAT_VERSION, "model": self.shared.model, **settings, **results})
         if self.out:  # before printing, which a closed pipe would end
             self.out.write_text(text)
         if self.plot:
             draw(self.plot)
-        if self.as_json:
+        if self.shared.as_json:
             print(text)
         else:
             show()

@@ -5,17 +5,15 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+from draftwood.bench import load_prompts
 from draftwood.bench.papers import Contender, plan_comparison
-from draftwood.bench.prompt_sets import load_prompts
-from draftwood.bench.summary import Summary, summarize
-from draftwood.bench.trials import BASELINE, Benchmark, BenchPrompt
+from draftwood.bench.trials import BASELINE, Benchmark, BenchPrompt, Summary, summarize
 from draftwood.cli.bench.job import BenchJob, interval_text, progress
 from draftwood.cli.charts import Bar, draw_speedups
 from draftwood.cli.terminal import print_table, printable
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.intervals import LEAST_SAMPLES
 from draftwood.loading.loaded import LoadedModel
-from draftwood.loading.source import ModelSource
 from draftwood.methods import parse_method
 from draftwood.text.prompt_files import FilePrompt
 
@@ -27,16 +25,22 @@ _Groups = Mapping[tuple[int, str], list[Summary]]  # by batch size and setting
 
 def compare_methods(job: BenchJob, keep_full: bool, budgets: Sequence[int] | None) -> None:
     """With `budgets`, the papers' methods are compared too."""
-    names, simulated = list(dict.fromkeys([BASELINE, *job.methods])), job.loading.costs is not None
+    names = list(dict.fromkeys([BASELINE, *job.methods]))
+    simulated = job.loading.costs is not None
     methods = [parse_method(name) for name in [*names, *(["auto"] if budgets else [])]]
-    source = ModelSource(job.model, lora=job.lora)
+    source = job.shared.open_model()
 
     def encoded(prompts: Sequence[FilePrompt]) -> list[BenchPrompt]:
-        return [BenchPrompt(source.file_prompt(each, job.raw, job.template_options), each.category) for each in prompts]
+        return [
+            BenchPrompt(source.file_prompt(each, job.shared.raw, job.shared.template_options), each.category)
+            for each in prompts
+        ]
 
-    prompts, entries = encoded(job.prompts), list[Contender]()
+    prompts = encoded(job.prompts)
+    entries = list[Contender]()
     loaded = LoadedModel(source, methods, job.loading)
-    benchmark, trials = Benchmark(loaded, prompts, job.params, simulated, keep_full), []
+    benchmark = Benchmark(loaded, prompts, job.params, simulated, keep_full)
+    trials = []
     for batch in job.batches:
         benchmark.require_room(batch)
     if budgets:
@@ -65,7 +69,8 @@ def compare_methods(job: BenchJob, keep_full: bool, budgets: Sequence[int] | Non
         machine = f"simulated by {job.loading.costs} ({described})"
     results = {"drafter": loaded.drafter.name, "machine": machine, "simulated": simulated, "keep_full": keep_full}
     lists: dict[str, Sequence[Any]] = {"summary": summaries, "trials": trials, "papers": entries}
-    title, groups = f"{job.model} with {loaded.drafter.name}; {machine}", _grouped(summaries, entries, names)
+    title = f"{job.shared.model} with {loaded.drafter.name}; {machine}"
+    groups = _grouped(summaries, entries, names)
     job.report(
         results | {name: list(map(asdict, items)) for name, items in lists.items()},
         partial(draw_speedups, _panels(groups), title, "speedup over plain"),

@@ -1,51 +1,48 @@
 """`draftwood bench --against`: our server against others."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from functools import cache, partial
-from typing import Any
 
-from draftwood.bench.client import Endpoint
-from draftwood.bench.own_server import own_server
-from draftwood.bench.race import OURS, Ratio, Standing, Turn, race, standings
+from draftwood.bench.client import rival_endpoints
+from draftwood.bench.race import OURS, Ratio, Standing, Turn, own_server, race, standings
 from draftwood.cli.bench.job import BenchJob, interval_text, progress
 from draftwood.cli.charts import Bar, draw_speedups
 from draftwood.cli.terminal import print_table, printable
 from draftwood.core.batch import MAX_BATCH
 from draftwood.core.errors import DraftwoodError, warn
 from draftwood.core.intervals import LEAST_SAMPLES
-from draftwood.loading.source import ModelSource
 from draftwood.text.prompt_files import FilePrompt
 
 
-def race_servers(job: BenchJob, urls: Sequence[str], api_key: str | None, their_model: str | None) -> None:
+def race_servers(job: BenchJob, urls: Sequence[str], keys: Sequence[str], models: Sequence[str]) -> None:
     if len(job.methods) > 1 or len(job.batches) > 1:
         raise DraftwoodError(
             "--against takes one --method and one --batch, since a server could reuse a repeated prompt's KV cache."
         )
     [batch] = job.batches
     prompts = _whole_batches(job.prompts, batch)
-    others = {each.url: each for each in (Endpoint(url, api_key, their_model) for url in urls)}
-    source = ModelSource(job.model, lora=job.lora)
+    others = rival_endpoints(urls, keys, models)
+    source = job.shared.open_model()
     for prompt in prompts:  # one that is too long is refused before the race
-        source.file_prompt(prompt, job.raw, job.template_options)
-    settings: dict[str, Any] = {name: getattr(job.params, name) for name in ("max_tokens", "temperature", "seed")}
-    if job.template_options:
-        settings["chat_template_kwargs"] = job.template_options
+        source.file_prompt(prompt, job.shared.raw, job.shared.template_options)
+    settings = job.sampling
+    if job.shared.template_options:
+        settings["chat_template_kwargs"] = job.shared.template_options
     warn_once = cache(warn)
 
     def count_tokens(text: str) -> int:
         if text:
-            warn_once(f"A server reports no usage, so its text is counted with the tokenizer of {job.model}.")
+            warn_once(f"A server reports no usage, so its text is counted with the tokenizer of {job.shared.model}.")
         return len(source.tokenizer.encode(text, len(text) + 1, add_special_tokens=False))
 
     conversations = [prompt.messages for prompt in prompts]
-    with own_server(job.model, _serve_options(job)) as (ours, about), progress("Racing") as advance:
-        turns = race({OURS: ours, **others}, conversations, settings, batch, job.raw, count_tokens, advance)
+    with own_server(job.shared.model, _serve_options(job)) as (ours, about), progress("Racing") as advance:
+        turns = race({OURS: ours, **others}, conversations, settings, batch, job.shared.raw, count_tokens, advance)
     results = standings(turns)
     machine = about.get("Model", "").removeprefix(f"{source.name} (").removesuffix(")")
     drafter = about.get("Drafter", "no drafter").partition(" (")[0]
-    title = f"{job.model} with {drafter}; {machine}"
+    title = f"{job.shared.model} with {drafter}; {machine}"
     job.report(
         {"drafter": drafter, "machine": machine, "method": job.methods[0], "batch": batch}
         | {"against": {url: each.model for url, each in others.items()}}
@@ -68,8 +65,8 @@ def _whole_batches(prompts: list[FilePrompt], batch: int) -> list[FilePrompt]:
 
 
 def _serve_options(job: BenchJob) -> list[str]:
-    given = {each.name: getattr(job.loading, each.name) for each in fields(job.loading)}
-    given |= {"lora": job.lora, "method": job.methods[0], "max_batch": max(MAX_BATCH, *job.batches)}
+    given = asdict(job.loading)
+    given |= {"lora": job.shared.lora, "method": job.methods[0], "max_batch": max(MAX_BATCH, *job.batches)}
     return [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
 
 

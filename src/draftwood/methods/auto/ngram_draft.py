@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from itertools import takewhile
-from operator import eq
 
 import numpy as np
 
 from draftwood.core.arrays import Floats
 from draftwood.core.buckets import power_of_two
 from draftwood.core.calibrated_scores import MAX_PROB
-from draftwood.core.drafting import DraftRequest
 from draftwood.core.prediction import Prediction
+from draftwood.drafters.base import DraftRequest
 
 _MAX_TOKENS = 48
 _MAX_PREDICTED = 96
@@ -48,7 +46,8 @@ class NgramCalibrator:
         return np.column_stack([bias + own * log_odds, 0 * log_odds + drafted, 0 * log_odds])
 
     def learn(self, features: Floats, accepted: bool) -> None:
-        prob, spread = float(self(features)), self._covariance @ features
+        prob = float(self(features))
+        spread = self._covariance @ features
         gain = spread / (1 + prob * (1 - prob) * (features @ spread))
         self._weights += gain * (accepted - prob)
         self._covariance += _FORGETTING * (self._prior - self._covariance) - prob * (1 - prob) * np.outer(gain, spread)
@@ -62,7 +61,8 @@ class NgramDraft:
         draft = request.ngrams.continuation(request.tokens, (), _MIN_PATH_PROB, depth)
         if request.grammar:
             draft = draft[: request.grammar.valid_length([token for token, _ in draft])]
-        self.tokens, self._calibrator = [token for token, _ in draft], calibrator
+        self.tokens = [token for token, _ in draft]
+        self._calibrator = calibrator
         self._features = np.array([(1, _log_odds(prob), 0, 0, 0) for _, prob in draft]).reshape(-1, 5)
         self.probs = calibrator(self._features)  # of each token being accepted, if those before it are
 
@@ -73,9 +73,6 @@ class NgramDraft:
     @property
     def path_probs(self) -> Floats:
         return np.cumprod(self.probs)
-
-    def common_length(self, tokens: Sequence[int]) -> int:
-        return sum(1 for _ in takewhile(bool, map(eq, self.tokens, tokens)))
 
     def review(self, emitted: Sequence[int], drafted: Floats) -> None:
         """`drafted` is the drafter's estimate for each token, or -1 if it has none."""

@@ -8,15 +8,16 @@ import numpy as np
 from draftwood.core.arrays import Floats
 from draftwood.core.buckets import power_of_two
 from draftwood.core.calibrated_scores import BIN_EDGES
-from draftwood.core.drafting import DraftRequest, Emitted, Query
+from draftwood.core.drafting import Query
 from draftwood.core.grammar_drafts import GrammarLookahead
-from draftwood.core.plan import Notes, Plan
+from draftwood.core.ngrams import common_length
+from draftwood.core.plan import Plan
 from draftwood.core.tree import Tree
+from draftwood.drafters.base import DraftRequest, Emitted
 from draftwood.methods.auto.calibration import Calibration
-from draftwood.methods.auto.cost_model import MAX_DRAFT_TOKENS, CostModel
+from draftwood.methods.auto.cost_model import MAX_DRAFT_TOKENS, CostModel, GainRecord, GainRule
 from draftwood.methods.auto.ngram_draft import NgramDraft, ngram_inputs
-from draftwood.methods.auto.rule import GainRule
-from draftwood.methods.planned import filled_bucket
+from draftwood.methods.base import filled_bucket
 
 _MAX_DEPTH = 16
 _MAX_TEMPERATURE = 10.0  # beyond it, the noise alone decides
@@ -32,7 +33,9 @@ class Search:
     ) -> None:
         """`ngrams` is keyed by a request's index in the batch. `lookahead_threshold` is as in `Query`."""
         round = self._round = cost_model.round
-        self._cost_model, self._calibration, self._ngrams = cost_model, calibration, ngrams
+        self._cost_model = cost_model
+        self._calibration = calibration
+        self._ngrams = ngrams
         self._fixed = round.table.fixed_shapes
         # The search need be no wider than the rows per request that cost less than one token to verify.
         width = min(max(int(np.count_nonzero(cost_model.row_prices < round.batch)) // round.batch, 4), 64)
@@ -40,7 +43,7 @@ class Search:
         self._query = Query(top_k=min(max(self._width // 2, 4), 16), lookahead_threshold=lookahead_threshold)
         self._depth = round.drafter.block_depth or _MAX_DEPTH
         self.max_depth = min(self._depth, max(request.max_depth for request in round.requests))
-        self._notes: Notes = {}
+        self._record: GainRecord | None = None
 
     def ngram_rows_pay(self) -> bool:
         """Whether any token of the n-gram drafts is worth verifying."""
@@ -51,22 +54,26 @@ class Search:
         """`on_trees` takes the round's seconds by the cost table, once those are known."""
         round, cost_model = self._round, self._cost_model
         fixed = self._fixed and drafting
-        depth = 0 if not drafting else min(self._depth, self._fixed_depth()) if fixed else self._depth
-        row_prices = self._fixed_row_prices(depth) if fixed else cost_model.row_prices
+        if fixed:
+            depth = min(self._depth, self._fixed_depth())
+            row_prices = self._fixed_row_prices(depth)
+        else:
+            depth = self._depth if drafting else 0
+            row_prices = cost_model.row_prices
         by_request = ngram_inputs(self._ngrams, round.batch, depth)
         limit = int(np.flatnonzero(row_prices <= self._most_tokens(depth))[-1])
         inputs = {"row_prices": np.where(np.arange(len(row_prices)) <= limit, row_prices, np.inf)}
         if drafting:
             level_prices = cost_model.level_prices(np.arange(power_of_two(round.batch) * self._width + 1))
             level_prices[0] = 0
-            inputs |= {"level_prices": level_prices, "rates": self._calibration.rank_rates, "bin_edges": BIN_EDGES}
+            inputs |= {"level_prices": level_prices, "rates": self._calibration.child_rates, "bin_edges": BIN_EDGES}
             inputs["depth"] = np.array([self.max_depth])
             by_request |= self._scoring_inputs(depth)
         plan = Plan(
             self._query,
-            keeps=(self._width,) * depth,
+            level_widths=(self._width,) * depth,
             budget=filled_bucket(round, limit),  # few sizes, since each needs a CUDA graph
-            width=_FIXED_WIDTH if fixed else None,
+            frontier_width=_FIXED_WIDTH if fixed else None,
             rule=GainRule(prunes=not fixed),
             calibrated=True,
             batch_budget=limit,
@@ -74,14 +81,17 @@ class Search:
             by_request=by_request,
         )
 
-        def finish(trees: list[Tree], notes: Notes) -> None:
-            self._notes = notes
+        def finish(trees: list[Tree], record: GainRecord) -> None:
+            self._record = record
             for row, request in enumerate(round.requests):
                 if request.grammar:
-                    trees[row] = self._with_forced_tails(trees[row], request.grammar, sum(map(len, trees)) - len(trees))
-            rows, prices = sum(map(len, trees)) - len(trees), sum(each.item() for each in notes["prices"])
-            if fixed:
-                rows, prices = limit, level_prices[round.batch * np.array(plan.frontiers(plan.query.top_k))][1:].sum()
+                    trees[row] = self._with_forced_tails(trees[row], request.grammar, _draft_tokens(trees))
+            if fixed:  # every planned row and level is paid for
+                rows = limit
+                prices = level_prices[round.batch * np.array(plan.frontier_sizes(plan.query.top_k))][1:].sum()
+            else:
+                rows = _draft_tokens(trees)
+                prices = sum(each.item() for each in record.level_prices)
             seconds = drafting * cost_model.first_level_seconds + prices / cost_model.rate
             on_trees(seconds + float(round.verify_seconds(rows)))
 
@@ -89,14 +99,15 @@ class Search:
 
     def review(self, emitted: Emitted, probing: bool) -> None:
         """Calibrate on the tokens that each request went on to emit."""
+        record = self._record
+        drafted = record.ngram_drafted if record else None
         for row, ngram in self._ngrams.items():
-            drafted = self._notes["drafted"][0][row] if self._notes else np.full(len(ngram.tokens), -1.0)
-            ngram.review(emitted[row], drafted)
-        if self._notes.get("pool"):
+            ngram.review(emitted[row], np.full(len(ngram.tokens), -1.0) if drafted is None else drafted[row])
+        if record and record.confidences:
             sampled = [request.temperature > 0 for request in self._round.requests]
-            self._calibration.review(self._notes, self._width, emitted, sampled, probing)
+            self._calibration.review(record, self._width, emitted, sampled, probing)
             if self._fixed:
-                self._calibration.note_tree_probs(np.exp(self._notes["pool"][2][:, 1:]))
+                self._calibration.observe_tree_probs(np.exp(record.scores[:, 1:]))
 
     def _most_tokens(self, depth: int) -> Floats:
         """That 0, 1, ... draft tokens could yield. A tree's path probabilities add up to at most 1 at each depth."""
@@ -104,27 +115,28 @@ class Search:
         return np.arange(MAX_DRAFT_TOKENS + 1.0).clip(max=most)
 
     def _scoring_inputs(self, depth: int) -> dict[str, np.ndarray]:
-        requests, lookahead = self._round.requests, self._round.drafter.lookahead
+        requests = self._round.requests
         inputs = {"ratios": np.array([self._calibration.ratios(each.temperature > 0) for each in requests])}
         if any(each.temperature for each in requests):
             keys = [
                 [each.sampling.key_at(len(each.tokens) + d) if each.sampling else 0 for d in range(depth)]
                 for each in requests
             ]
-            inputs |= {"keys": np.array(keys, np.uint64).view(np.int64)}
-            inputs |= {"sampling": np.array(list(map(_sampling, requests)), float)}
+            inputs["keys"] = np.array(keys, np.uint64).view(np.int64)
+            inputs["sampling"] = np.array(list(map(_sampling, requests)), float)
         if self._ngrams:
             free = inputs["free_depths"] = np.zeros(len(requests), np.int64)
             for row, ngram in self._ngrams.items():
-                free[row] = ngram.common_length(lookahead(requests[row], self._query))
+                free[row] = common_length(ngram.tokens, self._round.drafter.lookahead(requests[row], self._query))
         return inputs
 
     def _fixed_depth(self) -> int:
         """The depth with the best expected gain at recent acceptance rates."""
-        round, rate = self._round, min(float(self._calibration.rank_rates.sum()), 0.97)
+        batch = self._round.batch
+        rate = min(float(self._calibration.child_rates.sum()), 0.97)
         reached = np.cumsum(rate ** np.arange(1, _FIXED_DEPTHS[-1] + 1))[_FIXED_DEPTHS - 1]
-        price = self._cost_model.level_prices(round.batch * min(self._width, _FIXED_WIDTH))
-        return int(_FIXED_DEPTHS[(round.batch * reached - price * _FIXED_DEPTHS).argmax()])
+        price = self._cost_model.level_prices(batch * min(self._width, _FIXED_WIDTH))
+        return int(_FIXED_DEPTHS[(batch * reached - price * _FIXED_DEPTHS).argmax()])
 
     def _fixed_row_prices(self, depth: int) -> Floats:
         """The pass takes the size that is best for a typical round's nodes. Its rows are then free."""
@@ -135,7 +147,8 @@ class Search:
 
     def _with_forced_tails(self, tree: Tree, grammar: GrammarLookahead, draft_tokens: int) -> Tree:
         """Below its best leaves, as far as the rows pay. `draft_tokens` are those of the whole batch so far."""
-        paths, scores = [[], *tree.paths()], tree.scores
+        paths = [[], *tree.paths()]
+        scores = tree.scores  # `with_path` reorders the nodes
         for leaf in tree.leaves()[:_FORCED_LEAVES]:
             prices = self._cost_model.row_prices[draft_tokens:]
             if forced := grammar.forced(paths[leaf])[: max(0, len(prices) - 1)]:
@@ -145,6 +158,10 @@ class Search:
                 tree = tree.with_path([*paths[leaf], *(token for token, _ in forced[:count])], path_scores)
                 draft_tokens += count
         return tree
+
+
+def _draft_tokens(trees: list[Tree]) -> int:
+    return sum(map(len, trees)) - len(trees)
 
 
 def _sampling(request: DraftRequest) -> tuple[float, float, float, float]:

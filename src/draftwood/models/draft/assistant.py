@@ -6,8 +6,8 @@ from typing import Any
 
 from draftwood.backends.base import Matrix, Ops, Value, Vector
 from draftwood.core.errors import DraftwoodError
-from draftwood.models.config import ModelConfig, reading_config
-from draftwood.models.config_json import ConfigJson
+from draftwood.models.config import MAX_SIZE, ConfigJson, ModelConfig, reading_config
+from draftwood.models.draft.config import DrafterJson
 from draftwood.models.families import gemma4_text
 from draftwood.models.families.gemma3_text import SLIDING
 from draftwood.models.loader import Loader, TensorShapes
@@ -49,29 +49,26 @@ def parse_assistant(raw: Mapping[str, Any], name: str, target: ModelConfig, targ
         raise DraftwoodError(
             f"{name} drafts only for a Gemma 4 that is loaded from its files, which {target_name} is not."
         )
+    outer = DrafterJson(name, {"backbone_hidden_size": 1536, "num_centroids": 2048}, raw)
+    clusters = outer.integer("num_centroids") * outer.flag("use_ordered_embeddings")
+    ranked = outer.integer("centroid_intermediate_top_k", 32, most=clusters or MAX_SIZE) * bool(clusters)
+    target_hidden_size = outer.integer("backbone_hidden_size")
     with reading_config(name):
-        if not isinstance(raw.get("text_config"), dict):
+        if not isinstance(outer.get("text_config"), dict):
             raise DraftwoodError("it has no text_config")
-        outer = ConfigJson(
-            raw, {"backbone_hidden_size": 1536, "num_centroids": 2048, "centroid_intermediate_top_k": 32}
-        )
         config = ConfigJson(raw["text_config"], gemma4_text.DEFAULTS).changed(hidden_size_per_layer_input=0)
         kinds = gemma4_text.layer_types(config)
         layers = [gemma4_text.layer(config, index, kind, sources[kind == SLIDING]) for index, kind in enumerate(kinds)]
-        clusters = outer.size("num_centroids") * outer.flag("use_ordered_embeddings")
         if clusters and config.size("vocab_size") % clusters:
             raise DraftwoodError("num_centroids must divide vocab_size")
-        ranked = outer.size("centroid_intermediate_top_k", most=clusters) if clusters else 0
         # A draft token has no key of its own, so one more position is within its window.
         widened = [replace(layer, window=layer.window and layer.window + 1) for layer in layers]
         backbone = replace(target, layers=tuple(widened), hidden_size=config.size("hidden_size"), eps=layers[0].eps)
-        expected = [
-            outer.size("backbone_hidden_size"),
-            config.size("vocab_size"),
-            *((each.kv_heads, each.head_dim) for each in layers),
-        ]
-    read = (target.layers[sources[bool(layer.window)]] for layer in layers)
-    if expected != [target.hidden_size, target.vocab_size, *((each.kv_heads, each.head_dim) for each in read)]:
+        vocab_size = config.size("vocab_size")
+    outer.require_all_read()
+    pairs = [(layer, target.layers[sources[bool(layer.window)]]) for layer in layers]
+    same_heads = all((own.kv_heads, own.head_dim) == (read.kv_heads, read.head_dim) for own, read in pairs)
+    if not same_heads or (target_hidden_size, vocab_size) != (target.hidden_size, target.vocab_size):
         raise DraftwoodError(f"{name} was made for another size of Gemma 4 than {target_name}. Use that model's own.")
     return AssistantConfig(backbone, target.hidden_size, clusters, ranked)
 
@@ -82,10 +79,14 @@ class AssistantNetwork:
     ) -> None:
         """`scores` is the LM head, or the centroids of its clusters."""
         backbone = self._config = config.backbone
-        self._embedding, self._embedding_scale = embedding, load.constant(config.target_hidden_size**0.5)
-        self._target_norm, self._scores, self._in = target_norm, scores, load.matrix("pre_projection")
+        self._embedding = embedding
+        self._embedding_scale = load.constant(config.target_hidden_size**0.5)
+        self._target_norm = target_norm
+        self._scores = scores
+        self._in = load.matrix("pre_projection")
         self._layers = [layer.build(load, f"model.layers.{i}", i) for i, layer in enumerate(backbone.layers)]
-        self._norm, self._out = load.vector("model.norm"), load.matrix("post_projection")
+        self._norm = load.vector("model.norm")
+        self._out = load.matrix("post_projection")
 
     def first_level(self, ops: Ops, last_layer_output: Value) -> list[Value]:
         return self.level(ops, ops.norm(last_layer_output, self._target_norm, self._config.eps))

@@ -1,13 +1,170 @@
-"""DFlash's backbone, which DFlash2, Domino and DSpark share: one pass drafts a whole block."""
+"""DFlash, DFlash2, Domino and DSpark, in the authors' layouts or that of speculators.
 
-from collections.abc import Callable
+They share DFlash's backbone, of which one pass drafts a whole block. The last three add a small head that corrects the
+block's logits by the path so far.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 from draftwood.backends.base import Matrix, Ops, Value
-from draftwood.models.draft.block_config import BlockConfig
+from draftwood.core.errors import DraftwoodError
+from draftwood.models.config import MAX_CONTEXT, ModelConfig, reading_config
+from draftwood.models.draft.config import SPECULATORS_TYPE, DraftConfig, DrafterJson, speculators_layer_keys
 from draftwood.models.layers import Layer, Scale, Softcap
 from draftwood.models.loader import Loader, TensorShapes, under
 
+MAX_BLOCK = 256
 _CONVOLUTIONS = ("attention_conv", "mlp_conv")
+_PROJECTORS = {None: "dflash", "domino": "domino", "causal_v5": "domino", "dspark": "dspark"}
+# What the speculators library assumes for a key that is left out, by `speculators_model_type`.
+_SPECULATORS_DEFAULTS: dict[str, dict[str, Any]] = {
+    "dflash": {},
+    "dflash2": {"sliding_window_non_causal": True}
+    | {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16},
+    "dspark": {"markov_rank": 256},
+}
+
+
+@dataclass(frozen=True)
+class BlockConfig(DraftConfig):
+    """Its `backbone` has the drafter's own embedding scale and logit softcap."""
+
+    kind: str
+    block_size: int
+    mask_token: int
+    shifted: bool  # the root's own row predicts the next token
+    value_scale: float  # on attention's values
+    conv_kernel_size: int = 0  # 0 if there are no convolutions
+    conv_groups: int = 0  # of channels that share a dynamic weight
+    selector_top_k: int = 0  # if set, the correction is trained only on this many of a depth's best tokens
+    uncorrected_depths: int = 0
+    gru_size: int = 0
+    correction_size: int = 0  # 0 if there is no correction
+
+    @property
+    def depth(self) -> int:
+        return self.block_size - (not self.shifted)
+
+    def candidates(self, asked: int, depth: int) -> int:
+        """How many of a depth's best tokens get corrected logits, if `Query.candidates` is `asked`. 0 is all."""
+        if self.selector_top_k:
+            return min(asked or self.selector_top_k, self.selector_top_k)
+        return asked if depth and asked < self.draft_vocab_size else 0
+
+
+def spread_layers(count: int, layers: int) -> list[int]:
+    """DFlash's default: evenly from the second layer to the third from last."""
+    if count == 1:
+        return [layers // 2 + 1]
+    return [round(1 + index * (layers - 4) / (count - 1)) + 1 for index in range(count)]
+
+
+def parse_block(raw: Mapping[str, Any], name: str, target: ModelConfig, target_name: str = "") -> BlockConfig:
+    nested = raw.get("dflash_config")
+    if SPECULATORS_TYPE in raw:
+        kind = raw[SPECULATORS_TYPE]
+        layer_keys = {"model_type": "qwen3"} | speculators_layer_keys(raw, name)
+        settings = DrafterJson(name, {"block_size": 8}, _SPECULATORS_DEFAULTS[kind], layer_keys, raw, nested)
+        settings.require_verifier(target_name)
+        backbone = settings.backbone(layer_keys, qk_norm=True)  # it builds Qwen3's layers whatever the `model_type`
+        aux_layers = settings.layer_ids("aux_hidden_state_layer_ids", 0, [], target)
+    else:
+        settings = DrafterJson(name, {"block_size": 16}, raw, nested)
+        kind = _kind(settings)
+        backbone = settings.backbone(raw)
+        default_layers = spread_layers(backbone.num_layers, target.num_layers)
+        aux_layers = settings.layer_ids("target_layer_ids", 1, default_layers, target)
+    settings.require_same("a hidden size", backbone.hidden_size, target.hidden_size)
+    settings.require_sizes(backbone, target)
+    shifted = settings.first_flag("sample_from_anchor", "shift_label")
+    config = BlockConfig(
+        kind=kind,
+        backbone=replace(
+            _with_masks(backbone, settings),
+            embedding_scale=settings.number("input_embedding_scale", _default_embedding_scale(raw, target)),
+            logit_softcap=max(0.0, settings.number("final_logit_softcapping", 0.0, least=-math.inf)),
+        ),
+        aux_layers=aux_layers,
+        block_size=settings.integer("block_size", least=2, most=MAX_BLOCK),
+        mask_token=settings.integer("mask_token_id", least=0, most=target.vocab_size - 1),
+        shifted=kind == "dspark" if shifted is None else shifted,
+        draft_vocab_size=settings.integer("draft_vocab_size", target.vocab_size, most=target.vocab_size),
+        adjacent_rope_pairs=settings.has_adjacent_rope_pairs(),
+        value_scale=settings.number("attention_value_scale"),
+        logit_scale=settings.number("output_multiplier", settings.number("logit_scale")),
+    )
+    config = _with_additions(config, settings)
+    settings.require_all_read("dflash_config")
+    return config
+
+
+def _kind(settings: DrafterJson) -> str:
+    architectures = str(settings.get("architectures"))
+    if "DSpark" in architectures:
+        return "dspark"
+    kind = settings.choice("projector_type", _PROJECTORS)
+    return "dflash2" if kind == "dflash" and ("DFlash2" in architectures or settings.get("selector_rank")) else kind
+
+
+def _default_embedding_scale(raw: Mapping[str, Any], target: ModelConfig) -> float:
+    """DFlash's authors scale the embedding as a Gemma target does. `draftwood train` and speculators do not.
+
+    Our own configs are known by lacking the keys that transformers adds when it saves one.
+    """
+    saved_by_transformers = "transformers_version" in raw or "auto_map" in raw
+    return target.embedding_scale if saved_by_transformers and SPECULATORS_TYPE not in raw else 1.0
+
+
+def _with_masks(backbone: ModelConfig, settings: DrafterJson) -> ModelConfig:
+    """Give each layer its window, and say whether it is causal. By default, those that are marked as sliding are."""
+    every_layer = list(range(backbone.num_layers))
+    if settings.get("inject_layer_ids", every_layer) != every_layer:
+        raise settings.unsupported("shows the target's features only to the layers in inject_layer_ids")
+    marked = settings.sliding_layers(backbone)
+    sliding = [True] * len(marked) if settings.flag("use_swa") and not any(marked) else marked
+    window_key = "sliding_window" if settings.get("swa_window_size") is None else "swa_window_size"
+    window = settings.integer(window_key, most=MAX_CONTEXT) if any(sliding) else 0
+    all_causal = settings.first_flag("is_causal", "causal", "causal_head")
+    marked_causal = not settings.flag("sliding_window_non_causal")
+    layers = (
+        replace(layer, window=window * slides, causal=is_marked and marked_causal if all_causal is None else all_causal)
+        for layer, slides, is_marked in zip(backbone.layers, sliding, marked, strict=True)
+    )
+    return replace(backbone, layers=tuple(layers))
+
+
+def _with_additions(config: BlockConfig, settings: DrafterJson) -> BlockConfig:
+    hidden = config.backbone.hidden_size
+    if config.kind == "dflash2":
+        groups, left_over = divmod(hidden, settings.integer("conv_group_size"))
+        if left_over:
+            with reading_config(settings.name):
+                raise DraftwoodError("conv_group_size must divide hidden_size")
+        return replace(
+            config,
+            conv_kernel_size=settings.integer("conv_kernel_size", most=MAX_BLOCK),
+            conv_groups=groups,
+            correction_size=settings.integer("selector_rank"),
+            selector_top_k=settings.integer("selector_top_k", most=config.draft_vocab_size),
+        )
+    if config.kind == "domino":
+        return replace(
+            config,
+            uncorrected_depths=settings.integer("pure_draft_prefix_len", 0, least=0),
+            gru_size=settings.integer("gru_hidden_dim"),
+            correction_size=settings.integer("emb_dim"),
+        )
+    settings.integer("pure_draft_prefix_len", 0, least=0, most=0)
+    if config.kind == "dspark":
+        rank = settings.integer("markov_rank", 0, least=0)
+        if settings.get("markov_head_type") and rank:
+            settings.choice("markov_head_type", {"vanilla": ""})
+        return replace(config, correction_size=rank)
+    return config
 
 
 def block_shapes(config: BlockConfig) -> TensorShapes:
@@ -25,14 +182,35 @@ def block_shapes(config: BlockConfig) -> TensorShapes:
         shapes |= layer.shapes(f"layers.{index}")
         for name in _CONVOLUTIONS if kernel_size else ():
             shapes |= under(f"layers.{index}.{name}", kernels)
-    return shapes
+    return shapes | _correction_shapes(config)
+
+
+def _correction_shapes(config: BlockConfig) -> TensorShapes:
+    hidden, gru, code = config.backbone.hidden_size, config.gru_size, config.correction_size
+    embedding = (config.backbone.vocab_size, code)
+    table = (config.draft_vocab_size, code)
+    if config.kind == "dflash2":
+        return {
+            "candidate_selector.hidden_projection.weight": (code, hidden),
+            "candidate_selector.predecessor_codebook": embedding,
+            "candidate_selector.successor_codebook": table,
+        }
+    if config.kind == "domino":
+        return {
+            "prefix_gru.weight_ih_l0": (3 * gru, hidden),
+            "prefix_gru.weight_hh_l0": (3 * gru, gru),
+            "embed_proj.0.weight": (code, hidden + gru),
+            "embed_proj.2.weight": table,
+        }
+    return {"markov_head.markov_w1.weight": embedding, "markov_head.markov_w2.weight": table} if code else {}
 
 
 class _Convolutions:
     """DFlash2's convolutions along the block, before and after a sublayer. Its input adds to the weights of both."""
 
     def __init__(self, config: BlockConfig, load: Loader, prefix: str) -> None:
-        self._block_size, self._dynamic_size = config.block_size, config.conv_kernel_size * config.conv_groups
+        self._block_size = config.block_size
+        self._dynamic_size = config.conv_kernel_size * config.conv_groups
         self._before, self._after = map(load.constant, load.numbers(f"{prefix}.base_kernel"))
         self._projection = load.matrix(f"{prefix}.kernel_projection")
 
@@ -63,8 +241,10 @@ class _BlockLayer(Layer):
 
 class BlockNetwork:
     def __init__(self, config: BlockConfig, load: Loader, embedding: Matrix, head: Matrix) -> None:
-        self.embedding, self._head, self._eps = embedding, head, config.backbone.eps
-        self._fuse, self._context_norm = load.matrix("fc"), load.vector("hidden_norm")
+        self.embedding, self._head = embedding, head
+        self._eps = config.backbone.eps
+        self._fuse = load.matrix("fc")
+        self._context_norm = load.vector("hidden_norm")
         self._layers = [_BlockLayer(config, load, index) for index in range(config.backbone.num_layers)]
         self._norm = load.vector("norm")
         self._scale_embedding = Scale(load, config.backbone.embedding_scale)
@@ -75,7 +255,7 @@ class BlockNetwork:
         """Cache keys and values for committed tokens. One fused feature feeds every layer, and skips its input norm."""
         context = ops.norm(ops.linear(features, [self._fuse])[0], self._context_norm, self._eps)
         for layer in self._layers:
-            layer.store(ops, *ops.linear(context, [layer.k, layer.v]))
+            layer.store(ops, *ops.linear(context, layer.qkv.matrices[1:]))
         return []
 
     def draft(self, ops: Ops) -> list[Value]:
@@ -88,3 +268,72 @@ class BlockNetwork:
             x = layer(ops, x)
         hidden = ops.norm(ops.select(x), self._norm, self._eps)
         return [self._softcap(ops, self._scale_logits(ops, *ops.linear(hidden, [self._head]))), hidden]
+
+
+class Correction(ABC):
+    """logits = base_logits + code @ table.T, where the code depends on the node's path."""
+
+    embedding: Matrix  # a node's token is looked up here
+    table: Matrix  # [draft vocabulary, code]
+    input_widths: tuple[int, int, int]  # of `step`
+    has_state = False  # if not, `step` does not read the state
+
+    @abstractmethod
+    def step(self, ops: Ops, token: Value, hidden: Value, state: Value) -> list[Value]:
+        """A node's code and state, from its token, the hidden state at its children's depth, and its parent's state."""
+
+    def apply(self, ops: Ops, logits: Value, code: Value) -> list[Value]:
+        return [ops.elementwise("add", logits, *ops.linear(code, [self.table]))]
+
+
+class GruCorrection(Correction):
+    """Domino's correction. A round starts from a state of zeros."""
+
+    has_state = True
+
+    def __init__(self, config: BlockConfig, load: Loader, embedding: Matrix) -> None:
+        self.embedding = embedding
+        self._scale_embedding = Scale(load, config.backbone.embedding_scale)
+        self.input_widths = config.backbone.hidden_size, config.backbone.hidden_size, config.gru_size
+        self.from_token = load.split("prefix_gru.weight_ih_l0", 3)
+        self.from_state = load.split("prefix_gru.weight_hh_l0", 3)
+        self.down = load.matrix("embed_proj.0")
+        self.table = load.matrix("embed_proj.2")
+
+    def step(self, ops: Ops, token: Value, hidden: Value, state: Value) -> list[Value]:
+        token = self._scale_embedding(ops, token)
+        state = ops.elementwise("gru", *ops.linear(token, self.from_token), *ops.linear(state, self.from_state), state)
+        return [ops.elementwise("silu", *ops.linear(ops.concat([hidden, state]), [self.down])), state]
+
+
+class MarkovCorrection(Correction):
+    """DSpark's correction. It sees only the last token."""
+
+    def __init__(self, config: BlockConfig, load: Loader) -> None:
+        self.embedding = load.matrix("markov_head.markov_w1")
+        self.table = load.matrix("markov_head.markov_w2")
+        self.input_widths = config.correction_size, config.backbone.hidden_size, 1
+
+    def step(self, ops: Ops, token: Value, hidden: Value, state: Value) -> list[Value]:
+        return [token, state]
+
+
+class SelectorCorrection(Correction):
+    """DFlash2's candidate selector. It sees the last token, weighted by the hidden state at its children's depth."""
+
+    def __init__(self, config: BlockConfig, load: Loader) -> None:
+        [self.embedding] = load.split("candidate_selector.predecessor_codebook", 1)
+        [self.table] = load.split("candidate_selector.successor_codebook", 1)
+        self._projection = load.matrix("candidate_selector.hidden_projection")
+        self.input_widths = config.correction_size, config.backbone.hidden_size, 1
+
+    def step(self, ops: Ops, token: Value, hidden: Value, state: Value) -> list[Value]:
+        return [ops.elementwise("multiply", token, *ops.linear(hidden, [self._projection])), state]
+
+
+def load_correction(config: BlockConfig, load: Loader, embedding: Matrix) -> Correction | None:
+    if not config.correction_size:
+        return None
+    if config.kind == "dflash2":
+        return SelectorCorrection(config, load)
+    return GruCorrection(config, load, embedding) if config.kind == "domino" else MarkovCorrection(config, load)

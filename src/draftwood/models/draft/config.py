@@ -3,25 +3,52 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from draftwood.core.errors import DraftwoodError, unknown
 from draftwood.core.params import checked_number
-from draftwood.models.config import MAX_SIZE, ModelConfig, reading_config
+from draftwood.models.config import MAX_SIZE, ConfigJson, ModelConfig, reading_config
 from draftwood.models.registry import family_config
 
 SPECULATORS_TYPE = "speculators_model_type"  # the key that marks the layout of the `speculators` library
 BLOCK_SPECULATORS = ("dflash", "dflash2", "dspark")
 _MODEL_SIZE = re.compile(r"[-_]([\d.]+)b(?![a-z\d])")  # as in "qwen3-4b"
 _LAYER_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")  # whose layers the draft networks can be made of
-# Keys that change the computation in ways that no draft network here follows, each with the value that changes nothing.
-_UNSUPPORTED = {
-    "attention_sink_bias": False,
-    "add_swa_attention_sink_bias": False,
-    "drafter_mlp": True,
-    "partial_rotary_factor": 1,
-    "use_aux_hidden_state": True,
+# What those families read.
+_LAYER_KEYS = re.compile(
+    r"model_type|(torch_)?dtype|(vocab|hidden|intermediate)_size|num_(hidden_layers|(attention|key_value)_heads)"
+    r"|head_dim|hidden_act|rms_norm_eps|(attention|mlp)_bias|rope_(theta|scaling|parameters)|no_rope_layer(s|_interval)"
+    r"|(original_)?max_position_embeddings|layer_types|(use_)?sliding_window|max_window_layers"
+)
+# Keys that no draft network here follows, each with the values at which it changes nothing.
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "attention_mode": ("gqa", "mha"),
+    "attention_sink_bias": (False,),
+    "add_swa_attention_sink_bias": (False,),
+    "drafter_mlp": (True,),
+    "next_layer_regular": (True,),
+    "parallel_draft_step": (1,),
+    "partial_rotary_factor": (1,),
+    "position_embedding_type": ("rope",),
+    "use_aux_hidden_state": (True,),
+    "use_input_layernorm_in_first_layer": (True,),
+    "use_last_layernorm": (True,),
+    "use_mtp_layernorm": (False,),
 }
+_HARMLESS_KEYS = re.compile(
+    # What transformers stores with every model, and where a file comes from.
+    r"_.*|architectures|auto_map|model_type|(torch_)?dtype|use_cache|tie_\w+|\w+_token_(id|index)|\w+_version"
+    r"|\w+_implementation|base_model_\w+_plan|id2label|label2id|return_dict|output_(attentions|hidden_states)"
+    r"|(max_)?length(_penalty)?|num_(beams|beam_groups|return_sequences)|temperature|top_[kp]|typical_p"
+    r"|repetition_penalty|\w*name_or_path|target_model(_type|_name|_path)?|target_num_hidden_layers|stock_drafter"
+    # Training.
+    r"|(\w+_)?(train|training|loss|dropout|lr)(_\w+)?|pretraining_tp|initializer_range|gradient_checkpointing"
+    r"|ttt_length|\w+_anchors|\w+_requires_grad|fresh_fraction"
+    # Parts that have tensors of their own, by which they are loaded or refused.
+    r"|\w*(experts?|moe|router)(_\w+)?|decoder_sparse_step|norm_topk_prob|draft_num_hidden_layers"
+    r"|projector_type|emb_dim|gru_hidden_dim|markov_\w+|\w*confidence_head\w*|has_lm_head|parallel_draft_heads_\w+"
+)
 
 
 def is_block_drafter(raw: Mapping[str, Any]) -> bool:
@@ -40,20 +67,43 @@ def is_draft_network(raw: Mapping[str, Any]) -> bool:
     return is_block_drafter(raw) or is_deepspec_eagle3(raw) or SPECULATORS_TYPE in raw or "draft_vocab_size" in raw
 
 
+@dataclass(frozen=True)
+class DraftConfig:
+    """What the block drafters and EAGLE-3 have in common."""
+
+    backbone: ModelConfig
+    aux_layers: tuple[int, ...]
+    draft_vocab_size: int
+    adjacent_rope_pairs: bool
+    logit_scale: float  # applied before any softcap
+
+
 class DrafterJson:
     """Exporters differ on which keys are nested, so each section's keys override those of the sections before it."""
 
     def __init__(self, name: str, *sections: object) -> None:
-        self.name, self.keys_read = name, set[str]()
+        self.name = name
+        self._keys_read = {SPECULATORS_TYPE, "transformer_layer_config"}
         mappings = [section for section in sections if isinstance(section, Mapping)]
         self._values = {key: value for section in mappings for key, value in section.items() if value is not None}
 
     def get(self, key: str, default: Any = None) -> Any:
-        self.keys_read.add(key)
+        self._keys_read.add(key)
         return self._values.get(key, default)
 
-    def given_keys(self) -> set[str]:
-        return set(self._values)
+    def require_all_read(self, own_section: str = "") -> None:
+        """Trainers keep adding keys, and some change the computation without changing any tensor.
+
+        Outside the drafter's own section, configs carry over many switches of their target's that are turned off.
+        """
+        own = self.get(own_section, {})
+        for key, value in self._values.items():
+            is_on = value or (isinstance(own, Mapping) and key in own)
+            if is_on and key not in self._keys_read and not _HARMLESS_KEYS.fullmatch(key):
+                raise DraftwoodError(
+                    f"The drafter {self.name} sets {key}, which Draftwood does not follow. Use another one, or "
+                    "'lookup'. If the key changes nothing, delete it from the drafter's config.json."
+                )
 
     def integer(self, key: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
         with reading_config(self.name):
@@ -91,17 +141,28 @@ class DrafterJson:
             raise self.other_target(f"it reads the layers {ids} and the model has {target.num_layers}")
         return aux_layers
 
-    def backbone(self, layer_keys: Mapping[str, Any]) -> ModelConfig:
+    def backbone(self, layer_keys: Mapping[str, Any], **layer_changes: Any) -> ModelConfig:
         """The network's layers, from the section that describes them as a model's config.json would."""
-        for key, neutral in _UNSUPPORTED.items():
-            if (value := self.get(key, neutral)) != neutral:
+        for key, neutral in _NEUTRAL_VALUES.items():
+            if (value := self.get(key, neutral[0])) not in neutral:
                 raise self.unsupported(f"sets {key} to {value!r}")
+        layer_keys = {key: value for key, value in layer_keys.items() if _LAYER_KEYS.fullmatch(key)}
+        self._keys_read |= {key for key, value in layer_keys.items() if self._values.get(key) == value}
         rope = layer_keys.get("rope_scaling") or layer_keys.get("rope_parameters")
         if isinstance(rope, dict) and (share := rope.get("partial_rotary_factor", 1)) != 1:
             raise self.unsupported(f"sets partial_rotary_factor to {share!r}")
         if (model_type := layer_keys.get("model_type")) not in _LAYER_FAMILIES:
             raise self.unsupported(f"has layers of the model_type {model_type!r}")
-        return family_config(layer_keys, self.name)
+        config = family_config(layer_keys, self.name)
+        return replace(config, layers=tuple(replace(layer, **layer_changes) for layer in config.layers))
+
+    def sliding_layers(self, backbone: ModelConfig) -> list[bool]:
+        """Those that `layer_types` marks, whatever the family. Without that list, those that the family marks."""
+        if not (kinds := self.get("layer_types")):
+            return [bool(layer.window) for layer in backbone.layers]
+        with reading_config(self.name):
+            listed = ConfigJson({"num_hidden_layers": backbone.num_layers, "layer_types": kinds}, {})
+            return [kind == "sliding_attention" for kind in listed.layer_types("sliding_attention", 1)]
 
     def has_adjacent_rope_pairs(self) -> bool:
         return self.first_flag("is_neox_style", "rope_is_neox_style") is False
@@ -109,6 +170,11 @@ class DrafterJson:
     def require_same(self, what: str, expected: int, actual: int) -> None:
         if expected != actual:
             raise self.other_target(f"it expects {what} of {expected} and the model's is {actual}")
+
+    def require_sizes(self, backbone: ModelConfig, target: ModelConfig) -> None:
+        self.require_same("a hidden size", self.integer("target_hidden_size", backbone.hidden_size), target.hidden_size)
+        self.require_same("a vocabulary", backbone.vocab_size, target.vocab_size)
+        self.require_same("a depth", self.integer("num_target_layers", target.num_layers), target.num_layers)
 
     def require_verifier(self, target_name: str) -> None:
         """Two sizes of one family can have the same width. Only the names' sizes are compared, so fine-tunes pass."""

@@ -17,11 +17,13 @@ def mtp_shapes(layer: LayerConfig) -> TensorShapes:
 
 class MtpNetwork:
     def __init__(self, layer: LayerConfig, load: Loader, target: FamilyModel) -> None:
-        self._embedding, self._target_norm, self._eps = target.embedding, target.norm, layer.eps
+        self._embedding, self._target_norm = target.embedding, target.norm
+        self._eps = layer.eps
         self._token_norm, self._hidden_norm, self._norm = (
             norm_weight(load, name, layer.norm_offset) for name in _NORMS
         )
-        self._fuse, self._layer = load.matrix("mtp.fc"), layer.build(load, MTP_LAYER, 0)
+        self._fuse = load.matrix("mtp.fc")
+        self._layer = layer.build(load, MTP_LAYER, 0)
 
     def prefill(self, ops: Ops, last_layer_output: Value) -> list[Value]:
         return self.draft(ops, ops.norm(last_layer_output, self._target_norm, self._eps))

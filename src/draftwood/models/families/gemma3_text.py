@@ -5,9 +5,8 @@ from typing import Any
 
 from draftwood.backends.base import Ops, Value
 from draftwood.core.errors import Unsupported
-from draftwood.models.config import MAX_CONTEXT
-from draftwood.models.config_json import FROM_GGUF, ConfigJson
-from draftwood.models.gguf_layout import GgufLayout, Settings
+from draftwood.models.config import FROM_GGUF, MAX_CONTEXT, ConfigJson
+from draftwood.models.gguf_metadata import GgufLayout, Settings
 from draftwood.models.layers import ATTENTION_PROJECTIONS, Layer, LayerConfig
 from draftwood.models.loader import Loader, TensorShapes
 
@@ -30,6 +29,7 @@ DEFAULTS = {
     "rope_local_base_freq": 1e4,
 }
 _DEPTH_OF_27B = 62  # GGUF omits the attention scale, which follows head_dim in every size but this one
+_SCALED_DEPTHS = (34, 48, _DEPTH_OF_27B)  # these sizes scale RoPE by 8, which Ollama assumes and does not store
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,7 @@ def layers(config: ConfigJson) -> list[LayerConfig]:
 def model(config: ConfigJson) -> dict[str, Any]:
     return {
         "embedding_scale": config.size("hidden_size") ** 0.5,
+        "overflows_float16": True,
         "logit_softcap": config.number("final_logit_softcapping"),
         "unadaptable_modules": ("norm",) * config.flag(FROM_GGUF),  # GGUF adds 1 to a norm's weights
     }
@@ -119,6 +120,10 @@ def gemma_from_gguf(metadata: Settings, config: Settings) -> dict[str, Any]:
 def _from_gguf(metadata: Settings, config: Settings) -> Settings:
     is_27b = config["num_hidden_layers"] == _DEPTH_OF_27B
     scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
+    rope = config["rope_parameters"]
+    is_ollamas = "rope.local.freq_base" in metadata
+    if is_ollamas and config["num_hidden_layers"] in _SCALED_DEPTHS and "factor" not in rope:
+        config = {**config, "rope_parameters": rope | {"rope_type": "linear", "factor": 8.0}}
     return gemma_from_gguf(metadata, config) | {"query_pre_attn_scalar": scalar}
 
 
@@ -130,5 +135,6 @@ GGUF = GgufLayout(
         "post_ffw_norm": "post_feedforward_layernorm",
     },
     keys={"attention.key_length": "head_dim"},
+    rope_theta=1e6,
     config=_from_gguf,
 )

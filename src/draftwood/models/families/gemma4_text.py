@@ -8,15 +8,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from draftwood.backends.base import Ops, Value
+from draftwood.backends.base import Ops, Router, Value
 from draftwood.cache.specs import CacheSpec
 from draftwood.core.errors import DraftwoodError, Unsupported
-from draftwood.models.config import LayerInputs
-from draftwood.models.config_json import ConfigJson
-from draftwood.models.experts import Mlp
+from draftwood.models.config import ConfigJson, LayerInputs
+from draftwood.models.experts import Mlp, RoutedExperts
 from draftwood.models.families import gemma3_text as gemma3
 from draftwood.models.families.gemma3_text import FULL, SLIDING, GemmaConfig, GemmaLayer
-from draftwood.models.gguf_layout import EXPERT_KEYS, EXPERT_TENSORS, TENSOR_NAMES, Settings
+from draftwood.models.gguf_metadata import EXPERT_KEYS, EXPERT_TENSORS, TENSOR_NAMES, Settings
 from draftwood.models.layers import Layer, LayerConfig
 from draftwood.models.loader import Loader, TensorShapes, divided
 
@@ -27,11 +26,13 @@ DEFAULTS = gemma3.DEFAULTS | {
     "sliding_window": 512,
     "vocab_size_per_layer_input": 262144,
     "hidden_size_per_layer_input": 256,
+    "per_layer_config": None,  # a family that does not list this key refuses it
 }
 _DEFAULT_ROPES: dict[str, Settings] = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
+_PER_LAYER_KEYS = {"head_dim", "num_key_value_heads", "intermediate_size"}
 _KV_MODULES = ("self_attn.k_proj", "self_attn.v_proj", "self_attn.k_norm")
 _EXPERT_NORMS = ("post_feedforward_layernorm_1", "pre_feedforward_layernorm_2", "post_feedforward_layernorm_2")
 
@@ -86,21 +87,24 @@ class _Gemma4Layer(GemmaLayer):
         super().__init__(config, load, prefix, index)
         self._scalar = load.constant(load.numbers(f"{prefix}.layer_scalar"))
         if config.experts:
-            self._router = load.matrix(f"{prefix}.router.proj")
+            self._router_logits = load.linear(f"{prefix}.router.proj")
             self._router_norm = load.constant(load.numbers(f"{prefix}.router.scale") * config.hidden_size**-0.5)
-            scales = load.numbers(f"{prefix}.router.per_expert_scale")
-            self._experts = config.experts.load(load, prefix, config.activation, scales)
+            scales = load.constant(load.numbers(f"{prefix}.router.per_expert_scale"))
+            self._router = Router(config.experts.top_k, config.experts.normalize, scales)
+            self._experts = RoutedExperts(config.experts, load, prefix, config.activation)
             self._expert_norms = [load.vector(f"{prefix}.{name}") for name in _EXPERT_NORMS]
         if config.layer_input_size:
-            self._input_gate = load.matrix(f"{prefix}.per_layer_input_gate")
-            self._input_projection = load.matrix(f"{prefix}.per_layer_projection")
+            self._input_gate = load.linear(f"{prefix}.per_layer_input_gate")
+            self._input_projection = load.linear(f"{prefix}.per_layer_projection")
             self._input_output_norm = load.vector(f"{prefix}.post_per_layer_input_norm")
 
     def load_mixer(self, load: Loader, prefix: str) -> None:
-        config, prefix = self.config, f"{prefix}.self_attn"
+        config = self.config
+        prefix = f"{prefix}.self_attn"
         names = "q" if config.kv_layer is not None else "qk" if config.values_from_keys else "qkv"
-        self._projections = load.matrices(*(f"{prefix}.{name}_proj" for name in names))
-        self.o, self.q_norm = load.matrix(f"{prefix}.o_proj"), load.vector(f"{prefix}.q_norm")
+        self._projections = load.linear(*(f"{prefix}.{name}_proj" for name in names))
+        self.o = load.linear(f"{prefix}.o_proj")
+        self.q_norm = load.vector(f"{prefix}.q_norm")
         if config.kv_layer is None:
             self.k_norm = load.vector(f"{prefix}.k_norm")
             self._v_norm = load.constant(np.ones(config.head_dim))
@@ -109,25 +113,25 @@ class _Gemma4Layer(GemmaLayer):
         return Mlp(load, prefix, self.config.activation)
 
     def mixer(self, ops: Ops, normed: Value) -> Value:
-        queries, *own = ops.linear(normed, self._projections)
+        queries, *own = self._projections(ops, normed)
         if own:
             self.store(ops, own[0], ops.norm(own[-1], self._v_norm, self.eps))
-        return ops.linear(self.attend(ops, queries), [self.o])[0]
+        return self.o(ops, self.attend(ops, queries))[0]
 
     def feed_forward(self, ops: Ops, x: Value) -> Value:
         dense = super().feed_forward(ops, x)
         if not self.config.experts:
             return dense
         after_dense, before, after = self._expert_norms
-        [logits] = ops.linear(ops.norm(x, self._router_norm, self.eps), [self._router])
-        sparse = ops.experts(ops.norm(x, before, self.eps), logits, self._experts)
+        [logits] = self._router_logits(ops, ops.norm(x, self._router_norm, self.eps))
+        sparse = self._experts(ops, ops.norm(x, before, self.eps), *ops.route(logits, self._router))
         return ops.elementwise("add", ops.norm(dense, after_dense, self.eps), ops.norm(sparse, after, self.eps))
 
     def mlp_block(self, ops: Ops, x: Value, *inputs: Value) -> Value:
         x = super().mlp_block(ops, x)
         if inputs:
-            gated = ops.elementwise("geglu", *ops.linear(x, [self._input_gate]), *inputs)
-            [added] = ops.linear(gated, [self._input_projection])
+            gated = ops.elementwise("geglu", *self._input_gate(ops, x), *inputs)
+            [added] = self._input_projection(ops, gated)
             x = ops.elementwise("add", x, ops.norm(added, self._input_output_norm, self.eps))
         return ops.scale(x, self._scalar)
 
@@ -151,15 +155,15 @@ class PerLayerEmbedding:
         }
 
     def build(self, load: Loader) -> LayerInputs:
-        table = load.matrix("model.embed_tokens_per_layer")
-        projection = load.matrix("model.per_layer_model_projection")
+        table = load.linear("model.embed_tokens_per_layer")
+        projection = load.linear("model.per_layer_model_projection")
         norm = load.constant(load.numbers("model.per_layer_projection_norm.weight") * 0.5**0.5)
         table_scale = load.constant((self.size / 2) ** 0.5)
 
         def inputs(ops: Ops, embedded: Value) -> list[Value]:
             # Scaling a norm's input by 1 / sqrt(hidden_size) is the same as multiplying its eps by hidden_size.
-            projected = ops.norm(ops.linear(embedded, [projection])[0], norm, self.eps * self.hidden_size)
-            mixed = ops.elementwise("add", projected, ops.scale(ops.embed(table), table_scale))
+            projected = ops.norm(projection(ops, embedded)[0], norm, self.eps * self.hidden_size)
+            mixed = ops.elementwise("add", projected, ops.scale(table.embed(ops), table_scale))
             return ops.split(mixed, [self.size] * self.layers)
 
         return inputs
@@ -174,6 +178,8 @@ def layer(config: ConfigJson, index: int, kind: str, kv_layer: int | None) -> Ge
     changes: dict[str, Any]
     if (listed := config.get("per_layer_config")) is not None:
         changes = next((each for key, each in listed.items() if int(key) == index), {})
+        if others := sorted(changes.keys() - _PER_LAYER_KEYS):
+            raise Unsupported(f"{others[0]} in per_layer_config is unsupported")
     else:
         kv_heads = config.get("num_global_key_value_heads") if values_from_keys else None
         changes = {"head_dim": config.get("global_head_dim")} if kind == FULL else {}
@@ -190,6 +196,8 @@ def layer(config: ConfigJson, index: int, kind: str, kv_layer: int | None) -> Ge
 
 
 def layers(config: ConfigJson) -> list[LayerConfig]:
+    if config.get("rope_scaling"):
+        raise Unsupported("rope_scaling is unsupported; give rope_parameters for each layer type")
     kinds = layer_types(config)
     own = config.num_layers - config.size("num_kv_shared_layers", 0, least=0, most=config.num_layers - 1)
     last = {kind: index for index, kind in enumerate(kinds[:own])}
@@ -225,18 +233,16 @@ def _from_gguf(metadata: Settings, config: Settings) -> Settings:
         for index, slides in enumerate(sliding)
     }
     experts = {key: metadata.get(name) for name, key in _EXPERT_KEYS.items()}
-    return (
-        gemma3.gemma_from_gguf(metadata, config)
-        | experts
-        | {
-            "per_layer_config": per_layer,
-            "vocab_size_per_layer_input": config["vocab_size"],
-            "hidden_size_per_layer_input": metadata.get("embedding_length_per_layer_input"),
-            "num_kv_shared_layers": metadata.get("attention.shared_kv_layers"),
-            "attention_k_eq_v": f"blk.{sliding.index(False)}.attn_v.weight" not in metadata[TENSOR_NAMES],
-            "enable_moe_block": bool(experts["num_experts"]),
-        }
-    )
+    return {
+        **gemma3.gemma_from_gguf(metadata, config),
+        **experts,
+        "per_layer_config": per_layer,
+        "vocab_size_per_layer_input": config["vocab_size"],
+        "hidden_size_per_layer_input": metadata.get("embedding_length_per_layer_input"),
+        "num_kv_shared_layers": metadata.get("attention.shared_kv_layers"),
+        "attention_k_eq_v": f"blk.{sliding.index(False)}.attn_v.weight" not in metadata[TENSOR_NAMES],
+        "enable_moe_block": bool(experts["num_experts"]),
+    }
 
 
 _EXPERT_KEYS = EXPERT_KEYS | {"expert_used_count": "top_k_experts"}
@@ -249,6 +255,7 @@ GGUF = replace(
         "ffn_gate_inp": "router.proj",
         "ffn_gate_inp.scale": "router.scale",
         "ffn_down_exps.scale": "router.per_expert_scale",
+        "ffn_gate_inp.per_expert_scale": "router.per_expert_scale",  # Ollama's name
         **dict(zip(("post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2"), _EXPERT_NORMS, strict=True)),
         "layer_output_scale.weight": "layer_scalar",
         "inp_gate": "per_layer_input_gate",
@@ -258,6 +265,5 @@ GGUF = replace(
         "per_layer_model_proj": "model.per_layer_model_projection",
         "per_layer_proj_norm": "model.per_layer_projection_norm",
     },
-    follows=("expert_count",),
     config=_from_gguf,
 )

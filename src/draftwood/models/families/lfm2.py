@@ -7,9 +7,8 @@ import numpy as np
 
 from draftwood.backends.base import Ops, Value
 from draftwood.cache.specs import CacheSpec, StateSpec
-from draftwood.core.errors import DraftwoodError
-from draftwood.models.config_json import ConfigJson
-from draftwood.models.gguf_layout import TENSOR_NAMES, GgufLayout, Settings
+from draftwood.models.config import ConfigJson
+from draftwood.models.gguf_metadata import TENSOR_NAMES, GgufLayout, Settings
 from draftwood.models.layers import Layer, LayerConfig
 from draftwood.models.loader import Loader, TensorShapes, divided
 
@@ -74,15 +73,16 @@ class _ConvolutionLayer(Layer):
     config: ConvolutionConfig
 
     def load_mixer(self, load: Loader, prefix: str) -> None:
-        self._inputs = load.matrix(f"{prefix}.conv.in_proj")
-        self.o = load.matrix(f"{prefix}.conv.out_proj")
+        self._inputs = load.linear(f"{prefix}.conv.in_proj")
+        self.o = load.linear(f"{prefix}.conv.out_proj")
         bias = load.numbers(f"{prefix}.conv.conv.bias") if self.config.biased else np.zeros(self.config.channels)
-        self._kernel, self._bias = load.constant(load.numbers(f"{prefix}.conv.conv.weight")), load.constant(bias)
+        self._kernel = load.constant(load.numbers(f"{prefix}.conv.conv.weight"))
+        self._bias = load.constant(bias)
 
     def mixer(self, ops: Ops, normed: Value) -> Value:
-        input_gate, output_gate, x = ops.split(ops.linear(normed, [self._inputs])[0], [self.config.channels] * 3)
+        input_gate, output_gate, x = ops.split(self._inputs(ops, normed)[0], [self.config.channels] * 3)
         mixed = ops.convolve(ops.elementwise("multiply", input_gate, x), self._kernel, self._bias)
-        return ops.linear(ops.elementwise("multiply", output_gate, mixed), [self.o])[0]
+        return self.o(ops, ops.elementwise("multiply", output_gate, mixed))[0]
 
 
 def layers(config: ConfigJson) -> list[LayerConfig]:
@@ -113,8 +113,6 @@ def _mlp_size(config: ConfigJson) -> int:
 
 
 def _from_gguf(metadata: Settings, config: Settings) -> Settings:
-    if metadata.get("attention.sliding_window"):
-        raise DraftwoodError("it has sliding windows, which is unsupported for lfm2")
     kv_heads = metadata["attention.head_count_kv"]  # by layer
     return {
         "layer_types": ["full_attention" if each else "conv" for each in kv_heads],

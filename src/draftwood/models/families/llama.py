@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from draftwood.models.config_json import ConfigJson
+from draftwood.models.config import ConfigJson
 from draftwood.models.experts import MLP_PROJECTIONS
-from draftwood.models.gguf_layout import GgufLayout
+from draftwood.models.gguf_metadata import GgufLayout
 from draftwood.models.layers import ATTENTION_PROJECTIONS, LayerConfig
 
 GGUF = GgufLayout("llama", permutes_qk=True)

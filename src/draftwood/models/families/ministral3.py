@@ -1,10 +1,9 @@
 """Ministral 3: a Mistral whose queries are scaled up with their position, as in Llama 4."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
-from draftwood.models.config_json import ConfigJson
-from draftwood.models.gguf_layout import GgufLayout, Settings
+from draftwood.models.config import MAX_CONTEXT, ConfigJson
+from draftwood.models.gguf_metadata import GgufLayout, Settings
 from draftwood.models.layers import Layer, LayerConfig
 from draftwood.models.loader import Loader
 
@@ -42,21 +41,20 @@ class QueryScalingConfig(LayerConfig):
 
 def layers(config: ConfigJson) -> list[LayerConfig]:
     plain = config.llama_layer()
-    rope = config.changed(**config.get("rope_scaling") or config.get("rope_parameters") or {})
+    rope = config.changed(**config.rope_parameters())
     growth = rope.number("llama_4_scaling_beta")
-    interval = rope.size("original_max_position_embeddings", 1)
+    interval = rope.size("original_max_position_embeddings", config.get("max_position_embeddings"), most=MAX_CONTEXT)
     layer = QueryScalingConfig(**vars(plain), growth=growth, growth_interval=interval)
-    return [replace(layer, window=window) for window in config.windows([True] * config.num_layers)]
-
-
-def model(config: ConfigJson) -> dict[str, Any]:
-    return {"llama_like": False}
+    return [replace(layer, window=config.window())] * config.num_layers
 
 
 def _from_gguf(metadata: Settings, config: Settings) -> Settings:
-    scales = {"mscale": 1.0, "mscale_all_dim": metadata.get("rope.scaling.yarn_log_multiplier")}
-    growth = {"llama_4_scaling_beta": metadata.get("attention.temperature_scale")}
-    return {"rope_parameters": config["rope_parameters"] | scales | growth}
+    rope = config["rope_parameters"] | {
+        "mscale": metadata.get("rope.scaling.mscale", 1.0),
+        "mscale_all_dim": metadata.get("rope.scaling.yarn_log_multiplier"),
+        "llama_4_scaling_beta": metadata.get("attention.temperature_scale"),
+    }
+    return {"rope_parameters": rope, "sliding_window": metadata.get("attention.sliding_window")}
 
 
-GGUF = GgufLayout("mistral3", permutes_qk=True, follows=("rope.scaling.yarn_log_multiplier",), config=_from_gguf)
+GGUF = GgufLayout("mistral3", permutes_qk=True, config=_from_gguf)

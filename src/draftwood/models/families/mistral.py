@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from draftwood.models.config_json import ConfigJson
+from draftwood.models.config import ConfigJson
 from draftwood.models.layers import LayerConfig
 
 DEFAULTS = {

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from draftwood.backends.base import Ops, Value
-from draftwood.models.config_json import ConfigJson
-from draftwood.models.gguf_layout import GgufLayout, Settings
+from draftwood.models.config import ConfigJson
+from draftwood.models.gguf_metadata import GgufLayout, Settings
 from draftwood.models.layers import Layer, LayerConfig
 from draftwood.models.loader import Loader, TensorShapes
 
@@ -48,22 +47,22 @@ class _FusedLayer(Layer):
     q_norm = k_norm = None
 
     def load_mixer(self, load: Loader, prefix: str) -> None:
-        self._qkv = load.matrix(f"{prefix}.self_attn.qkv_proj")
-        self.o = load.matrix(f"{prefix}.self_attn.o_proj")
+        self._qkv = load.linear(f"{prefix}.self_attn.qkv_proj")
+        self.o = load.linear(f"{prefix}.self_attn.o_proj")
 
     def mixer(self, ops: Ops, normed: Value) -> Value:
-        queries, keys, values = ops.split(ops.linear(normed, [self._qkv])[0], self.config.widths)
+        queries, keys, values = ops.split(self._qkv(ops, normed)[0], self.config.widths)
         self.store(ops, keys, values)
-        return ops.linear(self.attend(ops, queries), [self.o])[0]
+        return self.o(ops, self.attend(ops, queries))[0]
 
     def load_mlp(self, load: Loader, prefix: str) -> Callable[[Ops, Value], Value]:
-        gate_up = load.matrix(f"{prefix}.gate_up_proj")
-        down = load.matrix(f"{prefix}.down_proj")
+        gate_up = load.linear(f"{prefix}.gate_up_proj")
+        down = load.linear(f"{prefix}.down_proj")
         size = self.config.mlp_size
 
         def mlp(ops: Ops, x: Value) -> Value:
-            gate, up = ops.split(ops.linear(x, [gate_up])[0], [size, size])
-            return ops.linear(ops.elementwise("swiglu", gate, up), [down])[0]
+            gate, up = ops.split(gate_up(ops, x)[0], [size, size])
+            return down(ops, ops.elementwise("swiglu", gate, up))[0]
 
         return mlp
 
@@ -73,15 +72,12 @@ def layers(config: ConfigJson) -> list[LayerConfig]:
     if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # its early names
         config = config.changed(rope_scaling=rope | {"rope_type": "longrope"})
     layer = FusedConfig(**vars(config.llama_layer(partial_rope=True)))
-    return [replace(layer, window=window) for window in config.windows([True] * config.num_layers)]
-
-
-def model(config: ConfigJson) -> dict[str, Any]:
-    return {"llama_like": False}
+    return [replace(layer, window=config.window())] * config.num_layers
 
 
 def _from_gguf(metadata: Settings, config: Settings) -> Settings:
-    rope, trained = dict(config["rope_parameters"]), metadata.get("rope.scaling.original_context_length")
+    rope = dict(config["rope_parameters"])
+    trained = metadata.get("rope.scaling.original_context_length")
     if "short_factor" in rope:
         rope |= {"rope_type": "longrope", "attention_factor": metadata.get("rope.scaling.attn_factor")}
     window = metadata.get("attention.sliding_window")
@@ -91,6 +87,6 @@ def _from_gguf(metadata: Settings, config: Settings) -> Settings:
 GGUF = GgufLayout(
     "phi3",
     tensors={"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
-    follows=("rope.dimension_count", "rope.scaling.attn_factor"),
+    partial_rope=True,
     config=_from_gguf,
 )

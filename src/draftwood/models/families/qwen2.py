@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from draftwood.models.config_json import ConfigJson
-from draftwood.models.gguf_layout import GgufLayout
+from draftwood.models.config import ConfigJson
+from draftwood.models.gguf_metadata import GgufLayout
 from draftwood.models.layers import LayerConfig
 
 GGUF = GgufLayout("qwen2")

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from draftwood.models.config_json import ConfigJson
+from draftwood.models.config import ConfigJson
 from draftwood.models.experts import ExpertsConfig
 from draftwood.models.families import qwen3_5_text as dense
-from draftwood.models.gguf_layout import EXPERT_KEYS, EXPERT_TENSORS
+from draftwood.models.gguf_metadata import EXPERT_KEYS, EXPERT_TENSORS
 from draftwood.models.layers import LayerConfig
 
 _SHARED_TENSORS = {f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")}

@@ -8,9 +8,9 @@ import numpy as np
 from draftwood.backends.base import DeltaHeads, Ops, Value
 from draftwood.cache.specs import CacheSpec, StateSpec
 from draftwood.core.errors import DraftwoodError
-from draftwood.models.config_json import FROM_GGUF, ConfigJson
+from draftwood.models.config import FROM_GGUF, ConfigJson
 from draftwood.models.experts import ExpertsConfig
-from draftwood.models.gguf_layout import GgufLayout, Settings
+from draftwood.models.gguf_metadata import GgufLayout, Settings
 from draftwood.models.layers import ATTENTION_PROJECTIONS, Layer, LayerConfig
 from draftwood.models.loader import Loader, TensorShapes, divided, under
 
@@ -43,10 +43,10 @@ class GatedAttentionConfig(LayerConfig):
 
 class _GatedAttention(Layer):
     def mixer(self, ops: Ops, normed: Value) -> Value:
-        queries_and_gates, keys, values = ops.linear(normed, [self.q, self.k, self.v])
+        queries_and_gates, keys, values = self.qkv(ops, normed)
         queries, gates = ops.split(queries_and_gates, [self.config.head_dim] * 2)  # within each head
         self.store(ops, keys, values)
-        return ops.linear(ops.elementwise("sigmoid_gate", gates, self.attend(ops, queries)), [self.o])[0]
+        return self.o(ops, ops.elementwise("sigmoid_gate", gates, self.attend(ops, queries)))[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,11 +89,13 @@ class DeltaNetConfig(LayerConfig):
         return under("linear_attn", shapes)
 
     def fused(self, prefix: str) -> dict[str, list[str]]:
-        stem, pairs = f"{prefix}.linear_attn.in_proj_", (("qkv", "z"), ("b", "a"))
+        stem = f"{prefix}.linear_attn.in_proj_"
+        pairs = (("qkv", "z"), ("b", "a"))
         return super().fused(prefix) | {f"{stem}{a}_{b}": [f"{stem}{a}.weight", f"{stem}{b}.weight"] for a, b in pairs}
 
     def shard(self, ranks: int) -> Self:
-        layer, key_heads = super().shard(ranks), divided(self.key_heads, ranks, "the number of DeltaNet key heads")
+        layer = super().shard(ranks)
+        key_heads = divided(self.key_heads, ranks, "the number of DeltaNet key heads")
         return replace(layer, key_heads=key_heads, value_heads=self.value_heads // ranks)
 
     def sections(self) -> dict[str, list[int]]:
@@ -112,28 +114,32 @@ class _DeltaNet(Layer):
     config: DeltaNetConfig
 
     def load_mixer(self, load: Loader, prefix: str) -> None:
-        config, prefix = self.config, f"{prefix}.linear_attn"
-        self._inputs = load.matrices(*(f"{prefix}.in_proj_{name}" for name in ("qkv", "z", "a", "b")))
-        self.o, self._output_norm = load.matrix(f"{prefix}.out_proj"), load.vector(f"{prefix}.norm")
+        config = self.config
+        prefix = f"{prefix}.linear_attn"
+        self._inputs = load.linear(*(f"{prefix}.in_proj_{name}" for name in ("qkv", "z", "a", "b")))
+        self.o = load.linear(f"{prefix}.out_proj")
+        self._output_norm = load.vector(f"{prefix}.norm")
         self._kernel = load.constant(load.numbers(f"{prefix}.conv1d.weight"))
         self._no_bias = load.constant(np.zeros(sum(config.widths)))
         # With these weights an RMS norm gives keys the length 1, and queries 1 / sqrt(key_dim).
         self.q_norm, self.k_norm = (
             load.constant(np.full(config.key_dim, config.key_dim**power)) for power in (-1, -0.5)
         )
-        heads, stored = np.arange(config.value_heads), load.numbers(f"{prefix}.A_log")
+        heads = np.arange(config.value_heads)
+        stored = load.numbers(f"{prefix}.A_log")
         key_heads = heads % config.key_heads if config.from_gguf else heads // (config.value_heads // config.key_heads)
         rates = load.constant(-stored if config.from_gguf else np.exp(stored))
         biases = load.constant(load.numbers(f"{prefix}.dt_bias"))
         self._heads = DeltaHeads(config.key_dim, key_heads.tolist(), rates, biases)
 
     def mixer(self, ops: Ops, normed: Value) -> Value:
-        mixed, gates, decay_inputs, beta_inputs = ops.linear(normed, self._inputs)
+        mixed, gates, decay_inputs, beta_inputs = self._inputs(ops, normed)
         mixed = ops.elementwise("silu", ops.convolve(mixed, self._kernel, self._no_bias))
-        (queries, keys, values), eps = ops.split(mixed, self.config.widths), _L2_EPS / self.config.key_dim
+        queries, keys, values = ops.split(mixed, self.config.widths)
+        eps = _L2_EPS / self.config.key_dim
         queries, keys = ops.norm(queries, self.q_norm, eps), ops.norm(keys, self.k_norm, eps)
         read = ops.delta_rule(queries, keys, values, decay_inputs, beta_inputs, self._heads)
-        return ops.linear(ops.elementwise("swiglu", gates, ops.norm(read, self._output_norm, self.eps)), [self.o])[0]
+        return self.o(ops, ops.elementwise("swiglu", gates, ops.norm(read, self._output_norm, self.eps)))[0]
 
 
 def attention_layer(config: ConfigJson, experts: ExpertsConfig | None = None) -> LayerConfig:
@@ -168,7 +174,12 @@ def model(config: ConfigJson, experts: ExpertsConfig | None = None) -> dict[str,
 
 def _from_gguf(metadata: Settings, config: Settings) -> Settings:
     recurrent = metadata.get("attention.recurrent_layers")
+    kv_heads = config["num_key_value_heads"]
+    if isinstance(kv_heads, list):  # Ollama lists them by layer, with 0 for a DeltaNet
+        recurrent = recurrent or [not each for each in kv_heads]
+        kv_heads = max(kv_heads)
     return {
+        "num_key_value_heads": kv_heads,
         "linear_value_head_dim": metadata["ssm.inner_size"] // metadata["ssm.time_step_rank"],
         "full_attention_interval": metadata.get("full_attention_interval", 4),
         "layer_types": recurrent and ["linear_attention" if each else "full_attention" for each in recurrent],
@@ -188,6 +199,7 @@ GGUF = GgufLayout(
         "ssm_conv1d": "linear_attn.conv1d",
         "ssm_a": "linear_attn.A_log",
         "ssm_dt.bias": "linear_attn.dt_bias",
+        "ssm_dt": "linear_attn.dt_bias",  # Ollama's name
         "ssm_norm": "linear_attn.norm",
         "ssm_out": "linear_attn.out_proj",
         "nextn.eh_proj": "mtp.fc",
@@ -201,6 +213,6 @@ GGUF = GgufLayout(
         "ssm.group_count": "linear_num_key_heads",
         "ssm.time_step_rank": "linear_num_value_heads",
     },
-    follows=("rope.dimension_count",),
+    partial_rope=True,
     config=_from_gguf,
 )

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
-from draftwood.models.config_json import ConfigJson
+from draftwood.models.config import ConfigJson
 from draftwood.models.families import llama
-from draftwood.models.gguf_layout import GgufLayout
+from draftwood.models.gguf_metadata import GgufLayout
 from draftwood.models.layers import LayerConfig
 
-GGUF = GgufLayout("smollm3", permutes_qk=True)
+GGUF = GgufLayout(
+    "smollm3", permutes_qk=True, config=lambda metadata, _: {"no_rope_layers": metadata.get("attention.rope_pattern")}
+)
 DEFAULTS = {
     "vocab_size": 128256,
     "hidden_size": 2048,

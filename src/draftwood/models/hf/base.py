@@ -1,5 +1,6 @@
 """The base class of the wrappers of a transformers model."""
 
+import ctypes
 import inspect
 from collections import Counter
 from collections.abc import Iterator
@@ -7,23 +8,26 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from draftwood.backends.base import Backend, Matrix
 from draftwood.backends.torch.backend import TorchBackend
-from draftwood.backends.torch.ops import Linear
+from draftwood.backends.torch.linear import DenseLinear
 from draftwood.core.arrays import Activations
 from draftwood.core.errors import DraftwoodError
 from draftwood.models.config import ModelConfig
 from draftwood.models.hf.packed import PackedWeight, packed_matrix
-from draftwood.models.hf.threads import one_torch_thread
 from draftwood.models.language_model import LanguageModel
-from draftwood.models.loader import format_for
+from draftwood.models.loader import format_for, mean_format
 from draftwood.weights.formats import FLOAT_FORMATS, WeightFormat
 from draftwood.weights.pickles import from_torch
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by version and architecture
+_libraries = ctypes.CDLL(torch._C.__file__)  # a look-up also searches the libraries that it links
+_set_openmp = getattr(_libraries, "omp_set_num_threads", None)
+_set_mkl = getattr(_libraries, "MKL_Set_Num_Threads_Local", None)  # it returns the previous number
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,7 @@ class HFModel(LanguageModel):
         self.backend = packing.backend if packing else TorchBackend(self.device, self.dtype)
         self.kv_dtype = packing.kv_dtype if packing and packing.kv_dtype in self.backend.kv_dtypes[1:] else None
         self.formats = _count_formats(model)
-        size = sum(format.bytes_per_weight * count for format, count in self.formats.items())
-        self.format = WeightFormat(self.formats.most_common(1)[0][0].name, size / self.formats.total())
+        self.format = mean_format(self.formats)
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # unwrap a PEFT adapter
         accepted = inspect.signature(inner.forward).parameters
         self.trims_logits = "logits_to_keep" in accepted
@@ -63,11 +66,12 @@ class HFModel(LanguageModel):
             return self.backend.matrix(stored, None, format_for("lm_head", quantized))
         return self._matrix(head)
 
-    def tables(self) -> tuple[Tensor, Tensor]:
-        """The embedding and the LM head as ordinary tensors, for training. They are one tensor if they are tied."""
+    def training_tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        text = [list(range(min(32, self.config.vocab_size)))]
+        hidden = self.forward(text, 1, use_cache=False, output_hidden_states=True).hidden_states[-1]
         embedding, head = map(self._table, (self.model.get_input_embeddings(), self.model.get_output_embeddings()))
         dense = self._dense(embedding)
-        return dense, dense if head is embedding else self._dense(head)
+        return dense, dense if head is embedding else self._dense(head), hidden
 
     def _table(self, module: Any) -> Tensor:
         weight = getattr(module, "weight", None)
@@ -85,14 +89,15 @@ class HFModel(LanguageModel):
     def _matrix(self, table: Tensor) -> Matrix:
         if matrix := packed_matrix(table):
             return matrix.matrix
-        return self.backend.matrix(from_torch(table)) if self._packing else Linear(self._dense(table))
+        return self.backend.matrix(from_torch(table)) if self._packing else DenseLinear.of(self._dense(table))
 
     def activations(self, rows: Tensor) -> Activations:
         """`rows` in the back end's array type."""
         return self.backend.from_host(rows.numpy()) if self._packing else rows
 
     def identity(self) -> object:
-        config, parameters = self.model.config, list(self.model.parameters())
+        config = self.model.config
+        parameters = list(self.model.parameters())
         kinds = sorted({f"{each.device} {each.dtype}" for each in parameters})
         identity = [config.model_type, config._attn_implementation, sum(each.numel() for each in parameters), kinds]
         if self._packing:  # PyTorch's version, since the back end's build does not cover it
@@ -106,24 +111,42 @@ class HFModel(LanguageModel):
         lists, get logits."""
         inputs |= {"logits_to_keep": keep} if self.trims_logits else {}
         inputs |= {} if cache is None else {self._cache_name: cache}
-        with one_torch_thread() if self._packing else _no_dropout(self.model):
+        with _one_torch_thread() if self._packing else _no_dropout(self.model):
             return self.model(input_ids=torch.as_tensor(tokens, device=self.device), return_dict=True, **inputs)
 
     def forward_with_features(
-        self, tokens: Any, keep: int | Tensor, aux_layers: tuple[int, ...], **inputs: Any
+        self,
+        tokens: Any,
+        positions: Any,
+        masks: dict[str, Tensor],
+        cache: Any,
+        keep: int | Tensor,
+        aux_layers: tuple[int, ...],
     ) -> tuple[Tensor, Tensor | None]:
-        """A cached pass's logits, and its features as [sequences, rows, layers * hidden]."""
+        """The logits and the features, [sequences, rows, layers * hidden], of a pass with a mask per kind of layer."""
         with self._last_layers_output(aux_layers) as replaced:
-            output = self.forward(tokens, keep, use_cache=True, output_hidden_states=bool(aux_layers), **inputs)
+            output = self.forward(
+                tokens,
+                keep,
+                cache,
+                attention_mask=masks if len(masks) > 1 else next(iter(masks.values())),
+                # A drafter's own context may be shorter than its target's.
+                position_ids=torch.as_tensor(np.minimum(positions, self.config.context - 1), device=self.device),
+                use_cache=True,
+                output_hidden_states=bool(aux_layers),
+            )
+        logits = output.logits.to(self.device)
+        if not aux_layers:
+            return logits, None
         # Gemma 3n keeps several streams, of which the first is the residual one.
         streams = [replaced.get(layer, output.hidden_states[layer]).to(self.device) for layer in aux_layers]
-        features = torch.cat([each[0] if each.ndim == 4 else each for each in streams], -1) if aux_layers else None
-        return output.logits.to(self.device), None if features is None else features.to(self.dtype)
+        return logits, torch.cat([each[0] if each.ndim == 4 else each for each in streams], -1).to(self.dtype)
 
     @contextmanager
     def _last_layers_output(self, aux_layers: tuple[int, ...]) -> Iterator[dict[int, Tensor]]:
         """Captures it if it is wanted, since `hidden_states` has it only after the final norm."""
-        count, captured = self.config.num_layers, dict[int, Tensor]()
+        count = self.config.num_layers
+        captured = dict[int, Tensor]()
 
         def capture(_module: Any, _inputs: Any, output: Any) -> None:
             captured[count] = output[0] if isinstance(output, tuple) else output
@@ -158,3 +181,20 @@ def _no_dropout(model: Any) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """Keeps PyTorch's threads off the cores while the native thread pool works.
+
+    After each parallel operation, OpenMP's threads spin for a while, on the cores that our next product needs.
+    `torch.set_num_threads` would also change the default of the host program's threads, so we ask the libraries.
+    """
+    threads = torch.get_num_threads()  # this also makes PyTorch set up the thread now, and not in the pass
+    with ExitStack() as restore:
+        if _set_openmp:
+            restore.callback(_set_openmp, threads)
+            _set_openmp(1)
+        if _set_mkl:
+            restore.callback(_set_mkl, _set_mkl(1))
+        yield

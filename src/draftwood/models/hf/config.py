@@ -14,6 +14,7 @@ from draftwood.models.config import MAX_CONTEXT, MAX_LAYERS, MAX_SIZE, ModelConf
 from draftwood.models.layers import LayerConfig
 from draftwood.models.rope import usable_context
 
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma4", "glm4", "plamo2")  # starts of `model_type`
 _UNBOUNDED_CONTEXT = 2**17  # for a model that states none
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
@@ -62,6 +63,7 @@ def wrapped_config(whole: Any) -> ModelConfig:
         tied_head=False,
         stored={torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(whole.dtype, "float32"),
         wrapped=True,
+        overflows_float16=config.model_type.startswith(_OVERFLOW_FLOAT16),
     )
 
 

@@ -1,57 +1,66 @@
-"""Loading a transformers model, and choosing the fastest wrapper that passes its self-check."""
+"""Loading a transformers model: on PyTorch, or with its matrices packed for the native back end."""
 
+import math
+import os
+import re
+import threading
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from itertools import chain
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
+from transformers.pytorch_utils import Conv1D
 
 from draftwood.backends import choose_backend
 from draftwood.backends.base import Backend
 from draftwood.backends.torch.backend import torch_backend, usable_device
+from draftwood.backends.torch.linear import to_torch
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.models.config import ModelConfig
+from draftwood.models.hf import mxfp4
 from draftwood.models.hf.base import HFModel, Packing
-from draftwood.models.hf.config import attention_kinds
-from draftwood.models.hf.masked import MASKED_KINDS, MaskedModel
-from draftwood.models.hf.mxfp4 import is_mxfp4
-from draftwood.models.hf.native_attention import NativeAttentionModel
-from draftwood.models.hf.packing import load_packed
-from draftwood.models.hf.self_check import check_steps, check_tree
-from draftwood.models.hf.sequential import SequentialModel
-from draftwood.models.loader import require_memory
-from draftwood.weights.formats import WeightFormat
-from draftwood.weights.hub import ADAPTER_CONFIG, Checkpoint
-from draftwood.weights.lora import PEFT_PREFIX, LoraAdapter
+from draftwood.models.hf.checkpoint import (
+    LOAD_OPTIONS,
+    for_transformers,
+    leaves_weights_alone,
+    quantization_method,
+    require_all_loaded,
+    require_scales,
+    with_adapter,
+)
+from draftwood.models.hf.packed import PackedMatrix, PackedStorage, PackedWeight, experts_forward, has_experts_interface
+from draftwood.models.hf.wrap import wrap
+from draftwood.models.loader import format_for, require_memory
+from draftwood.weights.checkpoint import Checkpoint
+from draftwood.weights.formats import FLOAT_FORMATS, WeightFormat
+from draftwood.weights.pickles import from_torch
 from draftwood.weights.source import WeightSource
 
-_ALORA_REASON = "its aLoRA adapter looks for its invocation tokens in each pass, so each must hold the whole text"
-_RECURRENT = ("rwkv", "xlstm", "recurrent_gemma")  # their configs list no kinds of layers
+_EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+_ONE_EXPERT = re.compile(r"experts?[._]\d")
+# Routers and position tables are small, and rounding them would cost much.
+_NEVER_QUANTIZED = re.compile(r"router|(^|_)gate$|^wg$|position|^wpe$")
+_SYNCHRONOUS = "HF_DEACTIVATE_ASYNC_LOAD"  # without it, transformers reads all tensors ahead
 
 
 def packing_backend(checkpoint: Checkpoint, device: str, dtype: str, given: Backend | None = None) -> Backend | None:
     """The back end that can pack this model's matrices, if any: `given`, or else the one for `device`."""
-    if checkpoint.config.get("quantization_config") and not is_mxfp4(checkpoint.config):
+    if quantization_method(checkpoint) and not mxfp4.is_mxfp4(checkpoint.config):
         return None
-    if (checkpoint.adapter and not _leaves_weights_alone(checkpoint.adapter)) or usable_device(device).type != "cpu":
+    if (checkpoint.adapter and not leaves_weights_alone(checkpoint.adapter)) or usable_device(device).type != "cpu":
         return None
     backend = given or choose_backend("cpu", dtype, "float32")
-    return backend if backend.quantized_formats else None  # only the native back end has kernels of its own
-
-
-def _leaves_weights_alone(adapter: LoraAdapter) -> bool:
-    """Whether it is plain LoRA on ordinary layers, which only adds to the base's products."""
-    modules = [name.partition(".lora_")[0] for name in adapter.weights.shapes if ".lora_" in name]
-    if len(modules) < len(adapter.weights.shapes) or any("experts" in module for module in modules):
-        return False
-    with suppress(DraftwoodError):
-        adapter.require_supported({f"{module}.weight": (1, 1) for module in modules})
-        return True
-    return False
+    return backend if backend.is_native else None
 
 
 def load_wrapped(
@@ -68,111 +77,154 @@ def load_wrapped(
             f"{checkpoint.name} runs through transformers, so its adapter needs PEFT. Run `pip install peft`."
         )
     backend = packing_backend(checkpoint, device, dtype, backend)
+    weights = checkpoint.tensors()
     try:
+        require_scales(checkpoint, weights)
         if backend:
-            model, report = load_packed(checkpoint, config, backend, quantized)
+            model, report = _load_packed(checkpoint, weights, config, backend, quantized)
         else:
-            model, report = _load_on_pytorch(checkpoint, config, device, dtype)
+            model, report = _load_on_pytorch(checkpoint, weights, config, device, dtype)
     except DraftwoodError:
         raise
     except Exception as error:  # each architecture and quantizer raises its own
         raise DraftwoodError(f"transformers cannot load {checkpoint.name}: {brief(error)}.") from error
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
-        raise DraftwoodError(
-            f"The weights of {checkpoint.name} do not match its config.json: the tensor {missing[0]} is missing. "
-            "Check that both come from the same model."
-        )
+    require_all_loaded(checkpoint, model, report)
     if checkpoint.adapter:
-        model = _with_adapter(model, checkpoint.adapter).eval()
-    if not backend and not checkpoint.config.get("quantization_config"):
+        model = with_adapter(model, checkpoint.adapter)
+    if not backend and not quantization_method(checkpoint):
         model = model.to(usable_device(device))
+    for tensor in chain(model.parameters(), model.buffers()):  # it may still be a mapping of the file
+        if tensor.is_cpu and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            tensor.data = tensor.data.clone()
     return wrap(model, checkpoint.name, config, Packing(backend, kv_dtype) if backend else None)
 
 
-def _load_on_pytorch(checkpoint: Checkpoint, config: ModelConfig, device: str, dtype: str) -> Any:
+def _load_on_pytorch(
+    checkpoint: Checkpoint, weights: WeightSource, config: ModelConfig, device: str, dtype: str
+) -> Any:
     """The model, and transformers' report on the loading."""
-    backend = torch_backend(device, dtype, config.stored)
-    shapes = WeightSource.of(checkpoint).shapes
-    quantized = bool(checkpoint.config.get("quantization_config"))
-    if not quantized:
-        require_memory(checkpoint.name, shapes, backend.weight_format(config.stored), backend)
-    options: dict[str, Any] = {"device_map": {"": backend.device}} if quantized else {}  # quantized weights cannot move
-    with _without_adapter(checkpoint.folder) as folder:
-        return AutoModelForCausalLM.from_pretrained(
-            folder, dtype=backend.dtype, trust_remote_code=False, output_loading_info=True, **options
+    backend = torch_backend(device, dtype, config.default_dtype)
+    options = dict(LOAD_OPTIONS)
+    if quantization_method(checkpoint):  # such weights can be neither moved nor copied afterwards
+        options |= {"device_map": {"": backend.device}, "disable_mmap": backend.device.type == "cpu"}
+    else:
+        require_memory(checkpoint.name, weights.shapes, backend.weight_format(config.stored), backend)
+    with for_transformers(checkpoint) as (architecture, settings, folder):
+        return architecture.from_pretrained(folder, config=settings, dtype=backend.dtype, **options)
+
+
+def _load_packed(
+    checkpoint: Checkpoint, weights: WeightSource, config: ModelConfig, backend: Backend, quantized: WeightFormat | None
+) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' report on the loading.
+
+    transformers builds a float32 model, and renames and merges the checkpoint's tensors as usual. It reads them from
+    us, one at a time and unconverted, and each matrix is packed as it is put into its module. So loading holds the
+    packed model and one tensor.
+    """
+    experts = mxfp4.weight_shapes(weights) if mxfp4.is_mxfp4(checkpoint.config) else {}
+    replaced = {name + suffix for name in experts for suffix in (mxfp4.BLOCKS, mxfp4.SCALES)}
+    shapes = {name: shape for name, shape in weights.shapes.items() if name not in replaced}
+    counts = [sum(map(math.prod, each.values())) for each in (shapes, experts)]
+    format = backend.weight_format(config.stored, quantized)
+    size = counts[0] * format.bytes_per_weight + counts[1] * mxfp4.FORMAT.bytes_per_weight
+    require_memory(checkpoint.name, shapes | experts, WeightFormat(format.name, size / max(1, sum(counts))), backend)
+
+    tensors: dict[str, Any] = {name: _LazyTensor(weights, name) for name in shapes}
+    tensors |= {name: torch.zeros((), dtype=torch.float32).expand(shape) for name, shape in experts.items()}
+    packer = _Packer(backend, quantized, config.vocab_size)
+    with for_transformers(checkpoint) as (architecture, settings, _), packer.installed():
+        vars(settings).pop("quantization_config", None)  # MXFP4's, which we read ourselves
+        model, report = architecture.from_pretrained(
+            None, config=settings, state_dict=tensors, dtype=torch.float32, **LOAD_OPTIONS
         )
+    for name in experts.keys() - report["unexpected_keys"]:
+        matrices = [PackedMatrix(backend, each, None) for each in mxfp4.read_experts(weights, name)]
+        module, _, parameter = name.rpartition(".")
+        setattr(model.get_submodule(module), parameter, PackedWeight(PackedStorage(matrices), True, True))
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_floating_point():
+                setattr(module, name, buffer.float())
+        if has_experts_interface(module) and isinstance(module.down_proj, PackedWeight):
+            module.forward = partial(experts_forward, weakref.proxy(module))  # a cycle would delay freeing it
+    return model, report
 
 
-@contextmanager
-def _without_adapter(folder: Path) -> Iterator[Path]:
-    """transformers would load an adapter that it finds there, but supports fewer kinds than PEFT."""
-    if not (folder / ADAPTER_CONFIG).is_file():
-        yield folder
-        return
-    with TemporaryDirectory() as links:
-        for path in folder.iterdir():
-            if path.name != ADAPTER_CONFIG:
-                Path(links, path.name).symlink_to(path.resolve())
-        yield Path(links)
+@dataclass(frozen=True)
+class _LazyTensor:
+    """Stands in for a slice of a safetensors file, which transformers reads with `[...].to(device, dtype)`."""
+
+    weights: WeightSource
+    name: str
+
+    def __getitem__(self, _everything: Any) -> "_LazyTensor":
+        return self
+
+    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
+        stored = self.weights.read(self.name)
+        if stored.encoding not in FLOAT_FORMATS or len(stored.shape) < 2:
+            return to_torch(stored).to(dtype=dtype, copy=True)
+        # A mapping keeps its file open, and transformers gathers hundreds of experts before it stacks them.
+        return to_torch(stored).clone() if _ONE_EXPERT.search(self.name) else to_torch(stored)
 
 
-def _with_adapter(model: Any, adapter: LoraAdapter) -> Any:
-    from peft import PeftModel, get_peft_model_state_dict
+class _Packer:
+    """Replaces parameters through PyTorch's registration hooks. Those are global, so it ignores other threads."""
 
-    try:
-        if adapter.vocab_size:
-            model.resize_token_embeddings(adapter.vocab_size, mean_resizing=False)
-        adapted = PeftModel.from_pretrained(model, adapter.files.folder)
-    except Exception as error:  # each method raises its own
-        raise DraftwoodError(f"PEFT cannot load the adapter {adapter.name}: {brief(error)}.") from error
-    if adapted.active_peft_config.is_prompt_learning:
-        raise DraftwoodError(f"The adapter {adapter.name} adds virtual tokens to the prompt, which is unsupported.")
-    # PEFT passes over the tensors that fit no module.
-    wanted = get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    differing = {name.removeprefix(PEFT_PREFIX) for name in wanted} ^ adapter.weights.shapes.keys()
-    if stray := sorted(name for name in differing if ".lora_" in name):
-        raise adapter.mismatch(f"its tensor {stray[0]} is missing or has no place")
-    return adapted
+    def __init__(self, backend: Backend, quantized: WeightFormat | None, vocab_size: int) -> None:
+        self._backend, self._quantized, self._vocab_size = backend, quantized, vocab_size
+        self._thread = threading.get_ident()
+        self._names: dict[nn.Module, str] = {}  # each module's name in its parent
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with (
+            register_module_module_registration_hook(self._note_name),
+            register_module_parameter_registration_hook(self._replacement),  # type: ignore[arg-type]
+        ):
+            previous = os.environ.get(_SYNCHRONOUS)
+            os.environ[_SYNCHRONOUS] = "1"
+            try:
+                yield
+            finally:
+                del os.environ[_SYNCHRONOUS]
+                os.environ.update({} if previous is None else {_SYNCHRONOUS: previous})
+
+    def _note_name(self, _parent: nn.Module, name: str, module: nn.Module) -> None:
+        if threading.get_ident() == self._thread:
+            self._names[module] = name
+
+    def _replacement(self, module: nn.Module, name: str, weight: Tensor) -> Tensor | None:
+        from_checkpoint = threading.get_ident() == self._thread and getattr(weight, "_is_hf_initialized", False)
+        if not from_checkpoint or isinstance(weight, PackedWeight) or weight.is_meta or not weight.is_floating_point():
+            return None
+        if weight.ndim < 2 or not any(weight.stride()):  # the second is a placeholder for MXFP4 experts
+            return None
+        if (transposed := _is_transposed(module, name, weight)) is None or not weight.numel():
+            widened: Any = nn.Parameter(weight.detach().to(torch.float32, copy=True))
+            widened._is_hf_initialized = True
+            return widened  # type: ignore[no-any-return]
+        stacked = weight.ndim == 3
+        format = self._format(self._names.get(module, ""), weight)
+        parts = [each.T if transposed else each for each in (weight.detach() if stacked else [weight])]
+        matrices = [PackedMatrix(self._backend, from_torch(each), format) for each in parts]
+        return PackedWeight(PackedStorage(matrices), transposed, stacked)
+
+    def _format(self, name: str, weight: Tensor) -> WeightFormat | None:
+        if _NEVER_QUANTIZED.search(name):
+            return None
+        is_table = weight.ndim == 2 and len(weight) == self._vocab_size  # the embedding or the head, by any name
+        return format_for("lm_head" if is_table else name, self._quantized)
 
 
-def wrap(model: Any, name: str, config: ModelConfig, packing: Packing | None = None) -> HFModel:
-    if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
-        return SequentialModel(model, name, config, packing, _ALORA_REASON, cached=False)
-    if not (reason := _known_obstacle(model)):
-        if packing:
-            with suppress(Exception):  # the next wrapper leaves attention to the model
-                native = NativeAttentionModel(model, name, config, packing)
-                check_tree(native)
-                return native
-        try:
-            masked = MaskedModel(model, name, config, packing)
-            check_tree(masked)
-            return masked
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a model that takes no tree mask can fail in any way
-            reason = f"it failed the self-check: {brief(error)}"
-    try:
-        cached_model = SequentialModel(model, name, config, packing, reason, cached=True)
-        check_steps(cached_model)
-        return cached_model
-    except Exception as error:
-        reason += f"; and it must prefill the whole text for each token, since its cache failed too: {brief(error)}"
-    uncached = SequentialModel(model, name, config, packing, reason, cached=False)
-    try:
-        uncached.forward([[0, 0]], 1, use_cache=False).logits[0, -1]
-    except Exception as error:
-        raise DraftwoodError(f"{name} does not run as a causal language model: {brief(error)}.") from error
-    return uncached
-
-
-def _known_obstacle(model: Any) -> str | None:
-    if getattr(model, "_is_stateful", False) or model.config.model_type in _RECURRENT:
-        return "it has recurrent layers, whose state cannot branch"
-    if others := [kind for kind in attention_kinds(model.config) if kind not in MASKED_KINDS]:
-        return f"it has layers of the kind {others[0]!r}, which are recurrent or take no tree mask"
-    if getattr(model.config.get_text_config(decoder=True), "attn_temperature_tuning", False):
-        return "it scales attention by a token's index in the pass rather than by its position"
-    if "flash" in (implementation := str(model.config._attn_implementation)):
-        return f"{implementation} takes no tree mask; load the model with attn_implementation='sdpa'"
+def _is_transposed(module: Any, name: str, weight: Tensor) -> bool | None:
+    """Whether the weight is [inputs, outputs]. None if it is no matrix that we pack."""
+    if name == "weight" and weight.ndim == 2 and isinstance(module, nn.Linear | nn.Embedding | Conv1D):
+        return isinstance(module, Conv1D)
+    if name in _EXPERT_WEIGHTS and weight.ndim == 3:
+        if has_experts_interface(module):
+            return bool(module.is_transposed)
+        if type(module).__name__ == "Llama4TextExperts":  # it multiplies with `torch.bmm`
+            return True
     return None

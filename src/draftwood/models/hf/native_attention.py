@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, DynamicCache
 
-from draftwood.backends.base import Ops, Program, Value
+from draftwood.backends.base import AttentionSpec, Ops, Program, Value
 from draftwood.cache.kv_cache import KVCache
 from draftwood.cache.specs import KVSpec
 from draftwood.core.arrays import Floats
@@ -60,18 +60,13 @@ class NativeAttentionModel(HFModel):
         return self._run(batch, partial(self._attend, batch, cache), aux_layers)
 
     def _run(self, batch: ForwardBatch, attend: _Attend, aux_layers: tuple[int, ...]) -> ModelOutput:
-        flat, pass_cache = batch.flat(), _PassThroughCache(attend, batch.slices[0].start)
+        flat = batch.flat()
+        pass_cache = _PassThroughCache(attend, batch.slices[0].start)
         masks = {kind: pass_cache.mask(window, len(flat.tokens)) for kind, window in self._windows.items()}
         wanted = torch.tensor(flat.logits_indices, dtype=torch.int64)
         with self._our_attention():
             logits, features = self.forward_with_features(
-                [flat.tokens],
-                wanted,
-                aux_layers,
-                attention_mask=masks if len(masks) > 1 else masks.popitem()[1],
-                # A drafter's own context may be shorter than its target's.
-                position_ids=torch.tensor([flat.positions]).clamp(max=self.config.context - 1),
-                cache=pass_cache,
+                [flat.tokens], [flat.positions], masks, pass_cache, wanted, aux_layers
             )
         pass_cache.require_attended()
         logits = logits[0] if self.trims_logits else logits[0, wanted]
@@ -106,7 +101,7 @@ def _rows(states: Tensor) -> Floats:
 def _store_and_attend(layer: int, scale: float, window: int, ops: Ops, *states: Value) -> list[Value]:
     queries, keys, values = states
     ops.store(keys, values, layer)
-    return [ops.attend(queries, layer, scale, window)]
+    return [ops.attend(queries, layer, AttentionSpec(scale, window))]
 
 
 class _PassThroughCache(DynamicCache):

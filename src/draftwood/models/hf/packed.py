@@ -26,7 +26,8 @@ class PackedMatrix:
     def __init__(self, backend: Backend, weight: StoredTensor, quantized: WeightFormat | None) -> None:
         self.outputs, self.inputs = weight.shape
         self.format = block_format(backend.weight_format(weight.encoding, quantized), self.inputs)
-        self.matrix, self._backend = backend.matrix(weight, None, quantized), backend
+        self.matrix = backend.matrix(weight, None, quantized)
+        self._backend = backend
         self._product = backend.compile(partial(_product, self.matrix), [self.inputs])
 
     def multiply(self, x: Tensor) -> Tensor:
@@ -150,7 +151,8 @@ def _bmm(input: Tensor, mat2: Tensor, **options: Any) -> Tensor | None:
     """Llama 4 gives every expert every row, and zeroes the rows that are not routed to it. Those are skipped."""
     if options or not (isinstance(mat2, PackedWeight) and mat2.transposed) or mat2.packed.is_stale:
         return None
-    matrices, routed = mat2.packed.matrices, input.any(-1)
+    matrices = mat2.packed.matrices
+    routed = input.any(-1)
     output = input.new_zeros(*input.shape[:2], matrices[0].outputs)
     for expert in routed.any(-1).nonzero().flatten().tolist():
         output[expert, routed[expert]] = matrices[expert].multiply(input[expert, routed[expert]])
@@ -201,3 +203,37 @@ _METADATA = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.element_size, Tensor.is_floating_point),
     *(Tensor.requires_grad_, Tensor.requires_grad.__set__),  # type: ignore[attr-defined]
 }
+
+
+def has_experts_interface(module: Any) -> bool:
+    return all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed", "down_proj"))
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """The forward pass of transformers' experts interface, on packed weights. Each used expert is read once.
+
+    It maps [rows, hidden] to the same, given [rows, top_k] experts and weights.
+    """
+    choices = top_k_index.numpy().ravel()
+    order = np.argsort(choices, kind="stable")
+    order = order[choices[order] < len(module.down_proj)]  # a higher id stands for no expert
+    used, counts = (each.tolist() for each in np.unique(choices[order], return_counts=True))
+    places, experts = torch.from_numpy(order), torch.from_numpy(choices[order])
+
+    def project(name: str, rows: Tensor) -> Tensor:
+        matrices = getattr(module, name).packed.matrices
+        output = torch.cat([matrices[each].multiply(run) for each, run in zip(used, rows.split(counts), strict=True)])
+        return output.add_(getattr(module, f"{name}_bias")[experts]) if module.has_bias else output
+
+    outputs = hidden_states.new_zeros(len(choices), hidden_states.shape[1])
+    if used:
+        rows = hidden_states[places // top_k_index.shape[1]]
+        if module.has_gate:
+            rows = module._apply_gate(project("gate_up_proj", rows))
+        else:
+            rows = module.act_fn(project("up_proj", rows))
+        rows = project("down_proj", rows)
+        if getattr(module, "has_post_expert_norm", False):
+            rows = module._apply_post_expert_norm(rows, experts)
+        outputs[places] = rows
+    return (outputs.view(*top_k_index.shape, -1) * top_k_weights[..., None]).sum(1)

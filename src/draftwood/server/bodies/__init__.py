@@ -1,1 +1,1 @@
-"""The body of each route, and its translation into an `InferenceRequest`."""
+"""What the bodies of the routes share."""

@@ -1,6 +1,6 @@
 """What all bodies share: their types, and the treatment of fields that they do not declare."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
@@ -14,7 +14,8 @@ Items = Annotated[list[Item], Field(fail_fast=True)]
 Parts = Annotated[list[Item], Field(max_length=limits.MESSAGES, fail_fast=True)]
 TokenId = Annotated[int, Field(ge=0)]
 Name = Annotated[str, StringConstraints(min_length=1, max_length=256)]
-Refused = Mapping[str, tuple[Any, ...]]
+Harmless = tuple[str, ...]
+Refused = Mapping[str, Container[Any]]
 
 
 class Body(BaseModel):
@@ -24,7 +25,7 @@ class Body(BaseModel):
     # Unsupported fields that would change the answer. Each gets a 400, unless it has one of the neutral values listed.
     refused: ClassVar[Refused] = {}
     # Fields that are known to change nothing, so the log need not name them.
-    harmless: ClassVar[tuple[str, ...]] = ()
+    harmless: ClassVar[Harmless] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -33,8 +34,8 @@ class Body(BaseModel):
             return data
         # Each bad entry would become an error object of its own, and millions of those stall the server.
         if len(data) > _MAX_FIELDS:
-            raise ValueError("too many fields")
-        if isinstance(data.get("logit_bias"), dict) and len(data["logit_bias"]) > limits.BIASES:
+            raise ValueError(f"an object is over the limit of {_MAX_FIELDS} fields")
+        if isinstance(data.get("logit_bias"), dict | list) and len(data["logit_bias"]) > limits.BIASES:
             raise ValueError(f"logit_bias is over the limit of {limits.BIASES} entries")
         return {key: value for key, value in data.items() if value is not None}
 
@@ -57,10 +58,15 @@ class Body(BaseModel):
 
 class RequestBody(Body):
     _size: int = 0  # in bytes
+    _client: bytes = b""  # who sent it, from `Guard`
     model: str | None = None
+
+    def left_out(self) -> Iterator[str]:
+        """What the request offers and the server cannot use, such as a hosted tool. The log names each once."""
+        return iter(())
 
 
 class TextPart(Body):
-    harmless = ("cache_control", "citations")
+    harmless = ("cache_control", "citations", "prompt_cache_breakpoint")
     type: Literal["text"]
     text: str

@@ -1,13 +1,35 @@
 """What the routes with a conversation share. Their messages and tools become those of chat completions."""
 
-from collections.abc import Sequence
-from typing import Any
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
 
-from draftwood.server.bodies.base import Body
+from draftwood.server.bodies.base import Body, Name, Refused
 from draftwood.server.errors import ApiError, unsupported
-from draftwood.server.inference import Json
+from draftwood.server.wire import Json
 from draftwood.text.chat import Chat
-from draftwood.text.chat_template import RESERVED_OPTIONS
+from draftwood.text.templates.chat_template import RESERVED_OPTIONS
+
+
+class _Callers:
+    def __contains__(self, callers: object) -> bool:
+        return isinstance(callers, list) and "direct" in callers
+
+
+class FlatTool(Body):
+    """A function as Responses and Messages describe it."""
+
+    # There is no tool search, so the model is told of every tool.
+    harmless = ("cache_control", "eager_input_streaming", "defer_loading")
+    refused: ClassVar[Refused] = {"allowed_callers": _Callers(), "input_schema": (), "parameters": ()}
+    type: str  # first, so that a hosted tool is refused for this, and not for what it lacks
+    name: Name
+    description: str | None = None
+    strict: bool = False
+
+
+# Fields of a chat completion's message. The other routes would lose them.
+CHAT_MESSAGE_FIELDS: Refused = dict.fromkeys(("tool_calls", "function_call", "name", "refusal"), ("", []))
 
 
 class TemplateFields(Body):
@@ -30,7 +52,10 @@ class TemplateFields(Body):
         return Chat(messages, template_options=options, continue_final_message=continued, **fields)
 
 
-def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool) -> Json:
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool, **more: object) -> Json:
+    """Templates have no place for `more`, such as examples, so that goes into the description."""
+    notes = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in more.items() if value]
+    description = "\n".join(filter(None, [description, *notes])) if notes else description
     function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
@@ -69,6 +94,20 @@ class History:
         if not self._turns or self._turns[-1]["role"] != role:
             self._turns.append({"role": role, "content": []})
         return self._turns[-1]
+
+
+class UnseenPart(Body):
+    """A part of a tool's result that the model cannot be shown. If it were refused, so would every later turn be."""
+
+    type: str
+
+    def drop_undeclared(self, place: tuple[str | int, ...] = ()) -> Iterator[str]:
+        (self.model_extra or {}).clear()
+        return iter(())
+
+    @property
+    def text(self) -> str:
+        return f"[The {self.type.removeprefix('input_').replace('_', ' ')} was left out: this model reads only text.]"
 
 
 def joined(content: str | list[Any]) -> str:

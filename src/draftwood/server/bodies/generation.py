@@ -1,20 +1,38 @@
 """The fields that every generating route takes: sampling, stopping and structured output."""
 
+import secrets
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, StringConstraints
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, StringConstraints, model_validator
 
 from draftwood.core.errors import DraftwoodError
-from draftwood.core.params import SamplingParams
-from draftwood.core.structure import CONSTRAINING, checked_structure
+from draftwood.core.params import CONSTRAINING, SamplingParams, checked_structure
 from draftwood.server import limits
-from draftwood.server.bodies.base import Body, Items, Parts, Refused, RequestBody, TextPart, TokenId
+from draftwood.server.bodies import foreign_fields
+from draftwood.server.bodies.base import Body, Harmless, Item, Items, Parts, Refused, RequestBody, TextPart, TokenId
 from draftwood.server.errors import ApiError, invalid_schema, unsupported
-from draftwood.server.inference import InferenceRequest, Structure
+from draftwood.server.requests import InferenceRequest, RawPrompts, Structure
+from draftwood.text.chat import Chat
 
 StopString = Annotated[str, StringConstraints(min_length=1, max_length=limits.STOP_LENGTH)]
 StopStrings = Annotated[list[StopString], Field(max_length=limits.STOP_STRINGS)]
+_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}  # with neutral values
+_LLAMA_CPP_WINDOW = 64  # its default for `repeat_last_n`
+
+
+def _pairs_as_mapping(given: object) -> object:
+    """llama.cpp also takes `logit_bias` as a list of pairs."""
+    if isinstance(given, list) and all(isinstance(each, list) and len(each) == 2 for each in given):
+        return {repr(token): bias for token, bias in given}
+    return given
+
+
+Biases = Annotated[
+    dict[Annotated[str, StringConstraints(pattern="^[0-9]{1,9}$")], float], BeforeValidator(_pairs_as_mapping)
+]
+# llama.cpp's -1 sets no limit.
+TokenLimit = Annotated[int | None, Field(ge=-1), AfterValidator(lambda count: None if count == -1 else count)]
 
 
 class PredictionContent(Body):
@@ -51,6 +69,7 @@ class JsonSchema(Body):
 
 
 class ResponseFormat(Body):
+    refused: ClassVar[Refused] = {"strict": (False,), **dict.fromkeys(CONSTRAINING, ())}  # these belong further in
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
     # llama.cpp's spelling, with the type json_object.
@@ -64,33 +83,18 @@ def structure(param: str, given: dict[str, Any], strict: bool = True) -> Structu
         raise invalid_schema(param, error) from error
 
 
+def agreed(param: str, value: Item | None, usual: Item | None) -> Item | None:
+    """The setting that `param` and the field with the usual spelling give. None is a field left out."""
+    if None not in (value, usual) and value != usual:
+        raise ApiError(400, f"{param} is {value}, but another field sets the same to {usual}. Give only one.", param)
+    return usual if value is None else value
+
+
 class GenerationRequest(RequestBody):
-    harmless: ClassVar[tuple[str, ...]] = ("priority", "request_id", "guided_decoding_backend")
-    refused: ClassVar[Refused] = {
-        "n": (1,),
-        "best_of": (1,),
-        "moderation": (),
-        # vLLM's.
-        "use_beam_search": (False,),
-        "length_penalty": (1,),
-        "bad_words": ([],),
-        "allowed_token_ids": (),
-        "logits_processors": ([],),
-        "truncate_prompt_tokens": (),
-        "include_stop_str_in_output": (False,),
-        "spaces_between_special_tokens": (True,),
-        "return_tokens_as_token_ids": (False,),
-        "return_token_ids": (False,),
-        "guided_whitespace_pattern": (),
-        "structural_tag": (),
-        "prompt_embeds": (),
-        "thinking_token_budget": (),
-        "include_reasoning": (True,),
-        "chat_template": (),
-        "documents": ([],),
-    }
+    harmless: ClassVar[Harmless] = foreign_fields.HARMLESS
+    refused = foreign_fields.REFUSED
     stream: bool = False
-    logit_bias: dict[Annotated[str, StringConstraints(pattern="^[0-9]{1,9}$")], float] | None = None
+    logit_bias: Biases | None = None
     prediction: PredictionContent | str | None = None
     structured_outputs: StructuredOutputs | None = None
     # vLLM's older spellings of `structured_outputs`.
@@ -98,9 +102,16 @@ class GenerationRequest(RequestBody):
     guided_choice: Items[str] | None = None
     guided_regex: str | None = None
     guided_grammar: str | None = None
+    # llama.cpp's spellings.
+    grammar: str = ""
+    json_schema: dict[str, Any] | None = None
+    n_predict: TokenLimit = None
+    repeat_penalty: float | None = Field(None, ge=0.01, le=100)
+    repeat_last_n: int | None = Field(None, ge=-1)  # how many tokens the penalties look at; -1 is all of them
     # These go to `SamplingParams` as they are.
     stop: StopString | StopStrings | None = None
-    max_tokens: int | None = Field(None, ge=0)
+    max_tokens: TokenLimit = None
+    thinking_token_budget: TokenLimit = None
     min_tokens: int | None = Field(None, ge=0)
     temperature: float | None = Field(None, ge=0)
     top_k: int | None = Field(None, ge=-1)
@@ -113,15 +124,25 @@ class GenerationRequest(RequestBody):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     seed: int | None = None
-    # These cannot change an answer.
+    # These say whose cached prefixes the request may reuse.
+    cache_salt: str | None = None
     user: str | None = None
+    safety_identifier: str | None = None
+    # These cannot change an answer.
     metadata: dict[str, Any] | None = None
     store: bool = False
     service_tier: str | None = None
-    safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
     prompt_cache_options: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _without_idle_samplers(self) -> Self:
+        undeclared = self.model_extra or {}
+        for sampler, (setting, off) in foreign_fields.SWITCHED_OFF.items():
+            if undeclared.get(setting) in off:
+                undeclared.pop(sampler, None)
+        return self
 
     @property
     def choices_per_prompt(self) -> int:
@@ -129,6 +150,13 @@ class GenerationRequest(RequestBody):
 
     @abstractmethod
     def translate(self) -> InferenceRequest: ...
+
+    def _request(
+        self, source: Chat | RawPrompts, source_param: str, params: SamplingParams, own: Structure | None
+    ) -> InferenceRequest:
+        """`own` comes from the route's own field for an output format."""
+        user = self.user, self.safety_identifier
+        return InferenceRequest(source, source_param, params, self._structure(own), self.cache_salt, user, self.stream)
 
     def _params(self, **own: Any) -> SamplingParams:
         """`own` are the parameters that a route spells in its own way."""
@@ -139,16 +167,32 @@ class GenerationRequest(RequestBody):
             "prediction": prediction or None,
             "structured_outputs": None,
         }
-        return SamplingParams(**{name: getattr(self, name) for name in shared} | translated | own)
+        if self.seed == -1:  # llama.cpp's and vLLM's request for a random one
+            translated["seed"] = secrets.randbits(63)
+        given = {name: getattr(self, name) for name in shared} | translated | self._penalties() | own
+        given["max_tokens"] = agreed("n_predict", self.n_predict, given["max_tokens"])
+        return SamplingParams(**given)
+
+    def _penalties(self) -> dict[str, Any]:
+        penalties = {name: getattr(self, name) for name in _PENALTIES}
+        penalties["repetition_penalty"] = agreed("repeat_penalty", self.repeat_penalty, self.repetition_penalty)
+        window = self.repeat_last_n
+        if window is None and self.repeat_penalty not in (None, 1) and self.repetition_penalty is None:
+            window = _LLAMA_CPP_WINDOW
+        return (_PENALTIES if window == 0 else penalties) | {"repeat_last_n": None if window in (0, -1) else window}
 
     def _structure(self, own: Structure | None) -> Structure | None:
-        """`own` comes from the route's own field for an output format."""
         found = [own] if own else []
         if self.structured_outputs and (given := self.structured_outputs.model_dump(by_alias=True, exclude_none=True)):
             found.append(structure("structured_outputs", given))
         for kind in ("json", "choice", "regex", "grammar"):
             if (value := getattr(self, f"guided_{kind}")) is not None:
                 found.append(structure(f"guided_{kind}", {kind: value}))
+        if self.grammar:
+            found.append(structure("grammar", {"grammar": self.grammar}))
+        # Some clients always send both fields, empty. Alone, an empty schema asks for any object.
+        if self.json_schema or (self.json_schema is not None and "grammar" not in self.model_fields_set):
+            found.append(structure("json_schema", {"json": self.json_schema or {"type": "object"}}, strict=False))
         if len(found) > 1:
             raise ApiError(400, f"Give only one of {found[0].param} and {found[1].param}.", found[1].param)
         return found[0] if found else None
@@ -163,7 +207,9 @@ class ChoicesRequest(GenerationRequest):
     """What chat completions and completions share."""
 
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=limits.CHOICES)
+    n: int = Field(1, ge=1, le=limits.CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
+    max_completion_tokens: TokenLimit = None
+    n_probs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)  # llama.cpp's way to ask for log-probabilities
     best_of: int | None = Field(None, ge=1)
     response_format: ResponseFormat = ResponseFormat(type="text")
     prompt_logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
@@ -175,7 +221,8 @@ class ChoicesRequest(GenerationRequest):
     def _params(self, **own: Any) -> SamplingParams:
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "Use n, and choose among the answers.")
-        return super()._params(**{"n": self.n, "prompt_logprobs": self.prompt_logprobs} | own)
+        limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return super()._params(**{"n": self.n, "prompt_logprobs": self.prompt_logprobs, "max_tokens": limit} | own)
 
     def _response_format(self) -> Structure | None:
         wanted = self.response_format

@@ -1,121 +1,78 @@
 """Calls whose values look much like JSON: Python's literals, and Gemma's."""
 
 import json
-import re
-from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from itertools import takewhile
 
-from draftwood.text.dialects.parameters import bounds, branches, objects, properties, standalone
-from draftwood.text.dialects.syntax import NAME, Call, Cursor, Function, Schema, Syntax
-from draftwood.text.lark import LarkRules
+from draftwood.text.dialects.literals import GEMMA_QUOTE, GemmaLiterals, PythonLiterals, each_item, escaped, separators
+from draftwood.text.dialects.parameters import Field, escaped_string, object_rule, raw_string, string_conditions
+from draftwood.text.dialects.syntax import NAME, Call, CallSink, Function, Syntax, read_name
+from draftwood.text.grammars.lark import LarkRules, quoted
+from draftwood.text.grammars.schema import Schema, bounds, branches, objects, standalone
+from draftwood.text.text_stream import Reading, TextStream
 
-_WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
-_NUMBER = r"-?\d+(\.\d*)?([eE][-+]?\d+)?"
-_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|.)", re.DOTALL)
-_ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\\": "\\", "'": "'", '"': '"', "/": "/"}
-_GEMMA_QUOTE = '<|"|>'
-
-
-class _LiteralCalls(Syntax):
-    def literal(self, text: str) -> Any:
-        cursor = Cursor(text)
-        value = self._value(cursor)
-        cursor.expect(r"\Z")
-        return value
-
-    @abstractmethod
-    def _string(self, cursor: Cursor) -> str | None:
-        """None if no string comes next."""
-
-    def _value(self, cursor: Cursor) -> Any:
-        if (text := self._string(cursor)) is not None:
-            return text
-        if cursor.accept(r"\["):
-            return _items(cursor, r"\]", lambda: self._value(cursor))
-        if cursor.accept(r"\{"):
-            return dict(_items(cursor, r"\}", lambda: self._member(cursor)))
-        if number := cursor.accept(_NUMBER):
-            return float(number[0]) if number[1] or number[2] else int(number[0])
-        return _WORDS[cursor.expect("|".join(_WORDS))[0]]
-
-    def _member(self, cursor: Cursor) -> tuple[str, Any]:
-        if (key := self._string(cursor)) is None:
-            key = cursor.expect(r"[^:,{}\[\]]+")[0].strip()
-        cursor.expect(":")
-        return key, self._value(cursor)
+_GEMMA_KEY = r"[^\s:,{}\[\]<]([^\n:,{}\[\]<]*[^\s:,{}\[\]<])?"
+_ABOUT_MEMBERS = (  # noqa: SIM905
+    "items prefixItems minItems maxItems properties patternProperties additionalProperties required minProperties "
+    "maxProperties"
+).split()
 
 
-def _items(cursor: Cursor, closing: str, item: Callable[[], Any]) -> list[Any]:
-    items = []
-    while not cursor.accept(closing):
-        items.append(item())
-        cursor.expect(f",|(?={closing})")
-    return items
+class _PythonArgument(PythonLiterals):
+    def _ends_string(self) -> Reading[bool]:
+        return (yield from self._stream.sees_match(rf"\s*(?:(?:,\s*)?\)\s*[,\]]|,\s*{NAME}\s*=)"))
 
 
-class PythonCalls(_LiteralCalls):
-    """`[f(x=1, y="a"), g()]`.
+class PythonCalls(Syntax):
+    """`[f(x=1, y="a"), g()]`."""
 
-    The templates do not escape strings, so a quote ends a string only if what follows could follow one.
-    """
-
-    quotes = {quote: rf"\\.|{quote}(?=\s{{0,16}}[,:)\]}}])" for quote in "'\""}  # noqa: RUF012
     listed = True
 
-    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], int]:
-        cursor = Cursor(text)
+    def read(self, stream: TextStream, calls: CallSink) -> Reading[None]:
+        yield from stream.expect("[")
+        yield from self._call(stream, calls)
+        yield from stream.accept(",")
+        yield from each_item(stream, "]", lambda: self._call(stream, calls))
 
-        def argument() -> tuple[str, Any]:
-            key = cursor.expect(rf"({NAME})\s*=")[1]
-            string = self._string(cursor, rf"(?:,\s*)?\)\s*[,\]]|,\s*{NAME}\s*=")
-            return key, self._value(cursor) if string is None else string
+    def _call(self, stream: TextStream, calls: CallSink) -> Reading[None]:
+        before = separators()
 
-        def call() -> Call:
-            return Call(cursor.expect(rf"({NAME})\(")[1], dict(_items(cursor, r"\)", argument)))
+        def argument() -> Reading[None]:
+            key = yield from read_name(stream)
+            yield from stream.expect("=")
+            yield from stream.spaces()
+            calls.write(f'{next(before)}"{escaped(key)}": ')
+            if not (yield from _PythonArgument(stream, calls.write).string()):
+                yield from PythonLiterals(stream, calls.write).value()
 
-        cursor.expect(r"\[(?!\s*\])")
-        return _items(cursor, r"\]", call), cursor.at
-
-    def _string(self, cursor: Cursor, following: str = r"[,:\]}]|\Z") -> str | None:
-        if not (quote := cursor.accept("['\"]")):
-            return None
-        for found in re.compile(rf"\\.|{quote[0]}(?=\s*(?:{following}))", re.DOTALL).finditer(cursor.text, cursor.at):
-            if found[0] == quote[0]:
-                cursor.at = found.end()
-                text = _ESCAPE.sub(_unescaped, cursor.text[quote.end() : found.start()])
-                return text.encode("utf-16", "surrogatepass").decode("utf-16")  # joins surrogate pairs
-        raise ValueError("a string does not end")
+        name = yield from read_name(stream)
+        yield from stream.expect("(")
+        calls.begin(name)
+        yield from each_item(stream, ")", argument)
+        calls.end()
 
     def grammar(self, rules: LarkRules, functions: Sequence[Function], parallel: bool) -> str:
         calls = [
-            f'{rules.literal(name + "(")} {self._arguments(rules, form, root)} ")"'
-            for name, root, _ in functions
+            f'{rules.literal(name + "(")} {self._arguments(rules, form, Field(root, strict, grammar))} ")"'
+            for name, root, strict, grammar in functions
             for form in objects(root)
         ]
         return '"[" ' + rules.repeated(rules.either(calls), "/, ?/", 1, None if parallel else 1) + ' "]"'
 
-    def _arguments(self, rules: LarkRules, schema: Schema, root: Schema) -> str:
-        def value(given: object) -> str:
-            """JSON, except that an argument may also be True, False or None."""
-            words = [word for each in branches(given, root) for word in python_words(each)]
-            return rules.either([rules.json(standalone(given, root)), *words])
+    def _arguments(self, rules: LarkRules, schema: Schema, function: Field) -> str:
+        def argument(name: str, given: object, field: Field) -> str:
+            """JSON, except that it may also be True, False or None."""
+            words = [quoted(str(word)) for each in branches(given, field.root) for word in keyword_values(each)]
+            value = rules.either([rules.json(standalone(given, field.root)), *words])
+            return f"{rules.enclosed('', name, '=')} {escaped_string(rules, field.grammar) if field.grammar else value}"
 
-        listed, others = properties(schema), schema.get("additionalProperties", True)
-        if listed or others is False:
-            members = [(f"{rules.literal(key + '=')} {value(each)}", needed) for key, each, needed in listed]
-            return rules.members(members, "/, ?/")
-        return rules.repeated(rules.rule(rf"/[\w.-]+=/ {value(others)}"), "/, ?/")
+        return object_rule(rules, schema, function, argument, NAME, "/, ?/")
 
 
-def python_words(branch: Schema) -> list[str]:
-    """Expressions for those of True, False and None that one branch of a schema allows."""
-    words: list[bool | None] = [True, False] if branch["type"] == "boolean" else [None] * (branch["type"] == "null")
-    return [f'"{word}"' for word in words if word in branch.get("enum", words)]
-
-
-def _unescaped(found: re.Match[str]) -> str:
-    return chr(int(found[1][1:], 16)) if len(found[1]) > 1 else _ESCAPED.get(found[1], found[0])
+def keyword_values(branch: Schema) -> list[bool | None]:
+    """Those of True, False and None that one branch of a schema allows."""
+    values: list[bool | None] = [True, False] if branch["type"] == "boolean" else [None] * (branch["type"] == "null")
+    return [value for value in values if value in branch.get("enum", values)]
 
 
 def write_python(calls: Sequence[Call]) -> str:
@@ -126,61 +83,61 @@ def write_python(calls: Sequence[Call]) -> str:
     return f"<|tool_call_start|>[{', '.join(written)}]<|tool_call_end|>"
 
 
-class GemmaCalls(_LiteralCalls):
+class GemmaCalls(Syntax):
     """`call:f{x:1,y:<|"|>a<|"|>}`. Keys are bare and in alphabetical order, and strings have no escapes."""
 
-    quotes = {_GEMMA_QUOTE: re.escape(_GEMMA_QUOTE)}  # noqa: RUF012
-    markers = (_GEMMA_QUOTE,)
+    markers = (GEMMA_QUOTE,)
 
-    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], int]:
-        cursor = Cursor(text)
-        name = cursor.expect(rf"call:({NAME})(?=\{{)")[1]
-        return [Call(name, self._value(cursor))], cursor.at
-
-    def _string(self, cursor: Cursor) -> str | None:
-        if not cursor.accept(re.escape(_GEMMA_QUOTE)):
-            return None
-        start, end = cursor.at, cursor.text.index(_GEMMA_QUOTE, cursor.at)
-        cursor.at = end + len(_GEMMA_QUOTE)
-        return cursor.text[start:end]
+    def read(self, stream: TextStream, calls: CallSink) -> Reading[None]:
+        yield from stream.expect("call:")
+        name = yield from read_name(stream)
+        yield from stream.expect("{")
+        calls.begin(name)
+        yield from GemmaLiterals(stream, calls.write).members()
+        calls.end()
 
     def grammar(self, rules: LarkRules, functions: Sequence[Function], parallel: bool) -> str:
         return rules.either(
-            f"{rules.literal(f'call:{name}')} {self._rule(rules, root, root)}" for name, root, _ in functions
+            f"{rules.literal(f'call:{name}')} {self._rule(rules, root, Field(root, strict, grammar))}"
+            for name, root, strict, grammar in functions
         )
 
-    def _rule(self, rules: LarkRules, schema: object, root: Schema) -> str:
+    def _rule(self, rules: LarkRules, schema: object, field: Field) -> str:
         def body() -> str:
-            return " | ".join(self._branch(rules, each, root) for each in branches(schema, root))
+            return rules.either(self._branch(rules, each, field) for each in branches(schema, field.root))
 
-        return rules.recursive((id(root), json.dumps(schema)), body)
+        return rules.recursive((id(field.root), json.dumps(schema)), body)
 
-    def _branch(self, rules: LarkRules, schema: Schema, root: Schema) -> str:
+    def _branch(self, rules: LarkRules, schema: Schema, field: Field) -> str:
+        def member(name: str, value: object, inner: Field) -> str:
+            return f"{rules.enclosed('', name, ':')} {self._rule(rules, value, inner)}"
+
+        kind = schema["type"]
+        if kind not in ("string", "array", "object"):
+            return rules.json(standalone(schema, field.root))
+        if kind == "string" and ((conditions := string_conditions(schema, field)) or "enum" not in schema):
+            return f"{rules.literal(GEMMA_QUOTE)} {raw_string(rules, field, conditions, GEMMA_QUOTE)}"
         if "enum" in schema:
+            field.require_plain(schema, *(() if kind == "string" else _ABOUT_MEMBERS))
             return rules.either(rules.literal(_gemma_text(value)) for value in schema["enum"])
-        if schema["type"] == "string":
-            return f"{rules.literal(_GEMMA_QUOTE)} {rules.text_until(_GEMMA_QUOTE, *bounds(schema, 'Length'))}"
-        if schema["type"] == "array":
-            return f'"[" {self._array(rules, schema, root)} "]"'
-        if schema["type"] != "object":
-            return rules.json(standalone(schema, root))
-        listed, others = properties(schema), schema.get("additionalProperties", True)
-        if listed or others is False:
-            listed.sort(key=lambda each: each[0].lower())
-            members = [
-                (f"{rules.literal(key + ':')} {self._rule(rules, each, root)}", needed) for key, each, needed in listed
-            ]
-            inside = rules.members(members, '","')
-        else:
-            inside = rules.repeated(rules.rule(rf"/[\w.-][\w. -]*:/ {self._rule(rules, others, root)}"), '","')
-        return f'"{{" {inside} "}}"'
+        if kind == "array":
+            return f'"[" {self._array(rules, schema, field)} "]"'
+        members = object_rule(rules, schema, field, member, _GEMMA_KEY, '","', alphabetical=True)
+        return f'"{{" {members} "}}"'
 
-    def _array(self, rules: LarkRules, schema: Schema, root: Schema) -> str:
-        if first := schema.get("prefixItems"):  # a tuple
-            return rules.members([(self._rule(rules, each, root), True) for each in first], '","')
-        if (items := schema.get("items", True)) is False:
-            return '""'
-        return rules.repeated(self._rule(rules, items, root), '","', *bounds(schema, "Items"))
+    def _array(self, rules: LarkRules, schema: Schema, field: Field) -> str:
+        field.require_plain(schema)
+        first, others = schema.get("prefixItems", []), schema.get("items", True)
+        if isinstance(others, list):  # a tuple, as older drafts write it
+            first, others = others, schema.get("additionalItems", True)
+        fewest, most = bounds(schema, "Items")
+        if first or others is False:  # a tuple gets all of its items, and only as many more as it must
+            items = takewhile(lambda each: each is not False, first[:most])
+            members = [(self._rule(rules, each, field), True) for each in items]
+            if (missing := fewest - len(members)) > 0:
+                members.append((rules.repeated(self._rule(rules, others, field), '","', missing, missing), True))
+            return rules.members(members, '","')
+        return rules.repeated(self._rule(rules, others, field), '","', fewest, most)
 
 
 def _gemma_text(value: object) -> str:
@@ -188,4 +145,4 @@ def _gemma_text(value: object) -> str:
         return "{" + ",".join(f"{key}:{_gemma_text(each)}" for key, each in value.items()) + "}"
     if isinstance(value, list):
         return f"[{','.join(map(_gemma_text, value))}]"
-    return f"{_GEMMA_QUOTE}{value}{_GEMMA_QUOTE}" if isinstance(value, str) else json.dumps(value)
+    return f"{GEMMA_QUOTE}{value}{GEMMA_QUOTE}" if isinstance(value, str) else json.dumps(value)

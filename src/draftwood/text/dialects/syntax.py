@@ -1,17 +1,15 @@
 """What a dialect needs to know about the text between its markers."""
 
-import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from draftwood.text.lark import LarkRules
+from draftwood.text.grammars.lark import LarkRules
+from draftwood.text.grammars.schema import Schema
+from draftwood.text.text_stream import Reading, TextStream
 
-Schema = Mapping[str, Any]
-NAME = r"[^\s<>(){}\[\],=\"']+"  # of a function
-_SPACES = re.compile(r"\s*")
-_JSON = json.JSONDecoder(parse_constant=int)  # int refuses NaN
+NAME_CHARACTER = r"[^\s<>(){}\[\],=\"']"  # of a function
+NAME = f"{NAME_CHARACTER}+"
 
 
 class Call(NamedTuple):
@@ -23,45 +21,39 @@ class Function(NamedTuple):
     name: str
     parameters: Schema
     strict: bool
+    grammar: str = ""  # in Lark. If given, the function has one argument, a string that must follow it
+
+
+class CallSink(Protocol):
+    """Takes calls as they are read. Whatever the dialect, their arguments arrive as JSON."""
+
+    schemas: Mapping[str, Schema]  # each tool's parameters
+
+    def begin(self, name: str) -> None: ...
+
+    def write(self, text: str) -> None:
+        """More of what stands between the braces of the arguments."""
+
+    def end(self) -> None: ...
 
 
 class Syntax(ABC):
-    # What opens a string -> a pattern for what ends it. A match that starts with a backslash is an escape instead.
-    quotes: Mapping[str, str] = {'"': r'\\.|"'}
     markers: tuple[str, ...] = ()  # those inside a call, which may be special tokens
-    listed = False  # one block holds all the calls
-    needs_closing = False  # without its closing marker, a call that was cut short would look whole
+    tag_prefix = ""  # a marker that comes before every tag
+    listed = False  # its calls are the items of one list
     takes_text = False  # templates can show arguments that are not a JSON object
 
     @abstractmethod
-    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], int]:
-        """The calls that `text` starts with, and where they end. Raises ValueError if there are none."""
+    def read(self, stream: TextStream, calls: CallSink) -> Reading[None]:
+        """One call, or one list of them. Raises ValueError for any other text."""
 
     @abstractmethod
     def grammar(self, rules: LarkRules, functions: Sequence[Function], parallel: bool) -> str:
         """An expression for what `read` reads."""
 
 
-class Cursor:
-    """A position in a whole text. Every method skips whitespace first."""
-
-    def __init__(self, text: str) -> None:
-        self.text, self.at = text, 0
-
-    def accept(self, pattern: str) -> re.Match[str] | None:
-        if found := re.compile(pattern, re.DOTALL).match(self.text, self._after_spaces()):
-            self.at = found.end()
-        return found
-
-    def expect(self, pattern: str) -> re.Match[str]:
-        if not (found := self.accept(pattern)):
-            raise ValueError(f"expected {pattern}")
-        return found
-
-    def json(self) -> Any:
-        value, self.at = _JSON.raw_decode(self.text, self._after_spaces())
-        return value
-
-    def _after_spaces(self) -> int:
-        found = _SPACES.match(self.text, self.at)
-        return found.end() if found else self.at
+def read_name(stream: TextStream) -> Reading[str]:
+    yield from stream.spaces()
+    if not (name := (yield from stream.span(NAME_CHARACTER))):
+        raise ValueError("expected a name")
+    return name

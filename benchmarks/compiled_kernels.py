@@ -1,0 +1,251 @@
+"""Compiles the Triton kernels of a pass at Qwen3-8B's shapes for several GPUs, and reads the result. It needs no GPU.
+
+    python benchmarks/compiled_kernels.py [--cards 80 90] [--formats Q4_K_M] [--rows 1] [--each]
+
+One layer of the real network is traced on empty weights, and each launch is compiled in place of being run.
+`make test` runs a small part of this.
+"""
+
+import argparse
+import linecache
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from itertools import accumulate, groupby, pairwise
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+import triton
+from random_models import TINY, write_models
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from draftwood import LLM, SamplingParams
+from draftwood.backends.cuda.layout import AttentionMetadata, BatchTensors, CudaCache, PaddedSizes
+from draftwood.backends.cuda.ops import Card, computed
+from draftwood.backends.cuda.tree_ops import TreeOps
+from draftwood.backends.cuda.triton.ops import TritonOps
+from draftwood.backends.cuda.triton.tree_ops import TritonTreeOps
+from draftwood.backends.torch.backend import LINEAR_METHODS
+from draftwood.backends.torch.codes import PACKINGS
+from draftwood.core.batch import SequenceSlice
+from draftwood.models.loader import Loader
+from draftwood.models.registry import family_config
+from draftwood.weights.formats import WeightFormat
+
+_SIZES = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
+QWEN3_8B = family_config(
+    {"model_type": "qwen3", "vocab_size": 151936, "num_hidden_layers": 1, "head_dim": 128, **_SIZES}, "Qwen3-8B"
+)
+# The most shared memory that a program may have, in KiB.
+SHARED_MEMORY = {75: 64, 80: 163, 89: 99, 90: 227, 120: 99}
+_TENSOR_CORES = re.compile(r"\b(?:wgmma|mma\.sync)\b")
+_CPU = torch.device("cpu")
+
+
+class Compiled(NamedTuple):
+    name: str
+    registers: int
+    spilled: int  # bytes of stack
+    shared: int  # KiB
+    tensor_cores: str  # the instruction, if any
+    weight_loads: str  # the bytes that a thread loads at a time from a matrix's weights or codes, if it reads any
+
+
+class _Driver:
+    """Stands for the GPU's driver, as far as compiling needs one."""
+
+    def __init__(self, capability: int) -> None:
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: capability  # Triton keeps a target for each device
+        self.get_current_stream = lambda device: 0
+
+
+@contextmanager
+def compiling(capability: int) -> Iterator[list]:
+    """Launches only compile. The list gets each one's kernel."""
+    kernels, run = [], JITFunction.run
+
+    def compile_only(function, *arguments, grid, warmup, **options):
+        kernels.append(run(function, *arguments, grid=grid, warmup=True, **options))
+
+    triton.runtime.driver.set_active(_Driver(capability))
+    with patch.object(JITFunction, "run", compile_only):
+        yield kernels
+
+
+def inspected(kernel) -> Compiled:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
+    instructions = "+".join(sorted(set(_TENSOR_CORES.findall(kernel.asm["ptx"]))))
+    shared = -(-kernel.metadata.shared // 1024)
+    return Compiled(kernel.name.lstrip("_"), registers, stack, shared, instructions, _weight_loads(kernel))
+
+
+def _weight_loads(kernel) -> str:
+    """From the PTX, whose line numbers say which statement each load belongs to."""
+    ptx = kernel.asm["ptx"]
+    files = dict(re.findall(r'\.file\s+(\d+) "([^"]+)"', ptx))
+    widths, statement, inline = set(), "", False
+    for line in ptx.splitlines():
+        if "inline asm" in line:  # its own lines are numbered on from the statement's
+            inline = "begin" in line
+        elif place := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
+            statement = statement if inline else linecache.getline(files[place[1]], int(place[2]))
+        elif re.search(r"(words|weights) = tl\.load\((w\.data|at, \(output)", statement):
+            if copy := re.search(r"cp\.async\.c[ag]\.shared\.global.*?\], (0x\w+|\d+)", line):
+                widths.add(int(copy[1], 0))
+            elif load := re.search(r"ld\.global\S*?(?:\.v(\d))?\.b(\d+)", line):
+                widths.add(int(load[1] or 1) * int(load[2]) // 8)
+    return ", ".join(map(str, sorted(widths)))
+
+
+class _EmptyLoader(Loader):
+    def __init__(self, format_of: Callable[[str], str], dtype: torch.dtype) -> None:
+        self._format_of = format_of
+        self._dtype = dtype
+        self._shapes = QWEN3_8B.layers[0].shapes("layer")
+        self._shapes["lm_head.weight"] = QWEN3_8B.vocab_size, QWEN3_8B.hidden_size
+
+    def matrices(self, *modules: str) -> list:
+        matrices = []
+        for name, run in groupby(modules, self._format_of):
+            outputs, inputs = zip(*(self._shapes[f"{module}.weight"] for module in run), strict=True)
+            whole = LINEAR_METHODS[name].empty(sum(outputs), inputs[0], WeightFormat(name, 0), _CPU, self._dtype)
+            matrices += [whole.part(*ends) for ends in pairwise(accumulate(outputs, initial=0))]
+        return matrices
+
+    def vector(self, module: str) -> torch.Tensor:
+        return torch.empty(self._shapes[f"{module}.weight"], dtype=self._dtype)
+
+
+def compile_pass(capability: int, format: str, rows: int) -> tuple[int, list]:
+    """The launches of a layer, and the kernels of the whole pass. Over 1,024 rows are a prefill, and fewer a tree."""
+    dtype = torch.float16 if format == "float16" else torch.bfloat16
+
+    def format_of(module: str) -> str:
+        if format != "Q4_K_M":
+            return format
+        return "Q6_K" if module.endswith(("v_proj", "down_proj", "lm_head")) else "Q4_K"
+
+    load = _EmptyLoader(format_of, dtype)
+    layer = QWEN3_8B.layers[0].build(load, "layer", 0)
+    head = load.linear("lm_head")
+    seq = SequenceSlice(range(256), 512, [0] * rows, rows, [-1, *[0] * (rows - 1)] if rows <= 1024 else ())
+    sizes = PaddedSizes.of([seq], TritonOps.min_pages)
+    batch = BatchTensors.of({name: torch.from_numpy(each) for name, each in sizes.arrays([seq]).items()})
+    cache = CudaCache(QWEN3_8B.cache_specs, 1, _CPU, dtype)
+    card = Card(capability)
+    # As at load: several threads compile, and what fails there is tried again by the launch itself.
+    for threads in (TritonOps.compiling(), nullcontext()):
+        ops = TritonOps(AttentionMetadata.of(batch, sizes.longest, cache.spare_slot), cache, card, sizes.trees_only)
+        with compiling(capability) as kernels, threads:
+            x = layer(ops, head.embed(ops))
+            before = len(kernels)
+            x = layer(ops, x)
+            launches = len(kernels) - before
+            [logits] = head(ops, ops.norm(x, layer.input_norm, layer.eps))
+            ops.log_sum_exp(card, computed(logits))
+    return launches, kernels
+
+
+class _BothTreeOps:
+    """Launches a kernel the first time, which only compiles it, and always gives PyTorch's result."""
+
+    def __init__(self, kernels, reference) -> None:
+        self._kernels, self._reference = kernels, reference
+        self._launched: set[str] = set()
+
+    @cached_property
+    def row_ops(self) -> "_BothTreeOps":
+        return _BothTreeOps(self._kernels.row_ops, self._reference.row_ops)
+
+    def __getattr__(self, name: str) -> Callable:
+        if name not in self._launched:
+            self._launched.add(name)
+            return lambda *arguments: [getattr(each, name)(*arguments) for each in (self._kernels, self._reference)][1]
+        return getattr(self._reference, name)
+
+
+def compile_rounds(capability: int, paths: dict[str, Path]) -> list:
+    """The kernels that grow and accept trees. They follow a drafter's sizes, so these are a tiny one's."""
+    with compiling(capability) as kernels:
+        for method, temperature in (("dartree", 0), ("auto", 0.7)):
+            llm = LLM(paths["target"], paths["domino"], method, "cpu", "bfloat16", costs="h200")
+            llm._loaded.target.backend.graphs.tree_ops = _BothTreeOps(TritonTreeOps(), TreeOps())
+            params = SamplingParams(max_tokens=8, temperature=temperature, top_k=5, prediction="? ?", ignore_eos=True)
+            llm.generate([0, 1, 2, 3, 0, 1, 2, 3, 0], params)
+    return kernels
+
+
+def faults(capability: int, each: Compiled) -> list[str]:
+    checks = {
+        "spills registers": each.spilled,
+        "needs too much shared memory": each.shared > SHARED_MEMORY[capability],
+        "loads weights in less than 16 bytes": "matmul" in each.name and each.weight_loads != "16",
+        "uses no tensor cores": capability >= 80 and re.search("matmul|attend", each.name) and not each.tensor_cores,
+    }
+    return [f"sm_{capability}: {each.name} {what}" for what, failed in checks.items() if failed]
+
+
+def _span(numbers: Sequence[int]) -> str:
+    return str(min(numbers)) if min(numbers) == max(numbers) else f"{min(numbers)} to {max(numbers)}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cards", nargs="+", type=int, default=list(SHARED_MEMORY))
+    parser.add_argument("--formats", nargs="+", help="by default bfloat16 and Q4_K_M, and all others at 16 rows")
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 32, 64, 2048])
+    parser.add_argument("--each", action="store_true", help="print every variant, and not only each kernel's range")
+    options = parser.parse_args()
+    passes = [(format, rows) for format in options.formats or ("bfloat16", "Q4_K_M") for rows in options.rows]
+    others = [name for name in ("float16", *PACKINGS) if name not in ("Q4_K", "Q6_K")]
+    passes += [] if options.formats else [(format, 16) for format in others]
+    problems, launches = [], Counter[str]()
+    folder = tempfile.TemporaryDirectory()
+    os.environ |= {"DRAFTWOOD_BACKEND": "graphs", "DRAFTWOOD_CACHE": folder.name}
+    paths = write_models(Path(folder.name), TINY, _CPU)
+    headings = f"{'card':8}{'kernel':18}{'variants':>9}{'registers':>12}{'spills':>8}{'shared KiB':>12}"
+    print(f"{headings}  tensor cores, bytes per weight load")
+    for capability in options.cards:
+        variants: dict[str, dict[str, Compiled]] = {}
+        found = {"rounds": compile_rounds(capability, paths)}
+        for format, rows in passes:
+            count, found[f"{format}, {rows} rows"] = compile_pass(capability, format, rows)
+            kind = "a tree" if rows <= 1024 else "a prefill"
+            launches[kind] = max(launches[kind], count)
+        for where, kernels in found.items():
+            for kernel in kernels:
+                name = "trees (all)" if where == "rounds" else kernel.name.lstrip("_")
+                if kernel.hash not in variants.setdefault(name, {}):
+                    each = variants[name][kernel.hash] = inspected(kernel)
+                    problems += [f"{fault} ({where})" for fault in faults(capability, each)]
+                    if options.each:
+                        print(where, *each, flush=True)
+        for name, compiled in variants.items():
+            names, registers, spilled, shared, instructions, loads = zip(*compiled.values(), strict=True)
+            kinds = ", ".join(filter(None, [*sorted(set(instructions)), *sorted(set(loads))]))
+            print(
+                f"{f'sm_{capability}':8}{name:18}{len(names):9}{_span(registers):>12}{max(spilled):8}"
+                f"{_span(shared):>12}  {kinds}".rstrip(),
+                flush=True,
+            )
+    print(*(f"Launches in a layer, for {kind}: {count}" for kind, count in launches.items()), *problems, sep="\n")
+    return int(bool(problems))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,82 @@
+"""What `make gpu-check` finds: printed as it goes, and written to one JSON file for a bug report."""
+
+import json
+import platform
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+
+from draftwood.backends.cuda.runner import build_id
+from draftwood.cli.terminal import print_table
+
+VERSION = 1
+
+
+@dataclass
+class Target:
+    figure: str
+    side: str  # "at most" or "at least"
+    goal: float | None  # None if this card has none
+    measured: float | None = None
+
+    @property
+    def verdict(self) -> str:
+        if self.measured is None or self.goal is None:
+            return "not measured" if self.measured is None else "no target for this card"
+        met = self.measured <= self.goal if self.side == "at most" else self.measured >= self.goal
+        return "met" if met else "MISSED"
+
+
+@dataclass
+class Report:
+    device: torch.device
+    targets: dict[str, Target]
+    checks: dict[str, bool] = field(default_factory=dict)
+    tables: dict[str, list[list[str]]] = field(default_factory=dict)  # each starts with its headings
+    notes: list[str] = field(default_factory=list)  # warnings, tracebacks and stages that were left out
+    started: float = field(default_factory=time.perf_counter)
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self.started
+
+    def require(self, what: str, passed: bool) -> None:
+        print(f"{'ok    ' if passed else 'FAILED'} {what}", flush=True)
+        self.checks[what] = passed
+
+    def note(self, text: str) -> None:
+        print(text, flush=True)
+        self.notes.append(text)
+
+    def add_row(self, title: str, **cells: str) -> None:
+        self.tables.setdefault(title, [[name.replace("_", " ") for name in cells]]).append(list(cells.values()))
+
+    def finish(self, path: Path, rehearsal: bool) -> None:
+        for title, (headings, *rows) in self.tables.items():
+            print_table(title, headings, rows)
+        rows = [
+            [
+                each.figure,
+                "" if each.measured is None else f"{each.measured:.2f}",
+                "" if each.goal is None else f"{each.side} {each.goal}",
+                each.verdict,
+            ]
+            for each in self.targets.values()
+        ]
+        title = "Targets, which mean nothing in a rehearsal" if rehearsal else "Targets"
+        print_table(title, ["figure", "measured", "target", ""], rows)
+        targets = [asdict(each) | {"verdict": each.verdict} for each in self.targets.values()]
+        report = {"version": VERSION, "rehearsal": rehearsal, "seconds": round(self.seconds), **self._machine()}
+        report |= {"checks": self.checks, "targets": targets, "tables": self.tables, "notes": self.notes}
+        path.write_text(json.dumps(report, indent=1) + "\n")
+        print(f"It took {self.seconds:.0f} s. Attach {path} to a bug report.")
+
+    def _machine(self) -> dict[str, object]:
+        machine = {"system": platform.platform(), "python": platform.python_version(), "build": build_id()}
+        if self.device.type != "cuda":
+            return machine
+        card = torch.cuda.get_device_properties(self.device)
+        sizes = {"capability": f"{card.major}.{card.minor}", "memory": card.total_memory}
+        return machine | {"card": card.name, "cuda": torch.version.cuda, **sizes}

@@ -1,1 +1,0 @@
-"""Growing whole draft trees on a GPU. These modules import PyTorch."""

@@ -1,0 +1,195 @@
+"""One model stored in different ways: by llama.cpp's converter, inside a multimodal model, with fused experts."""
+
+import json
+import shutil
+
+import internals
+import numpy as np
+import peft
+import pytest
+import tiny
+import torch
+import transformers
+from paths import DATA
+from safetensors.torch import load_file, save_file
+
+from draftwood import DraftwoodError
+from draftwood.core.batch import SequenceSlice
+from draftwood.loading.source import ModelSource
+from draftwood.weights.gguf_location import local_gguf
+
+pytestmark = pytest.mark.filterwarnings("ignore:The context is limited", "ignore::UserWarning:peft")
+CONVERTED = DATA / "converted"
+EXPECTED = dict(np.load(CONVERTED / "expected.npz"))
+TOKENS = list(range(3, 250, 3))
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 60}
+MULTIMODAL = {
+    "qwen3_5": (tiny.KINDS["qwen3.5"], _QWEN_VISION),
+    "qwen3_5_moe": (tiny.KINDS["qwen3.5 moe"], _QWEN_VISION),
+    "gemma3": (tiny.KINDS["gemma3"] | {"final_logit_softcapping": None}, _VISION),
+    "gemma4": (
+        tiny.KINDS["gemma4"] | {"pad_token_id": 0},
+        _VISION | {"num_key_value_heads": 2, "position_embedding_size": 8},
+    ),
+    "lfm2_vl": (tiny.KINDS["lfm2"], _VISION),
+    "mistral3": ({"family": "mistral"}, _VISION | {"model_type": "pixtral"}),
+}
+
+
+def logits(model, lora=None, **options):
+    loaded = internals.load(ModelSource(model, lora=lora), **options)
+    assert not loaded.target.config.wrapped
+    return loaded.target.backend.to_host(internals.forward(loaded, SequenceSlice(range(3), 0, TOKENS, 2)).logits)
+
+
+@torch.no_grad()
+def their_logits(model):
+    return model.eval()(input_ids=torch.tensor([TOKENS])).logits[0, -2:]
+
+
+def multimodal(folder, model_type):
+    text, vision = MULTIMODAL[model_type]
+    text = tiny.SIZES | {key.replace("family", "model_type"): value for key, value in text.items()}
+    config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=dict(vision))
+    return saved(folder, transformers.AutoModelForImageTextToText, config)
+
+
+def saved(folder, kind, config):
+    torch.manual_seed(0)
+    tiny.randomize(model := kind.from_config(config, dtype=torch.float32, experts_implementation="eager"))
+    model.save_pretrained(folder)
+    tiny.write_tokenizer(folder)
+    return model
+
+
+@pytest.mark.parametrize("name", [name for name in EXPECTED if not name.endswith("mtp")])
+def test_a_converted_model_has_the_logits_of_its_checkpoint(name, backend):
+    np.testing.assert_allclose(logits(CONVERTED / f"{name}.gguf", kv_dtype="float32"), EXPECTED[name], atol=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "head"), [("qwen35", "auto"), ("qwen35moe", "mtp"), ("qwen35", CONVERTED / "qwen35-mtp.gguf")]
+)
+def test_a_converted_mtp_head_drafts_as_before(make, name, head):
+    tree = make(head, "chain:depth=1", CONVERTED / f"{name}.gguf", dtype="float32", kv_dtype="float32").draft(TOKENS)
+    expected = EXPECTED[f"{name} mtp"]
+    assert (tree.paths(), tree.logprobs) == ([[expected.argmax()]], pytest.approx([expected.max()], abs=1e-3))
+
+
+def test_an_mtp_head_alone_is_refused_as_the_model():
+    with pytest.raises(DraftwoodError, match=r"qwen35-mtp\.gguf holds only an MTP head.*this as the drafter"):
+        internals.load(CONVERTED / "qwen35-mtp.gguf")
+
+
+@pytest.mark.parametrize("model_type", MULTIMODAL)
+def test_a_multimodal_checkpoint_loads_as_its_text_model(model_type, tmp_path):
+    expected = their_logits(multimodal(tmp_path, model_type))
+    np.testing.assert_allclose(logits(tmp_path), expected, atol=5e-4)
+
+
+def test_phi4_multimodal_loads_as_its_text_model(tmp_path):
+    audio = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_blocks": 1,
+        "num_attention_heads": 2,
+        "nemo_conv_channels": 16,
+    }
+    audio |= {"ext_pw_out_channel": 16, "depthwise_separable_out_channel": 16}
+    config = transformers.AutoConfig.for_model(
+        "phi4_multimodal", **tiny.SIZES, pad_token_id=None, vision_config=dict(_VISION), audio_config=audio
+    )
+    expected = their_logits(saved(tmp_path, transformers.AutoModelForCausalLM, config))
+    np.testing.assert_allclose(logits(tmp_path), expected, atol=5e-4)
+
+
+def test_experts_may_be_stored_fused_or_one_by_one(tmp_path):
+    folder = tiny.write_model(tmp_path / "one", **tiny.KINDS["qwen3 moe"])
+    fused = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    file = shutil.copytree(folder, tmp_path / "other") / "model.safetensors"
+    assert fused.keys() != load_file(file).keys()
+    save_file(fused, file)
+    assert np.array_equal(logits(folder), logits(file.parent))
+    name = "model.layers.1.mlp.experts.gate_up_proj"
+    save_file(fused | {name: fused[name].mT.contiguous()}, file)
+    with pytest.raises(DraftwoodError, match=r"layers\.1\.mlp\.experts\.0\.gate_proj\.weight is missing"):
+        logits(file.parent)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "modules"),
+    [
+        ("gemma3", ["q_proj", "down_proj"]),
+        ("lfm2_vl", ["w1", "in_proj", "out_proj"]),
+        ("qwen3_5", ["q_proj", "in_proj_qkv"]),
+    ],
+)
+def test_an_adapter_of_a_multimodal_model(model_type, modules, tmp_path):
+    settings = peft.LoraConfig(r=4, target_modules=modules, alpha_pattern={modules[0]: 20}, init_lora_weights=False)
+    adapted = peft.get_peft_model(multimodal(tmp_path / "base", model_type), settings)
+    adapted.save_pretrained(tmp_path / "adapter")
+    np.testing.assert_allclose(logits(tmp_path / "base", tmp_path / "adapter"), their_logits(adapted), atol=2e-3)
+    if model_type == "qwen3_5":
+        with pytest.raises(DraftwoodError, match="changes the modules 'linear_attn'"):
+            logits(CONVERTED / "qwen35.gguf", tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("prefix", ["model.text_model.", "thinker.model.", ""])
+def test_text_layers_of_an_adapter_under_an_unknown_prefix_are_refused(prefix, tmp_path):
+    settings = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(multimodal(tmp_path / "base", "gemma3"), settings).save_pretrained(tmp_path / "adapter")
+    tensors = load_file(file := tmp_path / "adapter" / "adapter_model.safetensors")
+    moved = {name.replace("model.language_model.layers.1", f"{prefix}layers.1"): tensors[name] for name in tensors}
+    save_file(moved, file)
+    with pytest.raises(DraftwoodError, match=rf"no place for its tensor .*{prefix}layers\.1\.self_attn"):
+        logits(tmp_path / "base", tmp_path / "adapter")
+
+
+def test_an_adapter_may_add_tokens_to_a_multimodal_model(tmp_path):
+    model = multimodal(tmp_path / "base", "qwen3_5")
+    model.resize_token_embeddings(model.config.text_config.vocab_size + 5, mean_resizing=False)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    np.testing.assert_allclose(logits(tmp_path / "base", tmp_path / "adapter"), their_logits(adapted), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "base", "module"),
+    [
+        ("gemma3", {"target_modules": ["q_proj"], "modules_to_save": ["norm"]}, CONVERTED / "gemma3.gguf", "norm"),
+        ("gemma4", {"target_modules": ["embed_tokens_per_layer"]}, "base", "embed_tokens_per_layer"),
+    ],
+)
+def test_an_adapter_that_would_be_misread_is_refused(model_type, settings, base, module, tmp_path):
+    model = multimodal(tmp_path / "base", model_type)
+    peft.get_peft_model(model, peft.LoraConfig(r=4, **settings)).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(DraftwoodError, match=f"changes the modules '{module}'"):
+        logits(tmp_path / base, tmp_path / "adapter")
+
+
+def test_what_is_wrong_with_a_multimodal_checkpoint_is_named(tmp_path):
+    multimodal(tmp_path, "mistral3")
+    config, weights = json.loads((file := tmp_path / "config.json").read_text()), tmp_path / "model.safetensors"
+    file.write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    with pytest.raises(DraftwoodError, match="is stored quantized"):
+        logits(tmp_path)
+    untied = {"tie_word_embeddings": False}
+    file.write_text(json.dumps(config | untied | {"text_config": config["text_config"] | untied}))
+    save_file({name: each for name, each in load_file(weights).items() if "lm_head" not in name}, weights)
+    with pytest.raises(DraftwoodError, match=r"lm_head\.weight is missing"):
+        logits(tmp_path)
+
+
+def test_a_chat_template_may_be_the_processors(tmp_path):
+    folder = tiny.write_model(tmp_path)
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": tiny.TEMPLATE}))
+    assert ModelSource(folder).tokenizer.chat_template == tiny.TEMPLATE
+
+
+def test_a_folder_may_hold_the_mtp_head_beside_its_model(tmp_path):
+    shutil.copy(CONVERTED / "qwen35.gguf", tmp_path / "Q-F32.gguf")
+    shutil.copy(CONVERTED / "qwen35-mtp.gguf", tmp_path / "mtp-Q-F32.gguf")
+    assert local_gguf(tmp_path) == local_gguf(f"{tmp_path}:F32") == [tmp_path / "Q-F32.gguf"]
+    assert local_gguf(f"{tmp_path}:mtp-Q-F32.gguf") == [tmp_path / "mtp-Q-F32.gguf"]
