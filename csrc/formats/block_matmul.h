@@ -86,15 +86,9 @@ INLINE void block_tile(const Chunk& weights, const InputChunk* x, float* __restr
       if (Rows > 1) asm volatile("" ::: "memory");  // reading the inputs again beats spilling them
       UNROLL for (int i = 0; i < Rows * kTileVectors; i++) dots[i / kTileVectors][i % kTileVectors].start(
           offset(i / kTileVectors));
-      UNROLL for (int step = 0; step < kSteps; step++) {
-        const int quad = part * kSteps + step;
-        Ints codes[kTileVectors];
-        UNROLL for (int v = 0; v < kTileVectors; v++) codes[v] = (Ints)weights.codes(first + v * kLanes, quad);
-        UNROLL for (int row = 0; row < Rows; row++) {
-          const Ints inputs = four_inputs(x[row].values + 4 * quad);
-          UNROLL for (int v = 0; v < kTileVectors; v++) dots[row][v].add(step, codes[v], inputs);
-        }
-      }
+      multiply_quads<kSteps>(
+          dots, [&](int v, int quad) __attribute__((always_inline)) { return weights.codes(first + v * kLanes, quad); },
+          part * kSteps, x->values, sizeof *x);
       Floats scales[kTileVectors], mins[kTileVectors];
       UNROLL for (int v = 0; v < kTileVectors; v++) {
         scales[v] = weights.scale(first + v * kLanes, part);
@@ -137,12 +131,23 @@ __attribute__((noinline)) void multiply_chunk(const UnpackedChunk& weights, cons
 }
 
 template <class Format>
+constexpr size_t chunk_bytes() {
+  return Format::kBytes * kPanel * kGroup / Format::kInputs;
+}
+
+// What to prefetch while this chunk is multiplied.
+template <class Format>
+INLINE const char* weights_ahead(const Matmul& job, const char* panel, int chunk) {
+  const char* end = job.weights + size_t(job.panels) * job.chunks * chunk_bytes<Format>();
+  const char* ahead = panel + chunk * chunk_bytes<Format>() + Format::kBytes * kPanel + kBlockPrefetchBytes;
+  return ahead < end ? ahead : job.next_weights + (ahead - end);
+}
+
+template <class Format>
 INLINE void prefetch_chunk(const Matmul& job, const char* panel, int chunk) {
-  constexpr size_t kChunks = Format::kInputs / kGroup, kChunkBytes = Format::kBytes * kPanel / kChunks;
-  const char* end = job.weights + size_t(job.panels) * job.chunks * kChunkBytes;
-  const char* ahead = panel + (chunk + kChunks - 1) * kChunkBytes + kBlockPrefetchBytes;
-  if (ahead >= end) ahead = job.next_weights + (ahead - end);
-  UNROLL for (size_t line = 0; line < kChunkBytes; line += 64) __builtin_prefetch(ahead + line, 0, kIntoL2);
+  const char* ahead = weights_ahead<Format>(job, panel, chunk);
+  constexpr size_t kBytes = chunk_bytes<Format>();
+  UNROLL for (size_t line = 0; line < kBytes; line += 64) __builtin_prefetch(ahead + line, 0, kIntoL2);
 }
 
 // With one row, unpacking is most of the work. A block's chunks are unrolled, so that their shifts are constants, and
@@ -236,7 +241,7 @@ bool packs_from(Encoding encoding) {
 
 template <class Format>
 constexpr WeightFormat block_format(const char* name) {
-  constexpr size_t kChunkBytes = Format::kBytes * kPanel * kGroup / Format::kInputs;
+  constexpr size_t kChunkBytes = chunk_bytes<Format>();
   return {name,
           kChunkBytes,
           Format::kInputs,

@@ -29,6 +29,10 @@ struct PackedLanes {
 
 INLINE Floats to_floats(Words numbers) { return __builtin_convertvector((Ints)numbers, Floats); }
 INLINE Words nibbles(Words word, int high) { return word >> 4 * high & 0x0f0f0f0f; }
+// Bit `quad` of each byte, moved to bit 4.
+INLINE Words fifth_bits(Words word, int quad) {
+  return (quad < 4 ? word << (4 - quad) : word >> (quad - 4)) & 0x10101010;
+}
 
 // `Bits` is the width of an unpacked code. The stored block has its 16-bit fields first, unless a format says
 // otherwise. For each chunk of a block, a format gives `codes` (a byte each, for four inputs), `scale`, and perhaps
@@ -63,7 +67,7 @@ struct SmallBlock : BlockLayout<32, 1 + Mins, Bits, Bits, Mins ? 0 : 1 << (Bits 
 
   static INLINE Words codes(PackedLanes<SmallBlock> in, unsigned, int quad) {
     const Words low = nibbles(in.word(kFirstCodes + quad % 4), quad / 4);
-    return Bits == 4 ? low : low | ((quad < 4 ? in.word(0) << (4 - quad) : in.word(0) >> (quad - 4)) & 0x10101010);
+    return Bits == 4 ? low : low | fifth_bits(in.word(0), quad);
   }
   static INLINE Floats scale(PackedLanes<SmallBlock> in, unsigned, int) { return in.half(0); }
   static INLINE Floats min(PackedLanes<SmallBlock> in, unsigned) { return in.half(1); }
@@ -75,21 +79,41 @@ template <int Bits>
 struct SuperBlock : BlockLayout<256, 2, 3 + 8 * Bits, Bits, 0, true> {
   static constexpr int kFifthBits = 3, kFirstCodes = 3 + 8 * (Bits - 4);
 
-  // The scale is field 0, and the min field 1.
-  static INLINE Floats six_bits(PackedLanes<SuperBlock> in, int field, unsigned chunk) {
-    const int shift = chunk % 4 * 8;
-    if (chunk < 4) return to_floats(in.word(field) >> shift & 63);
-    return to_floats((in.word(2) >> (shift + 4 * field) & 15) | (in.word(field) >> (shift + 2) & 0x30));
+  // A byte for each of the first or the last four chunks. The scales are field 0, and the mins field 1.
+  static INLINE Words six_bits(PackedLanes<SuperBlock> in, int field, unsigned last) {
+    if (!last) return in.word(field) & 0x3f3f3f3f;
+    return nibbles(in.word(2), field) | (in.word(field) >> 2 & 0x30303030);
+  }
+  static INLINE Floats six_bits_of(PackedLanes<SuperBlock> in, int field, unsigned chunk) {
+    return to_floats(six_bits(in, field, chunk / 4) >> chunk % 4 * 8 & 63);
+  }
+  static INLINE Words scale_bytes(PackedLanes<SuperBlock> in, unsigned word) { return six_bits(in, 0, word); }
+
+  // A chunk then has words of its own: perhaps one of fifth bits, as in Q5_0, and four with two quads each.
+  static INLINE void rearrange(PackedLanes<SuperBlock> block) {
+    Words stored[3 + 8 * Bits];
+    for (int i = 3; i < 3 + 8 * Bits; i++) stored[i] = block.word(i);
+    for (int chunk = 0; chunk < 8; chunk++) {
+      auto low = [&](int quad) { return nibbles(stored[kFirstCodes + chunk / 2 * kQuads + quad], chunk % 2); };
+      UNROLL for (int i = 0; i < 4; i++) block.set_word(3 + Bits * chunk + i, low(2 * i) | low(2 * i + 1) << 4);
+      if (Bits == 4) continue;
+      Words fifths{};
+      UNROLL for (int quad = 0; quad < kQuads; quad++) fifths |= (stored[kFifthBits + quad] >> chunk & 0x01010101)
+                                                                 << quad;
+      block.set_word(3 + Bits * chunk + 4, fifths);
+    }
   }
 
-  static INLINE Words codes(PackedLanes<SuperBlock> in, unsigned chunk, int quad) {
-    const Words low = nibbles(in.word(kFirstCodes + size_t(chunk / 2) * kQuads + quad), chunk % 2);
-    return Bits == 4 ? low : low | (in.word(kFifthBits + quad) >> chunk & 0x01010101) << 4;
+  static INLINE Words codes(PackedLanes<SuperBlock> in, size_t chunk, int quad) {
+    const Words low = nibbles(in.word(3 + Bits * chunk + quad / 2), quad % 2);
+    return Bits == 4 ? low : low | fifth_bits(in.word(3 + Bits * chunk + 4), quad);
   }
   static INLINE Floats scale(PackedLanes<SuperBlock> in, unsigned chunk, int) {
-    return in.half(0) * six_bits(in, 0, chunk);
+    return in.half(0) * six_bits_of(in, 0, chunk);
   }
-  static INLINE Floats min(PackedLanes<SuperBlock> in, unsigned chunk) { return -in.half(1) * six_bits(in, 1, chunk); }
+  static INLINE Floats min(PackedLanes<SuperBlock> in, unsigned chunk) {
+    return -in.half(1) * six_bits_of(in, 1, chunk);
+  }
 };
 
 // 32 words of low nibbles, 16 of high bits, a signed byte of scale for every 16 inputs, and a 16-bit factor.
@@ -111,14 +135,15 @@ struct Q6_K : BlockLayout<256, 1, 52, 6, 32> {
     }
   }
 
-  static INLINE Words codes(PackedLanes<Q6_K> in, unsigned chunk, int quad) {
-    if (quad < 6) return in.word(6 * size_t(chunk) + quad) & 0x3f3f3f3f;
-    const size_t first = 6 * size_t(chunk) + 3 * (quad - 6);
+  static INLINE Words codes(PackedLanes<Q6_K> in, size_t chunk, int quad) {
+    if (quad < 6) return in.word(6 * chunk + quad) & 0x3f3f3f3f;
+    const size_t first = 6 * chunk + 3 * (quad - 6);
     return (in.word(first) >> 6 & 0x03030303) | (in.word(first + 1) >> 4 & 0x0c0c0c0c) |
            (in.word(first + 2) >> 2 & 0x30303030);
   }
+  static INLINE Words scale_bytes(PackedLanes<Q6_K> in, unsigned word) { return in.word(48 + word); }
   static INLINE Floats scale(PackedLanes<Q6_K> in, unsigned chunk, int part) {
-    const Words on_top = in.word(48 + chunk / 2) << (24 - 8 * (chunk % 2 * 2 + part));
+    const Words on_top = scale_bytes(in, chunk / 2) << (24 - 8 * (chunk % 2 * 2 + part));
     return in.half(0) * __builtin_convertvector((Ints)on_top >> 24, Floats);
   }
 };

@@ -115,13 +115,14 @@ void quantize_block(const Group* weights, PackedLanes<SuperBlock<Bits>> out) {
     }
   }
   for (int chunk = 0; chunk < kChunks; chunk++) {
-    const Grid grid = {out.half(0) * Format::six_bits(out, 0, chunk), -out.half(1) * Format::six_bits(out, 1, chunk)};
+    const Grid grid = {Format::scale(out, chunk, 0), Format::min(out, chunk)};
     for (int quad = 0; quad < kQuads; quad++) {
       const Words codes = rounded_quad(weights[chunk] + 4 * quad, grid, kLargest);
       set_bits(out.word_at(Format::kFirstCodes + chunk / 2 * kQuads + quad), nibbles(codes, 0) << chunk % 2 * 4);
       if (Bits == 5) set_bits(out.word_at(Format::kFifthBits + quad), nibbles(codes, 1) << chunk);
     }
   }
+  Format::rearrange(out);
 }
 
 template <class Format>

@@ -1,7 +1,7 @@
 // Compiled once per instruction set; the build names each copy's table.
-#include "formats/block_matmul.h"
 #include "formats/floats.h"
 #include "formats/int8.h"
+#include "formats/k_matmul.h"
 #include "ops/attention.h"
 #include "ops/elementwise.h"
 #include "ops/recurrent.h"
@@ -19,9 +19,9 @@ constexpr WeightFormat kFormats[] = {float_format<Bf16>("bfloat16"),
                                      block_format<SmallBlock<5, false>>("Q5_0"),
                                      block_format<SmallBlock<5, true>>("Q5_1"),
                                      block_format<Q8_0>("Q8_0"),
-                                     block_format<SuperBlock<4>>("Q4_K"),
-                                     block_format<SuperBlock<5>>("Q5_K"),
-                                     block_format<Q6_K>("Q6_K"),
+                                     k_format<SuperBlock<4>>("Q4_K"),
+                                     k_format<SuperBlock<5>>("Q5_K"),
+                                     k_format<Q6_K>("Q6_K"),
                                      block_format<IQ4_NL>("IQ4_NL"),
                                      block_format<IQ4_XS>("IQ4_XS")};
 constexpr KVFormat kKVFormats[] = {kv_format<F32>("float32"), kv_format<F16>("float16")};

@@ -7,16 +7,16 @@ namespace draftwood {
 namespace {
 
 // Packed inputs are [tile][chunk][row of the tile], so that a tile reads one forward stream.
-template <class Chunk, int TileRows, void (*Pack)(const float*, Chunk&)>
+template <class Chunk, int TileRows, void (*Pack)(const float*, Chunk&), int Inputs = kGroup>
 void pack_input(const float* x, int width, int row, int rows, void* packed) {
   const Tiling tiling(rows, TileRows);
   const int tile = tiling.holding(row), first = tiling.first(tile);
-  size_t index = size_t(first) * ceil_div(width, kGroup) + row - first;
-  for (int start = 0; start < width; start += kGroup, index += tiling.size(tile)) {
+  size_t index = size_t(first) * ceil_div(width, Inputs) + row - first;
+  for (int start = 0; start < width; start += Inputs, index += tiling.size(tile)) {
     const float* chunk = x + start;
-    float tail[kGroup];
-    if (width - start < kGroup) {
-      for (int i = 0; i < kGroup; i++) tail[i] = start + i < width ? chunk[i] : 0;
+    float tail[Inputs];
+    if (width - start < Inputs) {
+      for (int i = 0; i < Inputs; i++) tail[i] = start + i < width ? chunk[i] : 0;
       chunk = tail;
     }
     Pack(chunk, static_cast<Chunk*>(packed)[index]);
