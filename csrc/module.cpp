@@ -71,6 +71,8 @@ class Runtime {
 
   int threads() const { return ThreadPool::shared(threads_).threads(); }
 
+  uint64_t barriers() const { return Turn(threads_).pool.barriers(); }
+
   Program program() const { return Program(*kernels_); }
 
   std::shared_ptr<Matrix> matrix(Rows<uint8_t> bytes, Encoding encoding, const std::string& format,
@@ -185,7 +187,7 @@ class Runtime {
  private:
   // Releases the GIL and locks the thread pool.
   struct Turn {
-    explicit Turn(int threads) : pool(ThreadPool::shared(threads)), lock(pool.turn) {}
+    explicit Turn(int threads) : pool(ThreadPool::shared(threads)), lock(pool.turn) { pool.adapt_to_load(); }
     ThreadPool& pool;
     nb::gil_scoped_release released;
     std::lock_guard<std::mutex> lock;
@@ -280,6 +282,7 @@ NB_MODULE(_native, module) {
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("threads", &Runtime::threads)
+      .def_prop_ro("barriers", &Runtime::barriers)
       .def("program", &Runtime::program)
       .def("matrix", &Runtime::matrix)
       .def("cache", &Runtime::cache)

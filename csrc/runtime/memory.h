@@ -1,12 +1,19 @@
 // Zeroed, page-aligned memory that the system commits only as it is touched.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <memory>
 #include <new>
 #include <stdexcept>
+
+#ifdef _WIN32
+#ifndef NOMINMAX
+#define NOMINMAX
+#endif
+#include <windows.h>
+#else
+#include <sys/mman.h>
+#endif
 
 namespace draftwood {
 
@@ -14,6 +21,16 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+#ifdef _WIN32
+inline std::shared_ptr<char> map_memory(size_t bytes) {
+  void* start = VirtualAlloc(nullptr, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+  if (!start) throw std::bad_alloc();
+  return {static_cast<char*>(start), [](char* mapped) { VirtualFree(mapped, 0, MEM_RELEASE); }};
+}
+#else
+#ifndef MAP_NORESERVE
+#define MAP_NORESERVE 0
+#endif
 inline std::shared_ptr<char> map_memory(size_t bytes) {
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) throw std::bad_alloc();
@@ -22,6 +39,7 @@ inline std::shared_ptr<char> map_memory(size_t bytes) {
 #endif
   return {static_cast<char*>(start), [bytes](char* mapped) { munmap(mapped, bytes); }};
 }
+#endif
 
 // Lays matrices end to end: small ones share huge pages, and prefetching past one reaches the next.
 class Arena {

@@ -2,9 +2,13 @@
 
 #include <cmath>
 #include <functional>
+#include <utility>
 
 namespace draftwood {
 namespace {
+
+constexpr size_t kThreadBytes = 65536;  // reading fewer weights than this takes no longer than a barrier
+constexpr int kMemoryBoundRows = 4;
 
 // A linear node's matrices, cut into tasks of neighbouring panels.
 class Products {
@@ -14,7 +18,15 @@ class Products {
   };
 
   explicit Products(const Node& node) : node_(node), panels_per_task_(node.matrices[0]->panels_per_task()) {
-    for (size_t which = 0; which < node.matrices.size(); which++) tasks += tasks_of(which);
+    for (size_t which = 0; which < node.matrices.size(); which++) {
+      tasks += tasks_of(which);
+      bytes_ += node.matrices[which]->panels() * node.matrices[which]->panel_bytes();
+    }
+  }
+
+  // A small model's matrices get fewer threads than a large one's.
+  Job job(const ThreadPool& pool, int rows) const {
+    return pool.job(tasks, bytes_ * ceil_div(rows, kMemoryBoundRows) / kThreadBytes);
   }
 
   Piece locate(int task) const {
@@ -36,6 +48,7 @@ class Products {
 
   const Node& node_;
   const int panels_per_task_;
+  size_t bytes_ = 0;
 };
 
 }  // namespace
@@ -93,27 +106,59 @@ void Pass::check(const Node& node) const {
 
 void Pass::run() {
   prepare_rotations();
-  for (const Node& node : program_.nodes) {
-    if (node.operation == Operation::store) {
-      store(node);
-    } else if (node.operation == Operation::attend) {
-      attend(node);
-    } else if (node.operation == Operation::convolve) {
-      convolve(node);
-    } else if (node.operation == Operation::delta_rule) {
-      delta_rule(node);
-    } else if (node.operation == Operation::route) {
-      for_rows(rows(node.inputs[0]), 8 * width(node.inputs[0]), [&](int index) { route(node, index); });
-    } else if (node.operation == Operation::experts) {
-      experts(node);
-    } else if (node.operation == Operation::linear) {
-      const int count = rows(node.inputs[0]);
-      for (int first = 0; first < count; first += kMaxMatmulRows)
-        linear(node, first, std::min(kMaxMatmulRows, count - first));
+  const Node* const end = program_.nodes.data() + program_.nodes.size();
+  for (const Node* node = program_.nodes.data(); node < end; node++) {
+    const Node* const first = node;
+    while (node < end && node->row_local() && rows(node->outputs[0]) == rows(first->outputs[0])) node++;
+    const Fused before{first, node};
+    const bool packs = node < end && node->operation == Operation::linear &&
+                       (node == first || rows(node->inputs[0]) == rows(first->outputs[0]));
+    if (packs) {
+      const int count = rows(node->inputs[0]);
+      for (int row = 0; row < count; row += kMaxMatmulRows) {
+        linear(before, *node, row, std::min(kMaxMatmulRows, count - row));
+      }
+    } else if (node > first) {
+      run_fused(before);
+      node--;
+    } else if (node->operation == Operation::store && node + 1 < end && node[1].attends_to(node->layer)) {
+      attend(node[1], node);
+      node++;
     } else {
-      for_rows(rows(node.outputs[0]), width(node.outputs[0]), [&](int index) { rowwise(node, index); });
+      run_alone(*node);
     }
   }
+}
+
+void Pass::run_alone(const Node& node) {
+  switch (node.operation) {
+    case Operation::store:
+      return store(node);
+    case Operation::attend:
+      return attend(node, nullptr);
+    case Operation::convolve:
+      return convolve(node);
+    case Operation::delta_rule:
+      return delta_rule(node);
+    case Operation::experts:
+      return experts(node);
+    default:
+      return run_fused({&node, &node + 1});
+  }
+}
+
+int Pass::elements(Fused nodes) const {
+  int64_t count = 0;
+  for (const Node& node : nodes) {
+    count += node.operation == Operation::route ? 8 * width(node.inputs[0]) : width(node.outputs[0]);
+  }
+  return int(std::min<int64_t>(count, kTaskElements));
+}
+
+void Pass::run_fused(Fused nodes) {
+  for_rows(rows(nodes.first->outputs[0]), elements(nodes), [&](int index) {
+    for (const Node& node : nodes) rowwise(node, index);
+  });
 }
 
 void Pass::rowwise(const Node& node, int index) const {
@@ -151,6 +196,9 @@ void Pass::rowwise(const Node& node, int index) const {
       for (int start = node.start; start < width(node.inputs[0]); start += node.period)
         out = std::copy_n(in(0) + start, node.group, out);
       break;
+    case Operation::route:
+      route(node, index);
+      break;
     case Operation::block_convolve:
       block_convolve(node, index);
       break;
@@ -184,24 +232,26 @@ void Pass::block_convolve(const Node& node, int index) const {
   }
 }
 
-void Pass::linear(const Node& node, int first_row, int count) {
+void Pass::linear(Fused before, const Node& node, int first_row, int count) {
   const int x = node.inputs[0];
   const Matrix& leading = *node.matrices[0];
   float* packed = workspace_.packed.reserve(count * leading.packed_row_floats());
-  for_rows(count, width(x),
-           [&](int index) { leading.format.pack_input(row(x, first_row + index), width(x), index, count, packed); });
+  for_rows(count, elements(before) + width(x), [&](int index) {
+    for (const Node& each : before) rowwise(each, first_row + index);
+    leading.format.pack_input(row(x, first_row + index), width(x), index, count, packed);
+  });
 
   const Products products(node);
   const Node* later = &node + 1;
   const Node* const end = program_.nodes.data() + program_.nodes.size();
   while (later < end && later->operation != Operation::linear) later++;
   const Products following(later < end ? *later : node);
-  pool_.run(products.tasks, [&](int task, int thread) {
+  const Job job = products.job(pool_, count), next_job = following.job(pool_, count);
+  pool_.run(job, [&](int task, int thread) {
     const auto [which, panel, panels] = products.locate(task);
     const Matrix& matrix = *node.matrices[which];
-    const bool ends_run = task + 1 == pool_.first_task(thread + 1, products.tasks) || task + 1 == products.tasks;
-    const char* next =
-        ends_run ? following.weights(pool_.first_task(thread, following.tasks)) : products.weights(task + 1);
+    const bool ends_run = task + 1 == job.first_task(thread + 1) || task + 1 == products.tasks;
+    const char* next = ends_run ? following.weights(next_job.first_task(thread)) : products.weights(task + 1);
     matrix.format.matmul({matrix.panel(panel), panels, matrix.chunks(), packed, count, matrix.panel_bias(panel),
                           row(node.outputs[which], first_row) + panel * kPanel, size_t(padded(matrix.outputs)), next});
   });
@@ -227,15 +277,17 @@ void Pass::prepare_rotations() {
 }
 
 void Pass::store(const Node& node) {
-  const KVCache::Layer& layer = cache_->layer(node.layer);
-  pool_.run(layer.heads, [&](int head, int) {
-    for (int sequence = 0; sequence < batch_->sequences(); sequence++) {
-      for (int index = batch_->row_offsets[sequence]; index < batch_->row_offsets[sequence + 1]; index++) {
-        cache_->write(layer, head, batch_->slot(sequence, index), row(node.inputs[0], index) + head * layer.head_dim,
-                      row(node.inputs[1], index) + head * layer.value_dim);
-      }
-    }
+  pool_.run(cache_->layer(node.layer).heads, [&](int head, int) {
+    for (int sequence = 0; sequence < batch_->sequences(); sequence++) store(node, head, sequence);
   });
+}
+
+void Pass::store(const Node& node, int head, int sequence) const {
+  const KVCache::Layer& layer = cache_->layer(node.layer);
+  for (int index = batch_->row_offsets[sequence]; index < batch_->row_offsets[sequence + 1]; index++) {
+    cache_->write(layer, head, batch_->slot(sequence, index), row(node.inputs[0], index) + head * layer.head_dim,
+                  row(node.inputs[1], index) + head * layer.value_dim);
+  }
 }
 
 std::vector<Pass::QueryRun> Pass::split_queries(int heads, int group) const {
@@ -258,11 +310,13 @@ std::vector<Pass::QueryRun> Pass::split_queries(int heads, int group) const {
   return runs;
 }
 
-void Pass::attend(const Node& node) {
+void Pass::attend(const Node& node, const Node* stores) {
   const KVCache::Layer& layer = cache_->layer(node.layer);
   const AttentionSpec& spec = node.attention;
   const int head_dim = layer.head_dim, group = width(node.inputs[0]) / (layer.heads * head_dim);
   const std::vector<QueryRun> runs = split_queries(layer.heads, group);
+  // If one task has all of a head's queries, it can write that head's keys and values itself, which saves a barrier.
+  if (stores && runs.size() > 1) store(*std::exchange(stores, nullptr));
   size_t thread_floats = 0;
   for (const QueryRun& run : runs) {
     const size_t query_floats = run.visible_pages * kPageSize + padded(head_dim) + padded(layer.value_dim);
@@ -272,6 +326,7 @@ void Pass::attend(const Node& node) {
   pool_.run(layer.heads * int(runs.size()), [&](int task, int thread) {
     const int head = task / int(runs.size());
     const QueryRun& run = runs[task % runs.size()];
+    if (stores) store(*stores, head, run.sequence);
     Attention job;
     job.head = cache_->head(layer, head);
     job.page_stride = cache_->page_stride();

@@ -7,7 +7,7 @@
 
 namespace draftwood {
 
-constexpr int kTaskElements = 16384;  // less row-wise work than this is not worth another thread
+constexpr int kTaskElements = 8192;  // less row-wise work than this is not worth another thread
 
 // Reused from pass to pass, while the thread pool's lock is held.
 struct Workspace {
@@ -33,6 +33,13 @@ class Pass {
     int sequence, first, count, visible_pages;
   };
 
+  // Neighbouring row-local nodes. A thread takes a row through all of them, so they need no barrier in between.
+  struct Fused {
+    const Node *first = nullptr, *last = nullptr;
+    const Node* begin() const { return first; }
+    const Node* end() const { return last; }
+  };
+
   int rows(const Value& value) const { return value.selected ? int(batch_->logits_indices.size()) : rows_; }
   void check(const Node& node) const;
   template <class Action>
@@ -43,11 +50,15 @@ class Pass {
     });
   }
   void rowwise(const Node& node, int index) const;
-  void linear(const Node& node, int first_row, int count);
+  void run_alone(const Node& node);
+  int elements(Fused nodes) const;  // the work in one row
+  void run_fused(Fused nodes);
+  void linear(Fused before, const Node& node, int first_row, int count);
   void prepare_rotations();
   void store(const Node& node);
+  void store(const Node& node, int head, int sequence) const;
   std::vector<QueryRun> split_queries(int heads, int group) const;
-  void attend(const Node& node);
+  void attend(const Node& node, const Node* stores);
   void block_convolve(const Node& node, int index) const;
   // In experts.cpp.
   void route(const Node& node, int index) const;

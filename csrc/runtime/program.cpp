@@ -249,9 +249,13 @@ void Program::finish(std::vector<int> results) {
   require(!finished, "the program is finished");
   for (int result : results) known(result);
   outputs = std::move(results);
+  for (size_t index = 0; index + 1 < nodes.size(); index++) {  // a store moves down to its attention, to run with it
+    if (nodes[index].operation == Operation::store && nodes[index + 1].row_local())
+      std::swap(nodes[index], nodes[index + 1]);
+  }
   std::vector<size_t> last_read(values.size(), 0), busy_until;
   for (size_t index = 0; index < nodes.size(); index++) {
-    for (int value : nodes[index].inputs) last_read[value] = index;
+    for (int value : nodes[index].inputs) last_read[value] = index + (nodes[index].operation == Operation::store);
   }
   for (int value : outputs) last_read[value] = nodes.size();
   auto place = [&](int index, size_t node) {

@@ -47,18 +47,20 @@ struct Router {
 };
 
 enum class Operation {
+  // These are row-local: they read and write only one row at a time.
   embed,
   norm,
   scale,
   gate_rows,
-  linear,
   route,
-  experts,
   center,
   elementwise,
   rope,
   concat,
   split,
+  // These are not.
+  linear,
+  experts,
   select,
   store,
   attend,
@@ -85,6 +87,9 @@ struct Node {
   int taps = 0;                                        // convolve, block_convolve
   int block_size = 0;                                  // block_convolve
   size_t state_offset = 0, record_offset = 0;          // convolve, delta_rule
+
+  bool row_local() const { return operation < Operation::linear; }
+  bool attends_to(int cache_layer) const { return operation == Operation::attend && layer == cache_layer; }
 };
 
 template <class Entry>

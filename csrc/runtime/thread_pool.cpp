@@ -1,15 +1,21 @@
 #include "runtime/thread_pool.h"
 
-#include <unistd.h>
-
-#include <chrono>
 #include <thread>
+
+#ifndef _WIN32
+#include <pthread.h>
+#endif
 
 namespace draftwood {
 namespace {
 
-// Long enough to cover the Python code between two passes of a round.
-constexpr std::chrono::microseconds kSpinTime{1000};
+using namespace std::chrono_literals;
+
+constexpr auto kIdleSpin = 2ms;  // long enough to cover the Python code between two passes of a round
+// A task that ends this much later than expected was preempted. The caller then sleeps, which frees a core for it.
+constexpr auto kStall = 300us;
+constexpr auto kLoadWindow = 100ms;
+constexpr int kCalmWindows = 10;  // before a thread is tried again
 
 // Returns whether `ready` came true within a few microseconds.
 template <class Ready>
@@ -25,84 +31,118 @@ bool spin(const Ready& ready) {
   return false;
 }
 
+// Never destroyed: workers may still be asleep on it when the process exits.
+ThreadPool* shared_pool = nullptr;
+
 }  // namespace
 
+// Callers hold the GIL.
 ThreadPool& ThreadPool::shared(int threads) {
-  // Never destroyed: workers may still be asleep on it when the process exits. Callers hold the GIL.
-  static ThreadPool* pool = nullptr;
-  static pid_t owner = 0;
-  if (owner != getpid()) {
-    pool = new ThreadPool(threads);
-    owner = getpid();
-  }
-  return *pool;
+#ifndef _WIN32
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { shared_pool = nullptr; });
+#endif
+  if (!shared_pool) shared_pool = new ThreadPool(threads);
+  return *shared_pool;
 }
 
-ThreadPool::ThreadPool(int threads) : runs_(threads) {
+ThreadPool::ThreadPool(int threads) : workers_(threads), active_(threads) {
   for (int thread = 1; thread < threads; thread++) std::thread(&ThreadPool::work, this, thread).detach();
 }
 
-void ThreadPool::run(int count, Call call, const void* context) {
-  if (count <= 1 || threads() == 1) {
-    for (int index = 0; index < count; index++) call(context, index, 0);
+void ThreadPool::run(Job job, Call call, const void* context) {
+  if (job.threads == 1) {
+    for (int index = 0; index < job.count; index++) call(context, index, 0);
     return;
   }
+  barriers_++;
   call_ = call;
   context_ = context;
-  unfinished_.store(count, std::memory_order_relaxed);
-  for (int thread = 0; thread < threads(); thread++) {
-    const uint64_t first = first_task(thread, count), end = first_task(thread + 1, count);
-    runs_[thread].bounds.store(first | end << 32, std::memory_order_release);
+  job_threads_.store(job.threads, std::memory_order_relaxed);
+  unfinished_.store(job.count, std::memory_order_relaxed);
+  for (int thread = 0; thread < job.threads; thread++) {
+    const uint64_t first = job.first_task(thread), end = job.first_task(thread + 1);
+    workers_[thread].run.store(first | end << 32, std::memory_order_release);
   }
-  job_number_++;
-  if (sleepers_ > 0) {
-    std::lock_guard<std::mutex> lock(sleep_mutex_);
-    wake_.notify_all();
-  }
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // a worker either sees its run, or is seen to be asleep
+  for (int thread = 1; thread < job.threads; thread++) workers_[thread].notify();
+
+  const auto started = Clock::now();
   drain(0);
-  while (!spin([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) std::this_thread::yield();
+  auto finished = [&] { return unfinished_ == 0; };
+  if (spin(finished)) return;
+  const auto drained = Clock::now();
+  const auto expected = drained - started + kStall;  // no task should take longer than all of the caller's
+  workers_[0].wait(expected, finished);
+  if (const auto waited = Clock::now() - drained; waited > expected) stalled_ += waited;
 }
 
-int ThreadPool::claim(int run, bool from_front) {
-  std::atomic<uint64_t>& bounds = runs_[run].bounds;
-  uint64_t seen = bounds.load(std::memory_order_relaxed);
+// A thread is worth keeping for as long as stalls take less time than it saves.
+void ThreadPool::adapt_to_load() {
+  const auto now = Clock::now();
+  if (now - window_start_ < kLoadWindow) return;
+  if (stalled_ * active_ > now - window_start_) {
+    active_ = std::max(1, active_ - 1 - active_ / 16);
+    calm_windows_ = 0;
+  } else if ((calm_windows_ += (now - window_start_) / kLoadWindow) >= kCalmWindows) {
+    active_ = std::min(threads(), active_ + calm_windows_ / kCalmWindows);
+    calm_windows_ = 0;
+  }
+  window_start_ = now;
+  stalled_ = {};
+}
+
+void ThreadPool::drain(int thread) {
+  const int threads = job_threads_.load(std::memory_order_relaxed);  // if it is stale, the caller does what is left
+  for (int offset = 0; offset < threads; offset++) {
+    Worker& owner = workers_[offset ? (thread + offset) % threads : thread];
+    int finished = 0;
+    for (int index; (index = owner.claim(offset == 0)) >= 0; finished++) call_(context_, index, thread);
+    if (finished && unfinished_.fetch_sub(finished) == finished) return workers_[0].notify();
+  }
+}
+
+void ThreadPool::work(int thread) {
+  Worker& self = workers_[thread];
+  for (;;) {
+    self.wait(kIdleSpin, [&] {
+      const uint64_t run = self.run;
+      return uint32_t(run) < run >> 32;
+    });
+    drain(thread);
+  }
+}
+
+int ThreadPool::Worker::claim(bool from_front) {
+  uint64_t seen = run.load(std::memory_order_relaxed);
   while (uint32_t(seen) < seen >> 32) {
     const uint64_t rest = from_front ? seen + 1 : seen - (uint64_t(1) << 32);
-    if (bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire, std::memory_order_relaxed)) {
+    if (run.compare_exchange_weak(seen, rest, std::memory_order_acquire, std::memory_order_relaxed)) {
       return int(from_front ? uint32_t(seen) : rest >> 32);
     }
   }
   return -1;
 }
 
-void ThreadPool::drain(int thread) {
-  int finished = 0;
-  for (int offset = 0; offset < threads(); offset++) {
-    for (int index; (index = claim((thread + offset) % threads(), offset == 0)) >= 0; finished++) {
-      call_(context_, index, thread);
+template <class Ready>
+void ThreadPool::Worker::wait(Clock::duration spin_time, const Ready& ready) {
+  auto deadline = Clock::now() + spin_time;
+  while (!spin(ready)) {
+    if (Clock::now() < deadline) {
+      std::this_thread::yield();
+      continue;
     }
+    std::unique_lock<std::mutex> lock(mutex);
+    asleep = true;
+    if (!ready()) wake.wait(lock);
+    asleep = false;
+    deadline = Clock::now() + spin_time;  // its run may have been stolen while it woke, but another will follow
   }
-  if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
-void ThreadPool::work(int thread) {
-  uint64_t last_job = 0;
-  auto posted = [&] { return job_number_ != last_job; };
-  for (;;) {
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    while (!spin(posted)) {
-      if (std::chrono::steady_clock::now() < deadline) {
-        std::this_thread::yield();
-        continue;
-      }
-      std::unique_lock<std::mutex> lock(sleep_mutex_);
-      sleepers_++;
-      wake_.wait(lock, posted);
-      sleepers_--;
-    }
-    last_job = job_number_;
-    drain(thread);
-  }
+void ThreadPool::Worker::notify() {
+  if (!asleep) return;
+  std::lock_guard<std::mutex> lock(mutex);
+  wake.notify_one();
 }
 
 }  // namespace draftwood
