@@ -4,11 +4,12 @@ Trees grow a level at a time on arrays shaped [requests, nodes], padded where re
 """
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 
 from draftwood.core.arrays import Bools, Floats, Ints
+from draftwood.core.ngrams import RecycledPredictions
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,10 @@ class Query:
     corrected: bool = True
     candidates: int = 64  # correct and normalise over this many of a depth's best tokens; 0 is all of them
     hidden: bool = False  # whether `Children.hidden` is wanted
-    # A drafter may run n-gram draft tokens that are at least this likely before it is asked to expand them.
+    # Lookahead: a drafter's pass may also run guesses at the next levels' nodes, if they are at least this likely.
     lookahead_threshold: float = np.inf
+    # Where the drafter keeps its own predictions, to guess from. Each engine has its own.
+    recycled: RecycledPredictions | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Children:
     # Calibration does not count them as misses.
     skipped: Bools | None = None
     pass_rows: Sequence[int] | None = None  # the rows of each pass that this took, if not one pass with a row per node
+    looked_ahead: Bools | None = None  # like `tokens`: the children that it can expand with no further pass
 
     @classmethod
     def empty(cls, requests: int, nodes: int, count: int) -> "Children":

@@ -1,35 +1,38 @@
-"""N-gram matching (prompt lookup): find earlier occurrences of a text's suffix, and what followed them."""
+"""What followed an n-gram: in the text (prompt lookup), or in earlier predictions (token recycling)."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Sequence
 from itertools import takewhile
 from operator import eq
-
-import numpy as np
-
-from draftwood.core.arrays import Ints
 
 MAX_MATCH = 16  # longer matches are no more reliable
 MAX_MATCHES = 48  # per suffix; bounds the time on long, repetitive text
 _SMOOTHING = 3.2  # scales the votes given to tokens that followed no match
+_RECYCLED_WEIGHTS = {3: 0.25, 2: 0.25, 1: 0.15}  # of a recycled prediction, by its context's length
+RECYCLED_CONTEXT = len(_RECYCLED_WEIGHTS)
+_MOST_CONTEXTS = 2**16
 
+TopTokens = Sequence[tuple[int, float]]  # a model's best next tokens, with their probabilities
 Matches = dict[int, int]  # index of the token that follows a match -> the match's length
 
 
 class NgramIndex:
-    """Searches one text, which may only grow."""
+    """Searches one text, which may only grow unless it is rewound."""
 
     def __init__(self) -> None:
-        self._padded = np.full(MAX_MATCH, -1)  # the text, after tokens that match nothing
-        self._length = 0
+        self._text = ""  # a character for each token, since Python searches strings fastest
+
+    def rewind(self, length: int) -> None:
+        """The text has changed after its first `length` tokens."""
+        self._text = self._text[:length]
 
     def followers(self, tokens: Sequence[int], path: Sequence[int]) -> dict[int, float]:
         """What might come after `tokens` and then `path`, each with its probability."""
         return _follower_probs(tokens, self._matches(tokens, path))
 
     def ends_in_match(self, tokens: Sequence[int], length: int) -> bool:
-        return len(self._occurrences(tokens, tokens[-length:])) == length
+        return len(tokens) > length and self._searched(tokens).rfind(self._text[-length:], 0, -1) >= 0
 
     def continuation(
         self, tokens: Sequence[int], path: Sequence[int], min_prob: float, max_tokens: int
@@ -53,32 +56,64 @@ class NgramIndex:
             matches = {at + 1: min(length + 1, MAX_MATCH) for at, length in matches.items() if text[at] == token}
         return draft
 
-    def _occurrences(self, tokens: Sequence[int], suffix: Sequence[int]) -> list[Ints]:
-        """For the last 1, 2, ... tokens of `suffix`, as far as they occur: the indices of the tokens that follow."""
-        end = MAX_MATCH + len(tokens)
-        if end > len(self._padded):
-            self._padded = np.resize(self._padded, 2 * end)
-        self._padded[MAX_MATCH + self._length : end] = tokens[self._length :]
-        self._length = len(tokens)
-        places: list[Ints] = []
-        followers = (self._padded[MAX_MATCH - 1 : end - 1] == suffix[-1]).nonzero()[0]
-        while len(followers):
-            places.append(followers)
-            if (known := len(places)) == len(suffix):
-                break
-            followers = followers[self._padded[MAX_MATCH - 1 - known :][followers] == suffix[-1 - known]]
-        return places
+    def _searched(self, tokens: Sequence[int]) -> str:
+        if len(tokens) != len(self._text):
+            self._text = self._text[: len(tokens)] + _as_string(tokens[len(self._text) :])
+        return self._text
 
     def _matches(self, tokens: Sequence[int], path: Sequence[int]) -> Matches:
         """Earlier places where the text ended as it does after `path`: the longest and latest ones."""
-        places = self._occurrences(tokens, [*tokens[-MAX_MATCH:], *path][-MAX_MATCH:])
+        text = self._searched(tokens)
+        suffix = (text[-MAX_MATCH:] + _as_string(path))[-MAX_MATCH:]
+        ends = [len(text) - 1]  # of the latest match of each length
+        while len(ends) <= len(suffix) and (start := text.rfind(suffix[-len(ends) :], 0, ends[-1])) >= 0:
+            ends.append(start + len(ends))
         found: Matches = {}
-        for length in range(len(places), 0, -1):
-            for follower in places[length - 1][: -MAX_MATCHES - 1 : -1].tolist():
-                found.setdefault(follower, length)
+        for length in range(len(ends) - 1, 0, -1):
+            ngram = suffix[-length:]
+            start = ends[length] - length
+            while start >= 0:
+                found.setdefault(start + length, length)
                 if len(found) == MAX_MATCHES:
                     return found
+                start = text.rfind(ngram, 0, start + length - 1)
         return found
+
+
+class RecycledPredictions:
+    """A model's latest predictions after each short n-gram. `scope` is a `DraftRequest.memory`."""
+
+    def __init__(self) -> None:
+        self._table: OrderedDict[tuple[Hashable, tuple[int, ...]], TopTokens] = OrderedDict()  # oldest first
+
+    def record(self, scope: Hashable, context: tuple[int, ...], predicted: TopTokens) -> None:
+        for length in _RECYCLED_WEIGHTS:
+            key = scope, context[-length:]
+            self._table[key] = predicted
+            self._table.move_to_end(key)
+        while len(self._table) > _MOST_CONTEXTS:
+            self._table.popitem(last=False)
+
+    def after(self, scope: Hashable, context: tuple[int, ...]) -> TopTokens:
+        return self._table.get((scope, context), ())
+
+    def followers(
+        self, scope: Hashable, ngrams: NgramIndex, tokens: Sequence[int], path: Sequence[int]
+    ) -> dict[int, float]:
+        """`NgramIndex.followers`. The probability that those leave goes to the recycled predictions."""
+        probs = ngrams.followers(tokens, path)
+        context = (*tokens[-RECYCLED_CONTEXT:], *path)
+        remaining = 1 - sum(probs.values())
+        for length, weight in _RECYCLED_WEIGHTS.items():
+            predicted = self.after(scope, context[-length:])
+            for token, probability in predicted:
+                probs[token] = probs.get(token, 0.0) + remaining * weight * probability
+            remaining *= 1 - weight * bool(predicted)
+        return probs
+
+
+def _as_string(tokens: Sequence[int]) -> str:
+    return "".join(map(chr, tokens))
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:

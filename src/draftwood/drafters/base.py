@@ -90,6 +90,10 @@ class Drafter(ABC):
         """Tokens that the next `begin` must prefill beyond the usual few. Each is priced as a row of `expand`."""
         return 0
 
+    def fertility(self, request: DraftRequest) -> float:
+        """How many of its own tokens it has lately needed for each of the target's."""
+        return 1.0
+
     def fork(self, state: Any, tokens: Sequence[int]) -> Any:
         """The state of a new request that starts with `tokens`, the first of those that `state` has observed.
 
@@ -122,10 +126,6 @@ class Drafter(ABC):
         """A drafter that takes several passes for a level returns one that takes a single such pass."""
         return self
 
-    def lookahead(self, request: DraftRequest, query: Query) -> Sequence[int]:
-        """A path below the root whose nodes `begin` runs too, if the request is alone, so that they expand for free."""
-        return ()
-
 
 @dataclass
 class Round:
@@ -141,6 +141,8 @@ class Round:
     first_draft_tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # each root's best child, or -1
     # Called after verification. A built-in method learns only here, so a tree that is never verified changes nothing.
     reviewers: list[Callable[[Emitted], None]] = field(default_factory=list)
+    # The same requests with another drafter, if the method hands the round to that one. The plan then runs on it.
+    delegate: "Round | None" = None
 
     def __post_init__(self) -> None:
         # The mean number of tokens in a request's KV cache.
@@ -178,7 +180,10 @@ class Round:
                 tokens[node], logprobs[node] = constrained_children(
                     grammar, paths[node].tolist(), tokens[node], logprobs[node]
                 )
-        return replace(children, tokens=tokens, logprobs=logprobs)
+        looked_ahead = children.looked_ahead
+        if looked_ahead is not None:  # the grammar has reordered the children
+            looked_ahead = ((tokens[..., None] == children.tokens[:, :, None]) & looked_ahead[:, :, None]).any(3)
+        return replace(children, tokens=tokens, logprobs=logprobs, looked_ahead=looked_ahead)
 
     def _count_passes(self, pass_rows: Sequence[int]) -> None:
         self.draft_rows += filter(None, pass_rows)

@@ -50,5 +50,5 @@ class SelfDrafter(SmallLMDrafter):
         for request in requests:
             if request.target_sequence:  # verification needs the pages
                 request.state.sequence.release()
-                request.state.sequence = self._own_cache.new_sequence()
+                request.state.sequence, request.state.draft_nodes = self._own_cache.new_sequence(), {}
         self.cache = self._own_cache

@@ -7,19 +7,17 @@ is widened once the answer has proved long.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import takewhile
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from draftwood.backends.base import Ops, TopLogprobs, Value
+from draftwood.backends.base import Ops, Value
 from draftwood.core.arrays import Activations, Bools
 from draftwood.core.batch import PAGE_SIZE, ForwardBatch
-from draftwood.core.drafting import Children, Level, Query
+from draftwood.core.drafting import Query
 from draftwood.core.errors import DraftwoodError
 from draftwood.drafters.autoregressive import AutoregressiveDrafter
 from draftwood.drafters.base import DraftRequest
-from draftwood.drafters.draft_round import DraftRound, all_skipped, scatter
+from draftwood.drafters.draft_round import DraftRound
+from draftwood.drafters.lookahead import LookaheadRound, TreePath
 from draftwood.drafters.network import DrafterState
 from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel
@@ -32,15 +30,14 @@ _WINDOW_SHARE = 0.02  # the most that one sequence's KV cache may take, as a sha
 _FIRST_WINDOW = 256
 _LONG_ANSWER = 32  # tokens so far, and tokens still allowed, at which a short window is widened
 _DRAFT_SHARE = 1 / 8  # of its own context, which is left for draft tokens
-_MAX_LOOKAHEAD = 8
-
-TreePath = tuple[int, ...]  # from the root down, the root left out
 
 
 @dataclass
 class _WindowState(DrafterState):
     omitted: int = 0  # tokens between the sinks and the window
     widen_at: float | None = None  # the text's length at which a short window is widened; None before the first draft
+    # The last round's draft tokens, which follow the committed ones in the KV cache, and their places there.
+    draft_nodes: dict[TreePath, int] = field(default_factory=dict)
 
 
 class SmallLMDrafter(AutoregressiveDrafter):
@@ -99,24 +96,22 @@ class SmallLMDrafter(AutoregressiveDrafter):
         omitted, cached = _valid_part(state, len(tokens))
         return _WindowState(state.sequence.fork(cached), omitted=omitted)
 
+    def mark_evictable(self, state: DrafterState) -> None:
+        assert isinstance(state, _WindowState)
+        state.draft_nodes = {}
+        super().mark_evictable(state)
+
     def rewind(self, state: _WindowState, length: int) -> None:
         """The text has changed after its first `length` tokens."""
-        state.omitted, cached = _valid_part(state, length)
-        state.sequence.truncate(cached)
+        omitted, cached = _valid_part(state, length)
+        if omitted != state.omitted or cached < state.sequence.length:
+            state.omitted, state.draft_nodes = omitted, {}
+            state.sequence.truncate(cached)
 
     def new_round(self, requests: Sequence[DraftRequest], query: Query) -> DraftRound:
         if len(requests) > 1 or query.lookahead_threshold > 1 or query.hidden:
             return super().new_round(requests, query)
-        return _LookaheadRound(self, requests[0], query)
-
-    def lookahead(self, request: DraftRequest, query: Query, path: TreePath = ()) -> Sequence[int]:
-        """Forced tokens or an n-gram draft, to follow `path`."""
-        if query.lookahead_threshold > 1:
-            return ()
-        max_tokens = min(_MAX_LOOKAHEAD, request.max_depth - len(path) - 1)
-        forced = request.grammar.forced(path)[: max(0, max_tokens)] if request.grammar else []
-        drafted = forced or request.ngrams.continuation(request.tokens, path, query.lookahead_threshold, max_tokens)
-        return list(takewhile(lambda token: token < self.draft_vocab_size, (token for token, _ in drafted)))
+        return LookaheadRound(self, requests[0], query)
 
     def uncached(self, request: DraftRequest) -> int:
         omitted, cached, _ = self._next_window(request)
@@ -160,6 +155,7 @@ class SmallLMDrafter(AutoregressiveDrafter):
 
     def _windowed(self, request: DraftRequest) -> DraftRequest:
         state, tokens = request.state, request.tokens
+        _keep_accepted(state, tokens)
         state.omitted, cached, state.widen_at = self._next_window(request)
         state.sequence.truncate(cached)
         if not state.omitted:
@@ -167,69 +163,22 @@ class SmallLMDrafter(AutoregressiveDrafter):
         return replace(request, tokens=[*tokens[:_SINK_TOKENS], *tokens[_SINK_TOKENS + state.omitted :]])
 
 
+def _keep_accepted(state: _WindowState, tokens: Sequence[int]) -> None:
+    """Commit the last round's draft tokens that the text went on with, so that they need not be run again."""
+    nodes, state.draft_nodes = state.draft_nodes, {}
+    if state.sequence.recurrent or not nodes:
+        return
+    path: TreePath = ()
+    rows = []
+    for token in tokens[state.omitted + state.sequence.length : -1]:  # the last token must run, for its logits
+        if (path := (*path, token)) not in nodes:
+            break
+        rows.append(nodes[path])
+    state.sequence.commit(rows)
+
+
 def _valid_part(state: _WindowState, length: int) -> tuple[int, int]:
     """For a text that shares only `length` tokens with this one: the tokens to omit, and the cached ones that stay."""
     if length - state.omitted >= _SINK_TOKENS + _FIRST_WINDOW // 2:
         return state.omitted, length - state.omitted
     return 0, min(length, _SINK_TOKENS) if state.omitted else length  # too little of the window is left to keep
-
-
-class _LookaheadRound(DraftRound):
-    """N-gram speculation inside the drafter, for a single request.
-
-    A small model's pass costs about as much for a few rows as for one. So each pass also takes an n-gram draft of what
-    follows its best node. Where the model then agrees with that draft, the next level needs no pass.
-    """
-
-    def __init__(self, drafter: SmallLMDrafter, request: DraftRequest, query: Query) -> None:
-        self._drafter = drafter
-        self._request = request
-        self._query = query
-        self._parents: list[int] = []  # of the nodes in the drafter's KV cache, as in `SequenceSlice`
-        self._nodes: dict[TreePath, int] = {(): -1}  # indices into `_parents`
-        self._tops: dict[TreePath, TopLogprobs] = {}  # of the nodes that have been run
-
-    def begin(self) -> Children:
-        paths = self._paths_to_run([()])
-        ready, outputs = self._drafter.catch_up([self._request], chains=[[path[-1] for path in paths[1:]]])
-        if not outputs:
-            return all_skipped(ready)
-        self._add_nodes(paths[1:])
-        self._store(paths, outputs[0])
-        return self._children([()], ready, rows=len(paths))
-
-    def expand(self, level: Level) -> Children:
-        paths = list(map(tuple, level.paths[level.live].tolist()))
-        sequence = self._request.state.sequence
-        new = self._paths_to_run(paths)
-        if not paths or (new and not sequence.reserve(sequence.length + len(self._parents) + len(new))):
-            return all_skipped(level.live)
-        if new:
-            self._add_nodes(new)
-            batch = ForwardBatch([sequence.slice([path[-1] for path in new], len(new), self._parents)])
-            self._store(new, self._drafter.draft_level(batch, None)[0])
-        return self._children(paths, level.live, rows=len(new))
-
-    def _paths_to_run(self, paths: list[TreePath]) -> list[TreePath]:
-        """Those of `paths` that have not been run, then the lookahead below the best of them."""
-        missing = [path for path in paths if path not in self._tops]
-        if missing:
-            path = missing[0]
-            for token in self._drafter.lookahead(self._request, self._query, path):
-                path = (*path, token)
-                missing.append(path)
-        return missing
-
-    def _add_nodes(self, paths: list[TreePath]) -> None:
-        for path in paths:
-            self._nodes[path] = len(self._parents)
-            self._parents.append(self._nodes[path[:-1]])
-
-    def _store(self, paths: list[TreePath], logits: Activations) -> None:
-        top = self._drafter.top(logits, self._query.top_k)
-        self._tops |= {path: TopLogprobs(*(each[row] for each in top)) for row, path in enumerate(paths)}
-
-    def _children(self, paths: list[TreePath], nodes: Bools, rows: int) -> Children:
-        """`paths` are those of the true entries of `nodes`."""
-        top = TopLogprobs(*map(np.array, zip(*(self._tops[path] for path in paths), strict=True)))
-        return replace(scatter(nodes, top), pass_rows=[rows] if rows else [])

@@ -4,7 +4,7 @@ import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,6 +92,9 @@ class ByteVocabulary:
     def __contains__(self, piece: bytes) -> bool:
         return piece in self._ids
 
+    def token_of(self, piece: bytes) -> int | None:
+        return self._ids.get(piece)
+
     def decode(self, tokens: Sequence[int]) -> bytes:
         return b"".join([self.pieces[token] for token in tokens])
 
@@ -156,7 +159,8 @@ class Translator:
         for token in drafter.special:
             if drafter.pieces[token] not in target:
                 self.draftable[token] = b""
-        self._cached_first_token = lru_cache(_CACHED_TEXTS)(lambda text: _first_token(target, text))
+        self._count = lru_cache(_CACHED_TEXTS)(lambda token: len(drafter.encode(target.pieces[token])))
+        self.first_token = lru_cache(_CACHED_TEXTS)(partial(_first_token, target))
 
     def translate(self, tokens: Sequence[int]) -> list[int]:
         """The drafter's tokens for a whole text. There is at least one."""
@@ -170,14 +174,15 @@ class Translator:
         new = translated[start:] = self.drafter.encode(self.drafter.decode(old) + self._text(tokens)) or old
         return start + common_length(old, new)
 
-    def first_token(self, text: bytes) -> FirstToken:
-        if self.target.splits_at_spaces and (end := _WORD_END.search(text)):
-            text = text[: end.end()]  # the rest cannot matter, and without it the cache is hit far more often
-        return self._cached_first_token(text)
+    def count(self, tokens: Sequence[int]) -> int:
+        """About how many of the drafter's tokens these of the target's take. Chat markers count as one."""
+        return sum(1 if token in self.target.special else self._count(token) for token in tokens)
 
     def merges(self, token: int, text: bytes) -> bool:
         """Whether the target would have written a longer token than this one, if `text` were to follow."""
         piece = self.target.pieces[token]
+        if piece + text[:1] not in self.target and not self.target.has_extension(piece + text[:1]):
+            return False
         return not (piece + text).isspace() and self.first_token(piece + text).length > len(piece)
 
     def _text(self, tokens: Sequence[int]) -> bytes:
@@ -200,8 +205,13 @@ def _continues(piece: bytes) -> bool:
 
 
 def _first_token(vocabulary: ByteVocabulary, text: bytes) -> FirstToken:
-    if not (tokens := vocabulary.encode(text)):
-        return _NO_TOKEN
+    end = _WORD_END.search(text) if vocabulary.splits_at_spaces else None
+    word = text[: end.start() + 1] if end else text
+    token = vocabulary.token_of(word)  # the usual case, and far quicker than the tokenizer
+    if token is None or word.isspace():
+        if not (tokens := vocabulary.encode(word)):
+            return _NO_TOKEN
+        token = tokens[0]
     # Where a run of spaces is cut depends on what follows it.
-    unsettled = vocabulary.has_extension(text) or not text.decode(errors="ignore").strip()
-    return FirstToken(tokens[0], len(vocabulary.pieces[tokens[0]]), not unsettled)
+    unsettled = not end and (vocabulary.has_extension(text) or not text.decode(errors="ignore").strip())
+    return FirstToken(token, len(vocabulary.pieces[token]), not unsettled)

@@ -210,7 +210,7 @@ class Engine:
                 step.logits.append(sampled.rows[nodes])
             if sampled.top:
                 view = DraftRequest(request.tokens, request.draft_state, request.max_depth, memory=request.memory)
-                self.drafter.observe_target(view, tree, sampled.top[0][nodes], sampled.top[1][nodes])
+                step.drafter.observe_target(view, tree, sampled.top[0][nodes], sampled.top[1][nodes])
             path = accept(tree, partial(request.emit, sampled, row))
             step.paths.append(path)
             emitted.append(request.tokens[-len(path) :])

@@ -76,6 +76,8 @@ class Growth(Beam):
         if above is not None:
             logprobs = logprobs + above.logprobs[self._rows, parents]
         level = Nodes(children.tokens[self._rows, parents, places], parents, scores[self._rows, chosen], logprobs)
+        free = children.looked_ahead
+        self.looked_ahead = None if free is None else free[self._rows, parents, places]
         self.proposals.append(children)
         self.frontiers.append(self._frontier_scores)
         self.levels.append(level)
@@ -143,6 +145,7 @@ class Growth(Beam):
 def grow(round: Round, plan: Plan | None) -> list[Tree]:
     if plan is None:
         return round.root_only()
+    round = round.delegate or round
     candidates, sizes, record = Growth(round, plan.query, len(plan.level_widths), plan=plan).run()
     trees = best_trees(candidates, plan.budget if sizes is None else np.minimum(sizes, plan.budget))
     plan.finish(trees, record)

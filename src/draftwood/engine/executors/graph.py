@@ -84,7 +84,12 @@ class GraphExecutor(RoundExecutor):
             return super().draft(round, method)
         plan = method.plan(round)
         started = time.perf_counter()
-        if plan and plan.level_widths and any(request.max_depth > 0 for request in round.requests):
+        if (
+            plan
+            and plan.level_widths
+            and not round.delegate
+            and any(request.max_depth > 0 for request in round.requests)
+        ):
             plan = replace(plan, level_widths=plan.level_widths[: self.drafter.block_depth])
             first = self._steps.first_pass(round, plan)
             try:
@@ -109,7 +114,7 @@ class GraphExecutor(RoundExecutor):
         arrays["root_scores"] = np.where(arrays["max_depths"] > 0, 0, -np.inf)
         numbers, layout = pack({**_prefixed(plan.inputs), **arrays}, graphs.device)
         # The key must not keep this round's requests alive, nor change with the lookahead, which no graph uses.
-        query = replace(plan.query, lookahead_threshold=np.inf)
+        query = replace(plan.query, lookahead_threshold=np.inf, recycled=None)
         shape = replace(plan, query=query, inputs={}, by_request={}, finish=Plan.finish)
         key = self._key, shape, layout, first.cache and first.cache.key
 

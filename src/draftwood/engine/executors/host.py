@@ -31,6 +31,12 @@ class StepOutput:
     logits: list[Floats] = field(default_factory=list)  # the target's, one row per node, if `keep_logits`
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
 
+    @property
+    def drafter(self) -> Drafter:
+        """The one that drafted this step's round."""
+        assert self.round
+        return (self.round.delegate or self.round).drafter
+
     def checked(self) -> "StepOutput":
         """Raises the error of any request that failed."""
         for request in self.scheduled.requests:
@@ -107,7 +113,7 @@ class RoundExecutor:
     def verify(self, step: StepOutput, method: Method, trees: list[Tree], prefilling: Prefilling) -> Verification:
         """Queue a pass over trees that the host knows, and that have their pages."""
         decoding = list(zip(step.scheduled.decoding, trees, strict=True))
-        top_k = self.drafter.target_top_k if decoding and method.needs_drafter else 0
+        top_k = step.drafter.target_top_k if step.round and decoding and method.needs_drafter else 0
         output = self.runner.run(decoding, prefilling, self.drafter.feature_layers, top_k, self.keep_logits)
         return Verification(output, sum(map(len, trees)), lambda: trees)
 

@@ -2,20 +2,24 @@
 
 This file decides whether to draft in each round, and keeps what is learned from round to round.
 Drafting pauses when the cost model expects no gain from it. An occasional *probe* round then drafts anyway, to see
-whether the drafter has become useful again.
+whether the drafter has become useful again. A single request gets `lookup`'s trees in the meantime (`fallback.py`).
 """
 
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from statistics import fmean
 
 import numpy as np
 
 from draftwood.core.arrays import Floats
+from draftwood.core.drafting import Query
+from draftwood.core.ngrams import RecycledPredictions
 from draftwood.core.plan import Plan
+from draftwood.core.tree import Tree
 from draftwood.drafters.base import Emitted, Round
 from draftwood.methods.auto.calibration import Calibration
 from draftwood.methods.auto.cost_model import MAX_DRAFT_TOKENS, OPTIMISTIC_RATES, CostModel
+from draftwood.methods.auto.fallback import Account, Fallback
 from draftwood.methods.auto.ngram_draft import NgramCalibrator, NgramDraft, PredictedDraft
 from draftwood.methods.auto.search import Search
 from draftwood.methods.base import Method
@@ -23,8 +27,8 @@ from draftwood.methods.base import Method
 _HORIZON = 256  # tokens that an answer is assumed to have left, unless its limit is nearer
 _RATE_DECAY = 0.97  # per round
 _PRIOR_ROUNDS = 2.0  # the weight of the first estimate of the rate
-_PROBE_SHARE = 0.01  # of time, spent on probes
-_CATCH_UP_SHARE = 0.02  # of time, spent on the prefill that probes need
+_PROBE_SHARE = 0.01  # of time, spent on probes, unless an `Account` says otherwise
+_CATCH_UP_RATIO = 2  # the time for the prefill that probes need, over that for the probes
 _LONG_MATCH = 4  # with fixed shapes or a saturated batch, shorter n-gram matches do not repay the search
 # A batch is *saturated* if its drafter is paused and no draft token with this path probability would pay.
 _SATURATED_PROB = 0.5
@@ -33,6 +37,7 @@ _SATURATED_DEPTH = 4
 _MIN_ROW_SHARE = 0.1  # the least share of a drafter step that a row costs, since its logits must be ranked
 _BACKOFF_ROUNDS = 8
 _LEAST_PREDICTED = 0.25  # a prediction whose next token is less likely than this has lost its place
+_LEAST_PASSES = 0.7  # that a level is priced at. Lookahead makes some free, but not the one that is being decided
 _PASSES_WEIGHT = 0.1  # of one round in the moving averages
 # In a batch, a plan must beat plain decoding by this much. A thinner gain is often none, since hurrying the easy
 # requests leaves the others in a smaller and less efficient batch.
@@ -77,6 +82,8 @@ class Auto(Method):
         self._calibration = Calibration()
         self._ngram_calibrator = NgramCalibrator()
         self._pacing = _Pacing()
+        self._recycled = RecycledPredictions()  # the drafter's
+        self._fallback = Fallback()
 
     def plan(self, round: Round) -> Plan | None:
         predicted = _predicted_drafts(round)
@@ -84,6 +91,11 @@ class Auto(Method):
         backoff = pacing.backoff if pacing.backoff.batch == round.batch else _NO_BACKOFF
         hinted = predicted or any(each.grammar and each.grammar.forced(()) for each in round.requests)
         backing_off = backoff.rounds and not round.other_rows and not hinted
+        falls_back = Fallback.applies(round) and not predicted
+        if backing_off and falls_back:
+            pacing.backoff = replace(backoff, rounds=backoff.rounds - 1)
+            pacing.paused_seconds += backoff.seconds
+            return self._fallback_plan(round, pacing)
         ngrams = self._ngram_drafts(round, backoff.saturated) if backing_off and backoff.ngrams_pay else {}
         # An n-gram draft ends the back-off, unless the batch is saturated.
         stays_paused = backing_off and (backoff.saturated or not ngrams)
@@ -98,14 +110,28 @@ class Auto(Method):
         ngrams_pay = not round.drafter.drafts_from_ngrams and cost_model.any_pays(OPTIMISTIC_RATES[0])
         ngrams = (ngrams or self._ngram_drafts(round, backoff.saturated)) if ngrams_pay else {}
         predicted = {row: each for row, each in predicted.items() if row not in ngrams or each.replaces(ngrams[row])}
-        search = Search(cost_model, self._calibration, ngrams | predicted, self._lookahead_threshold(round))
+        lookahead = Query(1, lookahead_threshold=self._lookahead_threshold(round), recycled=self._recycled)
+        search = Search(cost_model, self._calibration, ngrams | predicted, lookahead)
+        account = self._fallback.account(round) if falls_back else None
         drafting = False
         if not stays_paused:
-            drafting = self._should_draft(cost_model, search.max_depth, pacing, predicted)
+            drafting = self._should_draft(cost_model, search.max_depth, pacing, predicted, account)
             backs_off = search.max_depth and not (drafting or predicted or round.other_rows)
             pacing.backoff = _new_backoff(cost_model, ngrams_pay) if backs_off else _NO_BACKOFF
+        if account and not drafting:
+            if account.probe_share > _PROBE_SHARE or round.requests[0].ngrams.ends_in_match(
+                round.requests[0].tokens, 8
+            ):
+                pacing.backoff = _NO_BACKOFF
+            return self._fallback_plan(round, pacing)
+        rival = self._fallback.rival(cost_model, ngrams.get(0)) if account else None
 
         def on_trees(seconds: float) -> None:
+            if account and rival:
+                price = cost_model.rate * (seconds - float(round.verify_seconds(0)))
+                round.reviewers.append(
+                    lambda emitted: account.add(len(emitted[0]) - 1 - price - rival.gain(emitted[0]))
+                )
             pacing.passes = _average_passes(pacing.passes, round.level_passes)
             seconds *= not round.other_rows  # a round shared with a prefill says nothing about the decoding rate
             round.reviewers.append(partial(self._learn, pacing=pacing, seconds=seconds, search=search))
@@ -114,6 +140,26 @@ class Auto(Method):
             on_trees(float(round.verify_seconds(0)))
             return None
         return search.plan(drafting, on_trees)
+
+    @cached_property
+    def _lookup_method(self) -> "Auto":
+        """It is calibrated to `lookup`, as this one is to the drafter."""
+        return type(self)()
+
+    def _fallback_plan(self, round: Round, pacing: _Pacing) -> Plan | None:
+        def on_trees(trees: list[Tree]) -> None:
+            seconds = float(round.verify_seconds(len(trees[0]) - 1)) * (not round.other_rows)
+            round.reviewers.append(partial(self._learn, pacing=pacing, seconds=seconds, search=None))
+
+        if not (plan := self._lookup_method.plan(self._fallback.delegate(round))):
+            on_trees(round.root_only())
+            return None
+
+        def finish(trees: list[Tree], record: object) -> None:
+            plan.finish(trees, record)
+            on_trees(trees)
+
+        return replace(plan, finish=finish)
 
     def _learn(self, emitted: Emitted, pacing: _Pacing, seconds: float, search: Search | None) -> None:
         self._pacing = pacing
@@ -150,7 +196,12 @@ class Auto(Method):
         return max(_MIN_ROW_SHARE, (five - one) / 4 / one) if one else np.inf
 
     def _should_draft(
-        self, cost_model: CostModel, levels: int, pacing: _Pacing, predicted: dict[int, PredictedDraft]
+        self,
+        cost_model: CostModel,
+        levels: int,
+        pacing: _Pacing,
+        predicted: dict[int, PredictedDraft],
+        account: Account | None,
     ) -> bool:
         round = cost_model.round
         step = cost_model.first_level_seconds
@@ -158,16 +209,18 @@ class Auto(Method):
         for row, draft in predicted.items():  # the drafter can gain only where the prediction is wrong
             roots[row] = 1 - draft.probs[0]
         price = cost_model.rate * (step + _amortised_prefill(cost_model))
-        if not (levels and cost_model.pays_to_draft(roots, self._calibration.child_rates, price, levels)):
+        share = account.probe_share if account else _PROBE_SHARE
+        solvent = not account or account.balance > 0
+        if not (levels and solvent and cost_model.pays_to_draft(roots, self._calibration.child_rates, price, levels)):
             pacing.paused_seconds += float(round.verify_seconds(0))
             if not (
                 levels
-                and _probe_is_due(round, step, pacing)
+                and _probe_is_due(round, step, pacing, share)
                 and cost_model.pays_to_draft(roots, OPTIMISTIC_RATES, price, levels)
             ):
                 return False
             pacing.probing = True
-        owed = max(0.0, pacing.prefill_debt - _CATCH_UP_SHARE * pacing.paused_seconds)
+        owed = max(0.0, pacing.prefill_debt - _CATCH_UP_RATIO * share * pacing.paused_seconds)
         pacing.prefill_debt = owed + _prefill_seconds(round, _backlog(round)) if pacing.probing else 0.0
         pacing.paused_seconds = 0.0
         return True
@@ -192,21 +245,23 @@ def _predicted_drafts(round: Round) -> dict[int, PredictedDraft]:
 
 
 def _average_passes(averages: tuple[float, float], level_passes: list[int]) -> tuple[float, float]:
-    """A drafter with another tokenizer can need several passes for one of the target's tokens."""
+    """A drafter with another tokenizer can need several passes for one of the target's tokens, and lookahead none."""
     first, later = (
-        max(1.0, average + _PASSES_WEIGHT * (fmean(latest) - average)) if latest else average
-        for average, latest in zip(averages, (level_passes[:1], level_passes[1:]), strict=True)
+        max(least, average + _PASSES_WEIGHT * (fmean(latest) - average)) if latest else average
+        for average, latest, least in zip(
+            averages, (level_passes[:1], level_passes[1:]), (1, _LEAST_PASSES), strict=True
+        )
     )
     return first, later
 
 
-def _probe_is_due(round: Round, step: float, pacing: _Pacing) -> bool:
+def _probe_is_due(round: Round, step: float, pacing: _Pacing, share: float) -> bool:
     """Whether the pause has lasted long enough to keep probes within their shares of the time.
 
     A probe's prefill is charged to the pause after it, since a batch's backlog can grow faster than the allowance.
     """
-    paid_off = pacing.paused_seconds * _CATCH_UP_SHARE >= pacing.prefill_debt
-    return pacing.paused_seconds * _PROBE_SHARE >= step and (paid_off or not _backlog(round))
+    paid_off = pacing.paused_seconds * _CATCH_UP_RATIO * share >= pacing.prefill_debt
+    return pacing.paused_seconds * share >= step and (paid_off or not _backlog(round))
 
 
 def _amortised_prefill(cost_model: CostModel) -> float:

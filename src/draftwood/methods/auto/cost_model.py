@@ -116,7 +116,6 @@ class GainRule(Rule):
     level_prices  of expanding 0, 1, ... nodes
     rates         the recent acceptance rates of a first and a second child
     depth         the most that any request can use
-    free_depths   by request: how many nodes of its n-gram draft the drafter's lookahead has run already
     """
 
     prunes: bool
@@ -128,11 +127,9 @@ class GainRule(Rule):
             return None
         newest = xp.exp(beam.levels[-1].scores)
         known = xp.exp(beam.scores).reshape(-1)
-        needs_row = newest > 0
+        needs_row = newest > 0 if beam.looked_ahead is None else (newest > 0) & ~beam.looked_ahead
         if has_ngrams(beam):
             known = xp.concat([known, ngram_tails(beam)[0].reshape(-1)])
-            on_path = xp.arange(newest.shape[1]) == inputs.ngram_columns[:, len(beam.levels), None]
-            needs_row = needs_row & ~(on_path & (inputs.free_depths[:, None] >= len(beam.levels)))
         order = xp.order(newest.reshape(-1))
         ranked = newest.reshape(-1)[order]
         rows = needs_row.reshape(-1)[order].cumsum(0)

@@ -10,7 +10,6 @@ from draftwood.core.buckets import power_of_two
 from draftwood.core.calibrated_scores import BIN_EDGES
 from draftwood.core.drafting import Query
 from draftwood.core.grammar_drafts import GrammarLookahead
-from draftwood.core.ngrams import common_length
 from draftwood.core.plan import Plan
 from draftwood.core.tree import Tree
 from draftwood.drafters.base import DraftRequest, Emitted
@@ -29,9 +28,9 @@ _FIXED_DEPTHS = np.array([1, 2, 3, 4, 6, 8, 12, 16])
 
 class Search:
     def __init__(
-        self, cost_model: CostModel, calibration: Calibration, ngrams: dict[int, NgramDraft], lookahead_threshold: float
+        self, cost_model: CostModel, calibration: Calibration, ngrams: dict[int, NgramDraft], lookahead: Query
     ) -> None:
-        """`ngrams` is keyed by a request's index in the batch. `lookahead_threshold` is as in `Query`."""
+        """`ngrams` is keyed by a request's index in the batch. `lookahead` is the query, but for its `top_k`."""
         round = self._round = cost_model.round
         self._cost_model = cost_model
         self._calibration = calibration
@@ -40,7 +39,7 @@ class Search:
         # The search need be no wider than the rows per request that cost less than one token to verify.
         width = min(max(int(np.count_nonzero(cost_model.row_prices < round.batch)) // round.batch, 4), 64)
         self._width = power_of_two(width) if self._fixed else width
-        self._query = Query(top_k=min(max(self._width // 2, 4), 16), lookahead_threshold=lookahead_threshold)
+        self._query = replace(lookahead, top_k=min(max(self._width // 2, 4), 16))
         self._depth = round.drafter.block_depth or _MAX_DEPTH
         self.max_depth = min(self._depth, max(request.max_depth for request in round.requests))
         self._record: GainRecord | None = None
@@ -124,10 +123,6 @@ class Search:
             ]
             inputs["keys"] = np.array(keys, np.uint64).view(np.int64)
             inputs["sampling"] = np.array(list(map(_sampling, requests)), float)
-        if self._ngrams:
-            free = inputs["free_depths"] = np.zeros(len(requests), np.int64)
-            for row, ngram in self._ngrams.items():
-                free[row] = common_length(ngram.tokens, self._round.drafter.lookahead(requests[row], self._query))
         return inputs
 
     def _fixed_depth(self) -> int:
