@@ -116,6 +116,13 @@ template <int Bits>
 constexpr int kFittingRows = kAccumulators / kTileVectors / DotProduct<Bits>::kRegisters;
 #endif
 
+// The most rows for which unpacking in registers is faster. With 16 registers, a few spills are worth it.
+template <int Bits>
+constexpr int few_rows() {
+  if (kLanes == 8) return Bits == 4 ? 6 : 5;
+  return kFittingRows<Bits> < 10 ? kFittingRows<Bits> - 1 : 10;
+}
+
 template <int Bits, int Parts, bool Mins, int Rows>
 INLINE void block_tiles(const UnpackedChunk& weights, const InputChunk* x, int rows, float* sums) {
   for (; rows >= Rows; rows -= Rows, x += Rows, sums += Rows * kPanel) {
@@ -182,7 +189,7 @@ void few_rows_panel(const Matmul& job, const char* weights, float* sums) {
 
 template <class Format>
 void block_panel(const Matmul& job, const char* weights, float* sums) {
-  constexpr int kFewRows = kFittingRows<Format::kBits> < 10 ? kFittingRows<Format::kBits> - 1 : 10;
+  constexpr int kFewRows = few_rows<Format::kBits>();
   memset(sums, 0, job.rows * kPanel * sizeof(float));
   if constexpr (kFewRows > 0) {
     if (job.rows == 1) return one_row_panel<Format>(job, weights, sums);

@@ -29,9 +29,28 @@ struct PackedLanes {
 
 INLINE Floats to_floats(Words numbers) { return __builtin_convertvector((Ints)numbers, Floats); }
 INLINE Words nibbles(Words word, int high) { return word >> 4 * high & 0x0f0f0f0f; }
-// Bit `quad` of each byte, moved to bit 4.
-INLINE Words fifth_bits(Words word, int quad) {
-  return (quad < 4 ? word << (4 - quad) : word >> (quad - 4)) & 0x10101010;
+
+// A chunk's codes of 4 or 5 bits take as many words, from `first` on. With 4 bits, a word holds two quads. With 5, it
+// holds one in the low bits of its bytes, and pieces of quads 5 to 7 above.
+template <int Bits, class Lanes>
+INLINE void set_codes(Lanes out, size_t first, const Words (&quads)[kQuads]) {
+  if (Bits == 4) {
+    UNROLL for (int i = 0; i < 4; i++) out.set_word(first + i, quads[2 * i] | quads[2 * i + 1] << 4);
+    return;
+  }
+  UNROLL for (int i = 0; i < 3; i++) out.set_word(first + i, quads[i] | (quads[5 + i] << 5 & 0xe0e0e0e0));
+  UNROLL for (int i = 0; i < 2; i++) {
+    out.set_word(first + 3 + i, quads[3 + i] | (quads[5 + i] << 3 & 0xc0c0c0c0) | (quads[7] << (2 - i) & 0x20202020));
+  }
+}
+
+template <int Bits, class Lanes>
+INLINE Words get_codes(Lanes in, size_t first, int quad) {
+  if (Bits == 4) return nibbles(in.word(first + quad / 2), quad % 2);
+  if (quad < 5) return in.word(first + quad) & 0x1f1f1f1f;
+  const Words low = in.word(first + quad - 5) >> 5 & 0x07070707;
+  if (quad < 7) return low | (in.word(first + quad - 2) >> 3 & 0x18181818);
+  return low | (in.word(first + 3) >> 2 & 0x08080808) | (in.word(first + 4) >> 1 & 0x10101010);
 }
 
 // `Bits` is the width of an unpacked code. The stored block has its 16-bit fields first, unless a format says
@@ -52,23 +71,16 @@ struct BlockLayout {
 // Q4_0, Q4_1, Q5_0 and Q5_1: a scale, perhaps a min, perhaps the fifth bits, and inputs i and i + 16 in each byte.
 template <int Bits, bool Mins>
 struct SmallBlock : BlockLayout<32, 1 + Mins, Bits, Bits, Mins ? 0 : 1 << (Bits - 1), Mins> {
-  static constexpr int kFirstCodes = Bits - 4;
-
-  // The fifth bit of an input moves to that input's byte of its quad.
   static INLINE void rearrange(PackedLanes<SmallBlock> block) {
-    if (Bits == 4) return;
-    const Words stored = block.word(0);
-    Words moved{};
+    Words quads[kQuads];
     UNROLL for (int quad = 0; quad < kQuads; quad++) {
-      moved |= ((stored >> 4 * quad & 15) * 0x204081 & 0x01010101) << quad;
+      quads[quad] = nibbles(block.word(Bits - 4 + quad % 4), quad / 4);
+      if (Bits == 5) quads[quad] |= ((block.word(0) >> 4 * quad & 15) * 0x204081 & 0x01010101) << 4;
     }
-    block.set_word(0, moved);
+    set_codes<Bits>(block, 0, quads);
   }
 
-  static INLINE Words codes(PackedLanes<SmallBlock> in, unsigned, int quad) {
-    const Words low = nibbles(in.word(kFirstCodes + quad % 4), quad / 4);
-    return Bits == 4 ? low : low | fifth_bits(in.word(0), quad);
-  }
+  static INLINE Words codes(PackedLanes<SmallBlock> in, unsigned, int quad) { return get_codes<Bits>(in, 0, quad); }
   static INLINE Floats scale(PackedLanes<SmallBlock> in, unsigned, int) { return in.half(0); }
   static INLINE Floats min(PackedLanes<SmallBlock> in, unsigned) { return in.half(1); }
 };
@@ -77,7 +89,7 @@ struct SmallBlock : BlockLayout<32, 1 + Mins, Bits, Bits, Mins ? 0 : 1 << (Bits 
 // codes in each byte.
 template <int Bits>
 struct SuperBlock : BlockLayout<256, 2, 3 + 8 * Bits, Bits, 0, true> {
-  static constexpr int kFifthBits = 3, kFirstCodes = 3 + 8 * (Bits - 4);
+  static constexpr int kScaleWords = 3;
 
   // A byte for each of the first or the last four chunks. The scales are field 0, and the mins field 1.
   static INLINE Words six_bits(PackedLanes<SuperBlock> in, int field, unsigned last) {
@@ -89,24 +101,21 @@ struct SuperBlock : BlockLayout<256, 2, 3 + 8 * Bits, Bits, 0, true> {
   }
   static INLINE Words scale_bytes(PackedLanes<SuperBlock> in, unsigned word) { return six_bits(in, 0, word); }
 
-  // A chunk then has words of its own: perhaps one of fifth bits, as in Q5_0, and four with two quads each.
   static INLINE void rearrange(PackedLanes<SuperBlock> block) {
-    Words stored[3 + 8 * Bits];
-    for (int i = 3; i < 3 + 8 * Bits; i++) stored[i] = block.word(i);
+    Words stored[8 * Bits];
+    for (int i = 0; i < 8 * Bits; i++) stored[i] = block.word(kScaleWords + i);
     for (int chunk = 0; chunk < 8; chunk++) {
-      auto low = [&](int quad) { return nibbles(stored[kFirstCodes + chunk / 2 * kQuads + quad], chunk % 2); };
-      UNROLL for (int i = 0; i < 4; i++) block.set_word(3 + Bits * chunk + i, low(2 * i) | low(2 * i + 1) << 4);
-      if (Bits == 4) continue;
-      Words fifths{};
-      UNROLL for (int quad = 0; quad < kQuads; quad++) fifths |= (stored[kFifthBits + quad] >> chunk & 0x01010101)
-                                                                 << quad;
-      block.set_word(3 + Bits * chunk + 4, fifths);
+      Words quads[kQuads];
+      UNROLL for (int quad = 0; quad < kQuads; quad++) {
+        quads[quad] = nibbles(stored[(Bits - 4 + chunk / 2) * kQuads + quad], chunk % 2);
+        if (Bits == 5) quads[quad] |= (stored[quad] >> chunk & 0x01010101) << 4;
+      }
+      set_codes<Bits>(block, kScaleWords + Bits * chunk, quads);
     }
   }
 
   static INLINE Words codes(PackedLanes<SuperBlock> in, size_t chunk, int quad) {
-    const Words low = nibbles(in.word(3 + Bits * chunk + quad / 2), quad % 2);
-    return Bits == 4 ? low : low | fifth_bits(in.word(3 + Bits * chunk + 4), quad);
+    return get_codes<Bits>(in, kScaleWords + Bits * chunk, quad);
   }
   static INLINE Floats scale(PackedLanes<SuperBlock> in, unsigned chunk, int) {
     return in.half(0) * six_bits_of(in, 0, chunk);

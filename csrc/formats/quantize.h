@@ -68,27 +68,22 @@ INLINE void set_bits(char* word, Words bits) {
   memcpy(word, &bits, sizeof bits);
 }
 
-// The codes of four neighbouring inputs, a byte each.
-INLINE Words rounded_quad(const Floats* weights, Grid grid, float largest) {
-  Words quad{};
-  UNROLL for (int i = 0; i < 4; i++) {
-    quad |= (Words) __builtin_convertvector(nearest((weights[i] - grid.min) * reciprocal(grid.scale), largest), Ints)
-            << 8 * i;
+template <int Bits, class Lanes>
+INLINE void round_chunk(const Group& weights, Grid grid, Lanes out, size_t first_word) {
+  Words quads[kQuads] = {};
+  for (int i = 0; i < kGroup; i++) {
+    const Floats code = nearest((weights[i] - grid.min) * reciprocal(grid.scale), (1 << Bits) - 1);
+    quads[i / 4] |= (Words) __builtin_convertvector(code, Ints) << i % 4 * 8;
   }
-  return quad;
+  set_codes<Bits>(out, first_word, quads);
 }
 
 template <int Bits>
 void quantize_block(const Group* weights, PackedLanes<SmallBlock<Bits, true>> out) {
-  constexpr float kLargest = (1 << Bits) - 1;
-  const Grid grid = search_grid(*weights, kLargest);
+  const Grid grid = search_grid(*weights, (1 << Bits) - 1);
   store_f16(out.half_at(0), grid.scale);
   store_f16(out.half_at(1), grid.min);
-  for (int quad = 0; quad < kQuads; quad++) {
-    const Words codes = rounded_quad(*weights + 4 * quad, {out.half(0), out.half(1)}, kLargest);
-    set_bits(out.word_at(Bits - 4 + quad % 4), nibbles(codes, 0) << quad / 4 * 4);
-    if (Bits == 5) set_bits(out.word_at(0), nibbles(codes, 1) << quad);
-  }
+  round_chunk<Bits>(*weights, {out.half(0), out.half(1)}, out, 0);
 }
 
 template <int Bits>
@@ -116,13 +111,8 @@ void quantize_block(const Group* weights, PackedLanes<SuperBlock<Bits>> out) {
   }
   for (int chunk = 0; chunk < kChunks; chunk++) {
     const Grid grid = {Format::scale(out, chunk, 0), Format::min(out, chunk)};
-    for (int quad = 0; quad < kQuads; quad++) {
-      const Words codes = rounded_quad(weights[chunk] + 4 * quad, grid, kLargest);
-      set_bits(out.word_at(Format::kFirstCodes + chunk / 2 * kQuads + quad), nibbles(codes, 0) << chunk % 2 * 4);
-      if (Bits == 5) set_bits(out.word_at(Format::kFifthBits + quad), nibbles(codes, 1) << chunk);
-    }
+    round_chunk<Bits>(weights[chunk], grid, out, Format::kScaleWords + Bits * chunk);
   }
-  Format::rearrange(out);
 }
 
 template <class Format>

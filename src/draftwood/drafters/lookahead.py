@@ -67,6 +67,7 @@ class PathRunner:
             run += [(index, path) for path in paths]
         if run:
             self._store(run, outputs[0])
+            self._pass_rows[-1] += sum(self._requests[index].state.prefilled - 1 for index in logits)
         return ready, logits
 
     def run(self, wanted: dict[int, list[TreePath]]) -> bool:

@@ -62,6 +62,7 @@ class DrafterState:
     # The target's features for the tokens that `sequence` lacks. They wait for the next `begin`, so a paused drafter
     # costs no time.
     pending: list[Activations] = field(default_factory=list)
+    prefilled: int = 0  # committed tokens that the last `catch_up` ran
     last_feature: Activations = None  # lets EAGLE-3 begin a second round with no new token
 
 
@@ -151,6 +152,7 @@ class NetworkDrafter(CheckpointDrafter):
                 stop = min(end, start + budget)
                 budget -= stop - start
             ready[index] = stop == end
+            request.state.prefilled = stop - start
             features = self._take_features(request.state, stop - start)
             for first in range(start, stop, chunk):
                 last = min(first + chunk, stop)

@@ -23,12 +23,14 @@ from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel
 from draftwood.models.registry import load_model, parse_model
 from draftwood.weights.checkpoint import Checkpoint
+from draftwood.weights.formats import INT5, INT8
 
 _SINK_TOKENS = 2 * PAGE_SIZE  # never left out; whole pages, since other sequences may share them
 _LEAST_WINDOW = 1024
 _WINDOW_SHARE = 0.02  # the most that one sequence's KV cache may take, as a share of the target's weights
 _FIRST_WINDOW = 256
 _LONG_ANSWER = 32  # tokens so far, and tokens still allowed, at which a short window is widened
+_COSTLY_SHARE = 0.03  # of the target's bytes; a drafter that has more in 8 bits gets 5, and loses 1% of its tokens
 _DRAFT_SHARE = 1 / 8  # of its own context, which is left for draft tokens
 
 
@@ -65,8 +67,7 @@ class SmallLMDrafter(AutoregressiveDrafter):
         self.draft_vocab_size = min(config.vocab_size, target.config.vocab_size)
         self.window = self._first_window = target.config.context
         if self.windowed and dtype != "float32" and not self.capturable:
-            weight_bytes = target.config.parameters * target.format.bytes_per_weight
-            affordable = int(_WINDOW_SHARE * weight_bytes * PAGE_SIZE / model.page_bytes)
+            affordable = int(_WINDOW_SHARE * _weight_bytes(target) * PAGE_SIZE / model.page_bytes)
             self.window = max(_LEAST_WINDOW, affordable)
             self._first_window = _FIRST_WINDOW
         if config.context < target.config.context:
@@ -77,6 +78,9 @@ class SmallLMDrafter(AutoregressiveDrafter):
         on_pytorch = target.config.wrapped and not target.backend.is_native
         backend = None if on_pytorch else target.backend
         kv_dtype = "float16" if self._quantized else None
+        costly = config.parameters * INT8.bytes_per_weight > _COSTLY_SHARE * _weight_bytes(target)
+        if self._quantized and costly and target.backend.is_native and not config.wrapped:
+            self._quantized = INT5
         return load_model(checkpoint, config, target.backend.device_name, dtype, self._quantized, backend, kv_dtype)
 
     def fit_own_context(self) -> None:
@@ -161,6 +165,10 @@ class SmallLMDrafter(AutoregressiveDrafter):
         if not state.omitted:
             return request
         return replace(request, tokens=[*tokens[:_SINK_TOKENS], *tokens[_SINK_TOKENS + state.omitted :]])
+
+
+def _weight_bytes(model: LanguageModel) -> float:
+    return model.config.parameters * model.format.bytes_per_weight
 
 
 def _keep_accepted(state: _WindowState, tokens: Sequence[int]) -> None:

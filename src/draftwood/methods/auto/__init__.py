@@ -19,7 +19,7 @@ from draftwood.core.tree import Tree
 from draftwood.drafters.base import Emitted, Round
 from draftwood.methods.auto.calibration import Calibration
 from draftwood.methods.auto.cost_model import MAX_DRAFT_TOKENS, OPTIMISTIC_RATES, CostModel
-from draftwood.methods.auto.fallback import Account, Fallback
+from draftwood.methods.auto.fallback import Fallback
 from draftwood.methods.auto.ngram_draft import NgramCalibrator, NgramDraft, PredictedDraft
 from draftwood.methods.auto.search import Search
 from draftwood.methods.base import Method
@@ -27,7 +27,8 @@ from draftwood.methods.base import Method
 _HORIZON = 256  # tokens that an answer is assumed to have left, unless its limit is nearer
 _RATE_DECAY = 0.97  # per round
 _PRIOR_ROUNDS = 2.0  # the weight of the first estimate of the rate
-_PROBE_SHARE = 0.01  # of time, spent on probes, unless an `Account` says otherwise
+_PROBE_SHARE = 0.01  # of time, spent on probes
+_FALLBACK_PROBE_SHARE = 0.002  # the same, where `lookup` is known to do better on this kind of text
 _CATCH_UP_RATIO = 2  # the time for the prefill that probes need, over that for the probes
 _LONG_MATCH = 4  # with fixed shapes or a saturated batch, shorter n-gram matches do not repay the search
 # A batch is *saturated* if its drafter is paused and no draft token with this path probability would pay.
@@ -112,32 +113,28 @@ class Auto(Method):
         predicted = {row: each for row, each in predicted.items() if row not in ngrams or each.replaces(ngrams[row])}
         lookahead = Query(1, lookahead_threshold=self._lookahead_threshold(round), recycled=self._recycled)
         search = Search(cost_model, self._calibration, ngrams | predicted, lookahead)
-        account = self._fallback.account(round) if falls_back else None
+        comparison = self._fallback.comparison(cost_model) if falls_back else None
         drafting = False
         if not stays_paused:
-            drafting = self._should_draft(cost_model, search.max_depth, pacing, predicted, account)
-            backs_off = search.max_depth and not (drafting or predicted or round.other_rows)
+            beaten = comparison is not None and not comparison.drafter_wins
+            drafting = self._should_draft(cost_model, search.max_depth, pacing, predicted, beaten)
+            copying = comparison and comparison.copying  # the passage may end in any round
+            backs_off = search.max_depth and not (drafting or predicted or round.other_rows or copying)
             pacing.backoff = _new_backoff(cost_model, ngrams_pay) if backs_off else _NO_BACKOFF
-        if account and not drafting:
-            if account.probe_share > _PROBE_SHARE or round.requests[0].ngrams.ends_in_match(
-                round.requests[0].tokens, 8
-            ):
-                pacing.backoff = _NO_BACKOFF
+        if comparison and not drafting:
+            comparison.on_lookup()
             return self._fallback_plan(round, pacing)
-        rival = self._fallback.rival(cost_model, ngrams.get(0)) if account else None
 
-        def on_trees(seconds: float) -> None:
-            if account and rival:
-                price = cost_model.rate * (seconds - float(round.verify_seconds(0)))
-                round.reviewers.append(
-                    lambda emitted: account.add(len(emitted[0]) - 1 - price - rival.gain(emitted[0]))
-                )
+        def on_trees(trees: list[Tree], draft_seconds: float, verify_seconds: float) -> None:
+            if comparison:
+                comparison.on_tree(trees[0], draft_seconds, ngrams.get(0))
             pacing.passes = _average_passes(pacing.passes, round.level_passes)
-            seconds *= not round.other_rows  # a round shared with a prefill says nothing about the decoding rate
+            # A round shared with a prefill says nothing about the decoding rate.
+            seconds = (draft_seconds + verify_seconds) * (not round.other_rows)
             round.reviewers.append(partial(self._learn, pacing=pacing, seconds=seconds, search=search))
 
         if pacing.backoff.saturated and not hinted and not search.ngram_rows_pay():
-            on_trees(float(round.verify_seconds(0)))
+            on_trees([], 0.0, float(round.verify_seconds(0)))
             return None
         return search.plan(drafting, on_trees)
 
@@ -147,11 +144,13 @@ class Auto(Method):
         return type(self)()
 
     def _fallback_plan(self, round: Round, pacing: _Pacing) -> Plan | None:
+        delegate = self._fallback.delegate(round)
+
         def on_trees(trees: list[Tree]) -> None:
-            seconds = float(round.verify_seconds(len(trees[0]) - 1)) * (not round.other_rows)
+            seconds = float(delegate.verify_seconds(len(trees[0]) - 1)) * (not round.other_rows)
             round.reviewers.append(partial(self._learn, pacing=pacing, seconds=seconds, search=None))
 
-        if not (plan := self._lookup_method.plan(self._fallback.delegate(round))):
+        if not (plan := self._lookup_method.plan(delegate)):
             on_trees(round.root_only())
             return None
 
@@ -201,7 +200,7 @@ class Auto(Method):
         levels: int,
         pacing: _Pacing,
         predicted: dict[int, PredictedDraft],
-        account: Account | None,
+        beaten: bool,
     ) -> bool:
         round = cost_model.round
         step = cost_model.first_level_seconds
@@ -209,13 +208,14 @@ class Auto(Method):
         for row, draft in predicted.items():  # the drafter can gain only where the prediction is wrong
             roots[row] = 1 - draft.probs[0]
         price = cost_model.rate * (step + _amortised_prefill(cost_model))
-        share = account.probe_share if account else _PROBE_SHARE
-        solvent = not account or account.balance > 0
-        if not (levels and solvent and cost_model.pays_to_draft(roots, self._calibration.child_rates, price, levels)):
+        share = _FALLBACK_PROBE_SHARE if beaten else _PROBE_SHARE
+        if not (
+            levels and not beaten and cost_model.pays_to_draft(roots, self._calibration.child_rates, price, levels)
+        ):
             pacing.paused_seconds += float(round.verify_seconds(0))
             if not (
                 levels
-                and _probe_is_due(round, step, pacing, share)
+                and _probe_is_due(round, step + beaten * _prefill_seconds(round, _backlog(round)), pacing, share)
                 and cost_model.pays_to_draft(roots, OPTIMISTIC_RATES, price, levels)
             ):
                 return False

@@ -1,11 +1,10 @@
 """For a single request, `auto` falls back to `lookup` wherever the drafter gains less than that would.
 
-After each round with the drafter, its gain is compared with what `lookup` would have gained on the same tokens. The
-differences add up to a *balance*, and the drafter runs only while that is positive. So beyond a small opening balance
-and the probes, it spends only time that it has earned.
+After each round with the drafter, its tree is compared with the one that `lookup` would have verified, on the same
+tokens. The drafter keeps running while the tokens that it adds are worth more than its time.
 
-Each kind of text has its own balance. The kinds differ in whether a passage is being copied, and in the drafter's
-fertility, which is high in languages that it hardly knows.
+Each kind of text has its own record, so a change of language shows at once. The kinds differ in whether a passage is
+being copied, and in the drafter's fertility, which is high in languages that it hardly knows.
 """
 
 import math
@@ -15,76 +14,98 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from draftwood.core.ngrams import common_length
+from draftwood.core.tree import Tree
 from draftwood.costs.table import Curve
-from draftwood.drafters.base import Round
+from draftwood.drafters.base import Emitted, Round
 from draftwood.drafters.lookup import LookupDrafter
 from draftwood.methods.auto.cost_model import CostModel
 from draftwood.methods.auto.ngram_draft import NgramDraft
 
-_MAX_BALANCE = 6.0  # tokens
-# The share of time for probes. It halves each time that the balance runs out, until a full balance restores it.
-_FIRST_PROBE_SHARE, _LEAST_PROBE_SHARE = 0.1, 0.002
-_COPY_MATCH = 8  # tokens
-_ALTERNATIVES = 4  # `lookup`'s children of the root that count
+_PRIOR_ROUNDS = 4.0
+_PRIOR_TOKENS, _PRIOR_COPYING_TOKENS = 0.8, 0.5  # that a drafter of fertility 1 adds to a round
+_PRIOR_PASSES = 1.5  # in a round, at that fertility
+_DECAY = 0.96  # per round with the drafter
+_IDLE_DECAY = 0.99  # per decision against it, so that the prior returns in the end
+_COPY_MATCH = 16  # tokens
+_ALTERNATIVES = 4  # of `lookup`'s children of the root, those that count
 _LOOKUP_STEP = Curve.constant(0.0003)  # seconds, with the method's own time
-
-TextKind = tuple[int, bool]
 
 
 @dataclass
-class Account:
-    balance: float
-    probe_share: float = _FIRST_PROBE_SHARE
+class _Record:
+    """Decaying sums over the drafter's rounds."""
 
-    def add(self, gain: float) -> None:
-        self.balance = min(max(self.balance + gain, 0.0), _MAX_BALANCE)
-        if not self.balance:
-            self.probe_share = max(self.probe_share / 2, _LEAST_PROBE_SHARE)
-        elif self.balance == _MAX_BALANCE:
-            self.probe_share = _FIRST_PROBE_SHARE
+    tokens: float = 0.0  # beyond `lookup`'s, less the price of any further rows
+    seconds: float = 0.0  # of drafting
+
+    def add(self, decay: float, tokens: float = 0.0, seconds: float = 0.0) -> None:
+        self.tokens = decay * self.tokens + tokens
+        self.seconds = decay * self.seconds + seconds
 
 
 class Fallback:
     def __init__(self) -> None:
         self._lookup = LookupDrafter()
-        self._accounts: dict[TextKind, Account] = {}
+        self._records: dict[tuple[int, bool], _Record] = {}
 
     @staticmethod
     def applies(round: Round) -> bool:
         return round.batch == 1 and not (round.table.fixed_shapes or round.drafter.drafts_from_ngrams)
 
-    def account(self, round: Round) -> Account:
-        [request] = round.requests
-        fertility = max(1.0, round.drafter.fertility(request))
-        kind = int(math.log2(fertility) + 0.25), request.ngrams.ends_in_match(request.tokens, _COPY_MATCH)
-        if kind not in self._accounts:
-            share = _FIRST_PROBE_SHARE / fertility**2
-            self._accounts[kind] = Account(_MAX_BALANCE / 2 / fertility**2, max(share, _LEAST_PROBE_SHARE))
-        return self._accounts[kind]
-
     def delegate(self, round: Round) -> Round:
+        """Hand the round to `lookup`."""
         costs = replace(round.table, begin=_LOOKUP_STEP, expand=_LOOKUP_STEP)
         round.delegate = Round(self._lookup, round.requests, costs, round.other_rows, reviewers=round.reviewers)
         return round.delegate
 
-    def rival(self, cost_model: CostModel, ngram: NgramDraft | None) -> "Rival":
-        path, probs = (ngram.tokens, ngram.path_probs) if ngram else ([], np.zeros(0))
-        followers = self._lookup.best_followers(cost_model.round.requests[0], (), _ALTERNATIVES)
-        others = [(token, prob) for token, prob in followers if [token] != path[:1]]
-        all_probs = np.append(probs, [prob for _, prob in others])
-        size = cost_model.best_size(all_probs)
-        taken = np.argsort(-all_probs, kind="stable")[:size].tolist()
-        alternatives = [others[index - len(path)][0] for index in taken if index >= len(path)]
-        return Rival(path[: size - len(alternatives)], alternatives, float(cost_model.row_prices[size]))
+    def comparison(self, cost_model: CostModel) -> "Comparison":
+        [request] = cost_model.round.requests
+        fertility = max(1.0, cost_model.round.drafter.fertility(request))
+        copying = request.ngrams.ends_in_match(request.tokens, _COPY_MATCH)
+        record = self._records.setdefault((round(math.log2(fertility) + 0.1), copying), _Record())
+        return Comparison(cost_model, self._lookup, record, fertility, copying)
 
 
 @dataclass(frozen=True)
-class Rival:
-    """Roughly the tree that `lookup` would have verified: an n-gram draft, and other children of the root."""
+class Comparison:
+    """Of the drafter with `lookup`, in one round."""
 
-    path: Sequence[int]
-    alternatives: Sequence[int]
-    price: float
+    cost_model: CostModel
+    lookup: LookupDrafter
+    record: _Record
+    fertility: float
+    copying: bool
 
-    def gain(self, emitted: Sequence[int]) -> float:
-        return max(common_length(self.path, emitted), emitted[0] in self.alternatives) - self.price
+    @property
+    def drafter_wins(self) -> bool:
+        prior_tokens = (_PRIOR_COPYING_TOKENS if self.copying else _PRIOR_TOKENS) / self.fertility**2
+        prior_seconds = _PRIOR_PASSES * self.fertility * float(self.cost_model.round.expand_seconds(1))
+        tokens = self.record.tokens + _PRIOR_ROUNDS * prior_tokens
+        return tokens > self.cost_model.rate * (self.record.seconds + _PRIOR_ROUNDS * prior_seconds)
+
+    def on_lookup(self) -> None:
+        self.cost_model.round.reviewers.append(lambda _: self.record.add(_IDLE_DECAY))
+
+    def on_tree(self, tree: Tree, draft_seconds: float, ngram: NgramDraft | None) -> None:
+        """The drafter has run. What each tree was expected to yield counts for half, which halves the noise."""
+        path, alternatives, rival_tokens = self._lookups_tree(ngram)
+        prices = self.cost_model.row_prices
+        price = float(prices[min(len(tree), len(prices)) - 1] - prices[len(path) + len(alternatives)])
+        expected = float(np.exp(tree.scores[1:]).sum()) - rival_tokens
+
+        def review(emitted: Emitted) -> None:
+            [tokens] = emitted
+            real = len(tokens) - 1 - max(common_length(path, tokens), tokens[0] in alternatives)
+            self.record.add(_DECAY, (expected + real) / 2 - price, draft_seconds)
+
+        self.cost_model.round.reviewers.append(review)
+
+    def _lookups_tree(self, ngram: NgramDraft | None) -> tuple[Sequence[int], Sequence[int], float]:
+        """Roughly: an n-gram draft, other children of the root, and how many of them should be accepted."""
+        path, path_probs = (ngram.tokens, ngram.path_probs) if ngram else ([], np.zeros(0))
+        followers = self.lookup.best_followers(self.cost_model.round.requests[0], (), _ALTERNATIVES)
+        others = [(token, prob) for token, prob in followers if [token] != path[:1]]
+        probs = np.append(path_probs, [prob for _, prob in others])
+        taken = (-probs).argsort(kind="stable")[: self.cost_model.best_size(probs)]
+        alternatives = [others[index - len(path)][0] for index in taken.tolist() if index >= len(path)]
+        return path[: len(taken) - len(alternatives)], alternatives, float(probs[taken].sum())

@@ -49,8 +49,8 @@ class Search:
         probs = [each.path_probs for each in self._ngrams.values()]
         return bool(probs) and self._cost_model.best_size(np.concatenate(probs)) > 0
 
-    def plan(self, drafting: bool, on_trees: Callable[[float], None]) -> Plan:
-        """`on_trees` takes the round's seconds by the cost table, once those are known."""
+    def plan(self, drafting: bool, on_trees: Callable[[list[Tree], float, float], None]) -> Plan:
+        """`on_trees` takes the trees, and the seconds of drafting and of verifying them by the cost table."""
         round, cost_model = self._round, self._cost_model
         fixed = self._fixed and drafting
         if fixed:
@@ -92,7 +92,7 @@ class Search:
                 rows = _draft_tokens(trees)
                 prices = sum(each.item() for each in record.level_prices)
             seconds = drafting * cost_model.first_level_seconds + prices / cost_model.rate
-            on_trees(seconds + float(round.verify_seconds(rows)))
+            on_trees(trees, seconds, float(round.verify_seconds(rows)))
 
         return replace(plan, finish=finish)
 
