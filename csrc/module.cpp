@@ -14,6 +14,9 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace draftwood {
+
+void bind_search(nb::module_ module);  // in search.cpp
+
 namespace {
 
 template <class Element>
@@ -67,6 +70,7 @@ class Runtime {
       if (instructions == kernels->name) kernels_ = kernels;
     }
     require(kernels_ != nullptr, "this processor lacks those instructions");
+    require(enable(*kernels_), "the operating system does not allow those instructions");
   }
 
   int threads() const { return ThreadPool::shared(threads_).threads(); }
@@ -163,6 +167,13 @@ class Runtime {
     return to_numpy(std::move(rows), ids.size(), width);
   }
 
+  double log_sum_exp(nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu> logits) const {
+    require(logits.size() > 0 && logits.size() < (1 << 26), "width out of range");
+    std::vector<float> peaks(ceil_div(logits.size(), kPanel));
+    float entropy;
+    return kernels_->log_sum_exp(logits.data(), logits.size(), peaks.data(), &entropy);
+  }
+
   std::tuple<Result<int64_t>, Result<float>, Result<float>> top(Rows<float> logits, size_t width, size_t count) {
     require(count > 0 && count <= width && width <= logits.shape(1) && width < (1 << 26),
             "count or width out of range");
@@ -212,6 +223,7 @@ NB_MODULE(_native, module) {
     for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
     return names;
   });
+  bind_search(module.def_submodule("search"));
   nb::enum_<Encoding>(module, "Encoding")
       .value("bfloat16", Encoding::bfloat16)
       .value("float16", Encoding::float16)
@@ -291,5 +303,6 @@ NB_MODULE(_native, module) {
       .def("copy", &Runtime::copy)
       .def("linear_panels", &Runtime::linear_panels)
       .def("lookup", &Runtime::lookup)
+      .def("log_sum_exp", &Runtime::log_sum_exp)
       .def("top", &Runtime::top);
 }

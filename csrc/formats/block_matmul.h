@@ -1,16 +1,22 @@
-// Products with the block formats. Inputs are rounded to 8 bits, with a scale for every kGroup of them.
+// Products with the block formats other than the K-quants. Inputs are rounded to 8 bits, with a scale for every kGroup
+// of them.
 //
 // A chunk of weights is unpacked once and then multiplied by every row of a tile: in registers for a few rows, and from
 // the L1 cache for more. Its products are summed exactly, as integers, and then scaled into a float32 sum.
 #pragma once
 
 #include "formats/quantize.h"
+#include "isa/amx.h"
 #include "ops/matmul.h"
 
 namespace draftwood {
 namespace {
 
+#ifdef __AMX_INT8__
+constexpr int kBlockTileRows = 2 * kAmxRows;
+#else
 constexpr int kBlockTileRows = 30;
+#endif
 constexpr size_t kBlockPrefetchBytes = 8192;
 // A register tile is this many vectors of columns by a few rows, so that each load serves several products.
 constexpr int kTileVectors = kLanes == 4 && kAccumulators > 12 ? 4 : 2;
@@ -19,22 +25,24 @@ struct InputChunk {
   int8_t values[kGroup];
   float scale;
   union {
-    int32_t offsets[2];  // for each part of the chunk: -kOffset * sum(values)
-    float sum;           // of the rounded inputs, for a format with mins
+    int32_t offset;  // -kOffset * sum(values)
+    float sum;       // of the rounded inputs, for a format with mins
   };
 };
 
-template <int Offset, int Parts, bool Mins>
+template <int Offset, bool Mins>
 void round_inputs(const float* x, InputChunk& out) {
-  Floats peaks{}, totals[Parts] = {};
+  Floats peaks{}, totals{};
   UNROLL for (int i = 0; i < kGroup; i += kLanes) peaks = greater(peaks, magnitude(load(x + i)));
   const float peak = max_lanes(peaks), inverse = peak > 1e-30f ? 127 / peak : 0;
-  UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-    totals[i * Parts / kGroup] += round_to_bytes(load(x + i), inverse, out.values + i);
+  UNROLL for (int i = 0; i < kGroup; i += kLanes) totals += round_to_bytes(load(x + i), inverse, out.values + i);
+  const float total = sum_lanes(totals);
+  out.scale = peak / 127 + nan_unless_finite(total);
+  if (Mins) {
+    out.sum = out.scale * total;
+  } else {
+    out.offset = -Offset * int(total);
   }
-  out.scale = peak / 127 + nan_unless_finite(sum_lanes(totals[0] + totals[Parts - 1]));
-  if (Mins) out.sum = out.scale * sum_lanes(totals[0]);
-  UNROLL for (int part = 0; part < Parts * !Mins; part++) out.offsets[part] = -Offset * int(sum_lanes(totals[part]));
 }
 
 // One chunk of a panel, which is unpacked as it is read. `column` is the first of a vector.
@@ -47,7 +55,7 @@ struct PackedChunk {
   INLINE PackedChunk(const char* panel, size_t index)
       : block(const_cast<char*>(panel) + index / kChunks * Format::kBytes * kPanel), chunk(index % kChunks) {}
   INLINE Words codes(int column, int quad) const { return Format::codes({block, column}, chunk, quad); }
-  INLINE Floats scale(int column, int part) const { return Format::scale({block, column}, chunk, part); }
+  INLINE Floats scale(int column, int part = 0) const { return Format::scale({block, column}, chunk, part); }
   INLINE Floats min([[maybe_unused]] int column) const {
     if constexpr (Format::kMins) return Format::min({block, column}, chunk);
     return Floats{};
@@ -58,7 +66,7 @@ struct PackedChunk {
 struct UnpackedChunk {
   struct {
     Words codes[kQuads];
-    Floats scales[2], min;
+    Floats scale, min;
   } vectors[kPanel / kLanes];
 
   template <class Format>
@@ -66,42 +74,56 @@ struct UnpackedChunk {
     for (int column = 0; column < kPanel; column += kLanes) {
       auto& out = vectors[column / kLanes];
       UNROLL for (int quad = 0; quad < kQuads; quad++) out.codes[quad] = packed.codes(column, quad);
-      UNROLL for (int part = 0; part < Format::kParts; part++) out.scales[part] = packed.scale(column, part);
+      out.scale = packed.scale(column);
       if (Format::kMins) out.min = packed.min(column);
     }
   }
   INLINE Words codes(unsigned column, int quad) const { return vectors[column / kLanes].codes[quad]; }
-  INLINE Floats scale(unsigned column, int part) const { return vectors[column / kLanes].scales[part]; }
+  INLINE Floats scale(unsigned column) const { return vectors[column / kLanes].scale; }
   INLINE Floats min(unsigned column) const { return vectors[column / kLanes].min; }
 };
 
-template <int Bits, int Parts, bool Mins, int Rows, class Chunk>
+// What `multiply_quads` takes, for the columns from `first` on.
+template <class Chunk>
+INLINE auto codes_from(const Chunk& chunk, int first) {
+  return [&chunk, first ](int vector, int quad) __attribute__((always_inline)) {
+    return chunk.codes(first + vector * kLanes, quad);
+  };
+}
+
+#ifdef __AMX_INT8__
+// A chunk whose products the tile unit has summed already.
+struct MultipliedChunk {
+  const UnpackedChunk& chunk;
+  AmxResults<1> results;
+  INLINE Floats scale(unsigned column) const { return chunk.scale(column); }
+  INLINE Floats min(unsigned column) const { return chunk.min(column); }
+};
+INLINE AmxResults<1> codes_from(const MultipliedChunk& chunk, int) { return chunk.results; }
+#endif
+
+template <int Bits, bool Mins, int Rows, class Chunk>
 INLINE void block_tile(const Chunk& weights, const InputChunk* x, float* __restrict sums) {
-  constexpr int kSteps = kQuads / Parts;
 #pragma GCC unroll 1
   for (int first = 0; first < kPanel; first += kTileVectors * kLanes) {
-    UNROLL for (int part = 0; part < Parts; part++) {
-      auto offset = [&](int row) { return Mins ? 0 : x[row].offsets[part]; };
-      DotProduct<Bits> dots[Rows][kTileVectors];
-      if (Rows > 1) asm volatile("" ::: "memory");  // reading the inputs again beats spilling them
-      UNROLL for (int i = 0; i < Rows * kTileVectors; i++) dots[i / kTileVectors][i % kTileVectors].start(
-          offset(i / kTileVectors));
-      multiply_quads<kSteps>(
-          dots, [&](int v, int quad) __attribute__((always_inline)) { return weights.codes(first + v * kLanes, quad); },
-          part * kSteps, x->values, sizeof *x);
-      Floats scales[kTileVectors], mins[kTileVectors];
+    auto offset = [&](int row) { return Mins ? 0 : x[row].offset; };
+    DotProduct<Bits> dots[Rows][kTileVectors];
+    if (Rows > 1) asm volatile("" ::: "memory");  // reading the inputs again beats spilling them
+    UNROLL for (int i = 0; i < Rows * kTileVectors; i++) dots[i / kTileVectors][i % kTileVectors].start(
+        offset(i / kTileVectors));
+    multiply_quads<kQuads>(dots, codes_from(weights, first), 0, x->values, sizeof *x);
+    Floats scales[kTileVectors], mins[kTileVectors];
+    UNROLL for (int v = 0; v < kTileVectors; v++) {
+      scales[v] = weights.scale(first + v * kLanes);
+      mins[v] = Mins ? weights.min(first + v * kLanes) : Floats{};
+    }
+    UNROLL for (int row = 0; row < Rows; row++) {
+      const float input_scale = x[row].scale, input_sum = Mins ? x[row].sum : 0;
       UNROLL for (int v = 0; v < kTileVectors; v++) {
-        scales[v] = weights.scale(first + v * kLanes, part);
-        mins[v] = Mins ? weights.min(first + v * kLanes) : Floats{};
-      }
-      UNROLL for (int row = 0; row < Rows; row++) {
-        const float input_scale = x[row].scale, input_sum = Mins ? x[row].sum : 0;
-        UNROLL for (int v = 0; v < kTileVectors; v++) {
-          float* at = sums + row * kPanel + first + v * kLanes;
-          const Floats dot = __builtin_convertvector(dots[row][v].total(offset(row)), Floats);
-          const Floats sum = multiply_add(dot, scales[v] * input_scale, load(at));
-          store(at, Mins ? multiply_add(mins[v], splat(input_sum), sum) : sum);
-        }
+        float* at = sums + row * kPanel + first + v * kLanes;
+        const Floats dot = __builtin_convertvector(dots[row][v].total(offset(row)), Floats);
+        const Floats sum = multiply_add(dot, scales[v] * input_scale, load(at));
+        store(at, Mins ? multiply_add(mins[v], splat(input_sum), sum) : sum);
       }
     }
   }
@@ -123,18 +145,27 @@ constexpr int few_rows() {
   return kFittingRows<Bits> < 10 ? kFittingRows<Bits> - 1 : 10;
 }
 
-template <int Bits, int Parts, bool Mins, int Rows>
+template <int Bits, bool Mins, int Rows>
 INLINE void block_tiles(const UnpackedChunk& weights, const InputChunk* x, int rows, float* sums) {
   for (; rows >= Rows; rows -= Rows, x += Rows, sums += Rows * kPanel) {
-    block_tile<Bits, Parts, Mins, Rows>(weights, x, sums);
+    block_tile<Bits, Mins, Rows>(weights, x, sums);
   }
-  if constexpr (Rows > 1) block_tiles<Bits, Parts, Mins, Rows - 1>(weights, x, rows, sums);
+  if constexpr (Rows > 1) block_tiles<Bits, Mins, Rows - 1>(weights, x, rows, sums);
 }
 
-template <int Bits, int Parts, bool Mins>
+template <int Bits, bool Mins>
 __attribute__((noinline)) void multiply_chunk(const UnpackedChunk& weights, const InputChunk* x, int rows,
                                               float* sums) {
-  block_tiles<Bits, Parts, Mins, (kFittingRows<Bits> < 5 ? kFittingRows<Bits> : 5)>(weights, x, rows, sums);
+#ifdef __AMX_INT8__
+  for (int set = 0; rows >= kAmxRows; rows -= kAmxRows, set ^= 1) {
+    AmxDots dots;
+    amx_multiply(set, x->values, sizeof *x, weights.vectors[0].codes, weights.vectors[1].codes, dots);
+    for (int row = 0; row < kAmxRows; row += 4, x += 4, sums += 4 * kPanel) {
+      block_tile<Bits, Mins, 4>(MultipliedChunk{weights, {&dots, row}}, x, sums);
+    }
+  }
+#endif
+  block_tiles<Bits, Mins, (kFittingRows<Bits> < 5 ? kFittingRows<Bits> : 5)>(weights, x, rows, sums);
 }
 
 template <class Format>
@@ -168,7 +199,7 @@ void one_row_panel(const Matmul& job, const char* weights, float* out) {
     const char* block = weights + size_t(first / kChunks) * Format::kBytes * kPanel;
     UNROLL for (int chunk = 0; chunk < kChunks; chunk++) {
       prefetch_chunk<Format>(job, weights, first + chunk);
-      block_tile<Format::kBits, Format::kParts, Format::kMins, 1>(PackedChunk<Format>(block, chunk), x++, sums);
+      block_tile<Format::kBits, Format::kMins, 1>(PackedChunk<Format>(block, chunk), x++, sums);
     }
   }
   memcpy(out, sums, sizeof sums);
@@ -183,7 +214,7 @@ void few_rows_panel(const Matmul& job, const char* weights, float* sums) {
   const InputChunk* x = static_cast<const InputChunk*>(job.packed);
   for (int chunk = 0; chunk < job.chunks; chunk++, x += Rows) {
     prefetch_chunk<Format>(job, weights, chunk);
-    block_tile<Format::kBits, Format::kParts, Format::kMins, Rows>(PackedChunk<Format>(weights, chunk), x, sums);
+    block_tile<Format::kBits, Format::kMins, Rows>(PackedChunk<Format>(weights, chunk), x, sums);
   }
 }
 
@@ -195,14 +226,17 @@ void block_panel(const Matmul& job, const char* weights, float* sums) {
     if (job.rows == 1) return one_row_panel<Format>(job, weights, sums);
     if (job.rows <= kFewRows) return few_rows_panel<Format, kFewRows>(job, weights, sums);
   }
+#ifdef __AMX_INT8__
+  const AmxShapes<kQuads> shapes;
+#endif
   const Tiling tiling(job.rows, kBlockTileRows);
   for (int tile = 0; tile < tiling.count; tile++) {
     const size_t first = tiling.first(tile), rows = tiling.size(tile);
     const InputChunk* x = static_cast<const InputChunk*>(job.packed) + first * job.chunks;
     for (int chunk = 0; chunk < job.chunks; chunk++) {
       if (tile == 0) prefetch_chunk<Format>(job, weights, chunk);
-      multiply_chunk<Format::kBits, Format::kParts, Format::kMins>(UnpackedChunk(PackedChunk<Format>(weights, chunk)),
-                                                                   x + chunk * rows, rows, sums + first * kPanel);
+      multiply_chunk<Format::kBits, Format::kMins>(UnpackedChunk(PackedChunk<Format>(weights, chunk)), x + chunk * rows,
+                                                   rows, sums + first * kPanel);
     }
   }
 }
@@ -255,7 +289,7 @@ constexpr WeightFormat block_format(const char* name) {
           packs_from<Format>,
           pack_block_panel<Format>,
           read_block_row<Format>,
-          pack_input<InputChunk, kBlockTileRows, round_inputs<Format::kOffset, Format::kParts, Format::kMins>>,
+          pack_input<InputChunk, kBlockTileRows, round_inputs<Format::kOffset, Format::kMins>>,
           matmul<kChunkBytes, block_panel<Format>>};
 }
 

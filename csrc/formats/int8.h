@@ -22,8 +22,7 @@ struct QuantizedChunk {
   int32_t offset;  // -kInt8Offset * sum(values), which cancels the offset that is added to each weight
 };
 
-// `dot_eight` adds the products of two vectors of weights with eight inputs to `sum`, and `extent` bounds what those
-// inputs may be scaled to.
+// `multiply_int8` adds a chunk's products to a register tile, and `extent` bounds what the inputs may be scaled to.
 #ifdef DOT_IN_PAIRS
 // Four products are added in 16 bits before they are widened, which saves a third of the multiplications. With weights
 // of up to 255, the positive inputs among those four may then add up to 128, and so may the negative ones.
@@ -43,8 +42,17 @@ INLINE Floats extent(Floats x) {
   return greater(fours(greater(x, Floats{})), fours(greater(-x, Floats{})));
 }
 
-INLINE Ints dot_eight(Ints sum, Ints first, Ints second, const int8_t* inputs) {
-  return sum + widen(dot_two(first, four_inputs(inputs)) + dot_two(second, four_inputs(inputs + 4)));
+template <int Rows, class Codes>
+INLINE void multiply_int8(Ints (&sums)[Rows][2], const Codes& codes, const QuantizedChunk* x) {
+  UNROLL for (int quad = 0; quad < kGroup / 4; quad += 2) {
+    const Ints quads[2][2] = {{codes(0, quad), codes(0, quad + 1)}, {codes(1, quad), codes(1, quad + 1)}};
+    UNROLL for (int i = 0; i < 2 * Rows; i++) {
+      const int8_t* inputs = x[i / 2].values + 4 * quad;
+      const Shorts fours =
+          dot_two(quads[i % 2][0], four_inputs(inputs)) + dot_two(quads[i % 2][1], four_inputs(inputs + 4));
+      keep_order(sums[i / 2][i % 2] += widen(fours));
+    }
+  }
 }
 #else
 constexpr float kLargestExtent = 127;
@@ -52,8 +60,12 @@ constexpr int kInt8Offset = kByteOffset;
 
 INLINE Floats extent(Floats x) { return magnitude(x); }
 
-INLINE Ints dot_eight(Ints sum, Ints first, Ints second, const int8_t* inputs) {
-  return dot_four(dot_four(sum, first, four_inputs(inputs)), second, four_inputs(inputs + 4));
+template <int Rows, class Codes>
+INLINE void multiply_int8(Ints (&sums)[Rows][2], const Codes& codes, const QuantizedChunk* x) {
+  DotProduct<8> dots[Rows][2];
+  UNROLL for (int i = 0; i < 2 * Rows; i++) dots[i / 2][i % 2].sum = sums[i / 2][i % 2];
+  multiply_quads<kGroup / 4>(dots, codes, 0, x->values, sizeof *x);
+  UNROLL for (int i = 0; i < 2 * Rows; i++) sums[i / 2][i % 2] = dots[i / 2][i % 2].sum;
 }
 #endif
 
@@ -109,18 +121,8 @@ INLINE void quantized_tile(const char* weights, const QuantizedChunk* x, float* 
     Ints dots[Rows][2];
     UNROLL for (int row = 0; row < Rows; row++) dots[row][0] = dots[row][1] = x[row].offset - Ints{};
     asm volatile("" ::: "memory");  // reading the inputs again beats spilling them
-    UNROLL for (int input = 0; input < kGroup; input += 8) {
-      Ints quads[2][2];
-      UNROLL for (int i = 0; i < 4; i++) {
-        quads[i / 2][i % 2] =
-            load<Ints>(weights + kScaleBytes + (input + i % 2 * 4) * kPanel + 4 * (first + i / 2 * 16));
-      }
-      UNROLL for (int i = 0; i < 2 * Rows; i++) {
-        Ints& dot = dots[i / 2][i % 2];
-        dot = dot_eight(dot, quads[i % 2][0], quads[i % 2][1], x[i / 2].values + input);
-        keep_order(dot);
-      }
-    }
+    auto codes = [&](int half, int quad) { return load<Ints>(weights + weight_offset(first + 16 * half, 4 * quad)); };
+    multiply_int8(dots, codes, x);
     Floats scales[2];
     Bf16::read(weights, first, scales[0], scales[1]);
     UNROLL for (int i = 0; i < 2 * Rows; i++) {

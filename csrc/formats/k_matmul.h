@@ -228,12 +228,38 @@ INLINE void span_tiles(const Span<Format>& span, UnpackedCodes codes, const Inpu
   if constexpr (Rows > 1) span_tiles<Format, Rows - 1>(span, codes, x, rows, sums, ahead);
 }
 
+#ifdef __AMX_INT8__
+template <class Format>
+INLINE void amx_span(const Span<Format>& span, UnpackedCodes codes, const InputSpan* x, int rows, float* sums,
+                     Prefetcher& ahead) {
+  constexpr int kRuns = Format::kParts, kRun = kQuads / kRuns;
+  KeptCodes<Format> unpacking{span.codes, codes};
+  for (int chunk = 0; chunk < kSpanChunks; chunk++, unpacking.advance(1, 0)) {
+    UNROLL for (int i = 0; i < 2 * kQuads; i++) unpacking(i / kQuads, i % kQuads);
+  }
+  for (; rows >= kAmxRows; rows -= kAmxRows) {
+    AmxDots dots[kSpanChunks * kRuns];
+    UNROLL for (int run = 0; run < kSpanChunks * kRuns; run++) {
+      const Words* left = &codes(run / kRuns * 2, run % kRuns * kRun);
+      amx_multiply(run % 2, x->values + 4 * kRun * run, sizeof *x, left, left + kQuads, dots[run]);
+    }
+    for (int row = 0; row < kAmxRows; row += 4, x += 4, sums += 4 * kPanel) {
+      span_tile<Format, 4, 2>(span, AmxResults<kRuns>{dots, row}, x, sums, ahead);
+    }
+  }
+  span_tiles<Format, kLaterRows>(span, codes, x, rows, sums, ahead);
+}
+#endif
+
 // The first tile unpacks the codes, and the others read them from the L1 cache.
 template <class Format>
 __attribute__((noinline)) void multiply_span(const char* weights, int index, const InputSpan* x, int rows, float* sums,
                                              Prefetcher ahead) {
   const Span<Format> span(weights, index);
   Words unpacked[kSpanChunks * kQuads * kPanel / kLanes];
+#ifdef __AMX_INT8__
+  if (rows >= kAmxRows) return amx_span(span, {unpacked}, x, rows, sums, ahead);
+#endif
   span_tile<Format, kFirstRows, 2>(span, KeptCodes<Format>{span.codes, {unpacked}}, x, sums, ahead);
   span_tiles<Format, kLaterRows>(span, {unpacked}, x + kFirstRows, rows - kFirstRows, sums + kFirstRows * kPanel,
                                  ahead);
@@ -258,6 +284,9 @@ template <class Format>
 void k_panel(const Matmul& job, const char* weights, float* sums) {
   memset(sums, 0, job.rows * kPanel * sizeof(float));
   if (job.rows <= kFewRows) return few_rows_spans<Format, kFewRows>(job, weights, sums);
+#ifdef __AMX_INT8__
+  const AmxShapes<ScaledSum<Format>::kRun> shapes;
+#endif
   const int spans = job.chunks / kSpanChunks;
   const Tiling tiling(job.rows, kSpanTileRows);
   for (int tile = 0; tile < tiling.count; tile++) {

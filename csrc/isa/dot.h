@@ -32,7 +32,7 @@ INLINE Ints four_inputs(const int8_t* inputs) { return load<int32_t>(inputs) - I
 template <class Vector>
 INLINE void keep_order([[maybe_unused]] Vector& sum) {
 #ifdef __AVX2__
-  asm volatile("" : "+v"(sum));
+  asm("" : "+v"(sum));
 #endif
 }
 

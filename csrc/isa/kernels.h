@@ -162,10 +162,12 @@ struct Kernels {
   void (*convolve)(const Recurrence&, const Convolution&);
   void (*delta_rule)(const Recurrence&, const DeltaRule&);
   // log(sum(exp(x))). Also gives the largest x of every kPanel, and the entropy of softmax(x).
-  float (*log_sum_exp)(const float* x, int width, float* peaks, float* entropy);
+  double (*log_sum_exp)(const float* x, int width, float* peaks, float* entropy);
 };
 
-// Those that the build has and this processor supports, best first.
+// Those that the build has and this processor supports. The first is the default.
 Table<const Kernels*> usable_kernels();
+// Call this before running them. False if the operating system refuses.
+bool enable(const Kernels&);
 
 }  // namespace draftwood

@@ -35,7 +35,7 @@ void rope(const float* x, const float* rotation, int width, int head_dim, int ha
   }
 }
 
-float log_sum_exp(const float* x, int width, float* peaks, float* entropy) {
+double log_sum_exp(const float* x, int width, float* peaks, float* entropy) {
   const int whole = width / kPanel;
   float tail[kPanel];
   for (int i = 0; i < kPanel; i++) tail[i] = whole * kPanel + i < width ? x[whole * kPanel + i] : -kInfinity;
@@ -47,17 +47,24 @@ float log_sum_exp(const float* x, int width, float* peaks, float* entropy) {
     peaks[index] = max_lanes(lanes);
     peak = greater(peaks[index], peak);
   }
-  Floats totals{}, moments{};
-  for (int index = 0; index < ceil_div(width, kPanel); index++) {
-    UNROLL for (int i = 0; i < kPanel; i += kLanes) {
-      const Floats below = load(block(index) + i) - peak, weights = exponential(below);
-      totals += weights;
-      moments = multiply_add(weights, greater(below, splat(-100)), moments);  // 0 * -inf would be NaN
+  constexpr int kRun = 16;  // blocks that are summed in float32; over more, the small weights would be lost
+  const int blocks = ceil_div(width, kPanel);
+  double total = 0;
+  Floats moments{};
+  for (int first = 0; first < blocks; first += kRun) {
+    Floats totals{};
+    for (int index = first; index < lesser(first + kRun, blocks); index++) {
+      if (peaks[index] < peak - 30) continue;  // a million such weights add up to less than the rounding
+      UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+        const Floats below = load(block(index) + i) - peak, weights = exponential(below);
+        totals += weights;
+        moments = multiply_add(weights, greater(below, splat(-100)), moments);  // 0 * -inf would be NaN
+      }
     }
+    total += sum_lanes(totals);
   }
-  const float total = sum_lanes(totals), log_total = __builtin_logf(total);
-  *entropy = log_total - sum_lanes(moments) / total;
-  return peak + log_total;
+  *entropy = __builtin_log(total) - sum_lanes(moments) / total;
+  return peak + __builtin_log(total);
 }
 
 }  // namespace

@@ -15,7 +15,7 @@ using namespace draftwood;
 
 namespace {
 
-constexpr int kOutputs = 72, kInputs = 512, kRows = 37, kHeadDim = 36;
+constexpr int kOutputs = 72, kInputs = 512, kRows = 69, kHeadDim = 36;
 using Rows = std::vector<std::vector<float>>;
 
 ThreadPool& pool = ThreadPool::shared(2);
@@ -71,7 +71,7 @@ void check_products(const Kernels& kernels, const std::shared_ptr<Matrix>& matri
   Program program(kernels);
   program.finish(program.linear(program.input(kInputs), {matrix}));
   const Rows x = random_rows(kRows, 1), together = run(program, x);
-  for (int count = 1; count <= 16; count++) {
+  for (int count = 1; count <= 17; count++) {
     const Rows some = run(program, Rows(x.end() - count, x.end()));
     expect(std::equal(some.begin(), some.end(), together.end() - count), "a row depends on the others");
   }
@@ -82,7 +82,7 @@ void check_products(const Kernels& kernels, const std::shared_ptr<Matrix>& matri
     const double length = std::sqrt(std::inner_product(weights, weights + kInputs, weights, 0.0));
     for (int row = 0; row < kRows; row++) {
       const double exact = std::inner_product(weights, weights + kInputs, x[row].begin(), 0.0);
-      close &= std::abs(together[row][output] - exact) <= 0.05 * length;  // rounding the inputs costs 0.005 to 0.01
+      close &= std::abs(together[row][output] - exact) <= 0.07 * length;  // rounding the inputs costs 0.005 to 0.013
     }
   }
   expect(close, "the products are wrong");
@@ -153,6 +153,7 @@ void check_format(const Kernels& kernels, const WeightFormat& format, const std:
 
 int main(int, char** arguments) {
   for (const Kernels* kernels : usable_kernels()) {
+    expect(enable(*kernels), "it is not allowed");
     for (const WeightFormat& format : kernels->formats) {
       subject = std::string(kernels->name) + " " + format.name;
       check_format(*kernels, format, arguments[1]);

@@ -17,7 +17,7 @@ from draftwood.cache.kv_cache import KVCache
 from draftwood.cache.specs import CacheSpec
 from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.core.batch import MAX_BATCH, ForwardBatch, pages_for
-from draftwood.core.sampling import SamplerOutput, SamplingMetadata
+from draftwood.core.sampling import SamplerOutput, SamplingMetadata, log_sum_exp
 from draftwood.weights.formats import StoredTensor, WeightFormat
 
 Value: TypeAlias = Any  # [rows, width] inside a network
@@ -251,7 +251,11 @@ class Backend(ABC):
 
     def sample_on_host(self, logits: Activations, top_k: int) -> SamplerOutput:
         top = self.top_logprobs(logits, top_k, logits.shape[1])[:2] if top_k else None
-        return SamplerOutput(self.to_host(logits), top)
+        return SamplerOutput(self.to_host(logits), top, normalizer=self.log_sum_exp)
+
+    def log_sum_exp(self, logits: Floats) -> float:
+        """Of one row on the host."""
+        return log_sum_exp(logits)
 
     def make_room_for(self, target: ModelSizes) -> None:  # noqa: B027
         """Called before the target's weights are loaded. It may set `headroom`."""

@@ -1,5 +1,8 @@
 """The back end for a CPU: the native one, or PyTorch if the extension was not built."""
 
+from functools import cache
+from typing import Any
+
 from draftwood.backends.base import Backend
 from draftwood.core.errors import brief, warn
 
@@ -16,3 +19,13 @@ def host_backend(dtype: str) -> Backend:
         )
         return torch_backend("cpu", dtype, "float32")
     return NativeBackend(dtype)
+
+
+@cache
+def search_kernels() -> Any:
+    """`Beam.kernels`, or None without the extension."""
+    try:
+        from draftwood.backends.native import SEARCH_KERNELS
+    except ImportError:
+        return None
+    return SEARCH_KERNELS

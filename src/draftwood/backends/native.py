@@ -21,6 +21,7 @@ from draftwood.core.errors import DraftwoodError, unknown
 from draftwood.weights.formats import BLOCK_FORMATS, FLOAT_FORMATS, INT4, INT8, StoredTensor, WeightFormat, block_format
 
 _native: Any = importlib.import_module("draftwood.backends._native")
+SEARCH_KERNELS = _native.search
 
 
 def instruction_sets() -> list[str]:
@@ -130,6 +131,9 @@ class NativeBackend(Backend):
 
     def to_host(self, rows: Activations) -> Floats:
         return np.asarray(rows)
+
+    def log_sum_exp(self, logits: Floats) -> float:
+        return float(self._runtime.log_sum_exp(logits))
 
     def top_logprobs(self, logits: Activations, count: int, width: int) -> TopLogprobs:
         tokens, logprobs, entropy = self._runtime.top(logits, width, min(count, width))

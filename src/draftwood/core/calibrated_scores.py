@@ -38,7 +38,13 @@ MAX_TOTAL = 0.995  # of a node's children
 def calibrated_scores(beam: Beam, children: Children, expanded: Array) -> tuple[Array, Array]:
     """The log of each child's acceptance probability, and its confidence. `children` are of the newest level."""
     xp, inputs = beam.xp, beam.inputs
-    confidence = _confidence(beam, children)
+    noise = None
+    if hasattr(inputs, "keys"):
+        noise = xp.gumbel_noise(inputs.keys[:, len(beam.levels), None, None], children.tokens)
+    if beam.kernels:
+        scores, confidence = beam.kernels.calibrated_scores(beam, children, expanded, noise, ERROR_SCALE, MAX_PROB, MAX_TOTAL)
+        return scores, confidence
+    confidence = _confidence(beam, children, noise)
     bins = xp.searchsorted(inputs.bin_edges, confidence.reshape(len(confidence), -1))
     probs = confidence * xp.take(inputs.ratios, bins).reshape(confidence.shape)
     probs = probs / (probs.sum(axis=2, keepdims=True) / MAX_TOTAL).clip(min=1)
@@ -89,28 +95,27 @@ def with_ngram_tails(beam: Beam, candidates: Candidates) -> Candidates:
     return Candidates(*(xp.concat(pair, 1) for pair in zip(candidates, tails, strict=True)))
 
 
-def _confidence(beam: Beam, children: Children) -> Array:
+def _confidence(beam: Beam, children: Children, noise: Array | None) -> Array:
     xp, logprobs = beam.xp, children.logprobs
     probs = xp.exp(logprobs)
     # One extra column stands for all unlisted tokens. None of them is likelier than the last listed child, so they are
     # scored as exp(unlisted_logprob - min_logprob) tokens of that probability.
     min_logprob = -xp.max(xp.where(probs > 0, -logprobs, 0))
     unlisted_logprob = xp.log((1 - probs.sum(axis=2, keepdims=True)).clip(min=1e-9))
-    sampled = hasattr(beam.inputs, "keys")
+    sampled = noise is not None
     spread = beam.inputs.sampling[:, :1, None].clip(min=ERROR_SCALE) if sampled else ERROR_SCALE
     scores = xp.concat([logprobs, min_logprob + spread * (unlisted_logprob - min_logprob)], 2)
     if sampled:
-        scores = scores + _gumbel_bonus(beam, children.tokens, scores)
+        scores = scores + _gumbel_bonus(beam, noise, scores)
     weights = xp.exp((scores - xp.max(scores)) / ERROR_SCALE)
     confidence = weights[:, :, :-1] / weights.sum(axis=2, keepdims=True)
     return xp.where(confidence > 0, confidence, 0)  # a NaN would corrupt the calibration for good
 
 
-def _gumbel_bonus(beam: Beam, tokens: Array, scores: Array) -> Array:
+def _gumbel_bonus(beam: Beam, noise: Array, scores: Array) -> Array:
     """What the noise adds to `scores`. The unlisted tokens get about its mean."""
     xp = beam.xp
     temperature, top_k, top_p, min_p = beam.inputs.sampling.T[:, :, None, None]
-    noise = xp.gumbel_noise(beam.inputs.keys[:, len(beam.levels), None, None], tokens)
     noise = xp.concat([noise, 0 * noise[:, :, :1] + 1], 2)
     weights = xp.exp((scores - xp.max(scores)) / temperature.clip(min=1e-9))
     dropped = (weights.cumsum(2) - weights > top_p * weights.sum(axis=2, keepdims=True)) | (weights < min_p)

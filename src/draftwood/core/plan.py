@@ -108,6 +108,7 @@ class Beam(ABC):
     """One execution of a plan."""
 
     scores: Array  # of every draft token so far, level after level: [requests, nodes]
+    kernels: Any = None  # csrc/search.cpp, on a host that has it
     looked_ahead: Array | None = None  # the newest level's nodes that the drafter can expand with no further pass
 
     def __init__(self, plan: Plan, xp: ArrayOps, inputs: Mapping[str, Array]) -> None:

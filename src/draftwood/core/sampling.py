@@ -4,9 +4,10 @@ A draw is the argmax of the scores plus Gumbel noise, and the noise is a hash of
 and token. There is no generator state, so the text cannot depend on how the work was split into rounds.
 """
 
+import math
 import secrets
 from collections import Counter, deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -60,10 +61,13 @@ def _kth_largest(scores: Floats, rank: int) -> float:
     return float(np.partition(scores, index)[index])
 
 
-def token_logprobs(logits: Floats, token: int, alternatives: int) -> dict[int, float]:
-    """The model's own log-probabilities, before any penalty or temperature: `token` first, then the best."""
+def log_sum_exp(logits: Floats) -> float:
     peak = float(logits.max())
-    normalizer = peak + float(np.log(np.exp(logits - peak).sum()))
+    return peak + float(np.log(np.exp(logits - peak).sum()))
+
+
+def token_logprobs(logits: Floats, normalizer: float, token: int, alternatives: int) -> dict[int, float]:
+    """The model's own log-probabilities, before any penalty or temperature: `token` first, then the best."""
     tokens = [token, *best_tokens(logits, alternatives).tolist()] if alternatives else [token]
     return {listed: float(logits[listed]) - normalizer for listed in tokens}
 
@@ -138,12 +142,17 @@ class Sampler:
         self._seen = set(prompt)
         self._output_counts: Counter[int] = Counter()
         self._window = deque(prompt, min(params.repeat_last_n or 0, 2**31))
+        penalized = params.frequency_penalty or params.presence_penalty or params.repetition_penalty not in (None, 1)
+        self._adjusts = bool(constraint or params.logit_bias or penalized)
 
     def choose(self, logits: Floats) -> int:
-        if not np.isfinite(logits.max()):
+        best = int(logits.argmax())  # a NaN counts as the highest
+        if not math.isfinite(logits[best]):
             raise non_finite_logits_error()
-        scores = self._adjusted(logits)
-        return self._draw(scores) if self.resolved.temperature else int(scores.argmax())
+        scores = self._adjusted(logits) if self._adjusts or self._position < self._earliest_end else logits
+        if self.resolved.temperature:
+            return self._draw(scores)
+        return best if scores is logits else int(scores.argmax())
 
     @property
     def ready(self) -> bool:
@@ -240,12 +249,13 @@ class SamplingMetadata(NamedTuple):
 class SamplerOutput:
     """The logits on the host. A row is sampled only when acceptance reaches it, so penalties see no draft token."""
 
-    def __init__(self, rows: Floats, top: tuple[Ints, Floats] | None = None, compacted: bool = False) -> None:
+    def __init__(self, rows: Floats, top: tuple[Ints, Floats] | None = None, compacted: bool = False, normalizer: Callable[[Floats], float] = log_sum_exp) -> None:
         """`top` has the target's best tokens for each row, and their log-probabilities, if they were asked for.
 
         `compacted` is whether the accepted paths' keys and values have already been moved into place.
         """
         self.rows, self.top, self.compacted = rows, top, compacted
+        self._normalizer = normalizer
 
     def wait(self) -> None:
         """Call this first. It waits for the device."""
@@ -256,8 +266,9 @@ class SamplerOutput:
 
     def choose(self, row: int, sampler: Sampler) -> tuple[int, dict[int, float]]:
         """The target's token at this row, and the log-probabilities that the request asked for."""
-        token = sampler.choose(self.rows[row])
-        return token, token_logprobs(self.rows[row], token, sampler.num_logprobs)
+        logits = self.rows[row]
+        token = sampler.choose(logits)
+        return token, token_logprobs(logits, self._normalizer(logits), token, sampler.num_logprobs)
 
     def continues(self, row: int, sampler: Sampler) -> bool:
         """After `sampler` has advanced by this row's token: whether the child with that token may be accepted."""

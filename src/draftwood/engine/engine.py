@@ -227,7 +227,8 @@ class Engine:
             logits_row = next(logits_rows) if request in output.prefilled else None
             if request in running:
                 if request in output.prompt_logits:
-                    request.score_prompt(self.target.backend.to_host(output.prompt_logits[request]))
+                    backend = self.target.backend
+                    request.score_prompt(backend.to_host(output.prompt_logits[request]), backend.log_sum_exp)
                 if logits_row is not None:
                     request.finish_prefill(output.sampled, logits_row)
                 self._commit_rows(request, range(rows), output, row)

@@ -161,14 +161,14 @@ class Request:
         """End this request with an error. The rest of the batch continues."""
         self.finish_reason, self.error, self.failed_in_engine = "error", error, in_engine
 
-    def score_prompt(self, logits: Floats) -> None:
+    def score_prompt(self, logits: Floats, normalizer: Callable[[Floats], float]) -> None:
         """Take the logits of the positions from `first_unscored` on."""
         assert self.prompt_logprobs is not None
         if not np.isfinite(logits[:, 0]).all():
             self.fail(non_finite_logits_error())
             return
         for row, token in zip(logits, self.tokens[len(self.prompt_logprobs) :], strict=False):
-            self.prompt_logprobs.append(token_logprobs(row, token, self._prompt_alternatives))
+            self.prompt_logprobs.append(token_logprobs(row, normalizer(row), token, self._prompt_alternatives))
 
     def finish_prefill(self, sampled: SamplerOutput, row: int) -> None:
         if len(self.tokens) < self.max_length and not self.error:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from draftwood.backends.host import search_kernels
 from draftwood.core.array_ops import HOST
 from draftwood.core.arrays import Bools, Floats, Ints
 from draftwood.core.calibrated_scores import calibrated_scores
@@ -36,6 +37,7 @@ class Growth(Beam):
     def __init__(self, round: Round, query: Query, depth: int | None = None, *, plan: Plan | None = None) -> None:
         plan = plan or Plan(query, (), 0)
         super().__init__(plan, HOST, {**plan.inputs, **plan.by_request})
+        self.kernels = search_kernels()
         self._round = round
         self._query = query
         limits = [min(round.depth(depth), request.max_depth) for request in round.requests]
@@ -59,7 +61,7 @@ class Growth(Beam):
         from the children and the mask of expanded nodes.
         """
         live = self._frontier_scores > -np.inf
-        if not live.any():
+        if not (live.size and live.any()):
             return False
         above = self.levels[-1] if self.levels else None
         if above is None:

@@ -125,6 +125,8 @@ class GainRule(Rule):
         most = len(beam.plan.level_widths) - len(beam.levels)  # further levels
         if not (self.prunes and most):
             return None
+        if beam.kernels:
+            return Frontier(*beam.kernels.gain_frontier(beam, most, _OPTIMISTIC))
         newest = xp.exp(beam.levels[-1].scores)
         known = xp.exp(beam.scores).reshape(-1)
         needs_row = newest > 0 if beam.looked_ahead is None else (newest > 0) & ~beam.looked_ahead
