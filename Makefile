@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
 
-.PHONY: run test lint arm-check gpu-check benchmarks
+.PHONY: run test lint emulated-check compilers-check gpu-check benchmarks
 
 run: .venv/runnable
 	$(BIN)/draftwood generate "$(MODEL)" "$(PROMPT)"
@@ -23,8 +23,11 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 	$(BIN)/python tests/support/check_cycles.py
 
-arm-check: $(INSTALLED)
-	$(BIN)/python tests/support/check_emulated.py
+emulated-check: $(INSTALLED)
+	$(BIN)/python tests/support/check_builds.py arm avx512
+
+compilers-check: $(INSTALLED)
+	$(BIN)/python tests/support/check_builds.py clang windows
 
 # RERUN="NAME ..." first measures those of benchmarks/results again.
 benchmarks: $(INSTALLED)

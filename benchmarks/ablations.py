@@ -4,7 +4,6 @@ draftwood bench MODEL --method auto --method benchmarks/ablations.py::NoNgramDra
 """
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -27,13 +26,10 @@ class NoDraftPrice(Auto):
         round.expand_seconds = lambda nodes: np.zeros(np.shape(nodes))
         return super().plan(round)
 
-    def build(self, round):
-        trees = super().build(round)
+    def _learn_later(self, round, pacing, seconds, search=None):
         del round.expand_seconds
-        learn = round.reviewers.pop()  # the rate must still count the drafter's time
-        seconds = round.drafted_seconds() + float(round.verify_seconds(sum(map(len, trees)) - len(trees)))
-        round.reviewers.append(partial(learn, seconds=seconds))
-        return trees
+        unpriced = max(0.0, round.drafted_seconds() - round.begin_seconds())  # the rate must still count it
+        super()._learn_later(round, pacing, seconds + unpriced, search)
 
 
 class NoCalibration(Auto):

@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
+import gguf_files
 import internals
 import numpy as np
 import pytest
@@ -122,6 +123,54 @@ os.wait()
     assert len(set(lines)) == 1
 
 
+THREADED = """
+import sys
+from draftwood import LLM, SamplingParams
+for model in sys.argv[2:]:
+    llm = LLM(model, model, "ddtree:budget=20", device="cpu", quantize="int4", costs=sys.argv[1], prefixes=0)
+    prompts = [[3 + length % 7] * length for length in (1, 40, 300)]
+    for batch in (prompts, prompts[1:2]):
+        print([each.logprobs for each in llm.generate(batch, SamplingParams(max_tokens=24, ignore_eos=True))])
+"""
+
+
+def test_far_more_threads_than_cores_neither_hang_nor_change_a_bit(tmp_path, costs):
+    """The system preempts threads all the time, so the pool also takes some out of use along the way."""
+    models = [tiny.write_model(tmp_path / "dense", **gguf_files.SIZES | {"intermediate_size": 4096})]
+    models += [tiny.write_model(tmp_path / "hybrid", **tiny.KINDS["qwen3.5"])]
+    command = [sys.executable, "-c", THREADED, costs, *models]
+    one, *many = (
+        subprocess.check_output(command, env=os.environ | {"DRAFTWOOD_THREADS": threads}, timeout=300)
+        for threads in ("1", "16", "64")
+    )
+    assert many == [one, one]
+    assert len(one.splitlines()) == 4
+
+
+def test_decoding_takes_five_barriers_a_layer(tmp_path):
+    script = """
+import sys
+from draftwood.core.batch import ForwardBatch
+import internals
+loaded = internals.load(sys.argv[1], dtype="float32")
+sequence, runtime = loaded.cache.new_sequence(), loaded.target.backend._runtime
+sequence.reserve(1)
+before = runtime.barriers
+loaded.target(ForwardBatch([sequence.slice([5], 1)]), loaded.cache)
+print(runtime.barriers - before)
+"""
+    sizes = {"num_hidden_layers": 3, "hidden_size": 512, "head_dim": 128, "num_attention_heads": 4}
+    model = tiny.write_model(tmp_path, **sizes, num_key_value_heads=2, intermediate_size=512)
+    environment = os.environ | {"DRAFTWOOD_THREADS": "2", "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert int(subprocess.check_output([sys.executable, "-c", script, model], env=environment)) == 3 * 5 + 1
+
+
+def test_the_normalizer_keeps_the_weight_of_many_unlikely_tokens(native):
+    logits = np.full(150_001, -17, np.float32)
+    logits[[0, 77]] = 0, -np.inf
+    assert native.log_sum_exp(logits) == pytest.approx(np.logaddexp.reduce(logits.astype(float)), abs=3e-6)
+
+
 def test_top_logprobs_match_pytorch(native):
     logits = torch.randn(3, 1001, generator=torch.Generator().manual_seed(0)) * 5
     tokens, logprobs, entropy = native.top_logprobs(logits.numpy(), 40, 999)
@@ -195,3 +244,20 @@ def test_a_container_quota_limits_threads(membership, files, tmp_path, monkeypat
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "self")
     monkeypatch.setattr(machine, "_physical_cores", lambda: 64)
     assert machine.usable_cores() == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's description of the cores")
+@pytest.mark.parametrize(
+    ("capacities", "expected"),
+    [([None] * 6, 5), ([1024, 1024, 620, 620, 620, 620], 5), ([1024, 1024, 870, 280, 280, 280], 2)],
+)
+def test_threads_go_to_physical_cores_that_are_fast_enough(capacities, expected, tmp_path, monkeypatch):
+    for cpu, capacity in enumerate(capacities):
+        (tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
+        (tmp_path / f"cpu{cpu}/topology/thread_siblings_list").write_text("0-1" if cpu < 2 else str(cpu))
+        if capacity:
+            (tmp_path / f"cpu{cpu}/cpu_capacity").write_text(f"{capacity}\n")
+    monkeypatch.setattr(machine, "_CPUS", tmp_path)
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "none")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
+    assert machine.allowed_cores() == expected

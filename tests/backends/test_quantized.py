@@ -44,6 +44,18 @@ def test_the_weights_are_ggufs_and_a_row_is_the_same_in_any_tile(native, kind):
         assert np.array_equal(run(x[rows : 2 * rows])[0], whole[rows : 2 * rows])
 
 
+@pytest.mark.parametrize(("kind", "code"), [("Q4_K", 0xFF), ("Q5_K", 0xFF), ("Q6_K", 0xFF), ("Q6_K", 0)])
+def test_the_extreme_codes_do_not_overflow(native, kind, code):
+    tensor = gguf_files.random_blocks(kind, (32, 256))
+    blocks = tensor.rows().copy()
+    blocks[:, slice(0, 192) if kind == "Q6_K" else slice(4, None)] = code
+    matrix = native.matrix(StoredTensor(blocks.ravel(), kind, tensor.shape))
+    x = np.ones((20, 256), np.float32) * np.resize([[1], [-1]], (20, 1)).astype(np.float32)
+    expected = x @ gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind]).T
+    [products] = native.compile(lambda ops, x: ops.linear(x, [matrix]), [256])(x)
+    np.testing.assert_allclose(products, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_row_must_be_whole_blocks(native):
     tensor = gguf_files.random_blocks("Q4_K", (2, 256))
     with pytest.raises(ValueError, match="whole numbers or blocks"):

@@ -14,9 +14,10 @@ from tiny_tokenizers import ADDED, KINDS, SIZE, random_text
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from draftwood import LLM, DraftwoodError, SamplingParams
+from draftwood import LLM, DraftwoodError, Growth, Round, SamplingParams
 from draftwood.core.batch import PAGE_SIZE, SliceMask
 from draftwood.core.drafting import Level, Query
+from draftwood.core.ngrams import RecycledPredictions
 from draftwood.drafters.base import DraftRequest
 from draftwood.loading.drafter_choice import translator_for
 from draftwood.loading.source import ModelSource
@@ -95,6 +96,9 @@ class Reciter:
     def __init__(self, model, text):
         self.config, self.text, self.written = model.config, text, np.zeros(2**16, int)
 
+    def copy(self, sources, targets):
+        self.written[targets] = self.written[sources]
+
     def __call__(self, batch, cache):
         logits = []
         for seq in batch.slices:
@@ -123,6 +127,7 @@ def test_a_drafter_that_knows_the_text_has_nearly_every_path_accepted(folders, t
     cross = internals.load(folders[target], folders[drafter], dtype="float32").drafter
     tokens, depth = ids(target, random_text(30, 120)), 5
     cross.small.model = Reciter(cross.small.model, translator(folders, target, drafter).translate(tokens))
+    cross.small.cache.copy = cross.small.model.copy
     state, done, whole = cross.open(), 8, []
     while done + depth < len(tokens):
         path = best_path(cross, DraftRequest(tokens[:done], state, depth), depth)
@@ -130,6 +135,38 @@ def test_a_drafter_that_knows_the_text_has_nearly_every_path_accepted(folders, t
         whole.append(accepted == depth)
         done += accepted + 1
     assert np.mean(whole) >= 0.85  # the rest are runs of spaces that the two cut differently
+
+
+def test_what_the_drafter_has_predicted_before_saves_it_passes(folders):
+    target, drafter = "digit groups", "metaspace"
+    cross = internals.load(folders[target], folders[drafter], dtype="float32").drafter
+    tokens, results = ids(target, random_text(30, 120)), []
+    reciter = cross.small.model = Reciter(cross.small.model, translator(folders, target, drafter).translate(tokens))
+    cross.small.cache.copy = reciter.copy
+    recycling = Query(top_k=4, lookahead_threshold=0.1, recycled=RecycledPredictions())
+    for query in (Query(top_k=4), recycling, recycling):
+        state, passes, right = cross.open(), 0, 0
+        for done in range(8, len(tokens) - 5, 5):
+            growth = Growth(round := Round(cross, [DraftRequest(tokens[:done], state, 4)]), query, 4)
+            while growth.deepen(1):
+                pass
+            passes += len(round.draft_rows)
+            right += tokens[done : done + 4] in growth.trees(4)[0].paths()
+        cross.close(state)
+        results.append((passes, right))
+    (plain_passes, plain_right), _, (passes, right) = results
+    assert passes < 0.6 * plain_passes
+    assert right > 0.75 * plain_right > 0  # these toy tokenizers split most words, so some merges are missed
+
+
+def test_fertility_follows_the_latest_text(folders):
+    cross = internals.load(folders["digit groups"], folders["single digits"]).drafter
+    numbers = [
+        token for token, piece in enumerate(cross.translator.target.pieces) if len(piece) == 2 and piece.isdigit()
+    ]
+    letters = ids("digit groups", "x") * 40
+    texts = numbers[:1] * 40 + letters, letters + numbers[:1] * 40
+    assert [cross.fertility(DraftRequest(text, None, 1)) for text in texts] == [1, 2]
 
 
 def requests(kind):

@@ -1,4 +1,4 @@
-"""Drafts that need no weights (n-grams and token recycling), and a small model's n-gram lookahead."""
+"""Drafts that need no weights (n-grams and token recycling), and a small model's lookahead."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 from draftwood import DraftRequest, Growth, Query, Round, SamplingParams, Tree
-from draftwood.core.ngrams import NgramIndex
+from draftwood.core.ngrams import NgramIndex, RecycledPredictions
 from draftwood.core.sampling import best_tokens
 from draftwood.drafters import lookup, small_lm
 from draftwood.methods import parse_method
@@ -95,7 +95,7 @@ def test_engines_do_not_share_what_they_recycle(make):
 
 
 def test_the_recycled_tokens_are_bounded(monkeypatch):
-    monkeypatch.setattr(lookup, "_MOST_CONTEXTS", 30)
+    monkeypatch.setattr("draftwood.core.ngrams._MOST_CONTEXTS", 30)
     drafter = lookup.LookupDrafter()
     for token in range(100):
         request = DraftRequest([token - 2, token - 1, token], None, 1)
@@ -111,8 +111,8 @@ def test_lookahead_saves_steps_and_changes_no_tree(width, make, plain, target):
     trees, steps = {}, {}
 
     class Foresight(NgramIndex):
-        def continuation(self, tokens, path, min_prob, max_tokens):
-            return [(token, 0.5) for token in text[len(tokens) + len(path) :][:2]]
+        def followers(self, tokens, path):
+            return dict.fromkeys(text[len(tokens) + len(path) :][:1], 0.3)
 
     for threshold in (np.inf, 0.05):
         state, trees[threshold], steps[threshold] = drafter.open(), [], 0
@@ -127,6 +127,47 @@ def test_lookahead_saves_steps_and_changes_no_tree(width, make, plain, target):
         drafter.close(state)
     assert trees[0.05] == trees[np.inf]
     assert steps[0.05] <= steps[np.inf] * (0.6 if width == 1 else 1)
+    assert drafter.cache.pool.used == 0
+
+
+def test_a_rewound_index_forgets_the_old_text():
+    ngrams = NgramIndex()
+    assert list(ngrams.followers([1, 2, 3, 1], ())) == [2]
+    ngrams.rewind(1)
+    assert list(ngrams.followers([1, 5, 3, 1], ())) == [5]
+
+
+def chain_passes(drafter, text, query, memory=None):
+    """The rows of each pass for a chain of 5."""
+    request = DraftRequest(text, drafter.open(), 8, memory=memory)
+    growth = Growth(round := Round(drafter, [request]), query, 5)
+    while growth.deepen(1):
+        pass
+    drafter.close(request.state)
+    return round.draft_rows
+
+
+def test_a_drafters_own_predictions_are_its_guesses_for_the_same_client_alone(make, target):
+    drafter = internals.loaded(make(target)).drafter
+    query = Query(top_k=3, lookahead_threshold=1e-9, recycled=RecycledPredictions())
+    first, again, other = (chain_passes(drafter, [5, 6, 7], query, memory) for memory in ("one", "one", "other"))
+    assert len(again) == 1 < len(first)
+    assert other == first
+
+
+def test_accepted_draft_tokens_are_not_run_again(make, target):
+    drafter, query = internals.loaded(make(target)).drafter, Query(top_k=3, lookahead_threshold=1)
+    state, text = drafter.open(), list(range(30))  # the draft tokens run onto a second page
+    growth = Growth(Round(drafter, [DraftRequest(text, state, 8)]), query, 4)
+    while growth.deepen(3):
+        pass
+    text = [*text, *[path for path in growth.trees(12)[0].paths() if len(path) == 3][-1], 9]
+    fresh = drafter.open()
+    kept, expected = (drafter.begin([DraftRequest(text, each, 8)], query) for each in (state, fresh))
+    assert (kept.pass_rows, expected.pass_rows) == ([1], [len(text)])
+    assert kept.logprobs.tolist() == expected.logprobs.tolist()
+    for each in (state, fresh):
+        drafter.close(each)
     assert drafter.cache.pool.used == 0
 
 

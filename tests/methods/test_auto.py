@@ -9,13 +9,14 @@ from fake_drafters import Oracle, never
 from paths import ROOT
 
 from draftwood import Children, SamplingParams
+from draftwood.backends.native import SEARCH_KERNELS
 from draftwood.core.ngrams import NgramIndex
 from draftwood.core.sampling import Sampler
-from draftwood.core.tree import accept
+from draftwood.core.tree import Tree, accept
 from draftwood.costs.table import Costs, Curve
 from draftwood.drafters.base import DraftRequest, Round
 from draftwood.drafters.lookup import LookupDrafter
-from draftwood.methods import parse_method
+from draftwood.methods import growth, parse_method
 
 # Five free rows, then a price per row.
 CPU = Costs(Curve([1, 5, 100], [0], [[1.0, 1.0, 20.0]]), Curve.constant(0.07), Curve.constant(0.07))
@@ -34,7 +35,7 @@ def sometimes(share):
 
 def play(method, drafter, costs, known, sampling=None):
     """The speedup over plain decoding, and each round's tree sizes."""
-    method, sizes, seconds = parse_method(method), [], 0.0
+    method, sizes, seconds = parse_method(method) if isinstance(method, str) else method, [], 0.0
     tokens = [text[:1] for text in known]
     states, ngrams = [drafter.open() for _ in known], [NgramIndex() for _ in known]
     while all(len(done) < len(text) - 20 for done, text in zip(tokens, known, strict=True)):
@@ -189,6 +190,102 @@ def test_a_saturated_batch_drafts_only_short_runs_of_long_matches():
     speedup, sizes = play("auto", Oracle(known, never), costs, known)
     assert sizes.max(axis=0).tolist() == [5, 1, 1, 1]
     assert speedup > 1.05
+
+
+def phrases(length):
+    """A text of a few short phrases in random order, of which `lookup` guesses about half."""
+    random = np.random.default_rng(0)
+    known = random.integers(256, size=(12, 3))
+    return known[random.integers(12, size=length // 3)].ravel().tolist()
+
+
+class Foreign(Oracle):
+    """From this position on, it needs several of its own tokens for each of the target's."""
+
+    since = 0
+
+    def fertility(self, request):
+        return 4.0 if len(request.tokens) >= self.since else 1.0
+
+
+LOOKUP_COSTS = replace(CPU, begin=Curve.constant(0), expand=Curve.constant(0))
+
+
+def test_a_drafter_that_knows_only_what_lookup_knows_gives_way_to_it():
+    known = [phrases(900)]
+    drafter = Oracle(known, lambda request, position: 0 if position % 3 else None, confidence=0.7)
+    costs = replace(CPU, begin=Curve.constant(0.15), expand=Curve.constant(0.15))
+    assert play("auto", drafter, costs, known)[0] > 0.97 * play("auto", LookupDrafter(), LOOKUP_COSTS, known)[0]
+
+
+def test_a_change_of_language_pauses_the_drafter_at_once():
+    known, asked = texts(1, 400), set()
+    drafter = Foreign(
+        known, lambda request, position: asked.add(len(request.tokens)) or (0 if position < 200 else None)
+    )
+    drafter.since = 200
+    _, sizes = play("auto", drafter, CPU, known)
+    assert (sizes[:30] > 3).all()
+    assert len([length for length in asked if length >= 200]) <= 6  # probes
+
+
+def test_a_request_on_which_the_drafter_loses_does_not_slow_the_next():
+    method, (lost, good) = parse_method("auto"), texts(2)
+    drafter = Oracle([lost, good], lambda request, position: 0 if request.tokens[0] == good[0] else None)
+    play(method, drafter, CPU, [lost])
+    assert play(method, drafter, CPU, [good])[0] > 0.7 * play("auto", drafter, CPU, [good])[0]
+
+
+def test_a_drafter_that_is_good_despite_its_fertility_is_found_by_the_probes():
+    known = texts(1, 900)
+    assert (play("auto", Foreign(known), CPU, known)[1][-20:] > 3).all()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_run_of_bad_luck_does_not_lose_a_good_drafter(seed):
+    known = [[seed, *texts(1, 600)[0]]]
+    drafter = Oracle(
+        known, lambda request, position: sometimes(0.65)(request, position) if position > 8 else None, confidence=0.65
+    )
+    assert play("auto", drafter, CPU, known)[0] > 0.9 * play("chain:depth=3", drafter, CPU, known)[0]
+
+
+class Vague(Oracle):
+    """Its confidence varies, some children are padding, and it has looked ahead at others."""
+
+    def expand(self, requests, level, query):
+        children = super().expand(requests, level, query)
+        random = np.random.default_rng([len(requests[0].tokens), level.depth])
+        probs = -np.sort(-random.dirichlet(np.full(query.top_k + 1, 0.3), level.live.shape))[..., :-1]
+        logprobs = np.where((probs > 0.01) & level.live[..., None], np.log(probs + 1e-9), -np.inf)
+        return Children(children.tokens, logprobs, looked_ahead=random.random(probs.shape) < 0.3)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"temperature": 0.7, "top_k": 3}, {"temperature": 1.5, "top_p": 0.8, "min_p": 0.1}], ids=str
+)
+@pytest.mark.parametrize("batch", [1, 3])
+def test_the_native_search_builds_the_trees_of_the_array_code(settings, batch, monkeypatch):
+    known = [[index, *phrases(150)] for index in range(batch)]
+    sampling = Sampler(SamplingParams(seed=1, **settings), [9], ()).resolved
+    costs = Costs(Curve([1, 12, 100], [0], [[1.0, 1.1, 8.0]]), Curve.constant(0.02), Curve([1, 9], [0], [[0.02, 0.05]]))
+    built = []
+
+    def trees_with(kernels):
+        monkeypatch.setattr(growth, "search_kernels", lambda: kernels)
+        start = len(built)
+        play("auto", Vague(known, sometimes(0.7)), costs, known, sampling)
+        return built[start:]
+
+    monkeypatch.setattr(
+        "draftwood.core.tree.Tree.nodes_by_edge", lambda tree, real=Tree.nodes_by_edge: built.append(tree) or real(tree)
+    )
+    native, arrays = trees_with(SEARCH_KERNELS), trees_with(None)
+    assert [tree.paths() for tree in native] == [tree.paths() for tree in arrays]
+    np.testing.assert_allclose(
+        *(np.concatenate([tree.scores for tree in each]) for each in (native, arrays)), atol=1e-9
+    )
+    assert max(tree.depths.max() for tree in native) > 2
 
 
 ABLATIONS = ROOT / "benchmarks" / "ablations.py"

@@ -68,7 +68,11 @@ def avx512(folder):
         macros = [*macros, "-D__AVX2__", "-D__AVX512F__", f"-DKERNELS_TABLE={name}_kernels", f'-DKERNELS_NAME="{name}"']
         source = ROOT / "csrc/isa/kernels.cpp"
         subprocess.run([*compiler, *macros, f"-I{emulated}", "-c", source, "-o", folder / f"{name}.o"], check=True)
-    sources = [*(ROOT / "csrc/runtime").glob("*.cpp"), ROOT / "tests/support/check_kernels.cpp", emulated / "dispatch.cpp"]
+    sources = [
+        *(ROOT / "csrc/runtime").glob("*.cpp"),
+        ROOT / "tests/support/check_kernels.cpp",
+        emulated / "dispatch.cpp",
+    ]
     subprocess.run([*compiler, *sources, *folder.glob("*.o"), "-pthread", "-o", folder / "check"], check=True)
     run([folder / "check", folder], list(features))
 

@@ -2,6 +2,8 @@
 
 import os
 import platform
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -10,7 +12,10 @@ from draftwood.core.errors import DraftwoodError
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 MAX_THREADS = 1024
+# A slower core takes fewer tasks, but every barrier waits for its last one. One below this share is no help.
+_LEAST_CAPACITY = 0.4
 
 
 def _words(path: Path) -> list[str]:
@@ -32,11 +37,20 @@ def _control_groups(controller: str) -> list[Path]:
 
 
 def _physical_cores() -> int:
+    """Those that are not much slower than the best."""
+    if sys.platform == "darwin":
+        asked = subprocess.run(
+            ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True, check=False
+        )
+        if not asked.returncode:
+            return int(asked.stdout)
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
+    folders = [_CPUS / f"cpu{cpu}" for cpu in os.sched_getaffinity(0)]
+    capacities = {folder: int(*_words(folder / "cpu_capacity")) for folder in folders}  # 0 where it is not given
+    fast = [folder for folder in folders if capacities[folder] >= _LEAST_CAPACITY * max(capacities.values())]
     # Two threads of one core share its vector units, so the second adds only contention.
-    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({tuple(_words(Path(siblings.format(cpu)))) or cpu for cpu in os.sched_getaffinity(0)})
+    return len({tuple(_words(folder / "topology/thread_siblings_list")) or folder for folder in fast})
 
 
 def usable_cores() -> int:

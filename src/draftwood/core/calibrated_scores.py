@@ -42,7 +42,9 @@ def calibrated_scores(beam: Beam, children: Children, expanded: Array) -> tuple[
     if hasattr(inputs, "keys"):
         noise = xp.gumbel_noise(inputs.keys[:, len(beam.levels), None, None], children.tokens)
     if beam.kernels:
-        scores, confidence = beam.kernels.calibrated_scores(beam, children, expanded, noise, ERROR_SCALE, MAX_PROB, MAX_TOTAL)
+        scores, confidence = beam.kernels.calibrated_scores(
+            beam, children, expanded, noise, ERROR_SCALE, MAX_PROB, MAX_TOTAL
+        )
         return scores, confidence
     confidence = _confidence(beam, children, noise)
     bins = xp.searchsorted(inputs.bin_edges, confidence.reshape(len(confidence), -1))

@@ -95,7 +95,9 @@ class RecycledPredictions:
             self._table.popitem(last=False)
 
     def after(self, scope: Hashable, context: tuple[int, ...]) -> TopTokens:
-        return self._table.get((scope, context), ())
+        """For the longest end of `context` that it knows."""
+        known = (self._table.get((scope, context[-length:])) for length in _RECYCLED_WEIGHTS)
+        return next(filter(None, known), ())
 
     def followers(
         self, scope: Hashable, ngrams: NgramIndex, tokens: Sequence[int], path: Sequence[int]
@@ -105,7 +107,7 @@ class RecycledPredictions:
         context = (*tokens[-RECYCLED_CONTEXT:], *path)
         remaining = 1 - sum(probs.values())
         for length, weight in _RECYCLED_WEIGHTS.items():
-            predicted = self.after(scope, context[-length:])
+            predicted = self._table.get((scope, context[-length:]), ())
             for token, probability in predicted:
                 probs[token] = probs.get(token, 0.0) + remaining * weight * probability
             remaining *= 1 - weight * bool(predicted)

@@ -249,7 +249,13 @@ class SamplingMetadata(NamedTuple):
 class SamplerOutput:
     """The logits on the host. A row is sampled only when acceptance reaches it, so penalties see no draft token."""
 
-    def __init__(self, rows: Floats, top: tuple[Ints, Floats] | None = None, compacted: bool = False, normalizer: Callable[[Floats], float] = log_sum_exp) -> None:
+    def __init__(
+        self,
+        rows: Floats,
+        top: tuple[Ints, Floats] | None = None,
+        compacted: bool = False,
+        normalizer: Callable[[Floats], float] = log_sum_exp,
+    ) -> None:
         """`top` has the target's best tokens for each row, and their log-probabilities, if they were asked for.
 
         `compacted` is whether the accepted paths' keys and values have already been moved into place.

@@ -18,7 +18,7 @@ import numpy as np
 
 from draftwood.core.arrays import Activations, Floats
 from draftwood.core.drafting import Children, Level, Query
-from draftwood.core.ngrams import NgramIndex, common_length
+from draftwood.core.ngrams import RECYCLED_CONTEXT, NgramIndex, common_length
 from draftwood.drafters.base import Drafter, DraftRequest
 from draftwood.drafters.draft_round import DraftRound, RoundDrafter
 from draftwood.drafters.lookahead import PathRunner, Top, TreePath
@@ -31,10 +31,10 @@ _HEALED_CHOICES = 4  # at each such start
 _WORTH_A_PASS = 0.25  # a candidate's share of the probability at which it causes a pass
 _WORTH_A_ROW = 0.08  # and at which it joins a pass that runs anyway
 _WORTH_SETTLING = 0.12  # the least share that must be expected to become another target token, for a pass
-_NEGLIGIBLE = 0.02
+_NEGLIGIBLE = 0.02  # the probability of a recycled prediction
 _MAX_STEPS = 24  # for one level; at most half of them are passes
 _UNLIKELY = log(0.01)  # the penalty on a text that would have merged with the target's last token
-_RECENT_TOKENS = 32
+_RECENT_TOKENS = 32  # that its fertility is measured on
 _TINY = 1e-30
 
 
@@ -252,12 +252,14 @@ class _CrossRound(DraftRound):
 
     def _merge_chance(self, index: int, text: bytes, path: TreePath) -> float:
         """That the drafter's next token would change the target's first token of `text`, going by the last time."""
-        recycled = self._query.recycled
-        if not (text and recycled and (predicted := recycled.after(self._requests[index].memory, path[-1:]))):
+        if not (text[-1:].isalpha() and self._query.recycled):  # digits and punctuation merge too irregularly
             return 1.0
+        request = self._requests[index]
+        predicted = self._query.recycled.after(request.memory, (*request.tokens[-RECYCLED_CONTEXT:], *path))
         first_token, draftable = self._translator.first_token, self._translator.draftable
-        likely = ((text + draftable[token], prob) for token, prob in predicted if prob > _NEGLIGIBLE)
-        return sum(prob for longer, prob in likely if first_token(longer).token != first_token(text).token)
+        likely = [(text + draftable[token], prob) for token, prob in predicted if prob > _NEGLIGIBLE]
+        merging = sum(prob for longer, prob in likely if first_token(longer).token != first_token(text).token)
+        return merging / sum(prob for _, prob in likely) if likely else 1.0
 
     def _continuations(self, candidate: _Candidate, top: Top) -> list[_Candidate]:
         prob, text, path = candidate

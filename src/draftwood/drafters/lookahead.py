@@ -156,7 +156,8 @@ class LookaheadRound(DraftRound):
         nodes[live] = [path in tops for path in paths]
         if not (paths := [path for path in paths if path in tops]):
             return all_skipped(live)
-        children = scatter(nodes, TopLogprobs(*map(np.array, zip(*map(tops.get, paths), strict=True))))
+        tokens, logprobs, entropy = zip(*(tops[path] for path in paths), strict=True)
+        children = scatter(nodes, TopLogprobs(np.array(tokens), np.array(logprobs, np.float32), np.array(entropy)))
         looked_ahead = np.zeros(children.tokens.shape, bool)
         looked_ahead[nodes] = [[(*path, token) in tops for token in tops[path].tokens] for path in paths]
         return replace(children, pass_rows=self._runner.take_pass_rows(), looked_ahead=looked_ahead)

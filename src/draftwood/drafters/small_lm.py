@@ -30,7 +30,9 @@ _LEAST_WINDOW = 1024
 _WINDOW_SHARE = 0.02  # the most that one sequence's KV cache may take, as a share of the target's weights
 _FIRST_WINDOW = 256
 _LONG_ANSWER = 32  # tokens so far, and tokens still allowed, at which a short window is widened
-_COSTLY_SHARE = 0.03  # of the target's bytes; a drafter that has more in 8 bits gets 5, and loses 1% of its tokens
+# A drafter gets 5 bits in place of 8, and loses about 1% of its tokens, if it outgrows the CPU's cache and this share
+# of the target's bytes.
+_CACHED_BYTES, _COSTLY_SHARE = 32e6, 0.03
 _DRAFT_SHARE = 1 / 8  # of its own context, which is left for draft tokens
 
 
@@ -78,7 +80,7 @@ class SmallLMDrafter(AutoregressiveDrafter):
         on_pytorch = target.config.wrapped and not target.backend.is_native
         backend = None if on_pytorch else target.backend
         kv_dtype = "float16" if self._quantized else None
-        costly = config.parameters * INT8.bytes_per_weight > _COSTLY_SHARE * _weight_bytes(target)
+        costly = config.parameters * INT8.bytes_per_weight > max(_CACHED_BYTES, _COSTLY_SHARE * _weight_bytes(target))
         if self._quantized and costly and target.backend.is_native and not config.wrapped:
             self._quantized = INT5
         return load_model(checkpoint, config, target.backend.device_name, dtype, self._quantized, backend, kv_dtype)

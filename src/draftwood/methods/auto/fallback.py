@@ -8,12 +8,13 @@ being copied, and in the drafter's fertility, which is high in languages that it
 """
 
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from draftwood.core.ngrams import common_length
+from draftwood.core.ngrams import NgramIndex, common_length
 from draftwood.core.tree import Tree
 from draftwood.costs.table import Curve
 from draftwood.drafters.base import Emitted, Round
@@ -24,8 +25,12 @@ from draftwood.methods.auto.ngram_draft import NgramDraft
 _PRIOR_ROUNDS = 4.0
 _PRIOR_TOKENS, _PRIOR_COPYING_TOKENS = 0.8, 0.5  # that a drafter of fertility 1 adds to a round
 _PRIOR_PASSES = 1.5  # in a round, at that fertility
+# What the trees were expected to yield counts too, so that a run of bad luck does not stop a good drafter. It counts
+# for less at a high fertility, since the drafter's confidence was calibrated on other text.
+_EXPECTED_WEIGHT = 0.5
 _DECAY = 0.96  # per round with the drafter
 _IDLE_DECAY = 0.99  # per decision against it, so that the prior returns in the end
+_REQUEST_DECAY = 0.25  # of a losing record at each new request, which may be on quite another subject
 _COPY_MATCH = 16  # tokens
 _ALTERNATIVES = 4  # of `lookup`'s children of the root, those that count
 _LOOKUP_STEP = Curve.constant(0.0003)  # seconds, with the method's own time
@@ -37,6 +42,7 @@ class _Record:
 
     tokens: float = 0.0  # beyond `lookup`'s, less the price of any further rows
     seconds: float = 0.0  # of drafting
+    text: "weakref.ref[NgramIndex] | None" = None  # identifies the last request
 
     def add(self, decay: float, tokens: float = 0.0, seconds: float = 0.0) -> None:
         self.tokens = decay * self.tokens + tokens
@@ -63,7 +69,11 @@ class Fallback:
         fertility = max(1.0, cost_model.round.drafter.fertility(request))
         copying = request.ngrams.ends_in_match(request.tokens, _COPY_MATCH)
         record = self._records.setdefault((round(math.log2(fertility) + 0.1), copying), _Record())
-        return Comparison(cost_model, self._lookup, record, fertility, copying)
+        comparison = Comparison(cost_model, self._lookup, record, fertility, copying)
+        if not (record.text and record.text() is request.ngrams):
+            record.text = weakref.ref(request.ngrams)
+            record.add(1 if comparison.drafter_wins else _REQUEST_DECAY)
+        return comparison
 
 
 @dataclass(frozen=True)
@@ -87,16 +97,17 @@ class Comparison:
         self.cost_model.round.reviewers.append(lambda _: self.record.add(_IDLE_DECAY))
 
     def on_tree(self, tree: Tree, draft_seconds: float, ngram: NgramDraft | None) -> None:
-        """The drafter has run. What each tree was expected to yield counts for half, which halves the noise."""
+        """The drafter has run."""
         path, alternatives, rival_tokens = self._lookups_tree(ngram)
         prices = self.cost_model.row_prices
         price = float(prices[min(len(tree), len(prices)) - 1] - prices[len(path) + len(alternatives)])
         expected = float(np.exp(tree.scores[1:]).sum()) - rival_tokens
+        trust = _EXPECTED_WEIGHT / self.fertility**2
 
         def review(emitted: Emitted) -> None:
             [tokens] = emitted
             real = len(tokens) - 1 - max(common_length(path, tokens), tokens[0] in alternatives)
-            self.record.add(_DECAY, (expected + real) / 2 - price, draft_seconds)
+            self.record.add(_DECAY, real + trust * (expected - real) - price, draft_seconds)
 
         self.cost_model.round.reviewers.append(review)
 
