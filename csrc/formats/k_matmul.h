@@ -5,6 +5,8 @@
 // in registers, and the input's scale and the block's float factors are applied once for the whole span.
 #pragma once
 
+#include <type_traits>
+
 #include "formats/block_matmul.h"
 
 namespace draftwood {
@@ -160,9 +162,9 @@ struct Prefetcher {
   const char* at;
   size_t step;  // for each chunk and vector of a tile
 
-  template <size_t MostStep, int Vectors>
+  template <size_t MostStep, int Vectors, int Cache = kIntoL2>
   INLINE void fetch() {
-    UNROLL for (size_t line = 0; line < MostStep * Vectors; line += 64) __builtin_prefetch(at + line, 0, kIntoL2);
+    UNROLL for (size_t line = 0; line < MostStep * Vectors; line += 64) __builtin_prefetch(at + line, 0, Cache);
     at += step * Vectors;
   }
 };
@@ -175,6 +177,8 @@ INLINE void span_tile(const Span<Format>& span, Codes weights, const InputSpan* 
   constexpr int kVectors = Rows == 1 && kLanes == 8 ? 4 : kTileVectors;
   constexpr int kRuns = kQuads / Sum::kRun;
   const auto* lanes = span.vectors;
+  constexpr size_t kInputStep = Rows * sizeof *x / kSpanChunks / (kPanel / kLanes);
+  Prefetcher later_inputs{reinterpret_cast<const char*>(x + 2 * Rows), kInputStep};
   do {
     Sum totals[Rows][kVectors];
     const int8_t* values = opaque(x->values);
@@ -182,6 +186,7 @@ INLINE void span_tile(const Span<Format>& span, Codes weights, const InputSpan* 
     const auto* scales = lanes->scales;
     do {
       ahead.fetch<chunk_bytes<Format>() * kLanes / kPanel / Tiles, kVectors>();
+      if (std::is_same_v<Codes, UnpackedCodes>) later_inputs.fetch<kInputStep, kVectors, kIntoL1>();
       UNROLL for (int run = 0; run < kRuns; run++) {
         typename Sum::Dot dots[Rows][kVectors];
         UNROLL for (int row = 0; row < Rows; row++) {

@@ -28,14 +28,6 @@ constexpr int kByteOffset = 128;
 
 INLINE Ints four_inputs(const int8_t* inputs) { return load<int32_t>(inputs) - Ints{}; }
 
-// Without this the compiler gathers a tile's additions at the end, and runs out of registers.
-template <class Vector>
-INLINE void keep_order([[maybe_unused]] Vector& sum) {
-#ifdef __AVX2__
-  asm("" : "+v"(sum));
-#endif
-}
-
 // Each byte of `indices`, which is below 16, is replaced by that entry of `table`.
 INLINE Words look_up(const int8_t (&table)[16], Words indices) {
 #if defined(__AVX512F__)

@@ -55,6 +55,14 @@ INLINE T greater(T a, T b) {
   return a > b ? a : b;
 }
 
+// Without this the compiler gathers a tile's additions at the end, and runs out of registers.
+template <class Vector>
+INLINE void keep_order([[maybe_unused]] Vector& sum) {
+#ifdef __AVX2__
+  asm("" : "+v"(sum));
+#endif
+}
+
 // 0 if x is finite, else NaN. Adding it keeps a rounding or a maximum from hiding damaged weights.
 template <class T>
 INLINE T nan_unless_finite(T x) {
@@ -147,17 +155,30 @@ INLINE Floats round_to_bytes(Floats x, float factor, int8_t* to) {
 }
 
 // exp(x) to about one unit in the last place. Exactly 0 below -80, which keeps subnormals out of sums.
-INLINE Floats exponential(Floats x) {
-  Floats clamped = lesser(greater(x, splat(-80)), splat(88));
-  Floats shifted = multiply_add(clamped, splat(1.442695041f), splat(kRounder));
-  Floats twos = shifted - kRounder;
-  Floats rest = multiply_add(twos, splat(-0.693359375f), clamped);  // ln 2 in two parts
-  rest = multiply_add(twos, splat(2.12194440e-4f), rest);
+// Each step is taken for all the vectors in turn, since one alone is bound by latency.
+template <int Count>
+INLINE void exponentials(Floats (&x)[Count]) {
+  Floats shifted[Count], rest[Count], series[Count];
+  UNROLL for (int i = 0; i < Count; i++) {
+    const Floats clamped = lesser(greater(x[i], splat(-80)), splat(88));
+    shifted[i] = multiply_add(clamped, splat(1.442695041f), splat(kRounder));
+    const Floats twos = shifted[i] - kRounder;
+    rest[i] = multiply_add(twos, splat(2.12194440e-4f), multiply_add(twos, splat(-0.693359375f), clamped));  // ln 2
+    series[i] = splat(1 / 5040.f);
+  }
   constexpr float kTaylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f, 1.f, 1.f};
-  Floats series = splat(1 / 5040.f);
-  UNROLL for (float coefficient : kTaylor) series = multiply_add(series, rest, splat(coefficient));
-  Floats power = (Floats)(((Words)shifted + 127) << 23);
-  return x < -80 ? Floats{} : series * power;
+  UNROLL for (float coefficient : kTaylor) {
+    UNROLL for (int i = 0; i < Count; i++) keep_order(series[i] = multiply_add(series[i], rest[i], splat(coefficient)));
+  }
+  UNROLL for (int i = 0; i < Count; i++) {
+    x[i] = x[i] < -80 ? Floats{} : series[i] * (Floats)(((Words)shifted[i] + 127) << 23);
+  }
+}
+
+INLINE Floats exponential(Floats x) {
+  Floats alone[] = {x};
+  exponentials(alone);
+  return alone[0];
 }
 
 }  // namespace

@@ -101,15 +101,23 @@ class AttentionTask {
     }
     for (int position = begin; position < window_start(query); position++) at(scores_, query, position) = -kInfinity;
     for (int position = length(query); position < end; position++) at(scores_, query, position) = -kInfinity;
+    float *const first = &at(scores_, query, begin), *const last = first + (end - begin) / kBlock * stride_;
     Floats peaks = splat(job_.sinks[query]), totals{};
-    for (int position = begin; position < end; position += kLanes)
-      peaks = greater(peaks, load(&at(scores_, query, position)));
+    for (const float* page = first; page < last; page += stride_) {
+      Floats most = load(page);
+      UNROLL for (int i = kLanes; i < kBlock; i += kLanes) most = greater(most, load(page + i));
+      peaks = greater(peaks, most);
+    }
     const float peak = max_lanes(peaks);
-    for (int position = begin; position < end; position += kLanes) {
-      const Floats below = load(&at(scores_, query, position)) - peak;
-      const Floats weights = below == below ? exponential(below) : below;  // a NaN must reach the logits
-      store(&at(scores_, query, position), weights);
-      totals += weights;
+    for (float* page = first; page < last; page += stride_) {
+      Floats below[kBlock / kLanes], weights[kBlock / kLanes];
+      UNROLL for (int v = 0; v < kBlock / kLanes; v++) weights[v] = below[v] = load(page + v * kLanes) - peak;
+      exponentials(weights);
+      UNROLL for (int v = 0; v < kBlock / kLanes; v++) {
+        weights[v] = below[v] == below[v] ? weights[v] : below[v];  // a NaN must reach the logits
+        store(page + v * kLanes, weights[v]);
+        totals += weights[v];
+      }
     }
     return sum_lanes(totals) + exponential(splat(job_.sinks[query] - peak))[0];
   }

@@ -23,11 +23,17 @@ void pack_input(const float* x, int width, int row, int rows, void* packed) {
   }
 }
 
+constexpr int kPrefetchedRows = 8;
+
 // `Panel` multiplies one panel by every row, into sums of [row][kPanel].
 template <size_t ChunkBytes, void (*Panel)(const Matmul&, const char* weights, float* sums)>
 void matmul(const Matmul& job) {
   alignas(64) float sums[kMaxMatmulRows * kPanel];
   for (int panel = 0; panel < job.panels; panel++) {
+    for (int row = 0; row < lesser(job.rows, kPrefetchedRows); row++) {  // another core may have read these last
+      UNROLL for (int i = 0; i < kPanel; i += 16)
+          __builtin_prefetch(job.out + row * job.out_stride + panel * kPanel + i, 1);
+    }
     Panel(job, job.weights + size_t(panel) * job.chunks * ChunkBytes, sums);
     for (int row = 0; row < job.rows; row++) {
       UNROLL for (int i = 0; i < kPanel; i += kLanes) {

@@ -66,11 +66,12 @@ INLINE void sum_over_keys(int key_dim, Floats* totals, const Term& add) {
 template <bool Writes, bool Reads>
 INLINE void update_state(int key_dim, float decay, const float* key, const Floats* update, const float* query,
                          const float* source, float* target, Floats* read) {
-  sum_over_keys(key_dim, read, [&](int i, int v, Floats& sum) __attribute__((always_inline)) {
-    const Floats state = multiply_add(splat(key[i]), update[v], load(source + i * kPanel + v * kLanes) * decay);
-    if (Writes) store(target + i * kPanel + v * kLanes, state);
-    if (Reads) sum = multiply_add(splat(query[i]), state, sum);
-  });
+  sum_over_keys(
+      key_dim, read, [&](int i, int v, Floats& sum) __attribute__((always_inline)) {
+        const Floats state = multiply_add(splat(key[i]), update[v], load(source + i * kPanel + v * kLanes) * decay);
+        if (Writes) store(target + i * kPanel + v * kLanes, state);
+        if (Reads) sum = multiply_add(splat(query[i]), state, sum);
+      });
 }
 
 INLINE float decay_of(const DeltaRule& head, int row) {
@@ -94,9 +95,10 @@ void delta_rule(const Recurrence& job, const DeltaRule& head) {
                   *query = head.queries.data + row * head.queries.stride;
       const float decay = decay_of(head, row);
       const float beta = 1 / (1 + __builtin_expf(-head.beta_inputs.data[row * head.beta_inputs.stride]));
-      sum_over_keys(key_dim, read, [&](int i, int v, Floats& sum) __attribute__((always_inline)) {
-        sum = multiply_add(splat(key[i]), load(source + i * kPanel + v * kLanes), sum);
-      });
+      sum_over_keys(
+          key_dim, read, [&](int i, int v, Floats& sum) __attribute__((always_inline)) {
+            sum = multiply_add(splat(key[i]), load(source + i * kPanel + v * kLanes), sum);
+          });
       float values[kPanel] = {};
       memcpy(values, head.values.data + row * head.values.stride + column, bytes);
       UNROLL for (int v = 0; v < kStripVectors; v++) update[v] = (load(values + v * kLanes) - read[v] * decay) * beta;

@@ -55,10 +55,12 @@ double log_sum_exp(const float* x, int width, float* peaks, float* entropy) {
     Floats totals{};
     for (int index = first; index < lesser(first + kRun, blocks); index++) {
       if (peaks[index] < peak - 30) continue;  // a million such weights add up to less than the rounding
-      UNROLL for (int i = 0; i < kPanel; i += kLanes) {
-        const Floats below = load(block(index) + i) - peak, weights = exponential(below);
-        totals += weights;
-        moments = multiply_add(weights, greater(below, splat(-100)), moments);  // 0 * -inf would be NaN
+      Floats below[kPanel / kLanes], weights[kPanel / kLanes];
+      UNROLL for (int v = 0; v < kPanel / kLanes; v++) weights[v] = below[v] = load(block(index) + v * kLanes) - peak;
+      exponentials(weights);
+      UNROLL for (int v = 0; v < kPanel / kLanes; v++) {
+        totals += weights[v];
+        moments = multiply_add(weights[v], greater(below[v], splat(-100)), moments);  // 0 * -inf would be NaN
       }
     }
     total += sum_lanes(totals);

@@ -9,7 +9,7 @@ namespace {
 static_assert(kPanel == 32, "the readers take a panel as two halves of 16 columns");
 
 constexpr int kTileRows = kAccumulators / 2;
-constexpr int kIntoL2 = 2;  // a prefetch hint; L1 is kept for the inputs
+constexpr int kIntoL2 = 2, kIntoL1 = 3;  // prefetch hints; L1 is kept for the inputs
 
 // `read` widens columns [column, column + kLanes) of one input, and the same columns plus 16.
 // `slot` is where a column is stored among the weights of one input.

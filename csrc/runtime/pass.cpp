@@ -76,11 +76,11 @@ Pass::Pass(const Program& program, int rows, const Batch* batch, const KVCache* 
   for (const Node& node : program.nodes) check(node);
 
   size_t floats = 0;
-  for (const Value& buffer : program.buffers) floats += size_t(this->rows(buffer)) * padded(buffer.width);
+  for (const Value& buffer : program.buffers) floats += size_t(this->rows(buffer)) * row_stride(buffer.width);
   float* next = workspace.values.reserve(floats);
   for (const Value& buffer : program.buffers) {
     buffers_.push_back(next);
-    next += size_t(this->rows(buffer)) * padded(buffer.width);
+    next += size_t(this->rows(buffer)) * row_stride(buffer.width);
   }
 }
 
@@ -253,7 +253,7 @@ void Pass::linear(Fused before, const Node& node, int first_row, int count) {
     const bool ends_run = task + 1 == job.first_task(thread + 1) || task + 1 == products.tasks;
     const char* next = ends_run ? following.weights(next_job.first_task(thread)) : products.weights(task + 1);
     matrix.format.matmul({matrix.panel(panel), panels, matrix.chunks(), packed, count, matrix.panel_bias(panel),
-                          row(node.outputs[which], first_row) + panel * kPanel, size_t(padded(matrix.outputs)), next});
+                          row(node.outputs[which], first_row) + panel * kPanel, row_stride(matrix.outputs), next});
   });
 }
 

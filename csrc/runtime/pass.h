@@ -9,6 +9,9 @@ namespace draftwood {
 
 constexpr int kTaskElements = 8192;  // less row-wise work than this is not worth another thread
 
+// With a power of two, the same column of every row would fall into the same few cache sets.
+constexpr size_t row_stride(int width) { return padded(width) + (padded(width) % 256 ? 0 : kPanel); }
+
 // Reused from pass to pass, while the thread pool's lock is held.
 struct Workspace {
   Scratch values, packed, rotations, attention, states, experts;
@@ -24,7 +27,7 @@ class Pass {
   int rows(int value) const { return rows(program_.values[value]); }
   int width(int value) const { return program_.values[value].width; }
   float* row(int value, int index) const {
-    return buffers_[program_.values[value].buffer] + size_t(index) * padded(width(value));
+    return buffers_[program_.values[value].buffer] + size_t(index) * row_stride(width(value));
   }
 
  private:
@@ -64,7 +67,7 @@ class Pass {
   void route(const Node& node, int index) const;
   void experts(const Node& node);
   // In recurrent.cpp.
-  Columns columns(int value, int first) const { return {row(value, 0) + first, size_t(padded(width(value)))}; }
+  Columns columns(int value, int first) const { return {row(value, 0) + first, row_stride(width(value))}; }
   template <class Task>
   void run_recurrent(const Node& node, int parts, size_t strip_size, const Task& task);
   void convolve(const Node& node);

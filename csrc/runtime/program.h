@@ -9,7 +9,7 @@
 
 namespace draftwood {
 
-// Values are named by their index. Each is [rows][padded(width)] float32.
+// Values are named by their index. Each is [rows][row_stride(width)] float32.
 struct Value {
   int width;
   bool selected;  // holds only the rows in the batch's `logits_indices`

@@ -96,7 +96,9 @@ void ThreadPool::drain(int thread) {
   for (int offset = 0; offset < threads; offset++) {
     Worker& owner = workers_[offset ? (thread + offset) % threads : thread];
     int finished = 0;
-    for (int index; (index = owner.claim(offset == 0)) >= 0; finished++) call_(context_, index, thread);
+    for (std::pair<int, int> tasks; tasks = owner.claim(offset == 0), tasks.first < tasks.second;) {
+      for (int index = tasks.first; index < tasks.second; index++, finished++) call_(context_, index, thread);
+    }
     if (finished && unfinished_.fetch_sub(finished) == finished) return workers_[0].notify();
   }
 }
@@ -112,15 +114,17 @@ void ThreadPool::work(int thread) {
   }
 }
 
-int ThreadPool::Worker::claim(bool from_front) {
+// A claim stalls the core until its stores are done. So it takes several tasks while many are left.
+std::pair<int, int> ThreadPool::Worker::claim(bool from_front) {
   uint64_t seen = run.load(std::memory_order_relaxed);
   while (uint32_t(seen) < seen >> 32) {
-    const uint64_t rest = from_front ? seen + 1 : seen - (uint64_t(1) << 32);
+    const int first = int(uint32_t(seen)), end = int(seen >> 32), count = 1 + (end - first) / 8;
+    const uint64_t rest = from_front ? seen + count : seen - (uint64_t(count) << 32);
     if (run.compare_exchange_weak(seen, rest, std::memory_order_acquire, std::memory_order_relaxed)) {
-      return int(from_front ? uint32_t(seen) : rest >> 32);
+      return from_front ? std::pair(first, first + count) : std::pair(end - count, end);
     }
   }
-  return -1;
+  return {};
 }
 
 template <class Ready>

@@ -11,6 +11,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 namespace draftwood {
@@ -64,7 +65,7 @@ class ThreadPool {
     std::mutex mutex;
     std::condition_variable wake;
 
-    int claim(bool from_front);
+    std::pair<int, int> claim(bool from_front);  // the first task and the end
     template <class Ready>
     void wait(Clock::duration spin_time, const Ready& ready);
     void notify();

@@ -95,7 +95,7 @@ class Auto(Method):
     @cached_property
     def _lookup_method(self) -> "Auto":
         """It is calibrated to `lookup`, as this one is to the drafter."""
-        return type(self)()
+        return Auto()
 
     def _fallback_plan(self, round: Round, pacing: Pacing) -> Plan | None:
         delegate = self._fallback.delegate(round)
