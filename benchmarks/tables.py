@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PAGE, RESULTS = ROOT / "docs" / "benchmarks.md", ROOT / "benchmarks" / "results"
+RELEASE_PORT = ":8090"  # where `against_release.py serve` runs an earlier Draftwood
 MARKED = re.compile(r"(<!-- (\w+): ([^>]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -27,7 +28,7 @@ def ratio(value, interval):
 
 def ours_and_fastest_peer(report):
     """By decoding speed, or by the total speed of requests that run at once."""
-    ours, *peers = report["standings"]
+    ours, *peers = (each for each in report["standings"] if RELEASE_PORT not in each["server"])
     speed = "decode_tokens_per_second" if report["batch"] == 1 else "end_to_end_tokens_per_second"
     return ours, max(peers, key=lambda peer: peer[speed])
 
@@ -44,6 +45,16 @@ def races(*results):
         overall = [both("end_to_end_tokens_per_second"), ratio(**peer["end_to_end_ratio"])]
         rows.append([result["label"], *decoding, both("first_token_seconds"), *overall])
     return table(["", "Decoding, tokens/s", "Ratio", "First token, s", "End to end, tokens/s", "Ratio"], rows)
+
+
+def release(*results):
+    rows = []
+    for result in results:
+        ours, *peers = result["report"]["standings"]
+        [earlier] = (each for each in peers if RELEASE_PORT in each["server"])
+        speeds = " and ".join(f"{each['decode_tokens_per_second']:.1f}" for each in (ours, earlier))
+        rows.append([result["label"], speeds, ratio(**earlier["decode_ratio"]), ratio(**earlier["end_to_end_ratio"])])
+    return table(["", "Decoding, tokens/s", "Ratio", "End to end"], rows)
 
 
 def overall(result):
@@ -121,7 +132,7 @@ def commands(results):
     return ["<details><summary>Commands</summary>", "", "```", *lines, "```", "", "</details>"]
 
 
-VIEWS = {view.__name__: view for view in (races, categories, batches, methods, papers, output)}
+VIEWS = {view.__name__: view for view in (races, release, categories, batches, methods, papers, output)}
 
 
 def regenerated(page):

@@ -85,6 +85,8 @@ class RecycledPredictions:
 
     def __init__(self) -> None:
         self._table: OrderedDict[tuple[Hashable, tuple[int, ...]], TopTokens] = OrderedDict()  # oldest first
+        # The arguments of `record` calls that wait for their round to be verified.
+        self.pending: list[tuple[Hashable, tuple[int, ...], TopTokens]] = []
 
     def record(self, scope: Hashable, context: tuple[int, ...], predicted: TopTokens) -> None:
         for length in _RECYCLED_WEIGHTS:
@@ -93,6 +95,11 @@ class RecycledPredictions:
             self._table.move_to_end(key)
         while len(self._table) > _MOST_CONTEXTS:
             self._table.popitem(last=False)
+
+    def record_pending(self) -> None:
+        for each in self.pending:
+            self.record(*each)
+        self.pending.clear()
 
     def after(self, scope: Hashable, context: tuple[int, ...]) -> TopTokens:
         """For the longest end of `context` that it knows."""

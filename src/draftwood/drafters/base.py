@@ -54,7 +54,7 @@ class DraftRequest:
 
 
 class Drafter(ABC):
-    """Proposes children. Drafting writes only scratch state, which the next `begin` discards."""
+    """Proposes children. A round may never be verified, so drafting must not change what later rounds propose."""
 
     name: str = "custom"
     feature_layers: tuple[int, ...] = ()  # for `observe`: j is the target's residual stream after j layers
@@ -198,6 +198,11 @@ class Round:
         self.reviewers.clear()
         for request in self.requests:
             request.scratch.clear()
+
+    @property
+    def acting(self) -> "Round":
+        """Itself, or its delegate."""
+        return self.delegate or self
 
     @property
     def batch(self) -> int:

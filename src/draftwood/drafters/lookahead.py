@@ -131,7 +131,7 @@ class PathRunner:
             if self._query.recycled:
                 request = self._requests[index]
                 context = (*request.tokens[-RECYCLED_CONTEXT:], *path)
-                self._recycled.record(request.memory, context, list(zip(tokens, probs, strict=True)))
+                self._recycled.pending.append((request.memory, context, list(zip(tokens, probs, strict=True))))
 
 
 class LookaheadRound(DraftRound):

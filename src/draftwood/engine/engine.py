@@ -210,7 +210,9 @@ class Engine:
                 step.logits.append(sampled.rows[nodes])
             if sampled.top:
                 view = DraftRequest(request.tokens, request.draft_state, request.max_depth, memory=request.memory)
-                step.drafter.observe_target(view, tree, sampled.top[0][nodes], sampled.top[1][nodes])
+                for drafter in step.target_observers:
+                    best = nodes, slice(drafter.target_top_k)
+                    drafter.observe_target(view, tree, sampled.top[0][best], sampled.top[1][best])
             path = accept(tree, partial(request.emit, sampled, row))
             step.paths.append(path)
             emitted.append(request.tokens[-len(path) :])

@@ -147,7 +147,7 @@ class Growth(Beam):
 def grow(round: Round, plan: Plan | None) -> list[Tree]:
     if plan is None:
         return round.root_only()
-    round = round.delegate or round
+    round = round.acting
     candidates, sizes, record = Growth(round, plan.query, len(plan.level_widths), plan=plan).run()
     trees = best_trees(candidates, plan.budget if sizes is None else np.minimum(sizes, plan.budget))
     plan.finish(trees, record)

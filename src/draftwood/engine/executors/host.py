@@ -32,10 +32,10 @@ class StepOutput:
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
 
     @property
-    def drafter(self) -> Drafter:
-        """The one that drafted this step's round."""
-        assert self.round
-        return (self.round.delegate or self.round).drafter
+    def target_observers(self) -> list[Drafter]:
+        """The drafters that want the target's best tokens."""
+        drafters = [each.drafter for each in (self.round, self.round and self.round.delegate) if each]
+        return [drafter for drafter in drafters if drafter.target_top_k]
 
     def checked(self) -> "StepOutput":
         """Raises the error of any request that failed."""
@@ -71,7 +71,7 @@ class LaunchedStep:
         output.sampled.wait()
         step.trees = self.verification.trees()
         before, drafted, verified = self.timestamps
-        building = self.host_seconds - (step.round.draft_wall_seconds if step.round else 0.0)
+        building = self.host_seconds - (step.round.acting.draft_wall_seconds if step.round else 0.0)
         step.seconds["build"] += building
         step.seconds["verify"] = self.backend.seconds_between(drafted, verified)
         if step.round:
@@ -113,7 +113,8 @@ class RoundExecutor:
     def verify(self, step: StepOutput, method: Method, trees: list[Tree], prefilling: Prefilling) -> Verification:
         """Queue a pass over trees that the host knows, and that have their pages."""
         decoding = list(zip(step.scheduled.decoding, trees, strict=True))
-        top_k = step.drafter.target_top_k if step.round and decoding and method.needs_drafter else 0
+        observers = step.target_observers if decoding and method.needs_drafter else []
+        top_k = max((drafter.target_top_k for drafter in observers), default=0)
         output = self.runner.run(decoding, prefilling, self.drafter.feature_layers, top_k, self.keep_logits)
         return Verification(output, sum(map(len, trees)), lambda: trees)
 

@@ -6,6 +6,7 @@ While it does not, a single request gets `lookup`'s trees (`fallback.py`), and a
 
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from draftwood.core.drafting import Query
 from draftwood.core.ngrams import RecycledPredictions
 from draftwood.core.plan import Plan
 from draftwood.core.tree import Tree
-from draftwood.drafters.base import Emitted, Round
+from draftwood.drafters.base import Drafter, Emitted, Round
 from draftwood.methods.auto.calibration import Calibration
 from draftwood.methods.auto.cost_model import OPTIMISTIC_RATES, CostModel
 from draftwood.methods.auto.fallback import Fallback
@@ -21,6 +22,9 @@ from draftwood.methods.auto.ngram_draft import NgramCalibrator, NgramDraft, Pred
 from draftwood.methods.auto.pacing import NO_BACKOFF, Backoff, Pacing
 from draftwood.methods.auto.search import Search
 from draftwood.methods.base import Method
+
+if TYPE_CHECKING:
+    from draftwood.models.language_model import LanguageModel
 
 _LONG_MATCH = 4  # with fixed shapes or a saturated batch, shorter n-gram matches do not repay the search
 # A saturated batch's n-gram drafts are short: what one round leaves of a copied passage, the next verifies at a higher
@@ -40,7 +44,12 @@ class Auto(Method):
         self._recycled = RecycledPredictions()  # the drafter's
         self._fallback = Fallback()
 
+    def for_models(self, target: "LanguageModel", drafter: Drafter) -> "Auto":
+        """Each engine gets its own, so that a benchmark's engines share no answers."""
+        return type(self)()
+
     def plan(self, round: Round) -> Plan | None:
+        self._recycled.pending.clear()
         predicted = _predicted_drafts(round)
         pacing = self._pacing.for_round(predicting=bool(predicted))
         backoff = pacing.backoff if pacing.backoff.batch == round.batch else NO_BACKOFF
@@ -95,7 +104,7 @@ class Auto(Method):
     @cached_property
     def _lookup_method(self) -> "Auto":
         """It is calibrated to `lookup`, as this one is to the drafter."""
-        return Auto()
+        return type(self)()
 
     def _fallback_plan(self, round: Round, pacing: Pacing) -> Plan | None:
         delegate = self._fallback.delegate(round)
@@ -105,7 +114,9 @@ class Auto(Method):
 
         def finish(trees: list[Tree], record: object) -> None:
             plan.finish(trees, record)
-            self._learn_later(round, pacing, float(delegate.verify_seconds(len(trees[0]) - 1)))
+            self._learn_later(
+                round, pacing, delegate.drafted_seconds() + float(delegate.verify_seconds(len(trees[0]) - 1))
+            )
 
         return replace(plan, finish=finish)
 
@@ -114,6 +125,7 @@ class Auto(Method):
 
         def learn(emitted: Emitted) -> None:
             self._pacing = pacing
+            self._recycled.record_pending()
             if not round.other_rows:  # a round shared with a prefill says nothing about the decoding rate
                 pacing.count_tokens(emitted, seconds)
             if search:

@@ -4,7 +4,8 @@ After each round with the drafter, its tree is compared with the one that `looku
 tokens. The drafter keeps running while the tokens that it adds are worth more than its time.
 
 Each kind of text has its own record, so a change of language shows at once. The kinds differ in whether a passage is
-being copied, and in the drafter's fertility, which is high in languages that it hardly knows.
+being copied, and in the drafter's fertility, which is high in languages that it hardly knows. Like the calibration, the
+records hold only sums, so all clients share them.
 """
 
 import math
@@ -68,7 +69,9 @@ class Fallback:
         [request] = cost_model.round.requests
         fertility = max(1.0, cost_model.round.drafter.fertility(request))
         copying = request.ngrams.ends_in_match(request.tokens, _COPY_MATCH)
-        record = self._records.setdefault((round(math.log2(fertility) + 0.1), copying), _Record())
+        kind = round(math.log2(fertility) + 0.1), copying
+        record = replace(self._records.get(kind, _Record()))  # it replaces the original once the round is verified
+        cost_model.round.reviewers.append(lambda _: self._records.update({kind: record}))
         comparison = Comparison(cost_model, self._lookup, record, fertility, copying)
         if not (record.text and record.text() is request.ngrams):
             record.text = weakref.ref(request.ngrams)
@@ -94,7 +97,7 @@ class Comparison:
         return tokens > self.cost_model.rate * (self.record.seconds + _PRIOR_ROUNDS * prior_seconds)
 
     def on_lookup(self) -> None:
-        self.cost_model.round.reviewers.append(lambda _: self.record.add(_IDLE_DECAY))
+        self.record.add(_IDLE_DECAY)
 
     def on_tree(self, tree: Tree, draft_seconds: float, ngram: NgramDraft | None) -> None:
         """The drafter has run."""
