@@ -1,5 +1,4 @@
-// Products with the K-quants: Q4_K, Q5_K and Q6_K. Inputs are rounded to 8 bits, with one scale for every kSpan of
-// them.
+// Products with the K-quants: Q4_K, Q5_K and Q6_K. Inputs are rounded to 8 bits, with a scale for each span of 128.
 //
 // Within a span, only the weights' small integer scales differ from chunk to chunk. So the chunks' products are summed
 // in registers, and the input's scale and the block's float factors are applied once for the whole span.

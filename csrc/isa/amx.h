@@ -37,9 +37,10 @@ class AmxShapes {
 // `left` and `right` are the quads of the panel's two halves. The rows of `inputs` are `stride` bytes apart.
 INLINE void amx_multiply(int set, const int8_t* inputs, size_t stride, const Words* left, const Words* right,
                          AmxDots& out) {
-  asm volatile("" ::
-                   : "memory");  // GCC does not know that tiles are loaded from memory
-                                 // The registers' numbers must be literals.
+  // GCC does not know that tiles are loaded from memory.
+  asm volatile("" : : : "memory");
+
+// The registers' numbers must be literals.
 #define MULTIPLY_TILES(left_sums, right_sums, x)                \
   _tile_zero(left_sums);                                        \
   _tile_zero(right_sums);                                       \

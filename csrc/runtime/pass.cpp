@@ -26,7 +26,7 @@ class Products {
 
   // A small model's matrices get fewer threads than a large one's.
   Job job(const ThreadPool& pool, int rows) const {
-    return pool.job(tasks, bytes_ * ceil_div(rows, kMemoryBoundRows) / kThreadBytes);
+    return {tasks, pool.job(tasks, bytes_ * ceil_div(rows, kMemoryBoundRows) / kThreadBytes).threads, true};
   }
 
   Piece locate(int task) const {

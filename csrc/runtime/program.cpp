@@ -255,6 +255,7 @@ void Program::finish(std::vector<int> results) {
   }
   std::vector<size_t> last_read(values.size(), 0), busy_until;
   for (size_t index = 0; index < nodes.size(); index++) {
+    // The attention after a store may run with it, and must not write over its inputs.
     for (int value : nodes[index].inputs) last_read[value] = index + (nodes[index].operation == Operation::store);
   }
   for (int value : outputs) last_read[value] = nodes.size();

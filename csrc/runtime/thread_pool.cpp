@@ -73,7 +73,7 @@ void ThreadPool::run(Job job, Call call, const void* context) {
   const auto drained = Clock::now();
   const auto expected = drained - started + kStall;  // no task should take longer than all of the caller's
   workers_[0].wait(expected, finished);
-  if (const auto waited = Clock::now() - drained; waited > expected) stalled_ += waited;
+  if (const auto waited = Clock::now() - drained; job.even && waited > expected) stalled_ += waited;
 }
 
 // A thread is worth keeping for as long as stalls take less time than it saves.

@@ -19,6 +19,7 @@ namespace draftwood {
 // Tasks [0, count), split evenly into a run for each of the first `threads` threads.
 struct Job {
   int count, threads;
+  bool even = false;  // whether its tasks take equally long, so that a long wait means that a thread was preempted
   int first_task(int thread) const {
     return std::min<int64_t>(count, (int64_t(thread) * count + threads - 1) / threads);
   }

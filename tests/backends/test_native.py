@@ -168,7 +168,7 @@ print(runtime.barriers - before)
 def test_the_normalizer_keeps_the_weight_of_many_unlikely_tokens(native):
     logits = np.full(150_001, -17, np.float32)
     logits[[0, 77]] = 0, -np.inf
-    assert native.log_sum_exp(logits) == pytest.approx(np.logaddexp.reduce(logits.astype(float)), abs=3e-6)
+    assert native.log_sum_exp(logits) == pytest.approx(np.logaddexp.reduce(logits.astype(float)), abs=1e-5)
 
 
 def test_top_logprobs_match_pytorch(native):

@@ -150,6 +150,7 @@ def test_what_the_drafter_has_predicted_before_saves_it_passes(folders):
             growth = Growth(round := Round(cross, [DraftRequest(tokens[:done], state, 4)]), query, 4)
             while growth.deepen(1):
                 pass
+            recycling.recycled.record_pending()
             passes += len(round.draft_rows)
             right += tokens[done : done + 4] in growth.trees(4)[0].paths()
         cross.close(state)

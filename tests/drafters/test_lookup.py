@@ -144,6 +144,7 @@ def chain_passes(drafter, text, query, memory=None):
     while growth.deepen(1):
         pass
     drafter.close(request.state)
+    query.recycled.record_pending()
     return round.draft_rows
 
 

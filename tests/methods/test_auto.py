@@ -236,6 +236,17 @@ def test_a_request_on_which_the_drafter_loses_does_not_slow_the_next():
     assert play(method, drafter, CPU, [good])[0] > 0.7 * play("auto", drafter, CPU, [good])[0]
 
 
+def test_trees_that_are_never_verified_do_not_bring_a_beaten_drafter_back():
+    known, costs = [phrases(600)], replace(CPU, begin=Curve.constant(0.15), expand=Curve.constant(0.15))
+    drafter = Oracle(known, lambda request, position: 0 if position % 3 else None, confidence=0.7)
+    method = parse_method("auto")
+    play(method, drafter, costs, known)
+    before = {kind: (each.tokens, each.seconds) for kind, each in method._fallback._records.items()}
+    for _ in range(5):
+        method.build(Round(drafter, [DraftRequest(known[0][:50], None, 16)], costs))
+    assert {kind: (each.tokens, each.seconds) for kind, each in method._fallback._records.items()} == before != {}
+
+
 def test_a_drafter_that_is_good_despite_its_fertility_is_found_by_the_probes():
     known = texts(1, 900)
     assert (play("auto", Foreign(known), CPU, known)[1][-20:] > 3).all()

@@ -57,7 +57,7 @@ class Trial:
         spent = step.seconds
         if simulated:
             spent = {
-                "draft": step.round.drafted_seconds(),
+                "draft": step.round.acting.drafted_seconds(),
                 "verify": float(step.round.verify_seconds(rows - len(step.trees))),
             }
         for stage, seconds in spent.items():
@@ -101,7 +101,6 @@ class Benchmark:
         """With `keep_full`, a finished request is replaced at once, and a run ends when no prompt is left for that."""
         self._loaded, self._prompts, self._simulated, self._keep_full = loaded, prompts, simulated, keep_full
         self._params = with_defaults(params, loaded.source.defaults)
-        self._drafter_learns = loaded.drafter.target_top_k > 0 and not simulated
         self._recorded: dict[int, Request] = {}
         self._features: dict[int, Floats] = {}  # of the batch at hand
 
@@ -124,7 +123,7 @@ class Benchmark:
         trials = []
         groups = self._groups(batch)
         for turn, indices in enumerate(groups):
-            if turn and 0 in indices and self._drafter_learns:  # it would remember the repeated prompts' answers
+            if turn and 0 in indices and not self._simulated:  # they could remember the repeated prompts' answers
                 engines = {name: self._loaded.engine(each.method, batch) for name, each in engines.items()}
             runs = {name: self._method_run(name, engine, indices, batch) for name, engine in engines.items()}
             for share in self._interleave(list(runs.values()), turn, self._pages(indices, batch)):

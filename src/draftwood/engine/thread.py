@@ -70,7 +70,10 @@ class EngineThread:
 
     def call(self, task: Callable[[], Result]) -> Result:
         future = TaskFuture[Result]()
-        self.post(lambda: future.set(task))
+        held = [
+            task
+        ]  # the thread lets go of it before the caller wakes, so that the caller can free the engine at once
+        self.post(lambda: future.set(lambda: held.pop()()))
         return future.get()
 
     def stop(self) -> None:
