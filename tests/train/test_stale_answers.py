@@ -59,7 +59,7 @@ class Workplace:
 
     def as_version_1(self):
         """Rewrites the answers and any stopped run as Draftwood stored them at version 1."""
-        weights = [self.model / "model.safetensors"]
+        weights = [self.model if self.model.is_file() else self.model / "model.safetensors"]
         weights += [self.lora / "adapter_model.safetensors"] if self.lora else []
         files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in weights]
         key = json.dumps([files, choose_aux_layers(ModelSource(self.model).config), TOKENS, self.temperature])
@@ -175,6 +175,18 @@ def test_old_answers_and_runs_are_continued_despite_rounding(temperature, work, 
     monkeypatch.setattr(ModelSource, "load", interrupt)  # they are rescored only once
     work.stop("next")
     assert (work.folder / "next/state.safetensors").exists()
+
+
+@pytest.mark.parametrize(("nats", "answers"), [(0.25, 3), (0.6, 6)])
+def test_old_answers_of_a_k_quant_are_used_though_its_activations_were_rounded_otherwise(nats, answers, work):
+    wide = tiny.write_model(work.folder / "wide", **gguf_files.SIZES)
+    work.model = gguf_files.write(work.folder / "model.gguf", wide, ["Q4_K"])
+    work.stop("stopped")
+    work.as_version_1()
+    for path in work.answers():
+        rewrite(path, lambda tensors, _: (tensors["logprobs"].sub_(nats), tensors["features"].mul_(1.06)))
+    work.stop("again")
+    assert len(work.answers()) == answers
 
 
 @pytest.mark.parametrize("prepare", [other_alpha, other_weights, other_sampling])

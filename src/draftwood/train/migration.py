@@ -19,6 +19,7 @@ from draftwood.loading.loaded import LoadedModel
 from draftwood.train.dataset import Answer, AnswerStore, answer_request
 from draftwood.train.evaluation import comparison_checksum
 from draftwood.train.prompts import EncodedPrompt
+from draftwood.weights.formats import BLOCK_FORMATS
 
 _CHUNK = 224  # tokens in a pass
 _RESCORED_ANSWERS = 4  # to tell whether a run that recorded no `checkpoint` had these weights
@@ -38,6 +39,9 @@ class Difference(NamedTuple):
 # What rounding can explain. Features are stored in bfloat16, so they can differ by its last bit on any processor.
 _IN_32_BITS = Difference(logprobs=1e-3, features=2e-3, tokens=0.01)
 _IN_16_BITS = Difference(logprobs=0.2, features=0.05, tokens=0.1)
+# A model in GGUF's types rounds its activations to 8 bits, and earlier releases did so in other groups. That moves
+# SmolLM2-1.7B in Q4_K_M by up to 0.26 nats, 7% of its features and 9% of its tokens.
+_IN_8_BITS = Difference(logprobs=0.4, features=0.12, tokens=0.2)
 
 
 @dataclass(frozen=True)
@@ -62,11 +66,14 @@ class RunMigration:
             stored["checkpoint"] = self.identity["checkpoint"]
 
     def _has_same_weights(self) -> bool:
-        limit = _IN_16_BITS._replace(tokens=1)  # the answers may come from other sampling settings, or from a GPU
         found = ((item, old) for item in self.items if (old := self.store.old_answer(item.tokens)))
         sample = list(islice(found, _RESCORED_ANSWERS))
-        differences = (_rescore(self.load_target(), self.store, item.prompt, old) for item, old in sample)
-        return not sample or any(each.within(limit) for each in differences)
+        if not sample:
+            return True
+        loaded = self.load_target()
+        # The answers may come from other sampling settings, or from a GPU.
+        limit = max(_rounding(loaded), _IN_16_BITS)._replace(tokens=1)
+        return any(_rescore(loaded, self.store, item.prompt, old).within(limit) for item, old in sample)
 
 
 def target_wrote(loaded: LoadedModel, store: AnswerStore, prompt: Sequence[int], answer: Answer) -> bool:
@@ -74,8 +81,13 @@ def target_wrote(loaded: LoadedModel, store: AnswerStore, prompt: Sequence[int],
     written = answer.tokens[len(prompt) :].tolist()
     room = answer_request(loaded, store, prompt).max_length - len(prompt)
     ends = (count for count, token in enumerate(written[:room], 1) if token in store.end_tokens)
-    limit = _IN_32_BITS if loaded.target.backend.device_name == "cpu" else _IN_16_BITS
-    return len(written) == next(ends, room) and _rescore(loaded, store, prompt, answer).within(limit)
+    return len(written) == next(ends, room) and _rescore(loaded, store, prompt, answer).within(_rounding(loaded))
+
+
+def _rounding(loaded: LoadedModel) -> Difference:
+    if loaded.target.format.name in BLOCK_FORMATS:
+        return _IN_8_BITS
+    return _IN_32_BITS if loaded.target.backend.device_name == "cpu" else _IN_16_BITS
 
 
 def _rescore(loaded: LoadedModel, store: AnswerStore, prompt: Sequence[int], answer: Answer) -> Difference:

@@ -17,7 +17,7 @@ import numpy as np
 
 from draftwood.core.ngrams import NgramIndex, common_length
 from draftwood.core.tree import Tree
-from draftwood.costs.table import Curve
+from draftwood.costs.table import Costs, Curve
 from draftwood.drafters.base import Emitted, Round
 from draftwood.drafters.lookup import LookupDrafter
 from draftwood.methods.auto.cost_model import CostModel
@@ -53,6 +53,7 @@ class _Record:
 class Fallback:
     def __init__(self) -> None:
         self._lookup = LookupDrafter()
+        self._costs: Costs | None = None  # `lookup`'s
         self._records: dict[tuple[int, bool], _Record] = {}
 
     @staticmethod
@@ -61,8 +62,9 @@ class Fallback:
 
     def delegate(self, round: Round) -> Round:
         """Hand the round to `lookup`."""
-        costs = replace(round.table, begin=_LOOKUP_STEP, expand=_LOOKUP_STEP)
-        round.delegate = Round(self._lookup, round.requests, costs, round.other_rows, reviewers=round.reviewers)
+        if not self._costs or self._costs.verify is not round.table.verify:
+            self._costs = replace(round.table, begin=_LOOKUP_STEP, expand=_LOOKUP_STEP)
+        round.delegate = Round(self._lookup, round.requests, self._costs, round.other_rows, reviewers=round.reviewers)
         return round.delegate
 
     def comparison(self, cost_model: CostModel) -> "Comparison":

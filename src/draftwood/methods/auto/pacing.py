@@ -85,11 +85,10 @@ class Pacing:
     def should_draft(self, cost_model: CostModel, roots: Floats, rates: Floats, levels: int, beaten: bool) -> bool:
         """`roots` is each request's chance of needing the drafter. If `lookup` has `beaten` it, only probes draft."""
         round = cost_model.round
-        price = cost_model.rate * (cost_model.first_level_seconds + _amortised_prefill(cost_model))
-        if not levels or beaten or not cost_model.pays_to_draft(roots, rates, price, levels):
+        if not levels or beaten or not cost_model.pays_to_draft(roots, rates, _first_price(cost_model), levels):
             self.paused_seconds += float(round.verify_seconds(0))
             due = levels and self._probe_is_due(cost_model, beaten)
-            if not (due and cost_model.pays_to_draft(roots, OPTIMISTIC_RATES, price, levels)):
+            if not (due and cost_model.pays_to_draft(roots, OPTIMISTIC_RATES, _first_price(cost_model), levels)):
                 return False
             self.probing = True
         owed = max(0.0, self.prefill_debt - _CATCH_UP_SHARE * self.paused_seconds)
@@ -110,7 +109,8 @@ class Pacing:
         """Whether the pause has lasted long enough to keep probes within their shares of the time."""
         round, step = cost_model.round, cost_model.first_level_seconds
         if beaten:
-            return self.paused_seconds * _BEATEN_PROBE_SHARE >= step + _prefill_seconds(round, _backlog(round))
+            spare = self.paused_seconds * _BEATEN_PROBE_SHARE - step
+            return spare >= 0 and spare >= _prefill_seconds(round, _backlog(round))
         # A probe's prefill is charged to the pause after it, since a batch's backlog can outgrow the allowance.
         paid_off = self.paused_seconds * _CATCH_UP_SHARE >= self.prefill_debt
         return self.paused_seconds * _PROBE_SHARE >= step and (paid_off or not _backlog(round))
@@ -118,6 +118,10 @@ class Pacing:
 
 def _averaged(average: float, latest: list[int], least: float) -> float:
     return max(least, average + _PASSES_WEIGHT * (fmean(latest) - average)) if latest else average
+
+
+def _first_price(cost_model: CostModel) -> float:
+    return cost_model.rate * (cost_model.first_level_seconds + _amortised_prefill(cost_model))
 
 
 def _amortised_prefill(cost_model: CostModel) -> float:
