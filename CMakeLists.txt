@@ -53,7 +53,7 @@ if(TARGETS_X86)
     add_kernels(avxvnni ${AVX2} -mavxvnni)
   endif()
   check_cxx_compiler_flag(-mamx-int8 KNOWS_AMX)
-  if(KNOWS_AMX)
+  if(KNOWS_AMX AND NOT WIN32) # there, GCC's tile intrinsics do not assemble
     add_kernels(amx ${AVX512} -mavx512vnni -mamx-tile -mamx-int8)
   endif()
 elseif(TARGETS_ARM)
