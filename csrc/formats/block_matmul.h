@@ -280,17 +280,23 @@ bool packs_from(Encoding encoding) {
   return Format::kMins || encoding == Encoding::blocks;
 }
 
-template <class Format>
-constexpr WeightFormat block_format(const char* name) {
-  constexpr size_t kChunkBytes = chunk_bytes<Format>();
+// All block formats are packed and read alike. They differ in how inputs are rounded and a panel is multiplied.
+template <class Format, auto PackInput, auto Panel>
+constexpr WeightFormat format_with(const char* name) {
   return {name,
-          kChunkBytes,
+          chunk_bytes<Format>(),
           Format::kInputs,
           packs_from<Format>,
           pack_block_panel<Format>,
           read_block_row<Format>,
-          pack_input<InputChunk, kBlockTileRows, round_inputs<Format::kOffset, Format::kMins>>,
-          matmul<kChunkBytes, block_panel<Format>>};
+          PackInput,
+          matmul<chunk_bytes<Format>(), Panel>};
+}
+
+template <class Format>
+constexpr WeightFormat block_format(const char* name) {
+  constexpr auto kPackInput = &pack_input<InputChunk, kBlockTileRows, round_inputs<Format::kOffset, Format::kMins>>;
+  return format_with<Format, kPackInput, &block_panel<Format>>(name);
 }
 
 }  // namespace

@@ -306,15 +306,7 @@ void k_panel(const Matmul& job, const char* weights, float* sums) {
 
 template <class Format>
 constexpr WeightFormat k_format(const char* name) {
-  constexpr size_t kChunkBytes = chunk_bytes<Format>();
-  return {name,
-          kChunkBytes,
-          Format::kInputs,
-          packs_from<Format>,
-          pack_block_panel<Format>,
-          read_block_row<Format>,
-          pack_input<InputSpan, kSpanTileRows, round_span, kSpan>,
-          matmul<kChunkBytes, k_panel<Format>>};
+  return format_with<Format, &pack_input<InputSpan, kSpanTileRows, round_span, kSpan>, &k_panel<Format>>(name);
 }
 
 }  // namespace

@@ -201,7 +201,7 @@ class Round:
 
     @property
     def acting(self) -> "Round":
-        """Itself, or its delegate."""
+        """The round that really drafts: the delegate if there is one, else this one."""
         return self.delegate or self
 
     @property

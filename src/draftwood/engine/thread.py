@@ -70,9 +70,8 @@ class EngineThread:
 
     def call(self, task: Callable[[], Result]) -> Result:
         future = TaskFuture[Result]()
-        held = [
-            task
-        ]  # the thread lets go of it before the caller wakes, so that the caller can free the engine at once
+        # The thread drops the task before the caller wakes, so that the caller can free the engine at once.
+        held = [task]
         self.post(lambda: future.set(lambda: held.pop()()))
         return future.get()
 

@@ -61,7 +61,7 @@ class Growth(Beam):
         from the children and the mask of expanded nodes.
         """
         live = self._frontier_scores > -np.inf
-        if not (live.size and live.any()):
+        if not live.any():
             return False
         above = self.levels[-1] if self.levels else None
         if above is None:
