@@ -1,8 +1,8 @@
-"""Compiles the Triton kernels of a pass at Qwen3-8B's shapes for several GPUs, and reads the result. It needs no GPU.
+"""Compiles the Triton kernels of a pass at real models' shapes for several GPUs, and reads the result. It needs no GPU.
 
-    python benchmarks/compiled_kernels.py [--cards 80 90] [--formats Q4_K_M] [--rows 1] [--each]
+    python benchmarks/compiled_kernels.py [--cards 80 90] [--layers experts] [--formats Q4_K_M] [--rows 1] [--each]
 
-One layer of the real network is traced on empty weights, and each launch is compiled in place of being run.
+Each kind of layer of the real networks is traced on empty weights, and each launch is compiled in place of being run.
 `make test` runs a small part of this.
 """
 
@@ -17,14 +17,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, groupby, pairwise, product
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import triton
-from random_models import TINY, write_models
+from random_models import SHAPES, tiny, write_models
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -37,14 +38,20 @@ from draftwood.backends.cuda.triton.tree_ops import TritonTreeOps
 from draftwood.backends.torch.backend import LINEAR_METHODS
 from draftwood.backends.torch.codes import PACKINGS
 from draftwood.core.batch import SequenceSlice
+from draftwood.models.layers import LayerConfig
 from draftwood.models.loader import Loader
 from draftwood.models.registry import family_config
 from draftwood.weights.formats import WeightFormat
 
-_SIZES = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
-QWEN3_8B = family_config(
-    {"model_type": "qwen3", "vocab_size": 151936, "num_hidden_layers": 1, "head_dim": 128, **_SIZES}, "Qwen3-8B"
-)
+_QWEN3_8B = SHAPES["Qwen3-4B"] | {"hidden_size": 4096, "intermediate_size": 12288}
+_HYBRID = family_config(SHAPES["Qwen3.5-27B"], "")
+LAYERS = {
+    "dense": family_config(_QWEN3_8B, "").layers[0],
+    "delta rule": _HYBRID.layers[0],
+    "gated attention": _HYBRID.layers[3],
+    "experts": family_config(SHAPES["Qwen3-30B-A3B"], "").layers[0],
+}
+_VOCABULARY = 151936
 # The most shared memory that a program may have, in KiB.
 SHARED_MEMORY = {75: 64, 80: 163, 89: 99, 90: 227, 120: 99}
 _TENSOR_CORES = re.compile(r"\b(?:wgmma|mma\.sync)\b")
@@ -104,7 +111,7 @@ def _weight_loads(kernel) -> str:
             inline = "begin" in line
         elif place := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
             statement = statement if inline else linecache.getline(files[place[1]], int(place[2]))
-        elif re.search(r"(words|weights) = tl\.load\((w\.data|at, \(output)", statement):
+        elif re.search(r"(words|weights) = tl\.load\(w\.data", statement):
             if copy := re.search(r"cp\.async\.c[ag]\.shared\.global.*?\], (0x\w+|\d+)", line):
                 widths.add(int(copy[1], 0))
             elif load := re.search(r"ld\.global\S*?(?:\.v(\d))?\.b(\d+)", line):
@@ -113,11 +120,10 @@ def _weight_loads(kernel) -> str:
 
 
 class _EmptyLoader(Loader):
-    def __init__(self, format_of: Callable[[str], str], dtype: torch.dtype) -> None:
+    def __init__(self, layer: LayerConfig, format_of: Callable[[str], str], dtype: torch.dtype) -> None:
         self._format_of = format_of
         self._dtype = dtype
-        self._shapes = QWEN3_8B.layers[0].shapes("layer")
-        self._shapes["lm_head.weight"] = QWEN3_8B.vocab_size, QWEN3_8B.hidden_size
+        self._shapes = layer.shapes("layer") | {"lm_head.weight": (_VOCABULARY, layer.hidden_size)}
 
     def matrices(self, *modules: str) -> list:
         matrices = []
@@ -130,23 +136,32 @@ class _EmptyLoader(Loader):
     def vector(self, module: str) -> torch.Tensor:
         return torch.empty(self._shapes[f"{module}.weight"], dtype=self._dtype)
 
+    def numbers(self, tensor: str) -> np.ndarray:
+        return np.zeros(self._shapes[tensor])
 
-def compile_pass(capability: int, format: str, rows: int) -> tuple[int, list]:
+    def constant(self, numbers: np.ndarray) -> torch.Tensor:
+        return torch.empty(np.size(numbers))
+
+
+def compile_pass(capability: int, config: LayerConfig, format: str, rows: int) -> tuple[int, list]:
     """The launches of a layer, and the kernels of the whole pass. Over 1,024 rows are a prefill, and fewer a tree."""
     dtype = torch.float16 if format == "float16" else torch.bfloat16
 
     def format_of(module: str) -> str:
         if format != "Q4_K_M":
             return format
-        return "Q6_K" if module.endswith(("v_proj", "down_proj", "lm_head")) else "Q4_K"
+        if module.endswith("mlp.gate"):
+            return "bfloat16"
+        return "Q6_K" if module.endswith(("v_proj", "in_proj_qkv", "down_proj", "lm_head")) else "Q4_K"
 
-    load = _EmptyLoader(format_of, dtype)
-    layer = QWEN3_8B.layers[0].build(load, "layer", 0)
+    load = _EmptyLoader(config, format_of, dtype)
+    layer = config.build(load, "layer", 0)
     head = load.linear("lm_head")
     seq = SequenceSlice(range(256), 512, [0] * rows, rows, [-1, *[0] * (rows - 1)] if rows <= 1024 else ())
     sizes = PaddedSizes.of([seq], TritonOps.min_pages)
-    batch = BatchTensors.of({name: torch.from_numpy(each) for name, each in sizes.arrays([seq]).items()})
-    cache = CudaCache(QWEN3_8B.cache_specs, 1, _CPU, dtype)
+    arrays = sizes.arrays([seq]) | {"state_plans": np.zeros((1, 128), np.int64)}
+    batch = BatchTensors.of({name: torch.from_numpy(each) for name, each in arrays.items()})
+    cache = CudaCache([config.cache_spec], 1, _CPU, dtype)
     card = Card(capability)
     # As at load: several threads compile, and what fails there is tried again by the launch itself.
     for threads in (TritonOps.compiling(), nullcontext()):
@@ -157,7 +172,7 @@ def compile_pass(capability: int, format: str, rows: int) -> tuple[int, list]:
             x = layer(ops, x)
             launches = len(kernels) - before
             [logits] = head(ops, ops.norm(x, layer.input_norm, layer.eps))
-            ops.log_sum_exp(card, computed(logits))
+            ops.ranked(card, computed(logits), 1)
     return launches, kernels
 
 
@@ -207,25 +222,26 @@ def _span(numbers: Sequence[int]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cards", nargs="+", type=int, default=list(SHARED_MEMORY))
+    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--formats", nargs="+", help="by default bfloat16 and Q4_K_M, and all others at 16 rows")
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 32, 64, 2048])
     parser.add_argument("--each", action="store_true", help="print every variant, and not only each kernel's range")
     options = parser.parse_args()
-    passes = [(format, rows) for format in options.formats or ("bfloat16", "Q4_K_M") for rows in options.rows]
+    passes = list(product(options.layers, options.formats or ("bfloat16", "Q4_K_M"), options.rows))
     others = [name for name in ("float16", *PACKINGS) if name not in ("Q4_K", "Q6_K")]
-    passes += [] if options.formats else [(format, 16) for format in others]
+    passes += [] if options.formats else [("dense", format, 16) for format in others]
     problems, launches = [], Counter[str]()
     folder = tempfile.TemporaryDirectory()
     os.environ |= {"DRAFTWOOD_BACKEND": "graphs", "DRAFTWOOD_CACHE": folder.name}
-    paths = write_models(Path(folder.name), TINY, _CPU)
+    paths = write_models(Path(folder.name), tiny(SHAPES["Qwen3-4B"]), _CPU)
     headings = f"{'card':8}{'kernel':18}{'variants':>9}{'registers':>12}{'spills':>8}{'shared KiB':>12}"
     print(f"{headings}  tensor cores, bytes per weight load")
     for capability in options.cards:
         variants: dict[str, dict[str, Compiled]] = {}
         found = {"rounds": compile_rounds(capability, paths)}
-        for format, rows in passes:
-            count, found[f"{format}, {rows} rows"] = compile_pass(capability, format, rows)
-            kind = "a tree" if rows <= 1024 else "a prefill"
+        for layer, format, rows in passes:
+            count, found[f"{layer}, {format}, {rows} rows"] = compile_pass(capability, LAYERS[layer], format, rows)
+            kind = f"{layer}, for {'a tree' if rows <= 1024 else 'a prefill'}"
             launches[kind] = max(launches[kind], count)
         for where, kernels in found.items():
             for kernel in kernels:
@@ -243,7 +259,7 @@ def main() -> int:
                 f"{_span(shared):>12}  {kinds}".rstrip(),
                 flush=True,
             )
-    print(*(f"Launches in a layer, for {kind}: {count}" for kind, count in launches.items()), *problems, sep="\n")
+    print(*(f"Launches in a layer, {kind}: {count}" for kind, count in launches.items()), *problems, sep="\n")
     return int(bool(problems))
 
 

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from random_models import TINY, write_models
+from random_models import SHAPES, tiny, write_models
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import GridExecutor
 
@@ -80,7 +80,7 @@ def main(drafter: str = "domino", method: str = "dartree") -> None:
     GraphRunner.check_pass = lambda *_: None
     with tempfile.TemporaryDirectory() as folder:
         os.environ["DRAFTWOOD_CACHE"] = folder
-        paths = write_models(Path(folder), TINY, torch.device("cpu"), block_size=16)
+        paths = write_models(Path(folder), tiny(SHAPES["Qwen3-4B"]), torch.device("cpu"), block_size=16)
         loaded = LoadedModel(ModelSource(paths["target"]), [], LoadOptions(paths[drafter], "cpu", dtype="float16"))
         engine = loaded.engine(parse_method(method))
         graphs = loaded.target.backend.graphs

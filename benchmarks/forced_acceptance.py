@@ -6,6 +6,7 @@ from torch import Tensor
 from draftwood.backends.cuda.layout import AttentionMetadata
 from draftwood.backends.cuda.tree_ops import TreeOps
 
+MTP_TREE = "eagle:total_token=16,depth=3,top_k=4"  # 16 rows in four levels
 # Tokens per round for Qwen3-4B at temperature 0, as means over each source's tasks.
 PUBLISHED = {
     ("domino", "chain"): 7.11,  # these four are from DARTree, arXiv 2608.13524
@@ -18,6 +19,9 @@ PUBLISHED = {
     ("eagle3", "eagle"): 7.02,  # the rerun in the UBTree paper
     ("eagle3", "cast"): 7.02,  # these two have no figure of their own, and take `eagle`'s and `dartree`'s
     ("domino", "auto"): 9.81,
+    ("mtp", MTP_TREE): 4.0,  # these three are a round number near what is reported for a 27B hybrid
+    ("mtp", "chain:depth=4"): 4.0,
+    ("mtp", "auto"): 4.0,
 }
 
 

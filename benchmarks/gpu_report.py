@@ -2,16 +2,21 @@
 
 import json
 import platform
+import re
 import time
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from draftwood.backends.cuda.runner import build_id
 from draftwood.cli.terminal import print_table
 
 VERSION = 1
+_PROFILED_KERNELS = 12
 
 
 @dataclass
@@ -52,6 +57,31 @@ class Report:
 
     def add_row(self, title: str, **cells: str) -> None:
         self.tables.setdefault(title, [[name.replace("_", " ") for name in cells]]).append(list(cells.values()))
+
+    def add_profile(self, title: str, work: Callable[[], object], repeats: int = 1) -> None:
+        """Kernels overlap, so each counts from the end of the one before it. A wait for the host counts apart."""
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            work()
+            torch.cuda.synchronize()
+        spans = sorted(
+            (
+                each.time_range.end,
+                each.time_range.start,
+                re.sub(r"^void |at::native::|[<(].*", "", each.name) or "other",
+            )
+            for each in profiler.events()
+            if each.device_type == DeviceType.CUDA
+        )
+        times, counts = Counter[str](), Counter[str]()
+        last = spans[0][1]
+        for end, start, name in spans:
+            times["(idle)"] += max(0, start - last)
+            times[name] += end - max(start, last)
+            counts[name] += 1
+            last = end
+        for name, total in times.most_common(_PROFILED_KERNELS):
+            cells = {"launches": f"{counts[name] / repeats:.0f}", "microseconds": f"{total / repeats:.0f}"}
+            self.add_row(f"Profile of {title}", kernel=name, **cells, share=f"{total / times.total():.0%}")
 
     def finish(self, path: Path, rehearsal: bool) -> None:
         for title, (headings, *rows) in self.tables.items():

@@ -1,6 +1,7 @@
-"""Checkpoints of Qwen3-4B's shape with random weights: a target, and a drafter of each kind. Nothing is downloaded."""
+"""Checkpoints of public models' shapes with random weights, and a drafter of each kind. Nothing is downloaded."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import gguf
@@ -12,38 +13,71 @@ from transformers import PreTrainedTokenizerFast
 
 from draftwood.methods.taps.scorer import scorer_shapes
 from draftwood.methods.taps.store import save_scorer
+from draftwood.models.config import ConfigJson, ModelConfig
 from draftwood.models.draft.block import block_shapes, parse_block
 from draftwood.models.draft.eagle3 import eagle3_shapes, parse_flat_eagle3
-from draftwood.models.registry import family_config
-from draftwood.models.tensors import decoder_shapes
+from draftwood.models.draft.mtp import mtp_shapes
+from draftwood.models.gguf_checkpoint import MODULES
+from draftwood.models.registry import family_config, family_module
+from draftwood.models.tensors import MTP_LAYER, decoder_shapes
 from draftwood.weights.hub import SCORER_FILE
 from draftwood.weights.source import Shapes
 
-QWEN3_4B = {
-    "model_type": "qwen3",
-    "vocab_size": 151936,
-    "hidden_size": 2560,
-    "intermediate_size": 9728,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "rope_theta": 1e6,
-    "max_position_embeddings": 4096,
-    "tie_word_embeddings": True,
-    "dtype": "bfloat16",
+_SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
+_SIZES += "num_attention_heads", "num_key_value_heads", "head_dim"
+
+
+def _shape(model_type: str, *sizes: int, **more: object) -> dict:
+    usual = {"model_type": model_type, "rope_theta": 1e6, "max_position_embeddings": 32768, "dtype": "bfloat16"}
+    return usual | dict(zip(_SIZES, sizes, strict=True)) | more
+
+
+def _experts(count: int, top_k: int, size: int) -> dict:
+    return {"num_experts": count, "num_experts_per_tok": top_k, "moe_intermediate_size": size, "norm_topk_prob": True}
+
+
+SHAPES = {
+    "Qwen3-4B": _shape("qwen3", 151936, 2560, 9728, 36, 32, 8, 128, tie_word_embeddings=True),
+    "Qwen3.5-27B": _shape("qwen3_5_text", 248320, 5120, 17408, 64, 24, 4, 256, linear_num_value_heads=48),
+    "Qwen3-30B-A3B": _shape("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, **_experts(128, 8, 768)),
+    "Qwen3.5-0.8B": _shape("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256, linear_num_value_heads=16),
+    "Qwen3.5-4B": _shape("qwen3_5_text", 248320, 2560, 9216, 32, 16, 4, 256, linear_num_value_heads=32),
+    "Qwen3-30B-A3B-quarter": _shape("qwen3_moe", 49152, 2048, 6144, 12, 32, 4, 128, **_experts(128, 8, 768)),
 }
-TINY = QWEN3_4B | {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "max_position_embeddings": 256}
+for _name in ("Qwen3.5-0.8B", "Qwen3.5-4B"):
+    SHAPES[_name]["tie_word_embeddings"] = True
 # Scales a drafter's logits, which are otherwise so flat that no tree would be more than a few levels deep.
 _CONFIDENCE = 20
 # Where a block has its 16-bit factors, and the spread of the integers that they multiply.
 _FACTORS = {"Q4_0": ([0], 5), "Q4_K": ([0, 2], 320), "Q6_K": ([208], 1400)}
+_POOL_BLOCKS = 2**17 - 1  # a tensor repeats this many, since drawing each byte would take minutes
+_METADATA = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+}
+
+
+def tiny(config: dict) -> dict:
+    """The same kinds of layers, for a rehearsal."""
+    small = dict(zip(_SIZES, (300, 32, 64, 4, 2, 1, 16), strict=True), max_position_embeddings=256)
+    if config["model_type"].startswith("qwen3_5"):
+        small |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+        small |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    if "moe" in config["model_type"]:
+        small |= _experts(4, 2, 32) | {"shared_expert_intermediate_size": 32}
+    return config | small
 
 
 def write_models(folder: Path, config: dict, device: torch.device, block_size: int = 0) -> dict[str, Path]:
-    target, small = family_config(config, "target"), config is TINY
+    """A dense target in bfloat16, and its drafters."""
+    target = family_config(config, "target")
     hidden, vocabulary = target.hidden_size, target.vocab_size
+    small = hidden < 256
     paths = {name: folder / name for name in ("target", "dflash", "domino", "eagle3")}
     _write(paths["target"], config, decoder_shapes(target), device)
     words = Tokenizer(models.WordLevel({"?": 0}, "?"))
@@ -65,48 +99,95 @@ def write_models(folder: Path, config: dict, device: torch.device, block_size: i
     return paths
 
 
-def write_q4_k_m(path: Path, config: dict) -> Path:
-    """With the mix of types that llama.cpp gives that name. Any bytes are valid codes, so only scales need care."""
-    layers = config["num_hidden_layers"]
-    writer = gguf.GGUFWriter(path, "qwen3")
-    writer.add_block_count(layers)
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(config["head_dim"])
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_rope_freq_base(config["rope_theta"])
+def write_q4_k_m(path: Path, raw: dict) -> Path:
+    """With the mix of types that llama.cpp gives that name, and the MTP head if the family has one."""
+    config, family = family_config(raw, "target"), family_module(raw["model_type"])
+    writer = gguf.GGUFWriter(path, family.GGUF.architecture)
+    _add_metadata(writer, ConfigJson(raw, family.DEFAULTS), config, family.GGUF.keys)
+    shapes = _gguf_shapes(config, {**MODULES, **family.GGUF.tensors})
+    kinds = {name: _kind(name, shape, config) for name, shape in shapes.items()}
+    for name, shape in shapes.items():
+        kind = gguf.GGMLQuantizationType[kinds[name]]
+        weights, size = gguf.GGML_QUANT_SIZES[kind]
+        writer.add_tensor_info(name, shape, np.dtype("float32"), np.prod(shape) // weights * size, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        writer.write_tensor_data(_random_tensor(name, shape, kinds[name], config, random))
+    writer.close()
+    return path
+
+
+def _add_metadata(writer: gguf.GGUFWriter, raw: ConfigJson, config: ModelConfig, keys: dict[str, str]) -> None:
+    values = {key: raw.get(ours) for key, ours in (_METADATA | keys).items()}
+    values["block_count"] = config.num_layers + bool(config.mtp_layer)
+    values["rope.freq_base"] = float(raw.rope_parameters()["rope_theta"])
+    if config.mtp_layer:
+        values["nextn_predict_layers"] = 1
+        values["rope.dimension_count"] = 2 * len(config.mtp_layer.rope.spec.frequencies)
+        values["ssm.inner_size"] = raw.get("linear_num_value_heads") * raw.get("linear_value_head_dim")
+    for key, value in values.items():
+        writer.add_key_value(f"{writer.arch}.{key}", value, gguf.GGUFValueType.get_type(value))
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
-    writer.add_token_list([*alphabet, "ab", *(f"t{token}" for token in range(len(alphabet) + 1, config["vocab_size"]))])
+    writer.add_token_list([*alphabet, "ab", *(f"t{token}" for token in range(len(alphabet) + 1, config.vocab_size))])
     writer.add_token_merges(["a b"])
     writer.add_eos_token_id(0)
 
-    edge = layers // 8
-    wider = [layer for layer in range(layers) if layer < edge or layer >= 7 * layers // 8 or (layer - edge) % 3 == 2]
-    six_bits = ("token_embd", *(f"blk.{layer}.{name}" for layer in wider for name in ("attn_v", "ffn_down")))
-    names, random = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, layers), np.random.default_rng(0)
-    for name, shape in decoder_shapes(family_config(config, "target")).items():
-        name = names.get_name(name, try_suffixes=(".weight",))
-        if len(shape) == 1:
-            writer.add_tensor(name, random.normal(1, 0.02, shape).astype(np.float32))
-            continue
-        kind = "Q4_0" if shape[1] % 256 else "Q6_K" if name.startswith(six_bits) else "Q4_K"
-        weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-        blocks = random.integers(256, size=(shape[0], shape[1] // weights, size), dtype=np.uint8)
-        places, spread = _FACTORS[kind]
-        for place in places:
-            factors = random.normal(0, shape[1] ** -0.5 / spread, (*blocks.shape[:2], 1))
-            blocks[..., place : place + 2] = factors.astype(np.float16).view(np.uint8)
-        writer.add_tensor(name, blocks.reshape(shape[0], -1), raw_dtype=gguf.GGMLQuantizationType[kind])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+
+def _gguf_shapes(config: ModelConfig, modules: dict[str, str]) -> Shapes:
+    """Under GGUF's names, with the experts stacked."""
+    theirs = {ours: name for name, ours in modules.items()}
+    shapes = {}
+    for name, shape in (decoder_shapes(config) | (mtp_shapes(config.mtp_layer) if config.mtp_layer else {})).items():
+        parts = name.replace(MTP_LAYER, f"model.layers.{config.num_layers}").split(".")
+        layer = config.num_layers if name.startswith("mtp") else parts[2] if parts[1] == "layers" else None
+        parts = parts[3:] if parts[1] == "layers" else parts
+        if "experts" in parts:
+            shape = (1 + int(parts.pop(2)), *shape)
+        suffix = f".{parts.pop()}" if parts[-1] == "weight" else ""
+        shapes[f"blk.{layer}." * (layer is not None) + theirs[".".join(parts)] + suffix] = shape
+    return shapes
+
+
+def _kind(name: str, shape: tuple[int, ...], config: ModelConfig) -> str:
+    if len(shape) == 1 or "conv1d" in name or "gate_inp" in name:
+        return "F32"
+    if shape[-1] % 256:
+        return "Q4_0"
+    if not name.startswith("blk"):
+        return "Q6_K" if name.startswith("output") or config.tied_head else "Q4_K"
+    layer, layers = int(name.split(".")[1]), config.num_layers
+    is_wider = layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+    return "Q6_K" if is_wider and any(each in name for each in ("attn_v", "attn_qkv", "ffn_down")) else "Q4_K"
+
+
+def _random_tensor(
+    name: str, shape: tuple[int, ...], kind: str, config: ModelConfig, random: np.random.Generator
+) -> np.ndarray:
+    """A token's own embedding outweighs what attention adds, or all tokens would choose the same experts."""
+    spread = 8 if "token_embd" in name and not config.tied_head else shape[-1] ** -0.5
+    if kind != "F32":
+        pool = _random_blocks(kind, spread)
+        count = np.prod(shape) // gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
+        return pool.take(random.integers(_POOL_BLOCKS) + np.arange(count), 0, mode="wrap")
+    numbers = random.normal(len(shape) == 1, spread, shape).astype(np.float32)
+    return numbers * (-0.1 if name.endswith("ssm_a") else _CONFIDENCE if "shared_head_norm" in name else 1)
+
+
+@cache
+def _random_blocks(kind: str, spread: float) -> np.ndarray:
+    """Any bytes are valid codes, so only the scales need care."""
+    random, (places, largest) = np.random.default_rng(0), _FACTORS[kind]
+    _, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    blocks = random.integers(256, size=(_POOL_BLOCKS, size), dtype=np.uint8)
+    for place in places:
+        factors = random.normal(0, spread / largest, (_POOL_BLOCKS, 1))
+        blocks[:, place : place + 2] = factors.astype(np.float16).view(np.uint8)
+    return blocks
 
 
 def _write(folder: Path, config: dict, shapes: Shapes, device: torch.device, **more: torch.Tensor) -> None:

@@ -16,8 +16,9 @@ from draftwood.backends.cuda.backend import CudaGraphBackend
 from draftwood.backends.cuda.layout import AttentionMetadata, BatchTensors, CudaCache, PaddedSizes
 from draftwood.backends.cuda.ops import SdpaOps
 from draftwood.backends.cuda.sampling import best_tokens
+from draftwood.backends.torch.ops import BatchOps
 from draftwood.cache.specs import KVSpec
-from draftwood.core.batch import SequenceSlice
+from draftwood.core.batch import ForwardBatch, SequenceSlice
 
 pytestmark = interpreter.no_fallback
 # A hidden size over 256 gives the matmuls split-K. The second layer has a sliding window.
@@ -119,8 +120,8 @@ def attended(ops, backend, cache, seq, numbers, spec):
     arrays = {name: torch.from_numpy(each).to(backend.device) for name, each in sizes.arrays([seq]).items()}
     metadata = AttentionMetadata.of(BatchTensors.of(arrays), sizes.longest, cache.spare_slot)
     padded = torch.nn.functional.pad(numbers, (0, 0, 0, sizes.rows - len(numbers))).to(backend.device, backend.dtype)
-    width = cache.specs[0].numbers_per_token // 2
-    queries, keys, values = padded.tensor_split([-2 * width, -width], 1)
+    kv = cache.specs[0]
+    queries, keys, values = padded.tensor_split([-kv.numbers_per_token, -kv.heads * kv.dims[1]], 1)
     running = ops(metadata, cache, backend.graphs.card, sizes.trees_only)
     running.store(keys, values, 0)
     return running.attend(queries, 0, spec)[: len(numbers)].cpu()
@@ -164,21 +165,48 @@ def test_a_drafters_block_and_levels(triton_device, spec):
     torch.testing.assert_close(*results, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["sinks", "soft cap", "narrow values"])
+def test_other_kinds_of_attention(triton_device, monkeypatch, kind):
+    """Across the end of a chunk, against PyTorch with and without graphs."""
+    ops = pytest.importorskip("draftwood.backends.cuda.triton.ops").TritonOps
+    backend = CudaGraphBackend(torch.device(triton_device), torch.float32)
+    random, pages = torch.Generator().manual_seed(0), [4, 2, 0, 1, 3]
+    kv = KVSpec(2, 24, value_dim=10 if kind == "narrow values" else None)
+    sinks = torch.tensor([3.0, -1.0, 5.0, 0.0], device=backend.device) if kind == "sinks" else None
+    spec = AttentionSpec(0.25, softcap=1.5 * (kind == "soft cap"), sinks=sinks, output_width=4 * kv.dims[1])
+    cache = CudaCache([kv], len(pages), backend.device, backend.dtype)
+    cache.layers[0].copy_(torch.randn(cache.layers[0].shape, generator=random))
+    numbers = torch.randn(len(PARENTS), 4 * 24 + kv.numbers_per_token, generator=random)
+    path, run = [0, 2, 3, 5, 6, 8], partial(attended, backend=backend, cache=cache, spec=spec)
+    tree, text = SequenceSlice(pages, 125, [0] * len(PARENTS), 0, PARENTS), SequenceSlice(pages, 125, [0] * len(path))
+    found = run(ops, seq=tree, numbers=numbers)
+    torch.testing.assert_close(found, run(SdpaOps, seq=tree, numbers=numbers), atol=1e-5, rtol=0)
+    eager = BatchOps(ForwardBatch([tree]), cache).attend(numbers[:, : 4 * 24].to(backend.device), 0, spec)
+    torch.testing.assert_close(found, eager.cpu(), atol=1e-5, rtol=0)
+    monkeypatch.setattr("draftwood.backends.cuda.triton.attention._MAX_SPLIT_ROWS", 0)
+    assert torch.equal(run(ops, seq=text, numbers=numbers[path]), found[path])
+
+
 def test_the_log_softmax_of_a_row_is_the_same_in_any_batch(triton_device):
     graphs = CudaGraphBackend(torch.device(triton_device), torch.bfloat16).graphs
     rows = (8 * torch.randn(3, 9001, generator=torch.Generator().manual_seed(0))).bfloat16().to(triton_device)
     rows[1, :5000] = -torch.inf
-    found = graphs.pass_ops.log_sum_exp(graphs.card, rows)
+    ranked = partial(graphs.pass_ops.ranked, graphs.card)
+    found, _ = ranked(rows, 1)
     torch.testing.assert_close(found, rows.double().logsumexp(1, keepdim=True).float())
-    assert torch.equal(graphs.pass_ops.log_sum_exp(graphs.card, rows[2:].clone()), found[2:])
+    assert torch.equal(ranked(rows[2:].clone(), 5)[0], found[2:])
     for damage in (torch.nan, torch.inf):
         rows[0, 77] = damage
-        assert graphs.pass_ops.log_sum_exp(graphs.card, rows[:2]).isfinite().flatten().tolist() == [False, True]
+        assert ranked(rows[:2], 1)[0].isfinite().flatten().tolist() == [False, True]
 
 
-def test_the_lower_id_wins_a_tie_however_many_are_ranked():
-    scores = torch.randint(-3, 3, (5, 400), generator=torch.Generator().manual_seed(0)).float()
+def test_the_lower_id_wins_a_tie_however_many_are_ranked(triton_device):
+    graphs = CudaGraphBackend(torch.device(triton_device), torch.bfloat16).graphs
+    scores = torch.randint(-300, 3, (4, 4100), generator=torch.Generator().manual_seed(0)).float()
     scores[0] = -scores[0].abs()  # with -0
-    scores[0, ::7], scores[1, ::2] = 0, -torch.inf
-    for count in (1, 10, 400):
-        assert torch.equal(best_tokens(scores, count), scores.argsort(dim=1, descending=True, stable=True)[:, :count])
+    scores[0, ::700], scores[1, :4097], scores[2, 4095:] = 0, -torch.inf, 2
+    expected = scores.argsort(dim=1, descending=True, stable=True)
+    for count in (1, 20, 4100):
+        assert torch.equal(best_tokens(scores, count), expected[:, :count])
+        _, found = graphs.pass_ops.ranked(graphs.card, scores.to(triton_device), count)
+        assert torch.equal(found.cpu(), expected[:, :count])

@@ -141,7 +141,7 @@ def test_loading_makes_no_widened_copy(triton_device, monkeypatch, kind):
 
 @interpreter.no_fallback
 def test_a_model_without_graphs_refuses_to_be_quantized_on_a_gpu(triton_device, tmp_path):
-    with pytest.raises(DraftwoodError, match="does not work with float32, experts"):
+    with pytest.raises(DraftwoodError, match="does not work with float32"):
         internals.load(tiny.write_model(tmp_path, **tiny.KINDS["qwen3 moe"]), device=triton_device, quantize="int8")
 
 

@@ -1,6 +1,7 @@
 """Whole models and rounds on the Triton kernels. With no GPU, they run in Triton's interpreter."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -41,12 +42,12 @@ def logits(model, tokens=(5, 6, 7, 8)):
     return np.concatenate([model.target.backend.to_host(internals.forward(model, each).logits) for each in passes])
 
 
-def assert_matches_the_cpu(monkeypatch, source, device, **options):
+def assert_matches_the_cpu(monkeypatch, source, device, backend="auto", **options):
     ours = internals.load(source, device=device, dtype="bfloat16", kv_tokens=64, **options)
     assert graphs(ours).pass_ops.name == "Triton"
     found = logits(ours)
     with monkeypatch.context() as patch:
-        patch.delenv("DRAFTWOOD_BACKEND")
+        patch.setenv("DRAFTWOOD_BACKEND", backend)
         expected = logits(internals.load(source, **options))
     assert (found - expected).std() < 0.05 * expected.std()
     return ours
@@ -77,7 +78,8 @@ def wide(tmp_path_factory):
 def test_a_gguf_file_stays_packed_and_takes_an_adapter(wide, tmp_path, triton_device, monkeypatch):
     path = gguf_files.write(tmp_path / "model.gguf", wide, ("Q4_K", "Q6_K", "Q4_K", "Q8_0"))
     write_adapter(tmp_path / "adapter", wide, target_modules=["q_proj", "gate_proj", "down_proj"])
-    model = assert_matches_the_cpu(monkeypatch, ModelSource(path, lora=tmp_path / "adapter"), triton_device)
+    source = ModelSource(path, lora=tmp_path / "adapter")
+    model = assert_matches_the_cpu(monkeypatch, source, triton_device, "pytorch")  # which rounds no activations
     assert isinstance(model.target.embedding, PackedLinear) and isinstance(model.target.head, PackedLinear)
     assert np.abs(logits(model) - logits(internals.load(path, device=triton_device, dtype="bfloat16"))).mean() > 0.05
 
@@ -236,4 +238,4 @@ def test_the_kernels_compile(triton_device, monkeypatch):
     command = [sys.executable, ROOT / "benchmarks/compiled_kernels.py", "--cards=90", "--formats=Q4_K_M", "--rows=1"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Launches in a layer, for a tree: 8" in done.stdout
+    assert re.findall(r"for a tree: (\d+)", done.stdout) == ["8", "10", "9", "10"]

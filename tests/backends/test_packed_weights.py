@@ -8,7 +8,6 @@ import torch
 from gguf_files import random_blocks
 
 from draftwood.backends.cuda.backend import CudaGraphBackend
-from draftwood.backends.cuda.ops import Card
 from draftwood.backends.native import NativeBackend
 from draftwood.backends.torch.codes import PACKINGS
 from draftwood.backends.torch.linear import joined
@@ -35,24 +34,29 @@ def test_every_type_that_has_a_cpu_kernel_stays_packed():
 
 
 @pytest.mark.parametrize("kind", BLOCK_FORMATS)
-def test_each_type_matches_the_gguf_package(backend, monkeypatch, kind):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_each_type_matches_the_gguf_package(triton_device, monkeypatch, kind, dtype):
     """The small blocks' rows do not fill their last 256, and the matrix is loaded in three chunks."""
+    backend = CudaGraphBackend(torch.device(triton_device), dtype)
     inputs = 512 if BLOCK_FORMATS[kind].name.endswith(("_K", "XS")) else 352
     monkeypatch.setattr("draftwood.backends.torch.linear.CHUNK_WEIGHTS", 30 * inputs)
     stored = random_blocks(kind, (70, inputs))
     expected, matrix = dequantized(stored).to(backend.device), backend.matrix(stored)
     assert torch.equal(matrix.dequantized(slice(None)), expected)
     ids = torch.tensor([69, 0, 31, 31, 5], device=backend.device)
-    assert torch.equal(kernels().lookup(backend.graphs.card, matrix, ids), expected[ids].half())
+    assert torch.equal(kernels().lookup(backend.graphs.card, matrix, ids), expected[ids].to(dtype))
     # A product with rows of the identity matrix reads the weights back, through the matmul's own unpacking.
     columns = torch.arange(3, inputs, inputs // 15, device=backend.device)
-    ones = torch.eye(inputs, dtype=torch.float16, device=backend.device)[columns]
-    product = kernels().matmul(backend.graphs.card, ones, [matrix]).sum(0).half()
-    assert torch.equal(product, expected.half().T[columns])
+    ones = torch.eye(inputs, dtype=dtype, device=backend.device)[columns]
+    product = kernels().matmul(backend.graphs.card, ones, [matrix]).sum(0)
+    # It rounds a block's scales to 16 bits too.
+    error = (product.float() - expected.T[columns]).abs()
+    assert (error <= torch.finfo(backend.dtype).eps * expected.abs().amax(1)).all()
 
 
-@pytest.mark.parametrize("card", [Card(), Card(75)], ids=["tensor cores", "without"])
-def test_one_launch_multiplies_by_matrices_of_several_types(backend, card):
+@pytest.mark.parametrize("capability", [80, 75], ids=["tensor cores", "without"])
+def test_one_launch_multiplies_by_matrices_of_several_types(backend, capability):
+    card = backend.graphs.card._replace(capability=capability)
     random = np.random.default_rng(0)
     dense = StoredTensor.of(random.normal(0, 0.1, (20, 512)).astype(np.float16))
     stored = [random_blocks("Q4_K", (70, 512)), random_blocks("Q4_K", (24, 512), 1), random_blocks("Q6_K", (24, 512))]
@@ -97,6 +101,6 @@ def test_rounding_hides_no_weight_that_is_not_finite(backend, format, damage):
 def test_it_takes_little_more_memory_than_the_file(backend, kind):
     stored = random_blocks(kind, (8, 2560))
     matrix = backend.matrix(stored)
-    held = sum(each.nbytes for each in (matrix.low, matrix.high, matrix.headers) if each is not None)
+    held = sum(each.nbytes for each in (matrix.low, matrix.high, matrix.scales, matrix.factors) if each is not None)
     assert held == backend.weight_format(kind).bytes_per_weight * 8 * 2560
     assert held <= 1.03 * stored.data.nbytes

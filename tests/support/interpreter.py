@@ -49,6 +49,11 @@ def _call_from_kernel(function, *arguments, **options):
     return function.rewrite()(*arguments, **options)
 
 
+def no_launches():
+    kind = "jit.JITFunction" if torch.cuda.is_available() else "interpreter.InterpretedFunction"
+    return patch(f"triton.runtime.{kind}.run", lambda *_, **__: None)
+
+
 def start(monkeypatch):
     cast = interpreter.InterpreterBuilder.cast_impl
 

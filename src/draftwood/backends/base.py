@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from draftwood.cache.kv_cache import KVCache
-from draftwood.cache.specs import CacheSpec
+from draftwood.cache.specs import CacheSpec, StateSpec
 from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.core.batch import MAX_BATCH, ForwardBatch, pages_for
 from draftwood.core.sampling import SamplerOutput, SamplingMetadata, log_sum_exp
@@ -65,7 +65,7 @@ class Router:
 
 @dataclass(frozen=True)
 class Experts:
-    matrices: Sequence[Sequence[Matrix]]  # each expert's gate, up and down
+    matrices: Sequence[Sequence[Matrix]]  # each expert's gate, up and down. Like ones are loaded together
     activation: str  # an element-wise function of the gate's and the up's products
 
 
@@ -164,12 +164,14 @@ class ModelSizes(NamedTuple):
     vocab_size: int
     width: int  # the most activations that one row has at a time
     page_bytes: int
+    state: StateSpec | None = None
 
 
 class Backend(ABC):
     device_name: str  # as PyTorch spells it
     prefill_rows: int  # prompt tokens per pass: enough to run at full speed
     quantized_formats: tuple[WeightFormat, ...] = ()  # those that it has kernels for
+    kernels = "eager"  # the name of those that a pass runs
     is_native = False  # if so, it also packs the matrices of models that run through transformers
     kv_dtypes: tuple[str, ...]  # what its KV cache can hold; the first is the default
     row_buckets: tuple[int, ...] = ()  # if any, a pass is padded to one of these sizes and costs what that size does
@@ -200,7 +202,7 @@ class Backend(ABC):
         """Take a copy of `weight` [outputs, inputs], in the format that `weight_format` names."""
 
     def matrices(self, parts: Iterable[MatrixParts]) -> list[Matrix]:
-        """Weights and biases that multiply the same input, which a back end may store as one."""
+        """Weights and biases with inputs of one width, which a back end may store as one."""
         return [self.matrix(*each) for each in parts]
 
     @abstractmethod
@@ -280,8 +282,8 @@ class Backend(ABC):
     def seconds_between(self, earlier: Any, later: Any) -> float:
         return float(later - earlier)
 
-    def without_graphs(self) -> "Backend":
-        """The back end on this device for a network whose shapes depend on its input."""
+    def for_dynamic_shapes(self) -> "Backend":
+        """The back end on this device for experts and recurrent layers, which PyTorch's operations cannot capture."""
         return self
 
     def for_host_work(self) -> "Backend":

@@ -14,6 +14,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -21,11 +22,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from draftwood.cache.specs import CacheSpec, StateSpec, state_spec
-from draftwood.core.batch import PAGE_SIZE, SequenceSlice
+from draftwood.core.batch import MAX_BATCH, PAGE_SIZE, SequenceSlice
 
 _MEMORY_SHARE = 0.08  # of the free memory, for the running sequences' states; and as much again for saved ones
 _INITIAL_RECORDS = 16
 _MAX_SAVED = 64
+_SPARES_IN_A_PASS = 2  # a pass holds every slot that it writes, even if that has been evicted since
 _MOST_RESERVED = 256  # sequences
 
 Zeros = Callable[[tuple[int, ...]], Any]  # makes a float32 array of the back end's
@@ -42,10 +44,45 @@ class StateStep(NamedTuple):
 
 @dataclass(frozen=True)
 class StatePlan:
-    steps: list[StateStep]
-    states: list[int]  # slots
-    scratch_states: int
+    """What a pass does with one sequence's state. Tokens are named by their KV indices, and memory by its slots."""
+
+    length: int  # how many tokens the state in `source` has absorbed
+    source: int
+    stores: Sequence[Sequence[int]]  # pairs in order: a length, and the slot for the state after that many tokens
+    start: int  # the pass's first token
+    first_recorded: int  # of the pass's tokens
+    end: int
+    parents: Sequence[int]  # as in `SequenceSlice`
+    records: Sequence[int]  # for the tokens from `length` to `start`, and then from `first_recorded` on
     held: Sequence["Slot"] = ()  # no other sequence may get these before the pass has run
+
+    @cached_property
+    def states(self) -> list[int]:
+        return list(dict.fromkeys([self.source, *(slot for _, slot in self.stores)]))
+
+    @cached_property
+    def steps(self) -> list[StateStep]:
+        """The plan token by token, for a back end that does not walk the tree itself."""
+        recorded = [*range(self.length, self.start), *range(self.first_recorded, self.end)]
+        records = dict(zip(recorded, self.records, strict=True))
+
+        def step(index: int, source: int, target: int) -> StateStep:
+            return StateStep(max(index - self.start, -1), records.get(index, -1), source, target)
+
+        steps, absorbed, current = [], self.length, 0
+        for stop, slot in self.stores:
+            target = self.states.index(slot)
+            steps += [step(index, current if index == absorbed else target, target) for index in range(absorbed, stop)]
+            absorbed, current = stop, target
+        committed = self.end - len(self.parents)
+        parents = {index: index - 1 for index in range(absorbed, committed)}
+        parents |= {committed + node: committed + parent for node, parent in enumerate(self.parents)}
+        walk = _depth_first(parents, absorbed - 1, range(self.first_recorded, self.end))
+        return steps + [step(index, current + old, current + new if new else -1) for index, old, new in walk]
+
+    @property
+    def scratch_states(self) -> int:
+        return max(0, max(step.target for step in self.steps) + 1 - len(self.states))
 
 
 class Slot:
@@ -61,7 +98,9 @@ class Slot:
 
 class _Table:
     def __init__(self, width: int, reserved: int, zeros: Zeros) -> None:
-        self.rows = zeros((reserved, width))
+        """With no rows `reserved`, each is an array of its own, which never moves. A CUDA graph can point to it."""
+        self.rows = zeros((reserved, width)) if reserved else []
+        self._width = width
         self._zeros = zeros
         self._free: list[int] = []
         self._unused = count()
@@ -72,8 +111,10 @@ class _Table:
 
     def fitted(self, slot: int) -> Any:
         """The rows, with more of them if that slot is past their end."""
-        if slot >= len(old := self.rows):
-            self.rows = self._zeros((max(slot + 1, 3 * len(old) // 2), old.shape[1]))
+        if isinstance(old := self.rows, list):
+            old += [self._zeros((self._width,)) for _ in range(len(old), slot + 1)]
+        elif slot >= len(old):
+            self.rows = self._zeros((max(slot + 1, 3 * len(old) // 2), self._width))
             self.rows[: len(old)] = old
         return self.rows
 
@@ -98,6 +139,9 @@ class StatePool:
         numbers = int(_MEMORY_SHARE * free_bytes) // 4
         self.max_sequences = max(1, numbers // (spec.state_size + _INITIAL_RECORDS * spec.record_size))
         self.max_saved = max(2, min(_MAX_SAVED, numbers // spec.state_size))
+        # A running sequence may read one state and write another. The records of trees are not counted.
+        running = min(self.max_sequences, MAX_BATCH) * (2 * spec.state_size + _INITIAL_RECORDS * spec.record_size)
+        self.most_bytes = 4 * ((1 + self.max_saved) * spec.state_size + running)
         sequences = min(self.max_sequences, _MOST_RESERVED)
         self.states = _Table(spec.state_size, lazy * (2 + sequences + self.max_saved), zeros)
         self.records = _Table(spec.record_size, lazy * sequences * _INITIAL_RECORDS, zeros)
@@ -117,7 +161,7 @@ class StatePool:
 
     def tables(self, plans: Sequence[StatePlan]) -> list[Any]:
         """The states and the records, each [slots, numbers], with every slot that these plans name."""
-        last_record = max(step.record for plan in plans for step in plan.steps)
+        last_record = max((slot for plan in plans for slot in plan.records), default=-1)
         return [self.states.fitted(max(max(plan.states) for plan in plans)), self.records.fitted(last_record)]
 
     @property
@@ -197,36 +241,27 @@ class RecurrentState:
         if self._slot is None or not self.length <= seq.start <= self.length + len(self._records):
             raise ValueError(f"a recurrent state of {self.length} tokens cannot go on at {seq.start}")
         end = seq.start + len(seq.tokens)
-        committed = end - len(seq.parents)
-        absorbed = max(self.length, committed - self.revisable)
+        absorbed = max(self.length, end - len(seq.parents) - self.revisable)
         first_recorded = max(seq.start, absorbed)
-        records = dict(zip(range(self.length, seq.start), self._records, strict=False))
-        records |= {index: self._pool.records.allocate() for index in range(first_recorded, end)}
+        del self._records[seq.start - self.length :]
+        records = [*self._records, *(self._pool.records.allocate() for _ in range(first_recorded, end))]
 
-        def step(index: int, source: int, target: int) -> StateStep:
-            return StateStep(
-                max(index - seq.start, -1), records[index].index if index in records else -1, source, target
-            )
-
-        steps, states = [], [self._slot]
-        for index in range(self.length, absorbed):
-            source = len(states) - 1
-            if not self._writable:
-                states.append(self._pool.states.allocate())
-                self._writable = True
-            steps.append(step(index, source, len(states) - 1))
-            if index + 1 in self.save_at:
-                self._save(index + 1, states[-1])
-            elif index + 1 > self.spares_after and (index + 1) % PAGE_SIZE == 0:
-                self._save(index + 1, states[-1], self._serial_number)
-        parents = {index: index - 1 for index in range(absorbed, committed)}
-        parents |= {committed + node: committed + parent for node, parent in enumerate(seq.parents)}
-        walk = _depth_first(parents, absorbed - 1, range(first_recorded, end))
-        steps += [step(index, len(states) - 1 + old, len(states) - 1 + new if new else -1) for index, old, new in walk]
-        self.length, self._slot = absorbed, states[-1]
-        self._records = [records[index] for index in range(absorbed, end)]
-        scratch_states = max((new for *_, new in walk), default=0)
-        return StatePlan(steps, [each.index for each in states], scratch_states, [*states, *records.values()])
+        page_ends = range(self.length // PAGE_SIZE * PAGE_SIZE + PAGE_SIZE, absorbed + 1, PAGE_SIZE)
+        spares = [each for each in page_ends[-_SPARES_IN_A_PASS:] if each > self.spares_after]
+        stops = sorted(each for each in {*self.save_at, *spares, absorbed} if self.length < each <= absorbed)
+        slots = [self._slot]
+        for stop in stops:
+            slots.append(slots[-1] if self._writable else self._pool.states.allocate())
+            self._writable = True
+            if stop in self.save_at or stop in spares:
+                self._save(stop, slots[-1], None if stop in self.save_at else self._serial_number)
+        source, *stored = (each.index for each in slots)
+        stores = list(zip(stops, stored, strict=True))
+        places = seq.start, first_recorded, end, tuple(seq.parents)
+        plan = StatePlan(self.length, source, stores, *places, [each.index for each in records], [*slots, *records])
+        self.length, self._slot = absorbed, slots[-1]
+        self._records = records[len(records) - (end - absorbed) :]
+        return plan
 
     def _save(self, length: int, slot: Slot, spare_of: int | None = None) -> None:
         self._writable = False

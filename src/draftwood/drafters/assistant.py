@@ -51,7 +51,6 @@ class AssistantDrafter(CheckpointDrafter):
                 "with tensor parallelism. Use another drafter."
             )
         super().__init__(checkpoint, config, target, dtype)
-        self.backend = target.backend.without_graphs()  # graphs take no rows that leave the KV cache unwritten
         backbone = config.backbone
         weights = checkpoint.tensors()
         tables = [name for name in (HEAD, EMBEDDING) if name in weights.shapes] or [EMBEDDING]
@@ -59,15 +58,18 @@ class AssistantDrafter(CheckpointDrafter):
         weights.check(shapes)
         load, format = self._loader(weights, shapes, backbone.stored)
         head = weights.read_weight(tables[0])
-        self._clusters = _clusters(config, weights)
-        if self._clusters is not None:  # make each cluster's rows contiguous
-            head = replace(head, data=head.rows()[self._clusters].ravel())
-        self._head = self.backend.matrix(head, None, self._quantized)
-        scores = load.matrix(CENTROIDS) if config.clusters else self._head
-        network = AssistantNetwork(config, load, target.embedding, target.norm, scores)
+        self.clusters = _clusters(config, weights)
+        if self.clusters is not None:  # make each cluster's rows contiguous
+            head = replace(head, data=head.rows()[self.clusters].ravel())
+        self.head = self.backend.matrix(head, None, self._quantized)
+        scores = load.matrix(CENTROIDS) if config.clusters else self.head
+        network = self.network = AssistantNetwork(config, load, target.embedding, target.norm, scores)
 
         self.feature_layers = (target.config.num_layers,)
         self.hidden_size = backbone.hidden_size
+        self.capturable = self.backend.captures_graphs
+        self.draft_vocab_size = backbone.vocab_size
+        self.ranked_clusters = config.ranked_clusters
         self._config = config
         self._target = target
         self._prefills = True
@@ -107,18 +109,18 @@ class AssistantDrafter(CheckpointDrafter):
     def top(self, scores: Activations, final: Activations, count: int) -> TopLogprobs:
         """With clusters, the softmax is over the tokens of each row's best ones."""
         backend, config = self.backend, self._config
-        if self._clusters is None:
+        if self.clusters is None:
             return backend.top_logprobs(scores, count, config.backbone.vocab_size)
-        size = self._clusters.shape[1]
+        size = self.clusters.shape[1]
         best = backend.top_logprobs(scores, config.ranked_clusters, config.clusters).tokens
         parts = []
         for row, clusters in enumerate(best):
             outputs = (clusters[:, None] * size + np.arange(size)).ravel()
             blocks, places = np.unique(outputs // OUTPUT_BLOCK, return_inverse=True)
-            logits = backend.linear_blocks(final[row : row + 1], self._head, blocks)
+            logits = backend.linear_blocks(final[row : row + 1], self.head, blocks)
             parts.append(logits[:, places * OUTPUT_BLOCK + outputs % OUTPUT_BLOCK])
         top = backend.top_logprobs(backend.stack(parts), count, best.shape[1] * size)
-        return top._replace(tokens=np.take_along_axis(self._clusters[best].reshape(len(best), -1), top.tokens, 1))
+        return top._replace(tokens=np.take_along_axis(self.clusters[best].reshape(len(best), -1), top.tokens, 1))
 
     @cached_property
     def _own_cache(self) -> KVCache:

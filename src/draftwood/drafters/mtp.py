@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from draftwood.backends.base import OUTPUT_BLOCK, TopLogprobs
+from draftwood.backends.base import OUTPUT_BLOCK, Ops, TopLogprobs, Value
 from draftwood.core.arrays import Activations, Bools, Floats, Ints
 from draftwood.core.batch import ForwardBatch
 from draftwood.core.errors import DraftwoodError
@@ -73,7 +73,7 @@ def has_mtp_head(target: LanguageModel) -> bool:
 
 
 class MtpDrafter(AutoregressiveDrafter):
-    """Its passes give hidden states in place of logits, since each round ranks its own shortlist."""
+    """Outside CUDA graphs its passes give hidden states in place of logits, since a round ranks its own shortlist."""
 
     @classmethod
     def recognise(cls, checkpoint: Checkpoint, target: ModelConfig, target_name: str) -> ModelConfig | None:
@@ -96,7 +96,7 @@ class MtpDrafter(AutoregressiveDrafter):
         if self._quantized and target.format.bytes_per_weight < 1:
             self._quantized = INT4
         load, format = self._loader(weights, shapes, config.stored)
-        network = MtpNetwork(layer, load, target)
+        self._network = MtpNetwork(layer, load, target)
         self._allocate_cache_of([layer.cache_spec], target.config.context)
 
         self.name = MTP_HEAD
@@ -110,8 +110,18 @@ class MtpDrafter(AutoregressiveDrafter):
             self.target_top_k = _TARGET_TOP_K
         self._shortlist_of = _shortlists(config.vocab_size, self._shortlist_size)
         self._identity = [MTP_HEAD, *layer.sizes, format.bytes_per_weight, self._shortlist_size]
-        self._prefill = self.backend.compile(network.prefill, [self.hidden_size])
-        self._draft = self.backend.compile(network.draft, [self.hidden_size])
+        self.capturable = self.backend.captures_graphs
+        self._prefill = self.backend.compile(self._prefill_network, [self.hidden_size])
+        self._draft = self.backend.compile(self.level_network, [self.hidden_size])
+
+    def _prefill_network(self, ops: Ops, features: Value) -> Sequence[Value]:
+        return self._outputs(ops, *self._network.prefill(ops, features))
+
+    def level_network(self, ops: Ops, parent_hidden: Value) -> Sequence[Value]:
+        return self._outputs(ops, *self._network.draft(ops, parent_hidden))
+
+    def _outputs(self, ops: Ops, hidden: Value) -> Sequence[Value]:
+        return [*ops.linear(hidden, [self._head]), hidden] if self.capturable else [hidden]
 
     def for_new_engine(self) -> Drafter:
         fresh = copy(self)
@@ -122,14 +132,16 @@ class MtpDrafter(AutoregressiveDrafter):
         self._shortlist_of(request.memory).add(top_tokens)
 
     def prefill(self, batch: ForwardBatch, features: Activations | None) -> list[Activations]:
-        [hidden] = self._prefill(features, batch=batch, cache=self.cache)
-        return [hidden, hidden]
+        outputs = self._prefill(features, batch=batch, cache=self.cache)
+        return [outputs[0], outputs[-1]]
 
     def draft_level(self, batch: ForwardBatch, parent_hidden: Activations | None) -> list[Activations]:
-        [hidden] = self._draft(parent_hidden, batch=batch, cache=self.cache)
-        return [hidden, hidden]
+        outputs = self._draft(parent_hidden, batch=batch, cache=self.cache)
+        return [outputs[0], outputs[-1]]
 
     def ranker(self, requests: Sequence[DraftRequest]) -> Ranker:
+        if self.capturable:
+            return super().ranker(requests)
         lists = {
             memory: self._shortlist_of(memory).blocks(each.tokens for each in requests if each.memory == memory)
             for memory in {request.memory for request in requests}

@@ -31,6 +31,8 @@ class CheckpointDrafter(RoundDrafter):
     """A network that is loaded from files."""
 
     has_tokenizer = False  # whether its checkpoint has one, which may then differ from the target's
+    draft_vocab_size: int  # only this many of its logits count
+    target_ids: Ints | None = None  # the target's id for each of those, if it differs
     _identity: object
 
     @classmethod
@@ -72,8 +74,6 @@ class NetworkDrafter(CheckpointDrafter):
     # 1 if the last row of its prefill gives the logits of the root's children, else 0. That row is run in every round,
     # even if it is in the KV cache already.
     num_root_logits = 1
-    draft_vocab_size: int  # only this many of its logits count
-    target_ids: Ints | None = None  # the target's id for each of those, if it differs
 
     def _allocate_cache(self, new_cache: Callable[[int], KVCache], page_bytes: int, context: int) -> None:
         tokens = context + _SCRATCH_TOKENS

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from draftwood.backends import choose_backend
 from draftwood.backends.base import Backend, ModelSizes
+from draftwood.cache.specs import state_spec
 from draftwood.core.errors import DoesNotFit, DraftwoodError, PromptTooLong, warn
 from draftwood.drafters.self_draft import SELF
 from draftwood.loading.checkpoints import open_checkpoint, open_tokenizer
@@ -144,9 +145,9 @@ class ModelSource:
     def _family_backend(self, device: str, dtype: str) -> Backend:
         config = self.config
         backend = choose_backend(device, dtype, config.default_dtype)
-        backend = backend if config.has_static_shapes else backend.without_graphs()
-        width = config.hidden_size + max(layer.mlp_size for layer in config.layers)
-        backend.make_room_for(ModelSizes(config.vocab_size, width, backend.page_bytes(config.cache_specs)))
+        backend = backend if config.has_static_shapes else backend.for_dynamic_shapes()
+        width, specs = max(layer.width for layer in config.layers), config.cache_specs
+        backend.make_room_for(ModelSizes(config.vocab_size, width, backend.page_bytes(specs), state_spec(specs)))
         return backend
 
     def _load_parallel(self, options: LoadOptions) -> LanguageModel:
@@ -166,8 +167,8 @@ class ModelSource:
         if not backend or format not in backend.quantized_formats:
             raise DraftwoodError(
                 f"{option} needs the native CPU back end or the GPU's Triton kernels, and a model's files. Leave it "
-                "out. On a GPU, it does not work with float32, experts, recurrent layers or a model that runs through "
-                "transformers. On the CPU, such a model must not be quantized already, nor have an adapter but LoRA."
+                "out. On a GPU, it does not work with float32 or a model that runs through transformers. "
+                "On the CPU, such a model must not be quantized already, nor have an adapter but LoRA."
             )
         if stored := sorted(set(self.files.encodings.values()) - FLOAT_FORMATS.keys()):
             raise DraftwoodError(

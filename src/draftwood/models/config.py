@@ -82,7 +82,7 @@ class ModelConfig:
 
     @property
     def has_static_shapes(self) -> bool:
-        """Whether CUDA graphs can capture it."""
+        """Whether CUDA graphs can capture it even on PyTorch's operations."""
         return not any(layer.experts or isinstance(layer.cache_spec, StateSpec) for layer in self.layers)
 
     @property

@@ -73,7 +73,7 @@ class Decoder(FamilyModel):
                 "Give the model that it was made for, and this as the drafter."
             )
         shapes = decoder_shapes(config)
-        backend = backend if config.has_static_shapes else backend.without_graphs()
+        backend = backend if config.has_static_shapes else backend.for_dynamic_shapes()
         rename_adapter(checkpoint, config)
         if checkpoint.adapter:
             checkpoint.adapter.require_supported(shapes, config.unadaptable_modules)
@@ -161,6 +161,8 @@ class Decoder(FamilyModel):
 
     def check_kernels(self) -> None:
         self.backend.check_kernels(self.network, self._cache_specs, self.embedding, [self.identity(), *self._layout])
+        if not self.config.has_static_shapes:  # the kernels may have failed
+            self.backend = self.backend.for_dynamic_shapes()
 
     def draft_head(self, quantized: WeightFormat | None) -> Matrix:
         """The LM head is most of a draft network's work, so a quantized copy is worth its memory."""

@@ -64,10 +64,10 @@ class ExpertsConfig:
 
 class RoutedExperts:
     def __init__(self, config: ExpertsConfig, load: Loader, prefix: str, activation: str) -> None:
-        matrices = [
-            [load.matrix(f"{prefix}.experts.{e}.{name}") for name in MLP_PROJECTIONS] for e in range(config.count)
-        ]
-        self._experts = Experts(matrices, activation)
+        names = [f"{prefix}.experts.{expert}" for expert in range(config.count)]
+        inputs = load.matrices(*(f"{name}.{projection}" for name in names for projection in MLP_PROJECTIONS[:2]))
+        downs = load.matrices(*(f"{name}.down_proj" for name in names))
+        self._experts = Experts(list(zip(inputs[::2], inputs[1::2], downs, strict=True)), activation)
         self._sum_over_ranks = load.sum_over_ranks()
 
     def __call__(self, ops: Ops, x: Value, ids: Value, weights: Value) -> Value:

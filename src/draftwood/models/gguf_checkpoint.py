@@ -22,7 +22,7 @@ _ROPE_FACTORS = {
     "rope_factors_short.weight": "short_factor",
     "rope_factors_long.weight": "long_factor",
 }
-_MODULES = {
+MODULES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "output": "lm_head",
@@ -144,7 +144,7 @@ class GgufCheckpoint(Checkpoint):
     def _our_name(self, name: str) -> str:
         """An unknown tensor keeps its name, under which it is refused. The layer after the last is the MTP head."""
         found = _TENSOR.fullmatch(name)
-        names = _MODULES | dict(self._layout.tensors)
+        names = MODULES | dict(self._layout.tensors)
         assert found is not None
         layer, tensor, module, suffix = found.groups("")
         if tensor not in names and module not in names:

@@ -56,6 +56,12 @@ class LayerConfig:
         return total - 3 * self.hidden_size * experts.size * (experts.count - experts.top_k)
 
     @property
+    def width(self) -> int:
+        """About the most activations that one row has at a time."""
+        experts = self.experts
+        return self.hidden_size + (experts.top_k * (experts.size + self.hidden_size) if experts else self.mlp_size)
+
+    @property
     def attention_scale(self) -> float:
         return self.scale or float(1 / np.sqrt(np.float32(self.head_dim)))  # each step rounded to float32
 

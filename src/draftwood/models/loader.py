@@ -73,7 +73,7 @@ class Loader(Protocol):
         """With no adapter."""
 
     def matrices(self, *modules: str) -> list[Matrix]:
-        """Matrices that multiply the same input, which a back end may fuse."""
+        """Matrices with inputs of one width, which a back end may fuse."""
 
     def split(self, tensor: str, parts: int) -> list[Matrix]:
         """One tensor, cut by rows into `parts` equal matrices."""
@@ -118,7 +118,7 @@ class BackendLoader(Loader):
         return self._backend.matrix(*self._parts(module))
 
     def matrices(self, *modules: str) -> list[Matrix]:
-        return self._backend.matrices(map(self._parts, modules)) if len(modules) > 1 else [self.matrix(*modules)]
+        return self._backend.matrices(map(self._parts, modules))
 
     def split(self, tensor: str, parts: int) -> list[Matrix]:
         weights = self._read(tensor).split(parts)

@@ -56,7 +56,7 @@ class ShardedCache(KVCache):
 
 def _slice_fields(seq: SequenceSlice, plan: StatePlan | None) -> dict[str, Any]:
     """A sequence slice and its recurrent-state plan as JSON values, which `Rank._local_slice` reads back."""
-    state = plan and (plan.steps, plan.states, plan.scratch_states)
+    state = plan and vars(plan) | {"held": ()}
     return vars(seq) | {"pages": [*seq.pages], "tokens": [*seq.tokens], "parents": [*seq.parents], "state": state}
 
 
@@ -111,11 +111,12 @@ class ParallelDecoder(FamilyModel):
             workers.on_end, workers.on_stop = self._rank.group.abort, self._rank.group.close
             self._ask("connect")
             on_error.pop_all()
-        shard, backend = self._rank.shard, self._rank.backend
+        shard = self._rank.shard
+        backend = self._rank.backend
         self.config = config
         self.name, self.format, self.weights = shard.name, shard.format, shard.weights
         self.norm, self.hidden_size, self.page_bytes = shard.norm, shard.hidden_size, shard.page_bytes
-        self.backend = _HostSampling(backend.device, backend.dtype) if backend.captures_graphs else backend
+        self.backend = _HostSampling(backend.device, backend.dtype) if shard.backend.captures_graphs else shard.backend
 
     def __call__(self, batch: ForwardBatch, cache: KVCache, aux_layers: tuple[int, ...] = ()) -> ModelOutput:
         assert isinstance(cache, ShardedCache)

@@ -12,7 +12,7 @@ from draftwood.backends import machine
 from draftwood.backends.cuda.backend import CudaGraphBackend
 from draftwood.backends.torch.backend import TorchBackend, usable_device
 from draftwood.cache.kv_cache import KVCache
-from draftwood.cache.recurrent import StatePlan, StateStep
+from draftwood.cache.recurrent import StatePlan
 from draftwood.core.batch import ForwardBatch, SequenceSlice
 from draftwood.core.errors import DraftwoodError
 from draftwood.models.config import ModelConfig
@@ -81,7 +81,7 @@ class Rank:
         """What must be the same on all ranks. The attention kernel decides how a batch is divided into passes."""
         config = json.dumps(self._checkpoint.config, default=str)
         weights = sampled_digest(defining_files(self._checkpoint))
-        return {"config": config, "weights": weights, "attention kernel": self.backend.kernels}
+        return {"config": config, "weights": weights, "attention kernel": self.shard.backend.kernels}
 
     def execute(self, commands: Sequence[Command]) -> Any:
         """Returns the last one's result."""
@@ -116,9 +116,6 @@ class Rank:
         return ModelOutput(torch.cat(parts, 1)[:, : shard.config.vocab_size], output.features, output.hidden)
 
     def _local_slice(self, fields: dict[str, Any]) -> SequenceSlice:
-        state = None
-        if fields["state"]:
-            steps, *rest = fields["state"]
-            state = _PlannedState(StatePlan([StateStep(*each) for each in steps], *rest))
+        state = fields["state"] and _PlannedState(StatePlan(**fields["state"]))
         changes: dict[str, Any] = {"tokens": self.shard.local_tokens(fields["tokens"]), "state": state}
         return SequenceSlice(**fields | changes)

@@ -124,7 +124,7 @@ class _ShardLoader(BackendLoader):
         return self._cuts[tensor].of(whole) if tensor in self._cuts else whole
 
     def sum_over_ranks(self) -> Callable[[Value], Value]:
-        return self._group.all_reduce
+        return lambda part: self._group.all_reduce(computed(part))
 
     def _row_parallel(self, module: str) -> bool:
         return bool((cut := self._cuts.get(f"{module}.weight")) and cut.axis)

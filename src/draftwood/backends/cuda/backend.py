@@ -1,8 +1,8 @@
 """The CUDA-graph back end. On a CPU it runs the same code without graphs, which is how it is tested."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from draftwood.backends.base import Backend, Matrix, MatrixParts, ModelSizes, Network, Program
 from draftwood.backends.cuda.kernel_check import PassCheck
-from draftwood.backends.cuda.layout import BatchTensors, CudaCache, PaddedSizes
+from draftwood.backends.cuda.layout import BatchTensors, CudaCache, PaddedSizes, state_plans
 from draftwood.backends.cuda.memory import least_bytes, plan_memory
 from draftwood.backends.cuda.ops import FusedOps, SdpaOps
 from draftwood.backends.cuda.runner import GraphRunner, build_id
@@ -18,7 +18,9 @@ from draftwood.backends.cuda.transfers import pack, unpack
 from draftwood.backends.cuda.verify import sample
 from draftwood.backends.host import host_backend
 from draftwood.backends.torch.backend import TorchBackend
+from draftwood.backends.torch.cache import state_pool
 from draftwood.backends.torch.codes import PACKINGS
+from draftwood.backends.torch.linear import StoredLinear
 from draftwood.backends.torch.packed import bytes_per_weight
 from draftwood.cache.kv_cache import KVCache
 from draftwood.cache.specs import CacheSpec
@@ -46,7 +48,7 @@ class CudaGraphBackend(TorchBackend):
         self._target: ModelSizes | None = None
 
     @property
-    def kernels(self) -> str:
+    def kernels(self) -> str:  # type: ignore[override]
         return self.graphs.pass_ops.name
 
     def describe(self) -> str:
@@ -65,9 +67,14 @@ class CudaGraphBackend(TorchBackend):
         return super().weight_format(encoding)
 
     def matrices(self, parts: Iterable[MatrixParts]) -> list[Matrix]:
-        """Neighbours of one format are fused."""
-        runs = groupby(parts, lambda part: (self._format_of(part[0], part[2]), part[1] is None))
-        return [matrix for (format, _), run in runs for matrix in self._load([each[:2] for each in run], format)]
+        """Those of one format are fused."""
+        kinds = defaultdict[tuple[WeightFormat, bool], dict[int, StoredLinear]](dict)
+        for index, (weight, bias, quantized) in enumerate(parts):
+            kinds[self._format_of(weight, quantized), bias is None][index] = weight, bias
+        loaded: dict[int, Matrix] = {}
+        for (format, _), members in kinds.items():
+            loaded |= zip(members, self._load(list(members.values()), format), strict=True)
+        return [loaded[index] for index in sorted(loaded)]
 
     def make_room_for(self, target: ModelSizes) -> None:
         self._target = target
@@ -90,8 +97,8 @@ class CudaGraphBackend(TorchBackend):
         check = PassCheck(network, specs, embedding.outputs, self.device, self.dtype)
         self.graphs.check_pass(check, [self.describe(), identity])
 
-    def without_graphs(self) -> Backend:
-        return TorchBackend(self.device, self.dtype)
+    def for_dynamic_shapes(self) -> Backend:
+        return TorchBackend(self.device, self.dtype) if self.graphs.pass_ops is SdpaOps else self
 
     def for_host_work(self) -> Backend:
         return host_backend("float32")  # using the device would force a synchronisation for each call
@@ -115,12 +122,16 @@ class CudaGraphBackend(TorchBackend):
         return float(earlier.elapsed_time(later)) / 1000
 
     def cache(self, specs: Sequence[CacheSpec], pages: int) -> KVCache:
-        cache = CudaCache(specs, pages, self.device, self.dtype)
+        cache = CudaCache(specs, pages, self.device, self.dtype, state_pool(specs, self.free_bytes, self.device))
         weakref.finalize(cache, self.graphs.forget, cache.key)
         return cache
 
     def compile(self, network: Network, input_widths: Sequence[int] = ()) -> Program:
+        eager = super().compile(network)
+
         def run(*inputs: Activations, batch: ForwardBatch | None = None, cache: Any = None) -> list[Activations]:
+            if batch is not None and not batch.slices[0].writes_kv:  # Gemma's assistant, when trees grow on the host
+                return eager(*inputs, batch=batch, cache=cache)
             if batch is not None:
                 return self._run_batch(network, batch.slices, cache, inputs)
             count = len(inputs[0])
@@ -137,7 +148,7 @@ class CudaGraphBackend(TorchBackend):
         too_ragged = sizes.sequences * sizes.longest > max(4 * sizes.rows, _MAX_PADDED_QUERIES)
         if self.graphs.pass_ops is SdpaOps and too_ragged:
             return self._run_halves(network, slices, cache, inputs)
-        packed, layout = pack(sizes.arrays(slices), self.device)
+        packed, layout = pack(sizes.arrays(slices) | state_plans(cache, slices, sizes.sequences), self.device)
 
         def region(packed: Tensor, *rest: Tensor) -> Sequence[Tensor]:
             ops, _ = self.graphs.ops(BatchTensors.of(unpack(packed, layout)), sizes.longest, cache, sizes.trees_only)

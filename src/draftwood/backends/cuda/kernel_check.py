@@ -5,25 +5,28 @@ trees and prefill chunks of sizes on both sides of every change of tile, and mus
 show that: different tiles may select different tensor-core instructions, which need not round alike.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from draftwood.backends.base import Network
-from draftwood.backends.cuda.layout import AttentionMetadata, BatchTensors, CudaCache, PaddedSizes
-from draftwood.backends.cuda.ops import Card, CudaOps, SdpaOps, computed
+from draftwood.backends.cuda.layout import AttentionMetadata, BatchTensors, CudaCache, PaddedSizes, state_plans
+from draftwood.backends.cuda.ops import Card, CudaOps, computed
 from draftwood.backends.cuda.transfers import pack, unpack
 from draftwood.backends.cuda.tree_ops import TreeOps
 from draftwood.backends.torch.backend import made_current
+from draftwood.backends.torch.cache import TorchCache, state_pool
+from draftwood.backends.torch.ops import BatchOps
+from draftwood.cache.recurrent import RecurrentState
 from draftwood.cache.specs import CacheSpec
-from draftwood.core.batch import SequenceSlice, pages_for
+from draftwood.core.arrays import Ints
+from draftwood.core.batch import ForwardBatch, SequenceSlice, pages_for
 from draftwood.core.plan import Candidates
 
-Ops = TypeVar("Ops", bound=CudaOps)
 _TOLERANCE = 0.02  # of the error's norm over the result's. Rounding to bfloat16 alone gives about 0.003
 _KERNELS = {
     "embed": "embedding",
@@ -31,7 +34,13 @@ _KERNELS = {
     "norm": "norm",
     "elementwise": "residual or activation",
     "attend": "attention",
+    "route": "routing",
+    "experts": "experts",
+    "convolve": "convolution",
+    "delta_rule": "delta rule",
 }
+_IN_16_BITS = ("linear", "experts")  # rounding could tip a sharp softmax, so the reference repeats all else in float32
+_EXPERT_ROWS = 4  # that the reference repeats, since it dequantizes each expert that they use
 
 
 class KernelMismatch(Exception):
@@ -57,29 +66,31 @@ class PassCheck:
         """Raises `KernelMismatch`."""
         text_pages = pages_for(self.length)
         pages = [*reversed(range(text_pages)), *range(text_pages, pages_for(self.length + max(self.tree_rows)))]
-        cache = CudaCache(self.specs, len(pages), self.device, self.dtype)
-        reference_cache = CudaCache(self.specs, text_pages, self.device, torch.float32)
+        states = partial(state_pool, self.specs, lambda: 2**60, self.device)
+        cache = CudaCache(self.specs, len(pages), self.device, self.dtype, states())
         text = torch.randint(self.vocab_size, (self.length,), generator=torch.Generator().manual_seed(0)).tolist()
-
         whole = SequenceSlice(pages[:text_pages], 0, text, self.length)
         others = list(self._other_passes(pages, text))
 
         def results(
-            card: Card, seq: SequenceSlice, watched: Sequence[int], reference: SdpaOps | None = None
+            card: Card, seq: SequenceSlice, watched: Sequence[int], reference: BatchOps | None = None
         ) -> list[tuple[str, Tensor]]:
             ops = _ObservedOps(_ops(kernels, seq, cache, card), reference, len(seq.tokens), watched)
             logits = computed(self.network(ops)[0])
-            expected = SdpaOps.log_sum_exp(card, logits[: self.length]) if reference else None
-            ops.observe("log-softmax", kernels.log_sum_exp(card, logits), expected)
+            expected = logits[: self.length].float().logsumexp(1, keepdim=True) if reference else None
+            ops.observe("log-softmax", kernels.ranked(card, logits, 1)[0], expected)
             return ops.results
 
+        slices = [whole, *(seq for _, seq, _, _ in others)]
         with made_current(self.device):
             with kernels.compiling():
-                for seq in (whole, *(seq for _, seq, _, _ in others)):
+                for seq in _with_states(slices, cache):
                     results(card._replace(compile_only=True), seq, [0])
-            last_rows = range(self.length)[-self.watched :]
-            prefilled = results(card, whole, last_rows, _ops(SdpaOps, whole, reference_cache, card))
-            for what, seq, watched, part in others:
+            reference_cache = TorchCache(self.specs, text_pages, self.device, torch.float32, states())
+            reference = BatchOps(ForwardBatch([whole]), reference_cache)
+            passes = _with_states(slices, cache)
+            prefilled = results(card, next(passes), range(self.length)[-self.watched :], reference)
+            for seq, (what, _, watched, part) in zip(passes, others, strict=True):
                 for (kernel, ours), (_, expected) in zip(results(card, seq, watched), prefilled, strict=True):
                     if not torch.equal(ours, expected[part]):
                         difference = (ours.float() - expected[part].float()).abs().max()
@@ -101,10 +112,24 @@ class PassCheck:
             yield f"a tree of {rows} rows", tree, nodes, slice(len(nodes))
 
 
+def _with_states(slices: Sequence[SequenceSlice], cache: CudaCache) -> Iterator[SequenceSlice]:
+    """The first saves the recurrent states from which the others go on. It must have run before they are taken."""
+    if not cache.states:
+        yield from slices
+        return
+    first = RecurrentState(cache.states)
+    first.save_at = {seq.start for seq in slices}
+    yield replace(slices[0], state=first)
+    for seq in slices[1:]:
+        state = RecurrentState(cache.states)
+        state.resume(first, seq.start)
+        yield replace(seq, state=state)
+
+
 class _ObservedOps:
     """Passes each operation on, and keeps the watched rows of its result. A `reference` must agree with that result."""
 
-    def __init__(self, ops: CudaOps, reference: SdpaOps | None, rows: int, watched: Sequence[int]) -> None:
+    def __init__(self, ops: CudaOps, reference: BatchOps | None, rows: int, watched: Sequence[int]) -> None:
         self.results: list[tuple[str, Tensor]] = []
         self._ops = ops
         self._reference = reference
@@ -119,34 +144,38 @@ class _ObservedOps:
         result = getattr(self._ops, name)(*arguments)
         expected = None
         if self._reference and name in (*_KERNELS, "rope", "store"):
-            # Rounding in 16 bits could tip a sharp softmax, so all but the matmul is repeated in float32.
-            inputs = map(computed if name == "linear" else self._widened, arguments)
-            expected = getattr(self._reference, name)(*inputs)
+            expected = getattr(self._reference, name)(*(self._for_reference(name, each) for each in arguments))
             if name == "rope":
                 self._rotated[id(result)] = expected.to(computed(arguments[0]).dtype)
         if name in _KERNELS:
-            outputs, expected = (each if isinstance(each, list) else [each] for each in (result, expected))
-            for index, output in enumerate(outputs):
-                self.observe(_KERNELS[name], computed(output), expected[index] if self._reference else None)
+            outputs, expected = (each if isinstance(each, list | tuple) else [each] for each in (result, expected))
+            for index, output in enumerate(map(computed, outputs)):
+                # Of two experts that are nearly tied, either may be chosen. Their weights show any other fault.
+                is_compared = self._reference and output.is_floating_point()
+                self.observe(_KERNELS[name], output, expected[index] if is_compared else None)
         return result
 
-    def _widened(self, value: Any) -> Any:
+    def _for_reference(self, name: str, value: Any) -> Any:
         value = self._rotated.pop(id(value)) if id(value) in self._rotated else computed(value)
-        return value.float() if isinstance(value, Tensor) else value
+        if not isinstance(value, Tensor) or value.ndim < 2:
+            return value
+        rows = value[: _EXPERT_ROWS if name == "experts" else self._rows]
+        return rows if name in _IN_16_BITS else rows.float()
 
     def observe(self, kernel: str, result: Tensor, expected: Tensor | None) -> None:
         label = f"the {kernel} kernel (operation {len(self.results) + 1}, {result.shape[1]} wide)"
         self.results.append((label, result[self._watched]))
         if expected is not None:
-            ours, theirs = (each[: self._rows].float() for each in (result, expected))
+            ours, theirs = result[: len(expected)].float(), expected.float()
             error = float(torch.dist(ours, theirs) / theirs.norm().clamp(min=1e-20))
             if not error < _TOLERANCE:
                 raise KernelMismatch(f"{label} differs from PyTorch by {error:.1%}")
 
 
-def _ops(kind: type[Ops], seq: SequenceSlice, cache: CudaCache, card: Card) -> Ops:
+def _ops(kind: type[CudaOps], seq: SequenceSlice, cache: CudaCache, card: Card) -> CudaOps:
     sizes = PaddedSizes.of([seq], kind.min_pages)
-    metadata = AttentionMetadata.of(_on_device(sizes, [seq], cache.device), sizes.longest, cache.spare_slot)
+    rows = _on_device(sizes.arrays([seq]) | state_plans(cache, [seq], 1), cache.device)
+    metadata = AttentionMetadata.of(rows, sizes.longest, cache.spare_slot)
     return kind(metadata, cache, card, sizes.trees_only)
 
 
@@ -171,7 +200,7 @@ def tree_kernels_agree(ops: TreeOps, device: torch.device, seed: int = 0) -> boo
     for each in (ops, TreeOps()):
         with made_current(device):
             trees = each.select(candidates, torch.tensor([20, 0, 9, 5], device=device), nodes)
-            rows = _on_device(sizes, empty, device)
+            rows = _on_device(sizes.arrays(empty), device)
             each.lay_out(trees, rows)
             metadata = each.metadata(rows, sizes.longest, spare_slot)
             moves = each.accept(metadata, chosen.to(device), spare_slot)
@@ -180,6 +209,6 @@ def tree_kernels_agree(ops: TreeOps, device: torch.device, seed: int = 0) -> boo
     return all(map(torch.equal, *results))
 
 
-def _on_device(sizes: PaddedSizes, slices: Sequence[SequenceSlice], device: torch.device) -> BatchTensors:
-    packed, layout = pack(sizes.arrays(slices), device)
+def _on_device(arrays: Mapping[str, Ints], device: torch.device) -> BatchTensors:
+    packed, layout = pack(arrays, device)
     return BatchTensors.of(unpack(packed.to(device), layout))

@@ -12,10 +12,14 @@ import torch
 from torch import Tensor
 
 from draftwood.backends.torch.cache import TorchCache
+from draftwood.cache.kv_cache import KVCache
+from draftwood.cache.recurrent import StatePool
 from draftwood.cache.specs import CacheSpec, cache_groups
 from draftwood.core.arrays import Ints
 from draftwood.core.batch import PAGE_SIZE, SequenceSlice
 from draftwood.core.buckets import power_of_two, row_bucket
+
+_LEAST_PLAN = 128  # numbers; each size takes graphs of its own
 
 
 class BatchTensors(NamedTuple):
@@ -29,11 +33,12 @@ class BatchTensors(NamedTuple):
     causal: Tensor  # [sequences]: 0 if every row attends to the whole sequence
     parents: Tensor  # [sequences, tree nodes], as in `SequenceSlice`
     pages: Tensor  # [sequences, pages]
+    state_plans: Tensor | None = None  # from `state_plans`, if the model has recurrent layers
 
     @classmethod
     def of(cls, inputs: Mapping[str, Tensor]) -> "BatchTensors":
         """`inputs` has the arrays of `PaddedSizes.arrays`, perhaps among others."""
-        return cls(*(inputs[name] for name in cls._fields))
+        return cls(**{name: inputs[name] for name in cls._fields if name in inputs})
 
 
 class PaddedSizes(NamedTuple):
@@ -64,7 +69,7 @@ class PaddedSizes(NamedTuple):
         return cls(rows, padded_logits, power_of_two(len(slices)), longest, tree, pages, trees_only)
 
     def arrays(self, slices: Sequence[SequenceSlice]) -> dict[str, Ints]:
-        """The fields of `BatchTensors`, on the host."""
+        """The fields of `BatchTensors` but the last, on the host."""
         tokens = np.zeros(self.rows, np.int64)
         logits_indices = np.zeros(self.num_logits, np.int64)
         offsets = np.zeros(self.sequences + 1, np.int64)
@@ -84,7 +89,29 @@ class PaddedSizes(NamedTuple):
             parents[index, : len(seq.parents)] = seq.parents
             pages[index, : len(seq.pages)] = seq.pages
         fields = tokens, logits_indices, offsets, starts, committed, causal, parents, pages
-        return dict(zip(BatchTensors._fields, fields, strict=True))
+        return dict(zip(BatchTensors._fields, fields, strict=False))
+
+
+def state_plans(cache: KVCache, slices: Sequence[SequenceSlice], sequences: int) -> dict[str, Ints]:
+    """That field of `BatchTensors`, if the cache has recurrent states. They are moved on, so the pass must follow.
+
+    A sequence's row has its `StatePlan`, with addresses for slots: the length, the first recorded token, the source,
+    the number of stores, the stores and the records. A last store with the address 0 leads up to the tree.
+    """
+    if not cache.states:
+        return {}
+    plans = cache.states.plan(slices)
+    states, records = cache.states.tables(plans)
+    rows = []
+    for plan in plans:
+        stores = [number for length, slot in plan.stores for number in (length, states[slot].data_ptr())]
+        stores += [plan.end - len(plan.parents), 0]
+        summary = [plan.length, plan.first_recorded, states[plan.source].data_ptr(), len(stores) // 2]
+        rows.append(summary + stores + [records[slot].data_ptr() for slot in plan.records])
+    table = np.zeros((sequences, power_of_two(max(map(len, rows)), _LEAST_PLAN)), np.int64)
+    for padded, row in zip(table, rows, strict=False):
+        padded[: len(row)] = row
+    return {"state_plans": table}
 
 
 def ancestry(parents: Tensor, sequences: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
@@ -140,12 +167,33 @@ class AttentionMetadata:
             rows, longest, sequences, positions, slots.where(real, spare_slot), prefix_lengths, path_depths, ancestors
         )
 
+    @classmethod
+    def reading(cls, tokens: Tensor, pages: Tensor, lengths: Tensor) -> "AttentionMetadata":
+        """As for slices that do not `writes_kv`. `tokens` is [sequences, rows of each]."""
+        count, width = tokens.shape
+        every = torch.arange(count * width, device=tokens.device)
+        offsets = width * torch.arange(count + 1, device=tokens.device)
+        no_tree = tokens.new_full((count, 1), -1)
+        # The rows count as text that ends before a tree, and whose keys are the cache's last.
+        rows = BatchTensors(tokens.flatten(), every, offsets, lengths - width, lengths + 1, lengths, no_tree, pages)
+        sequences = every // width
+        positions = lengths[sequences]
+        no_path = tokens.new_zeros(count * width, 1, dtype=torch.int32)
+        return cls(rows, width, sequences, positions, positions, positions, no_path, no_path)
+
 
 class CudaCache(TorchCache):
     """One tensor for each cache group, allocated at load, since captured graphs keep its address."""
 
-    def __init__(self, specs: Sequence[CacheSpec], pages: int, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(specs, pages, device, dtype, None)
+    def __init__(
+        self,
+        specs: Sequence[CacheSpec],
+        pages: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        states: StatePool | None = None,
+    ) -> None:
+        super().__init__(specs, pages, device, dtype, states)
         self.dtype = dtype
         self.key = object()  # identifies the graphs that use this cache
         self.spare_slot = pages * PAGE_SIZE  # padding rows write here

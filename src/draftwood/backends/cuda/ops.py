@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,9 +12,11 @@ from torch.nn import functional
 
 from draftwood.backends.base import AttentionSpec, Network, RopeSpec
 from draftwood.backends.cuda.layout import AttentionMetadata, CudaCache
+from draftwood.backends.cuda.sampling import best_tokens
 from draftwood.backends.torch.linear import LinearMethod
-from draftwood.backends.torch.ops import Rotations, RowOps, windowed_mask
+from draftwood.backends.torch.ops import Rotations, RowOps, weighted_values, windowed_mask
 from draftwood.core.batch import PAGE_SIZE
+from draftwood.core.errors import DraftwoodError
 
 
 class Card(NamedTuple):
@@ -22,11 +25,12 @@ class Card(NamedTuple):
     capability: int = 80  # as in sm_80, which also stands for any device that is not NVIDIA's
     large_tiles: bool = True  # False if they failed the check at load. One tile then serves any number of rows
     compile_only: bool = False  # if so, a kernel is compiled in place of being run
+    ptx: bool = True  # whether kernels may use NVIDIA's assembly language
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda" or torch.version.hip:
-            return cls()
+            return cls(ptx=False)
         major, minor = torch.cuda.get_device_capability(device)
         return cls(10 * major + minor)
 
@@ -34,6 +38,11 @@ class Card(NamedTuple):
     def tensor_cores(self) -> bool:
         """sm_75 has them too, but Triton does not use them there."""
         return self.capability >= 80
+
+    @property
+    def pairs(self) -> bool:
+        """Whether weights are unpacked two at a time, in 16-bit arithmetic. Either way they round alike."""
+        return self.ptx and self.tensor_cores
 
     @property
     def warpgroups(self) -> bool:
@@ -52,6 +61,10 @@ class Deferred(ABC):
     @cached_property
     def tensor(self) -> Tensor:
         return self._compute()
+
+    @property
+    def is_computed(self) -> bool:
+        return "tensor" in vars(self)
 
     @abstractmethod
     def _compute(self) -> Tensor: ...
@@ -88,9 +101,9 @@ class CudaOps(FusedOps, ABC):
         self._rotations = Rotations(metadata.positions)
 
     @staticmethod
-    def log_sum_exp(card: Card, logits: Tensor) -> Tensor:
-        """[rows, 1] in float32."""
-        return logits.float().logsumexp(1, keepdim=True)
+    def ranked(card: Card, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Each row's log-sum-exp, [rows, 1] in float32, and its `best_tokens`."""
+        return logits.float().logsumexp(1, keepdim=True), best_tokens(logits, count)
 
     @staticmethod
     def compiling() -> AbstractContextManager[object]:
@@ -112,13 +125,8 @@ class CudaOps(FusedOps, ABC):
     def store(self, keys: Any, values: Tensor, layer: int) -> None:
         self._cache.write(layer, self._metadata.slots, keys, values)
 
-    def attend(self, queries: Any, layer: int, spec: AttentionSpec) -> Tensor:
-        if spec.softcap or spec.sinks is not None or spec.output_width:
-            raise NotImplementedError("CUDA graphs have no kernels for sinks, soft caps or narrower values")
-        return self._attend(queries, layer, spec)
-
     @abstractmethod
-    def _attend(self, queries: Any, layer: int, spec: AttentionSpec) -> Tensor: ...
+    def attend(self, queries: Any, layer: int, spec: AttentionSpec) -> Tensor: ...
 
 
 class SdpaOps(CudaOps):
@@ -156,12 +164,17 @@ class SdpaOps(CudaOps):
         positions = torch.where(self._depths > 0, roots + self._depths - 1, self._kv_indices)
         return self._metadata.positions.int()[self._query_rows, None] - positions
 
-    def _attend(self, queries: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        raise DraftwoodError("Only the Triton kernels run recurrent layers in graphs. Set DRAFTWOOD_BACKEND=pytorch.")
+
+    def attend(self, queries: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
         keys, values = (each.transpose(1, 2) for each in self._cache.read(layer, self._slots))
         # Query heads that share a KV head become extra rows: SDPA's fast kernels take a mask or GQA, but not both.
         grouped = queries[self._query_rows].unflatten(2, (keys.shape[1], -1, keys.shape[3])).permute(0, 2, 3, 1, 4)
         visible = windowed_mask(self._visible, self._distances, spec) if spec.window or spec.causal else self._visible
         mask = visible.repeat(1, grouped.shape[2], 1)[:, None]
-        output = functional.scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, mask, scale=spec.scale)
+        if spec.sinks is not None:
+            spec = replace(spec, sinks=spec.sinks.view(keys.shape[1], -1).repeat_interleave(grouped.shape[3], 1))
+        output = weighted_values(grouped.flatten(2, 3), keys, values, mask, spec)
         output = torch.unflatten(output, 2, grouped.shape[2:4])
         return output[self._metadata.sequences, :, :, self._row_in_sequence].flatten(1)

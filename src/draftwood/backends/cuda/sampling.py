@@ -4,7 +4,7 @@
 ties go to the lower id, and the only sums are of whole numbers.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ _WEIGHT_UNIT = 2.0**40  # for `top_p`, weights are summed as whole multiples of 
 _MIN_TEXT, _MIN_IDS = 1024, 16  # padded lengths of a request's text, and of a list of token ids
 _NO_WINDOW = 2**31
 CHUNK_ROWS = 128  # rows sampled at a time, which bounds the memory for a large vocabulary
+_ADJUSTMENTS = ("biases", "repetition", "count_penalties", "min_tokens_left")  # the inputs that change the logits
+
+Ranker = Callable[[Tensor, int], Tensor]  # as `best_tokens`
 
 
 def sampling_inputs(requests: Sequence[SamplingMetadata], vocabulary: int) -> tuple[dict[str, np.ndarray], int]:
@@ -37,10 +40,12 @@ def sampling_inputs(requests: Sequence[SamplingMetadata], vocabulary: int) -> tu
 
 
 def best_tokens(scores: Tensor, count: int) -> Tensor:
-    """Each row's highest float32 scores, best first. The lower id wins a tie, which `topk` alone leaves open."""
+    """Each row's highest scores, best first. The lower id wins a tie, which `topk` alone leaves open."""
+    if count == 1:
+        return scores.argmax(1, keepdim=True)
     parts = []
     for rows in scores.split(CHUNK_ROWS):
-        bits = (rows + 0.0).view(torch.int32)  # the sum turns -0 into 0
+        bits = (rows.float() + 0.0).view(torch.int32)  # the sum turns -0 into 0
         ordered = bits ^ (bits >> 31 & 0x7FFFFFFF)  # integers in the order of the floats
         keys = torch.add(torch.arange(0, -rows.shape[1], -1, device=rows.device), ordered, alpha=2**32)
         parts.append(keys.topk(count).indices)
@@ -48,17 +53,23 @@ def best_tokens(scores: Tensor, count: int) -> Tensor:
 
 
 def choose_tokens(
-    logits: Tensor, metadata: AttentionMetadata, inputs: Mapping[str, Tensor], num_sorted: int, masks: Tensor | None
+    logits: Tensor,
+    metadata: AttentionMetadata,
+    inputs: Mapping[str, Tensor],
+    num_sorted: int,
+    masks: Tensor | None,
+    best: Ranker,
 ) -> Tensor:
     """A token for each row. `masks` has a bit per row and token, which is set if the token is allowed."""
-    scores = _adjusted(logits, metadata, inputs, masks)
+    is_adjusted = masks is not None or any(name in inputs for name in _ADJUSTMENTS)
+    scores = _adjusted(logits.float(), metadata, inputs, masks) if is_adjusted else logits
     if "keys" not in inputs:
-        return scores.argmax(1)
+        return best(scores, 1)[:, 0]
     sequences = metadata.sequences
     keys = (inputs["keys"] - metadata.rows.committed)[sequences] + metadata.positions
     columns = keys[:, None], inputs["top_k"][sequences, None], *inputs["filters"][sequences].split(1, 1)
     chunks = zip(*(each.split(CHUNK_ROWS) for each in (scores, *columns)), strict=True)
-    return torch.cat([_draw(num_sorted, *chunk) for chunk in chunks])
+    return torch.cat([_draw(best, num_sorted, *chunk) for chunk in chunks])
 
 
 def _penalty_inputs(requests: Sequence[SamplingMetadata]) -> dict[str, np.ndarray]:
@@ -163,14 +174,21 @@ def gumbel_noise(keys: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _draw(
-    num_sorted: int, scores: Tensor, keys: Tensor, top_k: Tensor, temperature: Tensor, top_p: Tensor, min_p: Tensor
+    best: Ranker,
+    num_sorted: int,
+    scores: Tensor,
+    keys: Tensor,
+    top_k: Tensor,
+    temperature: Tensor,
+    top_p: Tensor,
+    min_p: Tensor,
 ) -> Tensor:
     """Sample one token per row from its `num_sorted` best. With 0, no row has a filter and nothing is sorted.
 
     The settings are [rows, 1]. A key is a hash of the seed and choice, plus the position. A temperature of 0 is greedy.
     """
     if num_sorted:
-        tokens = best_tokens(scores, num_sorted)
+        tokens = best(scores, num_sorted)
         values = scores.gather(1, tokens)
     else:
         values, tokens = scores, torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
@@ -184,4 +202,4 @@ def _draw(
         cut = logweights.gather(1, last).where(top_p < 1, -torch.inf).maximum(min_p.log())
         logweights = logweights.masked_fill(logweights < cut, -torch.inf)
     drawn = tokens.gather(1, (logweights + gumbel_noise(_key_at(keys), tokens)).argmax(1, keepdim=True))
-    return drawn.where(temperature > 0, scores.argmax(1, keepdim=True))[:, 0]
+    return drawn.where(temperature > 0, tokens[:, :1] if num_sorted else best(scores, 1))[:, 0]

@@ -11,7 +11,7 @@ from draftwood.backends.cuda.layout import AttentionMetadata, BatchTensors
 from draftwood.backends.cuda.ops import FusedOps
 from draftwood.backends.cuda.sampling import gumbel_noise
 from draftwood.backends.torch.backend import TorchBackend
-from draftwood.backends.torch.ops import RowOps
+from draftwood.backends.torch.ops import RowOps, top_of
 from draftwood.core.array_ops import ArrayOps
 from draftwood.core.calibrated_scores import calibrated_scores
 from draftwood.core.drafting import Children
@@ -41,6 +41,10 @@ class TreeOps:
     """Tensors are [requests, nodes, ...] unless noted."""
 
     row_ops: Any = FusedOps()  # for a drafter's correction
+
+    def top(self, logits: Tensor, count: int, with_entropy: bool) -> tuple[Tensor, Tensor, Any]:
+        """The fields of `TopLogprobs`, over the last axis."""
+        return top_of(logits, count, logits.shape[-1], with_entropy)
 
     def correct(self, code: Tensor, table: Tensor, ids: Tensor, logprobs: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
         """Each node's best children, normalised over the candidates `ids` and `logprobs`: [requests, candidates]."""

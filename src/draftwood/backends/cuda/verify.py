@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor
 
 from draftwood.backends.base import Network
-from draftwood.backends.cuda.layout import AttentionMetadata, BatchTensors, CudaCache, PaddedSizes
+from draftwood.backends.cuda.layout import AttentionMetadata, BatchTensors, CudaCache, PaddedSizes, state_plans
 from draftwood.backends.cuda.runner import GraphRunner
-from draftwood.backends.cuda.sampling import best_tokens, choose_tokens, sampling_inputs
+from draftwood.backends.cuda.sampling import choose_tokens, sampling_inputs
 from draftwood.backends.cuda.transfers import Layout, pack, pinned, read_later, unpack
 from draftwood.core.batch import SequenceSlice
 from draftwood.core.buckets import ROW_BUCKETS, power_of_two, row_bucket
@@ -95,7 +96,6 @@ class _Variant(NamedTuple):
     layout: Layout
     num_sorted: int  # from `sampling_inputs`
     alternatives: int  # top logprobs per row
-    reported: bool  # whether a request gets those, and not only the drafter, so that ties must break in one way
 
 
 def sample(
@@ -129,11 +129,13 @@ def verify(
     batch_nodes: int,
     requests: Sequence[SamplingMetadata],
     vocabulary: int,
+    states: Sequence[Any],
 ) -> tuple[Tensor, Tensor | None]:
     """For trees that are still on the device: the model's pass and all that follows, in one graph.
 
     `trees` starts with the output of `TreeOps.select`: up to `nodes` in a tree, and `batch_nodes` in all.
-    Each request has pages for `nodes`, and no grammar. It gives the rows of a `DeviceSamplerOutput`, and the features.
+    Each request has pages for `nodes`, no grammar, and its `SequenceCache.state` in `states`. It gives the rows of a
+    `DeviceSamplerOutput`, and the features.
     """
     rows = row_bucket(batch_nodes)
     tree = power_of_two(nodes)
@@ -142,6 +144,10 @@ def verify(
     sizes = PaddedSizes(rows, rows, batch, min(rows, tree), tree, pages)
     empty = sizes.arrays([_slice(each, [], []) for each in requests])
     empty["logits_indices"] = np.arange(rows)  # every row needs logits
+    largest = [
+        replace(_slice(each, [0] * nodes, [-1] * nodes), state=own) for each, own in zip(requests, states, strict=True)
+    ]
+    empty |= state_plans(cache, largest, batch)
     variant, numbers = _prepare(graphs.device, sizes, empty, requests, vocabulary, 0)
     selected = trees[: batch * (5 * nodes + 1)].view(batch, -1)
 
@@ -174,7 +180,7 @@ def _prepare(
     inputs, num_sorted = sampling_inputs(requests, vocabulary)
     reported = max(request.sampler.num_logprobs for request in requests)
     numbers, layout = pack({**batch, **inputs}, device)
-    return _Variant(sizes, layout, num_sorted, min(max(top_k, reported), vocabulary), reported > 0), numbers
+    return _Variant(sizes, layout, num_sorted, min(max(top_k, reported), vocabulary)), numbers
 
 
 def _sample_and_accept(
@@ -186,14 +192,17 @@ def _sample_and_accept(
     inputs: Mapping[str, Tensor],
     masks: Tensor | None,
 ) -> Tensor:
-    normalizers = graphs.pass_ops.log_sum_exp(graphs.card, logits)
-    logits = logits.float()
-    chosen = choose_tokens(logits, metadata, inputs, variant.num_sorted, masks)
+    normalizers, top = graphs.pass_ops.ranked(graphs.card, logits, max(1, variant.alternatives))
+
+    def best(scores: Tensor, count: int) -> Tensor:
+        is_known = scores is logits and count <= top.shape[1]
+        return top[:, :count] if is_known else graphs.pass_ops.ranked(graphs.card, scores, count)[1]
+
+    chosen = choose_tokens(logits, metadata, inputs, variant.num_sorted, masks, best)
     if variant.sizes.tree > 1:
         cache.move(*graphs.tree_ops.accept(metadata, chosen, cache.spare_slot))
 
     results = [normalizers, chosen[:, None], logits.gather(1, chosen[:, None]) - normalizers]
-    if count := variant.alternatives:
-        best = best_tokens(logits, count) if variant.reported else logits.topk(count).indices
-        results += [best, logits.gather(1, best) - normalizers]
+    if variant.alternatives:
+        results += [top, logits.gather(1, top) - normalizers]
     return torch.cat([each.float() for each in results], 1)  # float32 holds ids below 2 ** 24 exactly

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,12 @@ import torch
 
 from draftwood.backends import machine
 from draftwood.backends.base import OUTPUT_BLOCK, Backend, Matrix, Network, Program, TopLogprobs, Vector
-from draftwood.backends.torch.cache import TorchCache
+from draftwood.backends.torch.cache import TorchCache, state_pool
 from draftwood.backends.torch.codes import PACKINGS
 from draftwood.backends.torch.linear import DenseLinear, LinearMethod, StoredLinear, to_torch
 from draftwood.backends.torch.ops import BatchOps, RowOps, top_of
 from draftwood.backends.torch.packed import PackedLinear
 from draftwood.cache.kv_cache import KVCache
-from draftwood.cache.recurrent import StatePool
 from draftwood.cache.specs import CacheSpec, kv_specs
 from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.core.batch import PAGE_SIZE, ForwardBatch
@@ -44,11 +42,6 @@ class TorchBackend(Backend):
             torch.set_num_threads(cores)
         self.prefill_rows = 256 if device.type == "cpu" else 2048
         self.kv_dtypes = (self.dtype_name,)
-
-    @property
-    def kernels(self) -> str:
-        """The name of those that a pass runs."""
-        return "eager"
 
     def describe(self) -> str:
         if self.device.type == "cpu":
@@ -91,8 +84,7 @@ class TorchBackend(Backend):
         return sum(spec.numbers_per_token for spec in kv_specs(specs).values()) * PAGE_SIZE * self.dtype.itemsize
 
     def cache(self, specs: Sequence[CacheSpec], pages: int) -> KVCache:
-        zeros = partial(torch.zeros, dtype=torch.float32, device=self.device)
-        return TorchCache(specs, pages, self.device, self.dtype, StatePool.of(specs, self.free_bytes, zeros))
+        return TorchCache(specs, pages, self.device, self.dtype, state_pool(specs, self.free_bytes, self.device))
 
     def compile(self, network: Network, input_widths: Sequence[int] = ()) -> Program:
         @torch.inference_mode()

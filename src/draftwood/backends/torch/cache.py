@@ -1,6 +1,7 @@
 """A KV cache of tensors that grow as pages are first used."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,6 +17,10 @@ def grown(table: Tensor, slot: int, most: int) -> Tensor:
     if slot < len(table):
         return table
     return torch.cat([table, table.new_zeros(min(max(slot + 1, 2 * len(table)), most) - len(table), *table.shape[1:])])
+
+
+def state_pool(specs: Sequence[CacheSpec], free_bytes: Callable[[], int], device: torch.device) -> StatePool | None:
+    return StatePool.of(specs, free_bytes, partial(torch.zeros, dtype=torch.float32, device=device))
 
 
 class TorchCache(KVCache):

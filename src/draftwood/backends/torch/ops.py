@@ -1,7 +1,7 @@
 """`Ops` on PyTorch's tensors."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
@@ -64,7 +64,8 @@ class RowOps:
 
     def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         scores = logits.float().sigmoid() if router.sigmoid else logits.float().softmax(-1)
-        ids = (scores if router.bias is None else scores + router.bias).topk(router.top_k).indices
+        merit = scores if router.bias is None else scores + router.bias
+        ids = merit.argsort(dim=-1, descending=True, stable=True)[:, : router.top_k]  # the lower id wins a tie
         weights = scores.gather(-1, ids)
         return ids, weights / (weights.sum(-1, keepdim=True) if router.normalize else 1) * router.scales[ids]
 
@@ -136,17 +137,24 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sp
     """Queries and result: [rows, width]. Keys and values: [length, heads, head_dim]. `visible`: [rows, length]."""
     queries = queries.unflatten(-1, (-1, keys.shape[-1]))
     queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in (queries, keys, values))
+    if spec.sinks is not None:
+        spec = replace(spec, sinks=spec.sinks[:, None])
+    return weighted_values(queries, keys, values, visible, spec)[0].transpose(0, 1).flatten(1)
+
+
+def weighted_values(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, spec: AttentionSpec) -> Tensor:
+    """SDPA, on its shapes, with the spec's soft cap and sinks. Those are [heads, queries or 1]."""
+    group = queries.shape[1] // keys.shape[1]
     if not spec.softcap and spec.sinks is None:
-        mixed = functional.scaled_dot_product_attention(
-            queries, keys, values, visible, scale=spec.scale, enable_gqa=True
+        return functional.scaled_dot_product_attention(
+            queries, keys, values, visible, scale=spec.scale, enable_gqa=group > 1
         )
-        return mixed[0].transpose(0, 1).flatten(1)
-    keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
+    keys, values = (each.repeat_interleave(group, 1) for each in (keys, values))
     scores = (queries @ keys.mT).float() * spec.scale
     scores = (spec.softcap * (scores / spec.softcap).tanh() if spec.softcap else scores).where(visible, -torch.inf)
     totals = scores.logsumexp(-1, keepdim=True)
-    totals = totals if spec.sinks is None else totals.logaddexp(spec.sinks[:, None, None])
-    return ((scores - totals).exp().to(values.dtype) @ values)[0].transpose(0, 1).flatten(1)
+    totals = totals if spec.sinks is None else totals.logaddexp(spec.sinks[..., None].float())
+    return (scores - totals.clamp(min=-1e30)).exp().to(values.dtype) @ values
 
 
 def top_of(logits: Tensor, count: int, width: int, with_entropy: bool = True) -> tuple[Tensor, Tensor, Any]:

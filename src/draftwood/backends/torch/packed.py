@@ -1,7 +1,8 @@
 """A matrix that stays quantized on the device, in the layout that the Triton kernels read.
 
-Each row is cut into blocks of 256 weights, or 8 groups of 32. Word i of a block holds weight i of each group, so one
-shift of a block's 32 words gives a whole group in order, and the words are read 16 bytes at a time.
+Each row is cut into blocks of 256 weights. A block's codes lie in 16-bit words: the words' lowest fields hold the first
+codes in order, their next fields the following ones, and so on. One shift and mask of a 32-bit register thus gives two
+neighbouring codes, each where a 16-bit float has its mantissa.
 """
 
 import struct
@@ -17,44 +18,57 @@ from draftwood.backends.torch.linear import CHUNK_WEIGHTS, LinearMethod, to_torc
 from draftwood.weights.formats import StoredTensor, WeightFormat
 from draftwood.weights.gguf import BlockTensor
 
-GROUPS = BLOCK // GROUP
-_HIGH_DTYPES = {5: torch.uint8, 6: torch.int16, 8: torch.int32}  # by a code's bits
+_WORD_BITS = 16
 
 
-def header_words(packing: Packing) -> int:
-    """The 32-bit words of scales that a block of one row has."""
-    if packing.sub_block:
-        return 1 + (1 + packing.mins) * BLOCK // packing.sub_block // 4
-    return (1 + packing.mins) * GROUPS // 2
+def _scales_in_block(packing: Packing) -> int:
+    """With the mins."""
+    return (1 + packing.mins) * BLOCK // (packing.sub_block or GROUP)
 
 
 def bytes_per_weight(packing: Packing) -> float:
-    return packing.bits / 8 + 4 * header_words(packing) / BLOCK
+    scales = _scales_in_block(packing)
+    return packing.bits / 8 + (scales + 4 if packing.sub_block else 2 * scales) / BLOCK
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PackedLinear(LinearMethod):
-    """Its own `apply` and `rows` dequantize in PyTorch. They are the kernels' reference and their slow fallback."""
+    """Its own `apply` and `rows` dequantize in PyTorch. They are the kernels' reference and their slow fallback.
+
+    Each tensor is [blocks, outputs, entries].
+    """
 
     packing: Packing
     dtype: torch.dtype
-    low: Tensor  # [blocks, outputs, 32] of int32: each code's low four bits
-    high: Tensor | None  # likewise, with the codes' other bits
-    # [blocks, words, outputs] of int32: the 16-bit scales and mins in turn, padded to whole words, then the sub-scales.
-    headers: Tensor
+    low: Tensor  # words with each code's low four bits
+    high: Tensor | None  # words with the codes' other bits
+    scales: Tensor  # and then the mins: 16-bit floats, or with sub-blocks int8
+    factors: Tensor | None  # with sub-blocks, the two 16-bit floats that multiply the scales and the mins
 
     @classmethod
     def empty(cls, outputs: int, inputs: int, format: WeightFormat, device: torch.device, dtype: torch.dtype) -> Self:
         packing = PACKINGS[format.name]
-        low = torch.empty(-(-inputs // BLOCK), outputs, GROUP, dtype=torch.int32, device=device)
-        high = torch.empty_like(low, dtype=_HIGH_DTYPES[packing.bits]) if packing.bits > 4 else None
-        headers = low.new_empty(len(low), header_words(packing), outputs)
-        return cls(outputs=outputs, inputs=inputs, packing=packing, dtype=dtype, low=low, high=high, headers=headers)
+
+        def by_block(entries: int, dtype: torch.dtype) -> Tensor:
+            return torch.empty(-(-inputs // BLOCK), outputs, entries, dtype=dtype, device=device)
+
+        return cls(
+            outputs=outputs,
+            inputs=inputs,
+            packing=packing,
+            dtype=dtype,
+            low=by_block(BLOCK * 4 // _WORD_BITS, torch.int16),
+            high=by_block(BLOCK * (packing.bits - 4) // _WORD_BITS, torch.int16) if packing.bits > 4 else None,
+            scales=by_block(_scales_in_block(packing), torch.int8 if packing.sub_block else packing.scale_dtype),
+            factors=by_block(2, packing.scale_dtype) if packing.sub_block else None,
+        )
 
     def sliced(self, start: int, stop: int) -> Self:
+        high, factors = (None if each is None else each[:, start:stop] for each in (self.high, self.factors))
         low = self.low[:, start:stop]
-        high = None if self.high is None else self.high[:, start:stop]
-        return replace(self, outputs=low.shape[1], low=low, high=high, headers=self.headers[:, :, start:stop])
+        return replace(
+            self, outputs=low.shape[1], low=low, high=high, scales=self.scales[:, start:stop], factors=factors
+        )
 
     def fill(self, weight: StoredTensor) -> None:
         device = self.low.device
@@ -62,21 +76,21 @@ class PackedLinear(LinearMethod):
             codes, scales, sub_scales = decoded(weight.encoding, torch.from_numpy(weight.rows()).to(device))
         else:
             codes, scales, sub_scales = rounded(self.packing, to_torch(weight).to(device))
-        groups = self._by_block(codes, BLOCK).unflatten(2, (GROUPS, GROUP))
-        self.low.copy_(_interleaved(groups & 15, 4).transpose(0, 1))
+        codes = self._by_block(codes, BLOCK)
+        self.low.copy_(_words(codes & 15, 4))
         if self.high is not None:
-            self.high.copy_(_interleaved(groups >> 4, self.packing.bits - 4).transpose(0, 1))
-        if sub_scales is None:
-            headers = self._by_block(scales, GROUPS * scales.shape[2]).view(torch.int32)
+            self.high.copy_(_words(codes >> 4, self.packing.bits - 4))
+        if self.factors is None or sub_scales is None:
+            self.scales.copy_(torch.cat([self._by_block(each, BLOCK // GROUP) for each in scales.unbind(2)], 2))
         else:
-            factors = functional.pad(scales, (0, 2 - scales.shape[2]))
-            headers = torch.cat([each.contiguous().view(torch.int32) for each in (factors, sub_scales)], 2)
-        self.headers.copy_(headers.permute(1, 2, 0))
+            self.factors.copy_(functional.pad(scales, (0, 2 - scales.shape[2])).transpose(0, 1))
+            self.scales.copy_(sub_scales.transpose(0, 1))
 
     def _by_block(self, entries: Tensor, size: int) -> Tensor:
-        """As [rows, blocks, size], with zeros to fill a row's last block."""
+        """As [blocks, rows, size], with zeros to fill a row's last block."""
         flat = entries.flatten(1)
-        return functional.pad(flat, (0, len(self.low) * size - flat.shape[1])).contiguous().view(len(flat), -1, size)
+        padded = functional.pad(flat, (0, len(self.low) * size - flat.shape[1]))
+        return padded.reshape(len(flat), -1, size).transpose(0, 1)
 
     def apply(self, x: Tensor) -> Tensor:
         step = max(1, 4 * CHUNK_WEIGHTS // self.inputs)
@@ -93,31 +107,31 @@ class PackedLinear(LinearMethod):
     def dequantized(self, outputs: Tensor | slice) -> Tensor:
         """These rows, in float32."""
         packing = self.packing
-        groups = torch.arange(GROUPS, dtype=torch.int32, device=self.low.device)[:, None]
-        codes = self.low[:, outputs, None] >> 4 * groups & 15
+        codes = _codes(self.low[:, outputs], 4)
         if self.high is not None:
-            bits = packing.bits - 4
-            codes |= (self.high[:, outputs, None].int() >> bits * groups & (1 << bits) - 1) << 4
+            codes |= _codes(self.high[:, outputs], packing.bits - 4) << 4
         values = _looked_up(packing.table, codes) if packing.table else codes - packing.offset
-        headers = self.headers[:, :, outputs].mT.contiguous()  # [blocks, rows, words]
         fields = 1 + packing.mins
-        if packing.sub_block:
-            factors = headers[..., :1].view(packing.scale_dtype)[..., :fields, None].float()
-            scales = factors * headers[..., 1:].view(torch.int8).unflatten(-1, (fields, -1))
-        else:
-            scales = headers.view(packing.scale_dtype).unflatten(-1, (GROUPS, fields)).mT.float()
-        weights = scales[:, :, 0, :, None] * values.flatten(2).unflatten(2, (scales.shape[3], -1))
+        scales = self.scales[:, outputs].float().unflatten(2, (fields, -1))
+        if self.factors is not None:
+            scales *= self.factors[:, outputs, :fields, None]
+        weights = scales[:, :, 0, :, None] * values.unflatten(2, (scales.shape[3], -1))
         if packing.mins:
             weights += scales[:, :, 1, :, None]
         return torch.flatten(weights.transpose(0, 1), 1)[:, : self.inputs]
 
 
-def _interleaved(groups: Tensor, bits: int) -> Tensor:
-    """From [..., 8 groups, 32] to 32 words, with group j in the j-th field of `bits`."""
-    words = groups[..., 0, :].int()
-    for group in range(1, GROUPS):
-        words |= groups[..., group, :].int() << bits * group
-    return words
+def _shifts(bits: int, device: torch.device) -> Tensor:
+    return torch.arange(0, _WORD_BITS, bits, dtype=torch.int16, device=device)[:, None]
+
+
+def _words(codes: Tensor, bits: int) -> Tensor:
+    fields = codes.unflatten(-1, (_WORD_BITS // bits, -1)).short() << _shifts(bits, codes.device)
+    return torch.sum(fields, -2, dtype=torch.int16)
+
+
+def _codes(words: Tensor, bits: int) -> Tensor:
+    return torch.flatten(words[..., None, :] >> _shifts(bits, words.device) & (1 << bits) - 1, -2)
 
 
 def _looked_up(table: tuple[int, ...], codes: Tensor) -> Tensor:

@@ -107,7 +107,9 @@ class DeltaRule:
 class Recurrences:
     """The recurrent layers of one forward pass. Each takes the next part of every state and record."""
 
-    def __init__(self, plans: Sequence[StatePlan], first_rows: Sequence[int], states: Tensor, records: Tensor) -> None:
+    def __init__(
+        self, plans: Sequence[StatePlan], first_rows: Sequence[int], states: Sequence[Tensor], records: Sequence[Tensor]
+    ) -> None:
         self._states = states
         self._records = records
         self._sequences = [
@@ -116,17 +118,19 @@ class Recurrences:
         self._used = StateSpec(0, 0)
 
     def run(self, layer: RecurrentLayer) -> Tensor:
-        records = _part(self._records, self._used.record_size, layer.record_shape)
+        def record_at(slot: int) -> Tensor:
+            return _part(self._records[slot], self._used.record_size, layer.record_shape)
+
         for plan, runs, first_row in self._sequences:
             stored = [_part(self._states[slot], self._used.state_size, layer.state_shape) for slot in plan.states]
             states = dict(enumerate(stored))
             for (row, record, source, target), length in runs:
                 if row < 0:
-                    states[target] = layer.replay(states[source], records[record])
+                    states[target] = layer.replay(states[source], record_at(record))
                 elif record < 0:
                     states[target] = layer.absorb(slice(first_row + row, first_row + row + length), states[source])
                 else:
-                    states[target] = layer.step(first_row + row, states[source], records[record])
+                    states[target] = layer.step(first_row + row, states[source], record_at(record))
             for index, memory in enumerate(stored):
                 if states[index] is not memory:
                     memory[:] = states[index]

@@ -64,7 +64,7 @@ class GraphExecutor(RoundExecutor):
         if (
             isinstance(trees, _DeviceTrees)
             and network
-            and trees.batch_nodes <= self._steps.backend.row_buckets[-1]  # a larger pass is sized by the real trees
+            and self._fits_unread(trees, len(requests))
             and not (step.scheduled.prefilling or self.keep_logits or any(step.grammars))
             and all(request.sampler.allowed() is None for request in requests)  # only the host knows a forced token
         ):
@@ -73,6 +73,11 @@ class GraphExecutor(RoundExecutor):
             for request in requests:
                 request.sequence.reserve(len(request.tokens))
         return self._prepare_trees(step, method, self._read(round, method, trees))
+
+    def _fits_unread(self, trees: _DeviceTrees, batch: int) -> bool:
+        """A larger pass is sized by the real trees. Recurrent layers need a record for every possible node."""
+        rows = batch * trees.nodes if self.runner.cache.states else trees.batch_nodes
+        return rows <= self._steps.backend.row_buckets[-1]
 
     def _read(self, round: Round, method: Method, trees: list[Tree] | _DeviceTrees) -> list[Tree]:
         if isinstance(trees, _DeviceTrees):
@@ -142,9 +147,9 @@ class GraphExecutor(RoundExecutor):
         """The round's one read from the device brings the trees and the sampled tokens together."""
         metadata = [request.sampling_metadata(Tree.root_only(0)) for request in requests]  # the tree is not read
         vocabulary = self.runner.model.config.vocab_size
-        sampled, features = verify(
-            self._graphs, self.runner.cache, network, trees.packed, trees.nodes, trees.batch_nodes, metadata, vocabulary
-        )
+        states = [request.sequence.state for request in requests]
+        unread = trees.packed, trees.nodes, trees.batch_nodes
+        sampled, features = verify(self._graphs, self.runner.cache, network, *unread, metadata, vocabulary, states)
         read = read_later(torch.cat([sampled.flatten(), trees.packed]))
         shape = sampled.shape
 

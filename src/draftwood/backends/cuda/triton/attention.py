@@ -22,36 +22,32 @@ from torch import Tensor
 from draftwood.backends.base import AttentionSpec
 from draftwood.backends.cuda.layout import AttentionMetadata
 from draftwood.backends.cuda.ops import Card
-from draftwood.backends.cuda.triton.rowwise import Rows, launch, load_rows, normalized, wait_for_inputs
+from draftwood.backends.cuda.triton.rowwise import Heads, launch, load_heads, wait_for_inputs
+from draftwood.backends.cuda.triton.weights import prefetch_rows
 from draftwood.cache.specs import KVSpec
 from draftwood.core.batch import PAGE_SIZE
 from draftwood.core.buckets import power_of_two
 
 PAGE = tl.constexpr(PAGE_SIZE)
 MASKED = tl.constexpr(-1e30)  # a hidden key's score; finite, so that a chunk with no visible key gives no NaN
+PREFETCHED = tl.constexpr(128)
+LOG2_E = tl.constexpr(math.log2(math.e))
 _STORED_ROWS = 16  # in one program
 _MAX_Q_HEADS = 8  # in one program
 _MAX_SPLIT_ROWS = 128  # more rows than this fill a GPU, so one program takes all of their chunks
 _NO_WINDOW = 2**30
 
 
-class Heads(NamedTuple):
-    """Queries, keys or values, with the norm and the rotation that the kernel which reads them must still apply."""
-
-    rows: Rows
-    norm: Tensor | None
-    eps: float
-    rotations: Tensor | None  # from `Rotations.table`
-    PAIRS: tl.constexpr  # of channels that are rotated
-
-
 class _Shape(NamedTuple):
     KV_HEADS: tl.constexpr
     GROUP: tl.constexpr  # query heads for each KV head
     Q_HEADS: tl.constexpr  # how many of those one program takes
-    DIM: tl.constexpr
+    DIM: tl.constexpr  # of a query or a key
     BLOCK_DIM: tl.constexpr
+    VALUE_DIM: tl.constexpr
+    BLOCK_VALUE: tl.constexpr
     BLOCK_KEYS: tl.constexpr
+    SOFTCAP: tl.constexpr  # in the scores' units, which are powers of two
 
 
 class _States(NamedTuple):
@@ -59,7 +55,7 @@ class _States(NamedTuple):
 
     peaks: Tensor  # [rows, heads, slots]
     totals: Tensor
-    sums: Tensor  # [rows, heads, slots, head_dim]
+    sums: Tensor  # [rows, heads, slots, value_dim]
 
 
 @triton.jit
@@ -79,66 +75,71 @@ def _chunk_count(positions: int) -> int:
 
 
 @triton.jit
-def _load_heads(heads, row, head, live, shape, DTYPE: tl.constexpr):
-    """[lanes, BLOCK_DIM], for a row and a head in each lane."""
-    channel = tl.arange(0, shape.BLOCK_DIM)[None, :]
-    mask = live[:, None] & (channel < shape.DIM)
-    x = load_rows(heads.rows, row[:, None], head[:, None] * shape.DIM + channel, mask, DTYPE)
-    if heads.norm is not None:
-        weights = tl.load(heads.norm + channel, channel < shape.DIM, 0.0)
-        x = normalized(x, weights, heads.eps, shape.DIM).to(DTYPE).to(tl.float32)
-    if heads.rotations is not None:
-        first = channel < heads.PAIRS
-        rotated = channel < 2 * heads.PAIRS
-        pair = channel % heads.PAIRS
-        partner = tl.gather(x, tl.broadcast_to(tl.where(first, pair + heads.PAIRS, pair), x.shape), 1)
-        at = heads.rotations + row.to(tl.int64)[:, None] * (2 * heads.PAIRS) + pair
-        cos = tl.load(at, live[:, None], 0.0)
-        sin = tl.load(at + heads.PAIRS, live[:, None], 0.0)
-        x = tl.where(rotated, x * cos + tl.where(first, -partner, partner) * sin, x)
-    return x.to(DTYPE)
+def _in_cache(cache, slot, kv_head, shape):
+    """Pointers to these slots' keys, and to their values."""
+    at = cache + slot * (shape.KV_HEADS * (shape.DIM + shape.VALUE_DIM))
+    return at + kv_head * shape.DIM, at + shape.KV_HEADS * shape.DIM + kv_head * shape.VALUE_DIM
 
 
 @triton.jit
-def _store_heads(keys, values, cache, slots, row, kv_head, live, shape):
-    channel = tl.arange(0, shape.BLOCK_DIM)[None, :]
-    mask = live[:, None] & (channel < shape.DIM)
-    head = kv_head + 0 * row
-    at = cache + ((tl.load(slots + row, live, 0) * 2 * shape.KV_HEADS + head) * shape.DIM)[:, None] + channel
-    tl.store(at, _load_heads(keys, row, head, live, shape, cache.dtype.element_ty), mask)
-    tl.store(at + shape.KV_HEADS * shape.DIM, _load_heads(values, row, head, live, shape, cache.dtype.element_ty), mask)
+def _store_part(at, heads, row, head, live, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    channel = tl.arange(0, BLOCK)[None, :]
+    numbers = load_heads(heads, row, head, live, DIM, BLOCK, at.dtype.element_ty)
+    tl.store(at[:, None] + channel, numbers, live[:, None] & (channel < DIM))
+
+
+@triton.jit
+def _store_heads(keys, values, cache, slots, row, kv_head, live, shape, PDL: tl.constexpr):
+    key_at, value_at = _in_cache(cache, tl.load(slots + row, live, 0), kv_head, shape)
+    wait_for_inputs(PDL)
+    _store_part(key_at, keys, row, kv_head + 0 * row, live, shape.DIM, shape.BLOCK_DIM)
+    _store_part(value_at, values, row, kv_head + 0 * row, live, shape.VALUE_DIM, shape.BLOCK_VALUE)
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["slots"])
 def _store(keys, values, cache, slots, rows, shape, ROWS: tl.constexpr, PDL: tl.constexpr):
     """One program per ROWS rows and KV head."""
-    wait_for_inputs(PDL)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    _store_heads(keys, values, cache, slots, row, tl.program_id(1), row < rows, shape)
+    _store_heads(keys, values, cache, slots, row, tl.program_id(1), row < rows, shape, PDL)
 
 
 @triton.jit
 def _empty_state(LANES: tl.constexpr, shape):
-    sums = tl.zeros((LANES, shape.BLOCK_DIM), tl.float32)
+    sums = tl.zeros((LANES, shape.BLOCK_VALUE), tl.float32)
     return tl.full((LANES,), MASKED, tl.float32), tl.zeros((LANES,), tl.float32), sums
+
+
+@triton.jit
+def _slots(pages, kv_index, mask):
+    return tl.load(pages + kv_index // PAGE, mask, 0) * PAGE + kv_index % PAGE
+
+
+@triton.jit
+def _prefetch_keys(cache, pages, kv_head, start, stop, shape):
+    """With their values. Only the first PREFETCHED: the loop's own loads can overlap with its work on those."""
+    key = start + tl.arange(0, PREFETCHED)
+    key_at, value_at = _in_cache(cache, _slots(pages, tl.minimum(key, stop - 1), start < stop), kv_head, shape)
+    prefetch_rows(key_at, shape.BLOCK_DIM)
+    prefetch_rows(value_at, shape.BLOCK_VALUE)
 
 
 @triton.jit
 def _attend_block(peak, total, sums, query, cache, pages, kv_head, kv_index, written, visible, scale, shape):
     """Fold one block of keys into the online softmax. `kv_index` says where the key of each position is kept."""
-    channel = tl.arange(0, shape.BLOCK_DIM)[None, :]
-    slot = tl.load(pages + kv_index // PAGE, written, 0) * PAGE + kv_index % PAGE
-    at = cache + ((slot * 2 * shape.KV_HEADS + kv_head) * shape.DIM)[:, None] + channel
-    mask = written[:, None] & (channel < shape.DIM)
-    scores = tl.dot(query, tl.trans(tl.load(at, mask, 0.0)), input_precision="ieee")
-    scores = tl.where(visible, scores * scale, MASKED)
+    channel, value_channel = tl.arange(0, shape.BLOCK_DIM)[None, :], tl.arange(0, shape.BLOCK_VALUE)[None, :]
+    key_at, value_at = _in_cache(cache, _slots(pages, kv_index, written), kv_head, shape)
+    keys = tl.load(key_at[:, None] + channel, written[:, None] & (channel < shape.DIM), 0.0)
+    values = tl.load(value_at[:, None] + value_channel, written[:, None] & (value_channel < shape.VALUE_DIM), 0.0)
+    scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+    if shape.SOFTCAP != 0:
+        scores = shape.SOFTCAP * (2 * tl.sigmoid(scores * (2 / shape.SOFTCAP)) - 1)  # tanh
+    scores = tl.where(visible, scores, MASKED)
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     weights = tl.where(visible, tl.exp2(scores - new_peak[:, None]), 0.0).to(query.dtype)
     decay = tl.exp2(peak - new_peak)
     # A product with ones gives every column the weights' sum, in an order that no layout changes.
     ones = tl.full((shape.BLOCK_KEYS, 16), 1.0, tl.float32).to(query.dtype)
     total = total * decay + tl.max(tl.dot(weights, ones, input_precision="ieee"), 1)
-    values = tl.load(at + shape.KV_HEADS * shape.DIM, mask, 0.0)
     return new_peak, total, tl.dot(weights, values, sums * decay[:, None], input_precision="ieee")
 
 
@@ -153,17 +154,25 @@ def _merged(peak, total, sums, next_peak, next_total, next_sums):
 
 @triton.jit
 def _save_state(states, index, live, peak, total, sums, shape):
-    channel = tl.arange(0, shape.BLOCK_DIM)[None, :]
+    channel = tl.arange(0, shape.BLOCK_VALUE)[None, :]
     tl.store(states.peaks + index, peak, live)
     tl.store(states.totals + index, total, live)
-    tl.store(states.sums + index[:, None] * shape.DIM + channel, sums, live[:, None] & (channel < shape.DIM))
+    tl.store(
+        states.sums + index[:, None] * shape.VALUE_DIM + channel, sums, live[:, None] & (channel < shape.VALUE_DIM)
+    )
 
 
 @triton.jit
 def _saved_state(states, index, live, shape):
-    channel = tl.arange(0, shape.BLOCK_DIM)[None, :]
-    sums = tl.load(states.sums + index[:, None] * shape.DIM + channel, live[:, None] & (channel < shape.DIM), 0.0)
+    channel = tl.arange(0, shape.BLOCK_VALUE)[None, :]
+    at = states.sums + index[:, None] * shape.VALUE_DIM + channel
+    sums = tl.load(at, live[:, None] & (channel < shape.VALUE_DIM), 0.0)
     return tl.load(states.peaks + index, live, 0.0), tl.load(states.totals + index, live, 1.0), sums
+
+
+@triton.jit
+def _load_queries(queries, row, head, live, shape, cache):
+    return load_heads(queries, row, head, live, shape.DIM, shape.BLOCK_DIM, cache.dtype.element_ty)
 
 
 @triton.jit
@@ -194,7 +203,6 @@ def _attend_committed(
 
     If `keys` are given, the last programs write this pass's keys and values. No other program here may need them.
     """
-    wait_for_inputs(PDL)
     HEAD_PARTS: tl.constexpr = (shape.GROUP + shape.Q_HEADS - 1) // shape.Q_HEADS
     sequence = tl.program_id(0) // tiles
     first_row = tl.load(offsets + sequence).to(tl.int32) + tl.program_id(0) % tiles * ROWS
@@ -207,7 +215,7 @@ def _attend_committed(
         if chunk == tl.num_programs(2) - 1:
             own = first_row + tl.arange(0, ROWS)
             stored = own < tl.where(tl.program_id(1) % HEAD_PARTS == 0, end_row, 0)
-            _store_heads(keys, values, cache, slots, own, kv_head, stored, shape)
+            _store_heads(keys, values, cache, slots, own, kv_head, stored, shape, PDL)
             return
     root = tl.load(committed + sequence).to(tl.int32)
     last_chunk = _chunk_of(root)
@@ -228,7 +236,8 @@ def _attend_committed(
     pages += sequence * page_count
     index = (row.to(tl.int64) * (shape.KV_HEADS * shape.GROUP) + head) * slot_count
     if WALKS:
-        query = _load_heads(queries, row, head, live, shape, cache.dtype.element_ty)
+        wait_for_inputs(PDL)
+        query = _load_queries(queries, row, head, live, shape, cache)
         peak, total, sums = _empty_state(ROWS * shape.Q_HEADS, shape)
         for each in range(_chunk_of(first_key), tl.minimum(last_chunk, _chunk_of(last_end) + 1)):
             state = _attend_chunk(each, first_key, last_end, query, cache, pages, kv_head, lowest, ends, scale, shape)
@@ -237,7 +246,10 @@ def _attend_committed(
         state = _attend_chunk(last_chunk, first_key, last_end, query, cache, pages, kv_head, lowest, ends, scale, shape)
         _save_state(states, index + 1, live, state[0], state[1], state[2], shape)
     elif (chunk == last_chunk) | (_chunk_start(chunk + 1) > first_key):
-        query = _load_heads(queries, row, head, live, shape, cache.dtype.element_ty)
+        if PDL:
+            _prefetch_keys(cache, pages, kv_head, tl.maximum(first_key, _chunk_start(chunk)), root, shape)
+        wait_for_inputs(PDL)
+        query = _load_queries(queries, row, head, live, shape, cache)
         state = _attend_chunk(chunk, first_key, last_end, query, cache, pages, kv_head, lowest, ends, scale, shape)
         _save_state(states, index + chunk, live, state[0], state[1], state[2], shape)
 
@@ -247,12 +259,11 @@ def _attend_committed(
     do_not_specialize_on_alignment=["pages", "row_count", "committed", "sequences", "positions", "ancestors"],
 )
 def _attend_paths(
-    queries, cache, states, output, pages, row_count, committed, sequences, positions, ancestors,
+    queries, sinks, cache, states, output, pages, row_count, committed, sequences, positions, ancestors,
     page_count, depths, slot_count, window, scale, shape,
     LANES: tl.constexpr, WALKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program per row and Q_HEADS query heads. A row that is no tree's node only merges. Padding gets zeros."""
-    wait_for_inputs(PDL)
     HEAD_PARTS: tl.constexpr = (shape.GROUP + shape.Q_HEADS - 1) // shape.Q_HEADS
     row = tl.program_id(0)
     kv_head = tl.program_id(1) // HEAD_PARTS
@@ -261,7 +272,7 @@ def _attend_paths(
     head = kv_head * shape.GROUP + member
     live = (lane < shape.Q_HEADS) & (member < shape.GROUP)
     row_head = row.to(tl.int64) * (shape.KV_HEADS * shape.GROUP) + head
-    result = tl.zeros((LANES, shape.BLOCK_DIM), tl.float32)
+    result = tl.zeros((LANES, shape.BLOCK_VALUE), tl.float32)
     if row < tl.load(row_count):
         sequence = tl.load(sequences + row)
         root = tl.load(committed + sequence).to(tl.int32)
@@ -269,6 +280,8 @@ def _attend_paths(
         lowest = tl.maximum(0, position - window + 1)
         chunk = _chunk_of(root)
         index = row_head * slot_count
+        query = _load_queries(queries, row + 0 * lane, head, live, shape, cache)
+        wait_for_inputs(PDL)
         if WALKS:
             peak, total, sums = _saved_state(states, index, live, shape)
         else:
@@ -278,7 +291,6 @@ def _attend_paths(
                 peak, total, sums = _merged(peak, total, sums, state[0], state[1], state[2])
         last_peak, last_total, last_sums = _saved_state(states, index + (1 if WALKS else chunk), live, shape)
         if position >= root:
-            query = _load_heads(queries, row + 0 * lane, head, live, shape, cache.dtype.element_ty)
             for start in range(root // shape.BLOCK_KEYS * shape.BLOCK_KEYS, position + 1, shape.BLOCK_KEYS):
                 if start == _chunk_start(chunk + 1):
                     peak, total, sums = _merged(peak, total, sums, last_peak, last_total, last_sums)
@@ -294,18 +306,25 @@ def _attend_paths(
                     kv_head, kv_index, seen, seen[None, :], scale, shape,
                 )  # fmt: skip
         peak, total, sums = _merged(peak, total, sums, last_peak, last_total, last_sums)
+        if sinks is not None:
+            sink = tl.load(sinks + head, live, 0.0).to(tl.float32) * LOG2_E
+            peak, total, sums = _merged(peak, total, sums, sink, 1.0, result)
         result = sums / total[:, None]
-    channel = tl.arange(0, shape.BLOCK_DIM)[None, :]
-    at = output + row_head[:, None] * shape.DIM + channel
-    tl.store(at, result.to(output.dtype.element_ty), live[:, None] & (channel < shape.DIM))
+    else:
+        wait_for_inputs(PDL)
+    channel = tl.arange(0, shape.BLOCK_VALUE)[None, :]
+    at = output + row_head[:, None] * shape.VALUE_DIM + channel
+    tl.store(at, result.to(output.dtype.element_ty), live[:, None] & (channel < shape.VALUE_DIM))
 
 
-def _shape(card: Card, kv: KVSpec, group: int) -> _Shape:
+def _shape(card: Card, kv: KVSpec, group: int, softcap: float = 0.0) -> _Shape:
     """A block of keys and values must fit in shared memory twice over. Its size follows from the card and the model."""
-    block_dim = power_of_two(kv.head_dim, 16)
+    key_dim, value_dim = kv.dims
+    block_dim = power_of_two(key_dim, 16)
     block_keys = min(64, max(16, 8192 // block_dim)) if card.tensor_cores else 16
     q_heads = min(power_of_two(group), _MAX_Q_HEADS)
-    return _Shape(*map(tl.constexpr, (kv.heads, group, q_heads, kv.head_dim, block_dim, block_keys)))
+    dims = key_dim, block_dim, value_dim, power_of_two(value_dim, 16)
+    return _Shape(*map(tl.constexpr, (kv.heads, group, q_heads, *dims, block_keys, softcap * LOG2_E.value)))
 
 
 def store(card: Card, keys: Heads, values: Heads, cache: Tensor, kv: KVSpec, slots: Tensor) -> None:
@@ -324,9 +343,9 @@ def attend(
 ) -> Tensor:
     """`unstored` are keys and values to write on the way, which is possible only if all rows are trees' nodes."""
     batch = metadata.rows
-    _, rows, width = queries.rows.data.shape
+    rows, width = queries.rows.shape
     heads = width // kv.head_dim
-    shape = _shape(card, kv, heads // kv.heads)
+    shape = _shape(card, kv, heads // kv.heads, spec.softcap)
     q_heads = shape.Q_HEADS.value
     head_parts = kv.heads * triton.cdiv(heads // kv.heads, q_heads)
     # Tensor cores take at least 16 lanes. Without them, a padding lane costs as much as a real one.
@@ -338,11 +357,11 @@ def attend(
     page_count = batch.pages.shape[1]
     slot_count = 2 if walks else _chunk_count(page_count * PAGE_SIZE) + 1
     peaks, totals = (cache.new_empty(rows, heads, slot_count, dtype=torch.float32) for _ in range(2))
-    states = _States(peaks, totals, peaks.new_empty(*peaks.shape, kv.head_dim))
+    states = _States(peaks, totals, peaks.new_empty(*peaks.shape, kv.dims[1]))
     window = spec.window or _NO_WINDOW
     ahead = 1 if spec.causal else window  # under a bidirectional mask, how far past itself a row sees
-    scale = spec.scale * math.log2(math.e)
-    output = cache.new_empty(rows, width)
+    scale = spec.scale * LOG2_E.value
+    output = cache.new_empty(rows, heads * kv.dims[1])
     launch(
         _attend_committed,
         (len(batch.starts) * tiles, head_parts, (1 if walks else slot_count) + bool(unstored)),
@@ -359,7 +378,7 @@ def attend(
         _attend_paths,
         (rows, head_parts),
         card,
-        *(queries, cache, states, output),
+        *(queries, spec.sinks, cache, states, output),
         *(batch.pages, batch.offsets[-1:], batch.committed, metadata.sequences, metadata.positions, metadata.ancestors),
         *(page_count, metadata.ancestors.stride(0), slot_count, window, scale, shape),
         LANES=least_lanes,

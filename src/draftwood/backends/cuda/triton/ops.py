@@ -6,6 +6,9 @@ reads the value does that work in its own kernel if it can. A Llama layer then t
     residual + norm, QKV, attention (twice; with the heads' norms, RoPE and the cache write), O,
     residual + norm, gate + up + activation, down
 
+A Gated DeltaNet layer has four in place of the two for attention: the convolution + SiLU, the heads' norms and gates,
+the delta rule, and the output's norm + gate. Experts add a product and a launch for their routing.
+
 A fused result has the same bits as an unfused one, except that gate and up then have no split-K.
 """
 
@@ -13,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -21,16 +24,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from draftwood.backends.base import AttentionSpec, RopeSpec
+from draftwood.backends.base import AttentionSpec, DeltaHeads, Experts, RopeSpec, Router
 from draftwood.backends.cuda.layout import AttentionMetadata, CudaCache
 from draftwood.backends.cuda.ops import Card, CudaOps, Deferred, computed
-from draftwood.backends.cuda.triton import attention, matmul, rowwise
-from draftwood.backends.cuda.triton.attention import Heads
-from draftwood.backends.cuda.triton.rowwise import Rows
+from draftwood.backends.cuda.sampling import best_tokens
+from draftwood.backends.cuda.triton import attention, experts, matmul, ranking, recurrent, rowwise
+from draftwood.backends.cuda.triton.rowwise import Heads, Rows
 from draftwood.backends.machine import allowed_cores
 from draftwood.backends.torch.linear import LinearMethod, joined
+from draftwood.cache.specs import StateSpec
 
-_ACTIVATIONS = ("swiglu", "geglu")
 _COMPILER_THREADS = 16
 
 
@@ -55,18 +58,20 @@ class _Product(Deferred):
     index: int
 
     def _compute(self) -> Tensor:
-        parts = self.of.parts[self.index]
-        return parts[0] if len(parts) == 1 else rowwise.add(self.of.card, Rows.of(parts), None, self.of.x.dtype)
+        return _added(self.of.card, _rows(self), self.of.x.dtype)
 
 
 @dataclass
 class _Sum(Deferred):
+    """A single term is a view, or has parts that are yet to be added."""
+
     card: Card
-    operands: tuple[Rows, Rows]
+    terms: tuple[Rows, ...]
     dtype: torch.dtype
 
     def _compute(self) -> Tensor:
-        return rowwise.add(self.card, *self.operands, self.dtype)
+        first, *others = self.terms
+        return rowwise.add(self.card, self.terms, self.dtype) if others else _added(self.card, first, self.dtype)
 
 
 @dataclass
@@ -79,11 +84,24 @@ class _Normed(Deferred):
     dtype: torch.dtype
 
     def _compute(self) -> Tensor:
-        x, residual = self.x.operands if isinstance(self.x, _Sum) else (_rows(self.x), None)
-        total, normed = rowwise.add_and_norm(self.card, x, residual, self.weight, self.eps, self.size, self.dtype)
+        return self.gated(None)
+
+    def gated(self, gate: tuple[str, Rows] | None) -> Tensor:
+        terms = self.x.terms if isinstance(self.x, _Sum) else (_rows(self.x),)
+        total, normed = rowwise.add_and_norm(self.card, terms, self.weight, self.eps, self.size, self.dtype, gate)
         if total is not None:
             self.x.tensor = total  # the residual stream, which the next sum reads
         return normed
+
+
+@dataclass
+class _Convolved(Deferred):
+    """It moves the state on, so it must run once."""
+
+    run: Callable[[str | None], Tensor]  # takes an activation
+
+    def _compute(self) -> Tensor:
+        return self.run(None)
 
 
 @dataclass
@@ -95,7 +113,19 @@ class _Rotated:
 
 
 def _rows(value: Any) -> Rows:
+    if isinstance(value, _Sum) and len(value.terms) == 1:
+        return value.terms[0]
     return Rows.of(value.of.parts[value.index] if isinstance(value, _Product) else computed(value))
+
+
+def _added(card: Card, rows: Rows, dtype: torch.dtype) -> Tensor:
+    parts, _, runs, _ = rows.data.shape
+    return rows.data[0, :, 0] if parts == runs == 1 else rowwise.add(card, [rows], dtype)
+
+
+def _operand(value: Any) -> Tensor:
+    x: Tensor = computed(value)
+    return x if x.stride(1) == 1 else x.contiguous()
 
 
 def _heads(value: Any, head_dim: int) -> Heads:
@@ -117,9 +147,6 @@ class TritonOps(CudaOps):
     min_pages = 256  # the kernels read only as far as each sequence goes
 
     scale = _in_pytorch(CudaOps.scale)
-    gate_rows = _in_pytorch(CudaOps.gate_rows)
-    split = _in_pytorch(CudaOps.split)
-    select = _in_pytorch(CudaOps.select)
     # These two have sums, but only drafters use them.
     center = _in_pytorch(CudaOps.center)
     block_convolve = _in_pytorch(CudaOps.block_convolve)
@@ -127,10 +154,13 @@ class TritonOps(CudaOps):
     def __init__(self, metadata: AttentionMetadata, cache: CudaCache, card: Card, trees_only: bool) -> None:
         super().__init__(metadata, cache, card, trees_only)
         self._unstored: dict[int, tuple[Heads, Heads]] = {}  # by layer: keys and values that `attend` will write
+        self._used = StateSpec(0, 0)  # by the recurrent layers so far
 
     @staticmethod
-    def log_sum_exp(card: Card, logits: Tensor) -> Tensor:
-        return rowwise.log_sum_exp(card, logits)
+    def ranked(card: Card, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        fits = ranking.can_rank(logits.shape[1], count)
+        normalizers, ids, _ = ranking.ranked(card, logits, count if fits else 0)
+        return normalizers, ids if fits else best_tokens(logits, count)
 
     @staticmethod
     @contextmanager
@@ -149,23 +179,73 @@ class TritonOps(CudaOps):
         return matmul.lookup(self._card, table, self._metadata.rows.tokens)
 
     def linear(self, x: Any, matrices: Sequence[LinearMethod]) -> list[Any]:
-        x = computed(x)
-        product = _Matmul(self._card, x if x.stride(1) == 1 else x.contiguous(), matrices)
+        product = _Matmul(self._card, _operand(x), matrices)
         return [_Product(product, index) for index in range(len(matrices))]
 
     def norm(self, x: Any, weight: Tensor, eps: float, group: int = 0) -> Any:
         return _Normed(self._card, x, weight, eps, group or len(weight), self._cache.dtype)
 
     def elementwise(self, name: str, *operands: Any) -> Any:
-        if name != "add" and name not in _ACTIVATIONS:
-            return super().elementwise(name, *map(computed, operands))
-        first, second = operands
+        first, second = operands[0], operands[-1]
+        dtype = self._cache.dtype
         if name == "add":
-            return _Sum(self._card, (_rows(second), _rows(first)), self._cache.dtype)
-        if isinstance(first, _Product) and isinstance(second, _Product) and first.of is second.of:
-            gate, up = (first.of.matrices[each.index] for each in operands)
-            return matmul.gated_matmul(self._card, first.of.x, gate, up, name)
-        return rowwise.activate(self._card, name, _rows(first), _rows(second), self._cache.dtype)
+            added = second.terms if isinstance(second, _Sum) and not second.is_computed else (_rows(second),)
+            return _Sum(self._card, (*added, _rows(first)), dtype)
+        if name not in rowwise.FUNCTIONS:
+            return super().elementwise(name, *map(computed, operands))
+        if len(operands) == 1:
+            if isinstance(first, _Convolved) and not first.is_computed:
+                return first.run(name)
+        elif isinstance(second, _Normed):
+            return second.gated((name, _rows(first)))
+        elif isinstance(first, _Product) and isinstance(second, _Product) and first.of is second.of:
+            both = joined([first.of.matrices[each.index] for each in operands])
+            if len(both) == 1:
+                return matmul.matmul(self._card, first.of.x, both, name)[0]
+        return rowwise.elementwise(self._card, name, list(map(_rows, operands)), dtype)
+
+    def gate_rows(self, x: Any, gate: Any) -> Tensor:
+        rows = _rows(x)
+        repeated = Rows.of(_rows(gate).data.expand(-1, -1, rows.shape[1], -1))
+        return rowwise.elementwise(self._card, "sigmoid_gate", [repeated, rows], self._cache.dtype)
+
+    def split(self, x: Any, widths: Sequence[int]) -> list[Any]:
+        columns = _rows(x).data.flatten(2)
+        runs = columns.unflatten(2, (columns.shape[2] // sum(widths), sum(widths)))
+        return [_Sum(self._card, (Rows.of(each),), self._cache.dtype) for each in runs.split(list(widths), 3)]
+
+    def select(self, x: Any) -> Any:
+        batch = self._metadata.rows
+        return x if len(batch.logits_indices) == len(batch.tokens) else super().select(computed(x))
+
+    def route(self, logits: Any, router: Router) -> tuple[Tensor, Tensor]:
+        return experts.route(self._card, _rows(logits), router, self._metadata.rows.offsets[-1:], self._cache.dtype)
+
+    def experts(self, x: Any, chosen: Tensor, weights: Tensor, matrices: Experts) -> Any:
+        parts = experts.apply(self._card, _operand(x), chosen, weights, matrices)
+        return _Sum(self._card, (Rows.of(parts),), self._cache.dtype)
+
+    def convolve(self, x: Any, weight: Tensor, bias: Tensor) -> Any:
+        run = partial(recurrent.convolve, self._card, _rows(x), weight, bias)
+        before = self._next_state(StateSpec.convolution(len(bias), len(weight) // len(bias)))
+        return _Convolved(partial(run, metadata=self._metadata, before=before, dtype=self._cache.dtype))
+
+    def delta_rule(
+        self, queries: Any, keys: Any, values: Any, decay_inputs: Any, beta_inputs: Any, heads: DeltaHeads
+    ) -> Tensor:
+        inputs = (
+            _heads(queries, heads.key_dim),
+            _heads(keys, heads.key_dim),
+            *map(_rows, (values, decay_inputs, beta_inputs)),
+        )
+        count = len(heads.key_heads)
+        before = self._next_state(StateSpec.delta_rule(count, heads.key_dim, inputs[2].shape[1] // count))
+        return recurrent.delta_rule(self._card, *inputs, heads, self._metadata, before, self._cache.dtype)
+
+    def _next_state(self, spec: StateSpec) -> StateSpec:
+        before = self._used
+        self._used += spec
+        return before
 
     def concat(self, parts: Sequence[Any]) -> Tensor:
         return super().concat(list(map(computed, parts)))
@@ -174,8 +254,8 @@ class TritonOps(CudaOps):
         return _Rotated(x, self._rotations.table(spec))
 
     def store(self, keys: Any, values: Any, layer: int) -> None:
-        head_dim = self._cache.specs[layer].head_dim
-        heads = _heads(keys, head_dim), _heads(values, head_dim)
+        key_dim, value_dim = self._cache.specs[layer].dims
+        heads = _heads(keys, key_dim), _heads(values, value_dim)
         if self._trees_only:
             self._unstored[layer] = heads
         else:
@@ -185,7 +265,7 @@ class TritonOps(CudaOps):
         cache = self._cache
         attention.store(self._card, keys, values, cache.layers[layer], cache.specs[layer], self._metadata.slots)
 
-    def _attend(self, queries: Any, layer: int, spec: AttentionSpec) -> Tensor:
+    def attend(self, queries: Any, layer: int, spec: AttentionSpec) -> Tensor:
         kv = self._cache.specs[layer]
         heads = _heads(queries, kv.head_dim)
         unstored = self._unstored.pop(layer, None)

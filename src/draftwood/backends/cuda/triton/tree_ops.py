@@ -11,7 +11,7 @@ from torch import Tensor
 from draftwood.backends.cuda.layout import AttentionMetadata, BatchTensors
 from draftwood.backends.cuda.ops import Card, FusedOps
 from draftwood.backends.cuda.tree_ops import CandidateTensors, TreeOps
-from draftwood.backends.cuda.triton import matmul
+from draftwood.backends.cuda.triton import matmul, ranking
 from draftwood.backends.cuda.triton import tree_kernels as kernels
 from draftwood.backends.torch.linear import LinearMethod
 from draftwood.core.batch import PAGE_SIZE
@@ -24,6 +24,7 @@ _MAX_CANDIDATES = 128  # for one node's correction
 _MAX_RANKED = 8192  # ranking by counting takes the square of this
 _BLOCK, _OTHERS = 32, 128  # the nodes that one program ranks, and those that it compares them with at a time
 _STATE_BLOCK, _CODE_BLOCK = 512, 64
+_PLAIN_CARD = Card(ptx=False)  # what every card can do
 
 
 def _launch(kernel: Any, *grid: int) -> Callable[..., None]:
@@ -39,7 +40,7 @@ def _same_strides(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 class _CorrectionOps(FusedOps):
     def lookup(self, table: LinearMethod, ids: Tensor) -> Tensor:
-        return matmul.lookup(Card(), table, ids)
+        return matmul.lookup(_PLAIN_CARD, table, ids)
 
     def elementwise(self, name: str, *operands: Tensor) -> Tensor:
         if name != "gru":
@@ -56,6 +57,14 @@ class _CorrectionOps(FusedOps):
 
 class TritonTreeOps(TreeOps):
     row_ops: Any = _CorrectionOps()
+
+    def top(self, logits: Tensor, count: int, with_entropy: bool) -> tuple[Tensor, Tensor, Any]:
+        count = min(count, logits.shape[-1])
+        if with_entropy or not ranking.can_rank(logits.shape[-1], count):
+            return super().top(logits, count, with_entropy)
+        normalizers, ids, values = ranking.ranked(_PLAIN_CARD, logits.flatten(0, -2), count)
+        logprobs = (values - normalizers).nan_to_num_(-torch.inf, neginf=-torch.inf)
+        return ids.view(*logits.shape[:-1], count), logprobs.view(*logits.shape[:-1], count), None
 
     def correct(self, code: Tensor, table: Tensor, ids: Tensor, logprobs: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
         batch, nodes, size = code.shape
