@@ -62,6 +62,18 @@ StatePlan state_plan(nb::handle given, int first_row, const Slots& states, const
   return plan;
 }
 
+// The operands, and then the heads.
+int record_recurrence(Program& program, nb::args arguments) {
+  require(arguments.size() > 0, "wrong number of operands");
+  std::vector<int> operands;
+  for (size_t i = 0; i + 1 < arguments.size(); i++) operands.push_back(nb::cast<int>(arguments[i]));
+  const nb::handle heads = arguments[arguments.size() - 1];
+  return program.delta_rule(
+      operands,
+      {attribute<int>(heads, "key_dim"), attribute<std::vector<int>>(heads, "key_heads"),
+       attribute<std::vector<float>>(heads, "decay_rates"), attribute<std::vector<float>>(heads, "decay_biases")});
+}
+
 class Runtime {
  public:
   Runtime(const std::string& instructions, int threads) : threads_(threads) {
@@ -80,11 +92,12 @@ class Runtime {
   Program program() const { return Program(*kernels_); }
 
   std::shared_ptr<Matrix> matrix(Rows<uint8_t> bytes, Encoding encoding, const std::string& format,
-                                 std::vector<float> bias) {
+                                 std::vector<float> bias, std::shared_ptr<Codebook> codebook) {
     require(bytes.shape(0) < (1 << 26) && bytes.shape(1) < (1 << 26), "bad matrix shape");
     Turn turn(threads_);
     return std::make_shared<Matrix>(find(kernels_->formats, format), reinterpret_cast<const char*>(bytes.data()),
-                                    encoding, bytes.shape(0), bytes.shape(1), std::move(bias), arena_, turn.pool);
+                                    encoding, bytes.shape(0), bytes.shape(1), std::move(bias), std::move(codebook),
+                                    arena_, turn.pool);
   }
 
   KVCache cache(const std::string& format, const std::vector<std::tuple<int, int, int>>& shapes, int pages) const {
@@ -229,6 +242,10 @@ NB_MODULE(_native, module) {
       .value("float16", Encoding::float16)
       .value("float32", Encoding::float32)
       .value("blocks", Encoding::blocks);
+  nb::class_<Codebook>(module, "Codebook").def("__init__", [](Codebook* codebook, nb::bytes given) {
+    require(given.size() == sizeof *codebook, "a codebook has the wrong size");
+    memcpy(codebook, given.data(), sizeof *codebook);
+  });
   nb::class_<Matrix>(module, "Matrix");
   nb::class_<KVCache>(module, "KVCache");
   nb::class_<Batch>(module, "Batch")
@@ -255,7 +272,8 @@ NB_MODULE(_native, module) {
            [](Program& program, int logits, nb::handle router) {
              return program.route(logits, {attribute<int>(router, "top_k"), attribute<bool>(router, "normalize"),
                                            attribute<bool>(router, "sigmoid"), optional_vector(router, "scales"),
-                                           optional_vector(router, "bias")});
+                                           optional_vector(router, "bias"), attribute<int>(router, "groups"),
+                                           attribute<int>(router, "top_groups")});
            })
       .def("experts",
            [](Program& program, int x, int ids, int weights, nb::handle experts) {
@@ -266,15 +284,11 @@ NB_MODULE(_native, module) {
              return program.experts(x, ids, weights, std::move(matrices),
                                     attribute<std::string>(experts, "activation"));
            })
-      .def(
-          "delta_rule",
-          [](Program& program, int queries, int keys, int values, int decay_inputs, int beta_inputs, nb::handle heads) {
-            return program.delta_rule(
-                queries, keys, values, decay_inputs, beta_inputs,
-                {attribute<int>(heads, "key_dim"), attribute<std::vector<int>>(heads, "key_heads"),
-                 attribute<std::vector<float>>(heads, "decay_rates"),
-                 attribute<std::vector<float>>(heads, "decay_biases")});
-          })
+      .def("delta_rule", &record_recurrence)
+      .def("state_space", &record_recurrence)
+      .def("linear_by_head", &Program::linear_by_head)
+      .def("scale_by_rms", &Program::scale_by_rms)
+      .def("shift_rows", &Program::shift_rows)
       .def("convolve", &Program::convolve)
       .def("block_convolve", &Program::block_convolve)
       .def("scale", &Program::scale)
@@ -296,7 +310,7 @@ NB_MODULE(_native, module) {
       .def_prop_ro("threads", &Runtime::threads)
       .def_prop_ro("barriers", &Runtime::barriers)
       .def("program", &Runtime::program)
-      .def("matrix", &Runtime::matrix)
+      .def("matrix", &Runtime::matrix, "bytes"_a, "encoding"_a, "format"_a, "bias"_a, "codebook"_a.none() = nb::none())
       .def("cache", &Runtime::cache)
       .def("run", &Runtime::run, "program"_a, "inputs"_a, "batch"_a.none() = nb::none(), "cache"_a.none() = nb::none(),
            "plans"_a, "tables"_a.noconvert())

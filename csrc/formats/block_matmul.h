@@ -25,12 +25,13 @@ struct InputChunk {
   int8_t values[kGroup];
   float scale;
   union {
-    int32_t offset;  // -kOffset * sum(values)
-    float sum;       // of the rounded inputs, for a format with mins
+    int32_t offset;      // -kOffset * sum(values)
+    int16_t offsets[2];  // the same for each half, for a format with two scales in a chunk
+    float sum;           // of the rounded inputs, for a format with mins
   };
 };
 
-template <int Offset, bool Mins>
+template <int Offset, bool Mins, int Parts>
 void round_inputs(const float* x, InputChunk& out) {
   Floats peaks{}, totals{};
   UNROLL for (int i = 0; i < kGroup; i += kLanes) peaks = greater(peaks, magnitude(load(x + i)));
@@ -40,8 +41,11 @@ void round_inputs(const float* x, InputChunk& out) {
   out.scale = peak / 127 + nan_unless_finite(total);
   if (Mins) {
     out.sum = out.scale * total;
-  } else {
+  } else if (Parts == 1) {
     out.offset = -Offset * int(total);
+  } else {
+    out.offsets[0] = out.offsets[1] = 0;
+    for (int i = 0; i < kGroup; i++) out.offsets[2 * i / kGroup] -= Offset * out.values[i];
   }
 }
 
@@ -49,6 +53,7 @@ void round_inputs(const float* x, InputChunk& out) {
 template <class Format>
 struct PackedChunk {
   static constexpr unsigned kChunks = Format::kInputs / kGroup;
+  static constexpr int kParts = Format::kParts;
   char* block;
   unsigned chunk;
 
@@ -63,10 +68,12 @@ struct PackedChunk {
 };
 
 // The same, unpacked beforehand.
+template <int Parts>
 struct UnpackedChunk {
+  static constexpr int kParts = Parts;
   struct {
     Words codes[kQuads];
-    Floats scale, min;
+    Floats scales[Parts], min;
   } vectors[kPanel / kLanes];
 
   template <class Format>
@@ -74,12 +81,12 @@ struct UnpackedChunk {
     for (int column = 0; column < kPanel; column += kLanes) {
       auto& out = vectors[column / kLanes];
       UNROLL for (int quad = 0; quad < kQuads; quad++) out.codes[quad] = packed.codes(column, quad);
-      out.scale = packed.scale(column);
+      UNROLL for (int part = 0; part < Parts; part++) out.scales[part] = packed.scale(column, part);
       if (Format::kMins) out.min = packed.min(column);
     }
   }
   INLINE Words codes(unsigned column, int quad) const { return vectors[column / kLanes].codes[quad]; }
-  INLINE Floats scale(unsigned column) const { return vectors[column / kLanes].scale; }
+  INLINE Floats scale(unsigned column, int part) const { return vectors[column / kLanes].scales[part]; }
   INLINE Floats min(unsigned column) const { return vectors[column / kLanes].min; }
 };
 
@@ -94,27 +101,29 @@ INLINE auto codes_from(const Chunk& chunk, int first) {
 #ifdef __AMX_INT8__
 // A chunk whose products the tile unit has summed already.
 struct MultipliedChunk {
-  const UnpackedChunk& chunk;
+  static constexpr int kParts = 1;
+  const UnpackedChunk<1>& chunk;
   AmxResults<1> results;
-  INLINE Floats scale(unsigned column) const { return chunk.scale(column); }
+  INLINE Floats scale(unsigned column, int) const { return chunk.scale(column, 0); }
   INLINE Floats min(unsigned column) const { return chunk.min(column); }
 };
 INLINE AmxResults<1> codes_from(const MultipliedChunk& chunk, int) { return chunk.results; }
 #endif
 
-template <int Bits, bool Mins, int Rows, class Chunk>
+template <int Bits, bool Mins, int Rows, int Part = 0, class Chunk>
 INLINE void block_tile(const Chunk& weights, const InputChunk* x, float* __restrict sums) {
+  constexpr int kRun = kQuads / Chunk::kParts;
 #pragma GCC unroll 1
   for (int first = 0; first < kPanel; first += kTileVectors * kLanes) {
-    auto offset = [&](int row) { return Mins ? 0 : x[row].offset; };
+    auto offset = [&](int row) { return Mins ? 0 : Chunk::kParts > 1 ? x[row].offsets[Part] : x[row].offset; };
     DotProduct<Bits> dots[Rows][kTileVectors];
     if (Rows > 1) asm volatile("" ::: "memory");  // reading the inputs again beats spilling them
     UNROLL for (int i = 0; i < Rows * kTileVectors; i++) dots[i / kTileVectors][i % kTileVectors].start(
         offset(i / kTileVectors));
-    multiply_quads<kQuads>(dots, codes_from(weights, first), 0, x->values, sizeof *x);
+    multiply_quads<kRun>(dots, codes_from(weights, first), Part * kRun, x->values, sizeof *x);
     Floats scales[kTileVectors], mins[kTileVectors];
     UNROLL for (int v = 0; v < kTileVectors; v++) {
-      scales[v] = weights.scale(first + v * kLanes);
+      scales[v] = weights.scale(first + v * kLanes, Part);
       mins[v] = Mins ? weights.min(first + v * kLanes) : Floats{};
     }
     UNROLL for (int row = 0; row < Rows; row++) {
@@ -127,6 +136,7 @@ INLINE void block_tile(const Chunk& weights, const InputChunk* x, float* __restr
       }
     }
   }
+  if constexpr (Part + 1 < Chunk::kParts) block_tile<Bits, Mins, Rows, Part + 1>(weights, x, sums);
 }
 
 // An emulated dot product takes a dozen instructions, so a tile of several rows takes minutes to compile.
@@ -145,23 +155,25 @@ constexpr int few_rows() {
   return kFittingRows<Bits> < 10 ? kFittingRows<Bits> - 1 : 10;
 }
 
-template <int Bits, bool Mins, int Rows>
-INLINE void block_tiles(const UnpackedChunk& weights, const InputChunk* x, int rows, float* sums) {
+template <int Bits, bool Mins, int Rows, int Parts>
+INLINE void block_tiles(const UnpackedChunk<Parts>& weights, const InputChunk* x, int rows, float* sums) {
   for (; rows >= Rows; rows -= Rows, x += Rows, sums += Rows * kPanel) {
     block_tile<Bits, Mins, Rows>(weights, x, sums);
   }
   if constexpr (Rows > 1) block_tiles<Bits, Mins, Rows - 1>(weights, x, rows, sums);
 }
 
-template <int Bits, bool Mins>
-__attribute__((noinline)) void multiply_chunk(const UnpackedChunk& weights, const InputChunk* x, int rows,
+template <int Bits, bool Mins, int Parts>
+__attribute__((noinline)) void multiply_chunk(const UnpackedChunk<Parts>& weights, const InputChunk* x, int rows,
                                               float* sums) {
 #ifdef __AMX_INT8__
-  for (int set = 0; rows >= kAmxRows; rows -= kAmxRows, set ^= 1) {
-    AmxDots dots;
-    amx_multiply(set, x->values, sizeof *x, weights.vectors[0].codes, weights.vectors[1].codes, dots);
-    for (int row = 0; row < kAmxRows; row += 4, x += 4, sums += 4 * kPanel) {
-      block_tile<Bits, Mins, 4>(MultipliedChunk{weights, {&dots, row}}, x, sums);
+  if constexpr (Parts == 1) {
+    for (int set = 0; rows >= kAmxRows; rows -= kAmxRows, set ^= 1) {
+      AmxDots dots;
+      amx_multiply(set, x->values, sizeof *x, weights.vectors[0].codes, weights.vectors[1].codes, dots);
+      for (int row = 0; row < kAmxRows; row += 4, x += 4, sums += 4 * kPanel) {
+        block_tile<Bits, Mins, 4>(MultipliedChunk{weights, {&dots, row}}, x, sums);
+      }
     }
   }
 #endif
@@ -235,8 +247,8 @@ void block_panel(const Matmul& job, const char* weights, float* sums) {
     const InputChunk* x = static_cast<const InputChunk*>(job.packed) + first * job.chunks;
     for (int chunk = 0; chunk < job.chunks; chunk++) {
       if (tile == 0) prefetch_chunk<Format>(job, weights, chunk);
-      multiply_chunk<Format::kBits, Format::kMins>(UnpackedChunk(PackedChunk<Format>(weights, chunk)), x + chunk * rows,
-                                                   rows, sums + first * kPanel);
+      multiply_chunk<Format::kBits, Format::kMins>(UnpackedChunk<Format::kParts>(PackedChunk<Format>(weights, chunk)),
+                                                   x + chunk * rows, rows, sums + first * kPanel);
     }
   }
 }
@@ -249,7 +261,7 @@ void pack_block_panel(const StoredRows& source, char* panel) {
   const size_t blocks = source.inputs / Format::kInputs;
   for (size_t block = 0; block < blocks; block++) {
     for (int column = 0; column < source.rows; column++) {
-      const char* stored = source.data + (column * blocks + block) * Format::kBytes;
+      const char* stored = source.data + (column * blocks + block) * Format::kStoredBytes;
       const PackedLanes<Format> out{panel + block * Format::kBytes * kPanel, column};
       for (int i = 0; i < Format::kHalves; i++) memcpy(out.half_at(i), stored + Format::kHalvesAt + 2 * i, 2);
       for (int i = 0; i < Format::kWords; i++) memcpy(out.word_at(i), stored + Format::kWordsAt + 4 * i, 4);
@@ -261,7 +273,7 @@ void pack_block_panel(const StoredRows& source, char* panel) {
 }
 
 template <class Format>
-void read_block_row(const char* panel, int column, int inputs, float* out) {
+void read_block_row(const char* panel, int column, int inputs, const Codebook*, float* out) {
   const int lane = column % kLanes;
   for (int input = 0; input < inputs; input += 4) {
     const PackedChunk<Format> chunk(panel, input / kGroup);
@@ -286,6 +298,8 @@ constexpr WeightFormat format_with(const char* name) {
   return {name,
           chunk_bytes<Format>(),
           Format::kInputs,
+          Format::kStoredBytes,
+          false,
           packs_from<Format>,
           pack_block_panel<Format>,
           read_block_row<Format>,
@@ -295,7 +309,8 @@ constexpr WeightFormat format_with(const char* name) {
 
 template <class Format>
 constexpr WeightFormat block_format(const char* name) {
-  constexpr auto kPackInput = &pack_input<InputChunk, kBlockTileRows, round_inputs<Format::kOffset, Format::kMins>>;
+  constexpr auto kPackInput =
+      &pack_input<InputChunk, kBlockTileRows, round_inputs<Format::kOffset, Format::kMins, Format::kParts>>;
   return format_with<Format, kPackInput, &block_panel<Format>>(name);
 }
 

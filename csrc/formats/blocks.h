@@ -62,6 +62,7 @@ struct BlockLayout {
   static constexpr bool kMins = Mins;
   static constexpr int kParts = 1;  // scales in a chunk
   static constexpr int kHalvesAt = 0, kWordsAt = 2 * Halves, kBytes = 2 * Halves + 4 * Words;
+  static constexpr int kStoredBytes = kBytes;
 
   // Called once on each packed block, for a format whose bits unpack faster in another order than the file's.
   template <class Lanes>
@@ -184,6 +185,39 @@ struct IQ4_XS : BlockLayout<256, 2, 33, 8, kByteOffset> {
   static INLINE Floats scale(PackedLanes<IQ4_XS> in, unsigned chunk, int) {
     const Words high = __builtin_convertvector(load<Halves>(in.half_at(1)), Words) >> 2 * chunk & 3;
     return in.half(0) * (to_floats((in.word(0) >> 4 * chunk & 15) | high << 4) - 32);
+  }
+};
+
+// A nibble is a float with a sign, two bits of exponent and one of mantissa. These are twice its value.
+INLINE Words four_bit_floats(Words nibbles) {
+  static constexpr int8_t kCodes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+  return look_up(kCodes, nibbles);
+}
+
+// A byte with the scale's exponent, and the codes. The panel gives that byte a 16-bit field.
+struct MXFP4 : BlockLayout<32, 1, 4, 5, 12> {
+  static constexpr int kWordsAt = 1, kStoredBytes = 17;
+
+  static INLINE Words codes(PackedLanes<MXFP4> in, unsigned, int quad) {
+    return four_bit_floats(nibbles(in.word(quad % 4), quad / 4));
+  }
+  static INLINE Floats scale(PackedLanes<MXFP4> in, unsigned, int) {
+    const Words exponent = __builtin_convertvector(load<Halves>(in.half_at(0)), Words) & 255;
+    return (Floats)(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+  }
+};
+
+// An 8-bit float for every 16 inputs, and the codes.
+struct NVFP4 : BlockLayout<64, 0, 9, 5, 12> {
+  static constexpr int kParts = 2;
+
+  static INLINE Words codes(PackedLanes<NVFP4> in, unsigned chunk, int quad) {
+    return four_bit_floats(nibbles(in.word(1 + 4 * chunk + quad / 4 * 2 + quad % 2), quad / 2 % 2));
+  }
+  static INLINE Floats scale(PackedLanes<NVFP4> in, unsigned chunk, int part) {
+    const Words byte = in.word(0) >> 8 * (2 * chunk + part) & 255, bits = byte & 127;
+    const Floats value = bits < 8 ? to_floats(bits) * 0x1p-10f : (Floats)((bits << 20) + (119 << 23));
+    return byte == 127 ? Floats{} : value;
   }
 };
 

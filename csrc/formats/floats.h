@@ -65,7 +65,7 @@ void pack_float_panel(const StoredRows& source, char* panel) {
 }
 
 template <class Reader>
-void read_float_row(const char* panel, int column, int inputs, float* out) {
+void read_float_row(const char* panel, int column, int inputs, const Codebook*, float* out) {
   for (int input = 0; input < inputs; input++) {
     out[input] = decode(panel, Reader::kEncoding, size_t(input) * kPanel + Reader::slot(column));
   }
@@ -108,6 +108,8 @@ constexpr WeightFormat float_format(const char* name) {
   return {name,
           kBytes,
           1,
+          0,
+          false,
           is_own_encoding<Reader>,
           pack_float_panel<Reader>,
           read_float_row<Reader>,

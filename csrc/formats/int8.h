@@ -96,7 +96,7 @@ void pack_int8_panel(const StoredRows& source, char* panel) {
   }
 }
 
-void read_int8_row(const char* panel, int column, int inputs, float* out) {
+void read_int8_row(const char* panel, int column, int inputs, const Codebook*, float* out) {
   for (int input = 0; input < inputs; input++) {
     const char* chunk = panel + input / kGroup * kInt8ChunkBytes;
     const float scale = decode(chunk, Encoding::bfloat16, Bf16::slot(column));
@@ -163,6 +163,8 @@ bool is_float(Encoding encoding) { return encoding != Encoding::blocks; }
 constexpr WeightFormat kInt8Format = {"int8",
                                       kInt8ChunkBytes,
                                       1,
+                                      0,
+                                      false,
                                       is_float,
                                       pack_int8_panel,
                                       read_int8_row,

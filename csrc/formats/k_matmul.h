@@ -24,11 +24,15 @@ constexpr int kLaterRows = kLanes == 16 ? 6 : kLanes == 8 ? 5 : 4;
 // One span of one input row. All three formats share it.
 struct InputSpan {
   int8_t values[kSpan];
-  int32_t offsets[2 * kSpanChunks];  // for every 16 inputs: what cancels Q6_K's kOffset, as `ScaledSum` takes it
-  int16_t sums[kSpanChunks];         // chunks 0, 2, 1 and 3, for the mins
+  union {
+    int32_t offsets[2 * kSpanChunks];    // for every 16 inputs: what cancels Q6_K's kOffset, as `ScaledSum` takes it
+    int16_t half_sums[2 * kSpanChunks];  // with `HalfSums`: those inputs' sum, in the order 0, 2, 1, 3, 4, 6, 5, 7
+  };
+  int16_t sums[kSpanChunks];  // chunks 0, 2, 1 and 3, for the mins
   float scale;
 };
 
+template <bool HalfSums>
 void round_span(const float* x, InputSpan& out) {
   Floats peaks{}, totals{};
   UNROLL for (int i = 0; i < kSpan; i += kLanes) peaks = greater(peaks, magnitude(load(x + i)));
@@ -46,6 +50,10 @@ void round_span(const float* x, InputSpan& out) {
     fields += fields >> 32;
     const int first = int(fields & 0xffff) - 8 * 128, second = int(fields >> 16 & 0xffff) - 8 * 128;
     sums[part] = first + second;
+    if (HalfSums) {
+      out.half_sums[part / 4 * 4 + part % 2 * 2 + part / 2 % 2] = sums[part];
+      continue;
+    }
 #ifdef DOT_IN_PAIRS
     out.offsets[part] = uint16_t(-Q6_K::kOffset * first) | uint32_t(-Q6_K::kOffset * second) << 16;
 #else
@@ -63,12 +71,12 @@ void round_span(const float* x, InputSpan& out) {
 // the way, but fits once its offset is counted.
 template <class Format>
 struct ScaledSum {
-  static constexpr int kRun = Format::kBits == 4 ? 8 : 4;
+  static constexpr int kRun = Format::kBits == 4 ? 8 : Format::kBits == 7 ? 1 : 4;
   using Dot = NarrowDotProduct;
   using Scale = Shorts;
   Ints total{};
 
-  static INLINE Scale scale(Words bytes, int index, Floats) { return repeat_byte<!Format::kMins>(bytes, index); }
+  static INLINE Scale scale(Words bytes, int index, Floats) { return repeat_byte<Format::kParts == 2>(bytes, index); }
   INLINE void add(Dot dot, Scale scale) { total += dot_shorts((Shorts)dot.narrow, scale); }
   INLINE Floats times(Floats factor) const { return __builtin_convertvector(total, Floats) * factor; }
 };
@@ -124,14 +132,18 @@ struct KeptCodes {
   INLINE void advance(int chunks, int vectors) { packed.advance(chunks, vectors), kept.advance(chunks, vectors); }
 };
 
-// One span of a panel. Its scales are unpacked at once, and its codes as they are read.
 template <class Format>
-struct Span {
+struct SpanScales {
   struct Lanes {
     typename ScaledSum<Format>::Scale scales[kSpanChunks * Format::kParts];
     Floats factor, min_factor;
-    Shorts mins[2];  // of chunks 0 and 2, and of 1 and 3
+    Shorts mins[Format::kMins ? 2 * Format::kParts : 2];  // in pairs, in the order of the input's sums
   } vectors[kPanel / kLanes];
+};
+
+// One span of a panel. Its scales are unpacked at once, and its codes as they are read.
+template <class Format>
+struct Span : SpanScales<Format> {
   PackedCodes<Format> codes;
 
   INLINE Span(const char* panel, size_t index) {
@@ -140,7 +152,7 @@ struct Span {
     codes.advance(index % 2 * kSpanChunks, 0);
     UNROLL for (int column = 0; column < kPanel; column += kLanes) {
       const PackedLanes<Format> in{block, column};
-      Lanes& out = vectors[column / kLanes];
+      auto& out = this->vectors[column / kLanes];
       out.factor = in.half(0);
       UNROLL for (int word = 0; word < Format::kParts; word++) {
         const Words bytes = Format::scale_bytes(in, index % 2 * Format::kParts + word);
@@ -170,7 +182,7 @@ struct Prefetcher {
 
 // At least `Tiles` tiles read this span, and share its prefetching.
 template <class Format, int Rows, int Tiles, class Codes>
-INLINE void span_tile(const Span<Format>& span, Codes weights, const InputSpan* x, float* __restrict sums,
+INLINE void span_tile(const SpanScales<Format>& span, Codes weights, const InputSpan* x, float* __restrict sums,
                       Prefetcher& ahead) {
   using Sum = ScaledSum<Format>;
   constexpr int kVectors = Rows == 1 && kLanes == 8 ? 4 : kTileVectors;
@@ -194,7 +206,7 @@ INLINE void span_tile(const Span<Format>& span, Codes weights, const InputSpan* 
         }
         multiply_quads<Sum::kRun>(dots, weights, run * Sum::kRun, values, sizeof *x);
         UNROLL for (int v = 0; v < kVectors; v++) {
-          const auto scale = scales[v * sizeof *lanes / sizeof *scales + run % Format::kParts];
+          const auto scale = scales[v * sizeof *lanes / sizeof *scales + run * Format::kParts / kRuns];
           UNROLL for (int row = 0; row < Rows; row++) totals[row][v].add(dots[row][v], scale);
         }
       }
@@ -207,9 +219,11 @@ INLINE void span_tile(const Span<Format>& span, Codes weights, const InputSpan* 
       UNROLL for (int v = 0; v < kVectors; v++) {
         Floats total = totals[row][v].times(lanes[v].factor);
         if constexpr (Format::kMins) {
-          auto chunk_sums = [&](int odd) { return (Shorts)(load<int32_t>(x[row].sums + 2 * odd) - Ints{}); };
-          const Ints weighted =
-              dot_shorts(lanes[v].mins[0], chunk_sums(0)) + dot_shorts(lanes[v].mins[1], chunk_sums(1));
+          const int16_t* input_sums = Format::kParts == 2 ? x[row].half_sums : x[row].sums;
+          Ints weighted{};
+          UNROLL for (int pair = 0; pair < 2 * Format::kParts; pair++) {
+            weighted += dot_shorts(lanes[v].mins[pair], (Shorts)(load<int32_t>(input_sums + 2 * pair) - Ints{}));
+          }
           total = multiply_add(__builtin_convertvector(weighted, Floats), lanes[v].min_factor, total);
         }
         float* at = sums + row * kPanel + v * kLanes;
@@ -223,24 +237,20 @@ INLINE void span_tile(const Span<Format>& span, Codes weights, const InputSpan* 
   } while (kVectors * kLanes < kPanel && lanes != span.vectors + kPanel / kLanes);
 }
 
-template <class Format, int Rows>
-INLINE void span_tiles(const Span<Format>& span, UnpackedCodes codes, const InputSpan* x, int rows, float* sums,
+template <class Format, int Rows, int Tiles = 2>
+INLINE void span_tiles(const SpanScales<Format>& span, UnpackedCodes codes, const InputSpan* x, int rows, float* sums,
                        Prefetcher& ahead) {
   for (; rows >= Rows; rows -= Rows, x += Rows, sums += Rows * kPanel) {
-    span_tile<Format, Rows, 2>(span, codes, x, sums, ahead);
+    span_tile<Format, Rows, Tiles>(span, codes, x, sums, ahead);
   }
-  if constexpr (Rows > 1) span_tiles<Format, Rows - 1>(span, codes, x, rows, sums, ahead);
+  if constexpr (Rows > 1) span_tiles<Format, Rows - 1, Tiles>(span, codes, x, rows, sums, ahead);
 }
 
 #ifdef __AMX_INT8__
 template <class Format>
-INLINE void amx_span(const Span<Format>& span, UnpackedCodes codes, const InputSpan* x, int rows, float* sums,
+INLINE void amx_span(const SpanScales<Format>& span, UnpackedCodes codes, const InputSpan* x, int rows, float* sums,
                      Prefetcher& ahead) {
   constexpr int kRuns = Format::kParts, kRun = kQuads / kRuns;
-  KeptCodes<Format> unpacking{span.codes, codes};
-  for (int chunk = 0; chunk < kSpanChunks; chunk++, unpacking.advance(1, 0)) {
-    UNROLL for (int i = 0; i < 2 * kQuads; i++) unpacking(i / kQuads, i % kQuads);
-  }
   for (; rows >= kAmxRows; rows -= kAmxRows) {
     AmxDots dots[kSpanChunks * kRuns];
     UNROLL for (int run = 0; run < kSpanChunks * kRuns; run++) {
@@ -262,7 +272,13 @@ __attribute__((noinline)) void multiply_span(const char* weights, int index, con
   const Span<Format> span(weights, index);
   Words unpacked[kSpanChunks * kQuads * kPanel / kLanes];
 #ifdef __AMX_INT8__
-  if (rows >= kAmxRows) return amx_span(span, {unpacked}, x, rows, sums, ahead);
+  if (rows >= kAmxRows) {
+    KeptCodes<Format> unpacking{span.codes, {unpacked}};
+    for (int chunk = 0; chunk < kSpanChunks; chunk++, unpacking.advance(1, 0)) {
+      UNROLL for (int i = 0; i < 2 * kQuads; i++) unpacking(i / kQuads, i % kQuads);
+    }
+    return amx_span(span, {unpacked}, x, rows, sums, ahead);
+  }
 #endif
   span_tile<Format, kFirstRows, 2>(span, KeptCodes<Format>{span.codes, {unpacked}}, x, sums, ahead);
   span_tiles<Format, kLaterRows>(span, {unpacked}, x + kFirstRows, rows - kFirstRows, sums + kFirstRows * kPanel,
@@ -306,7 +322,7 @@ void k_panel(const Matmul& job, const char* weights, float* sums) {
 
 template <class Format>
 constexpr WeightFormat k_format(const char* name) {
-  return format_with<Format, &pack_input<InputSpan, kSpanTileRows, round_span, kSpan>, &k_panel<Format>>(name);
+  return format_with<Format, &pack_input<InputSpan, kSpanTileRows, round_span<false>, kSpan>, &k_panel<Format>>(name);
 }
 
 }  // namespace

@@ -43,6 +43,18 @@ INLINE Words look_up(const int8_t (&table)[16], Words indices) {
 #endif
 }
 
+// Each lane's entry of the table.
+INLINE Words gather(const uint32_t* table, Words indices) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_mask_i32gather_epi32(__m512i{}, 0xffff, (__m512i)indices, table, 4);
+#elif defined(__AVX2__)
+  return (Words)_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), (__m256i)indices, 4);
+#else
+  UNROLL for (int lane = 0; lane < kLanes; lane++) indices[lane] = table[indices[lane]];
+  return indices;
+#endif
+}
+
 // In each lane, the sum of the two products of 16-bit numbers.
 INLINE Ints dot_shorts(Shorts a, Shorts b) {
 #if defined(__AVX512F__)

@@ -33,6 +33,13 @@ struct StoredRows {
   int rows, inputs;
 };
 
+// What the indices of an IQ type stand for. An entry has a nibble for each weight of a group: the first four weights in
+// the low nibbles of its bytes, and any others in the high ones. A weight's sign is added to its nibble.
+struct Codebook {
+  int8_t codes[16];  // for each nibble: the weight's value, plus the largest value
+  uint32_t entries[4096];
+};
+
 // Neighbouring panels times every packed input row.
 struct Matmul {
   const char* weights;
@@ -44,16 +51,18 @@ struct Matmul {
   float* out;         // [rows][out_stride]
   size_t out_stride;
   const char* next_weights;  // what this thread will probably read next, for prefetching
+  const Codebook* codebook = nullptr;
 };
 
 // All that depends on how a matrix is kept in memory.
 struct WeightFormat {
   const char* name;  // as in `draftwood.weights.formats`
   size_t chunk_bytes;
-  int block_inputs;  // in one block of the checkpoint's
+  int block_inputs, block_bytes;  // in one block of the checkpoint's
+  bool has_codebook;
   bool (*accepts)(Encoding);
   void (*pack_panel)(const StoredRows&, char* panel);  // `panel` starts zeroed
-  void (*read_row)(const char* panel, int column, int inputs, float* out);
+  void (*read_row)(const char* panel, int column, int inputs, const Codebook*, float* out);
   // Writes input row `row` of `rows` where matmul expects it. `packed` has room for rows * chunks * kGroup floats.
   // Formats with the same function here can share the result.
   void (*pack_input)(const float* x, int width, int row, int rows, void* packed);
@@ -138,6 +147,7 @@ struct DeltaRule {
   Columns queries, keys, values, decay_inputs, beta_inputs, out;
   int key_dim, value_dim;
   float decay_rate, decay_bias;
+  bool corrects;  // if not, it is a head of Mamba-2, which has no beta
 };
 
 static constexpr int delta_record_size(int key_dim, int value_dim) { return padded(value_dim) + padded(key_dim + 1); }

@@ -20,6 +20,14 @@ INLINE Floats geglu(const Floats* x) {
   return x[0] * sigmoid(1.5957691216f * (x[0] + 0.044715f * x[0] * x[0] * x[0])) * x[1];
 }
 
+// gpt-oss's, which bounds both operands.
+INLINE Floats clamped_swiglu(const Floats* x) {
+  const Floats gate = lesser(splat(7), x[0]), up = lesser(splat(7), greater(splat(-7), x[1]));
+  return gate * sigmoid(1.702f * gate) * (up + 1);
+}
+
+INLINE Floats relu2(const Floats* x) { return greater(Floats{}, x[0]) * x[0]; }
+
 INLINE Floats gru(const Floats* x) {
   const Floats reset = sigmoid(x[0] + x[3]), update = sigmoid(x[1] + x[4]);
   const Floats candidate = 2 * sigmoid(2 * (x[2] + reset * x[5])) - 1;  // tanh
@@ -49,6 +57,8 @@ constexpr Elementwise kElementwise[] = {
     entry<sigmoid_gate, 2>("sigmoid_gate"),
     entry<tanh, 1>("tanh"),
     entry<geglu, 2>("geglu"),
+    entry<clamped_swiglu, 2>("clamped_swiglu"),
+    entry<relu2, 1>("relu2"),
     entry<gru, 7>("gru"),
 };
 

@@ -74,10 +74,9 @@ INLINE void update_state(int key_dim, float decay, const float* key, const Float
       });
 }
 
-INLINE float decay_of(const DeltaRule& head, int row) {
+INLINE float time_step(const DeltaRule& head, int row) {
   const float x = head.decay_inputs.data[row * head.decay_inputs.stride] + head.decay_bias;
-  const float log_decay = -head.decay_rate * (x > 20 ? x : __builtin_log1pf(__builtin_expf(x)));
-  return log_decay < -40 ? 0 : __builtin_expf(log_decay);  // subnormal products would be slow
+  return x > 20 ? x : __builtin_log1pf(__builtin_expf(x));
 }
 
 void delta_rule(const Recurrence& job, const DeltaRule& head) {
@@ -93,15 +92,20 @@ void delta_rule(const Recurrence& job, const DeltaRule& head) {
       }
       const float *key = head.keys.data + row * head.keys.stride,
                   *query = head.queries.data + row * head.queries.stride;
-      const float decay = decay_of(head, row);
-      const float beta = 1 / (1 + __builtin_expf(-head.beta_inputs.data[row * head.beta_inputs.stride]));
-      sum_over_keys(
-          key_dim, read, [&](int i, int v, Floats& sum) __attribute__((always_inline)) {
-            sum = multiply_add(splat(key[i]), load(source + i * kPanel + v * kLanes), sum);
-          });
+      const float time = time_step(head, row), log_decay = -head.decay_rate * time;
+      const float decay = log_decay < -40 ? 0 : __builtin_expf(log_decay);  // subnormal products would be slow
       float values[kPanel] = {};
       memcpy(values, head.values.data + row * head.values.stride + column, bytes);
-      UNROLL for (int v = 0; v < kStripVectors; v++) update[v] = (load(values + v * kLanes) - read[v] * decay) * beta;
+      if (head.corrects) {
+        const float beta = 1 / (1 + __builtin_expf(-head.beta_inputs.data[row * head.beta_inputs.stride]));
+        sum_over_keys(
+            key_dim, read, [&](int i, int v, Floats& sum) __attribute__((always_inline)) {
+              sum = multiply_add(splat(key[i]), load(source + i * kPanel + v * kLanes), sum);
+            });
+        UNROLL for (int v = 0; v < kStripVectors; v++) update[v] = (load(values + v * kLanes) - read[v] * decay) * beta;
+      } else {
+        UNROLL for (int v = 0; v < kStripVectors; v++) update[v] = load(values + v * kLanes) * time;
+      }
       target ? update_state<true, true>(key_dim, decay, key, update, query, source, target, read)
              : update_state<false, true>(key_dim, decay, key, update, query, source, target, read);
       UNROLL for (int v = 0; v < kStripVectors; v++) store(values + v * kLanes, read[v]);

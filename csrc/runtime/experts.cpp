@@ -21,6 +21,27 @@ struct Group {
   int expert, first, size;
 };
 
+// Only the experts of the groups with the highest sum of their two best keys can be chosen.
+void drop_weak_groups(const Router& router, std::vector<float>& keys) {
+  const size_t size = keys.size() / router.groups;
+  std::vector<float> sums;
+  for (auto group = keys.begin(); group != keys.end(); group += size) {
+    float best = -INFINITY, second = -INFINITY;
+    for (auto key = group; key != group + size; key++) {
+      second = std::max(second, std::min(best, *key));
+      best = std::max(best, *key);
+    }
+    sums.push_back(size > 1 ? best + second : best);
+  }
+  for (int group = 0; group < router.groups; group++) {
+    int better = 0;
+    for (int other = 0; other < router.groups; other++) {
+      better += sums[other] > sums[group] || (sums[other] == sums[group] && other < group);
+    }
+    if (better >= router.top_groups) std::fill_n(keys.begin() + group * size, size, -INFINITY);
+  }
+}
+
 }  // namespace
 
 // The lower index wins a tie. Ids are stored as floats, like every value.
@@ -30,8 +51,11 @@ void Pass::route(const Node& node, int index) const {
   const float* logits = row(node.inputs[0], index);
   float *ids = row(node.outputs[0], index), *weights = row(node.outputs[1], index);
   auto sigmoid = [&](int expert) { return 1 / (1 + std::exp(-logits[expert])); };
+  std::vector<float> keys(logits, logits + count);
+  for (size_t expert = 0; expert < router.bias.size(); expert++) keys[expert] = sigmoid(expert) + router.bias[expert];
+  if (router.top_groups < router.groups) drop_weak_groups(router, keys);
   for (int expert = 0; expert < count; expert++) {  // `weights` holds the keys of those chosen so far
-    const float key = router.bias.empty() ? logits[expert] : sigmoid(expert) + router.bias[expert];
+    const float key = keys[expert];
     int rank = std::min(expert, top_k);
     for (; rank > 0 && key > weights[rank - 1]; rank--) {
       if (rank < top_k) std::tie(ids[rank], weights[rank]) = std::pair(ids[rank - 1], weights[rank - 1]);
@@ -50,13 +74,14 @@ void Pass::route(const Node& node, int index) const {
 void Pass::experts(const Node& node) {
   const int x = node.inputs[0], count = rows(x), top_k = width(node.inputs[1]), hidden = width(x);
   const int inner = node.matrices[0]->outputs;
+  const bool gated = node.function->operands == 2;
   if (!count) return;
   require(int64_t(count) * top_k < (1 << 26), "too many rows");
   std::vector<Choice> choices;
   for (int index = 0; index < count; index++) {
     for (int rank = 0; rank < top_k; rank++) {
       const float id = row(node.inputs[1], index)[rank];
-      require(id >= 0 && id < node.matrices.size() / 3, "expert id out of range");
+      require(id >= 0 && id < node.matrices.size() / (2 + gated), "expert id out of range");
       choices.push_back({int(id), index, row(node.inputs[2], index)[rank], 0});
     }
   }
@@ -77,6 +102,7 @@ void Pass::experts(const Node& node) {
   }
 
   // By matrix of an expert (gate, up, down): its packed inputs and its outputs, with a row for each place.
+  // An expert with no gate has its up in the first place, and leaves the second unused.
   const size_t in_strides[] = {size_t(padded(hidden)), size_t(padded(hidden)), size_t(padded(inner))};
   const size_t out_strides[] = {size_t(padded(inner)), size_t(padded(inner)), size_t(padded(hidden))};
   float *inputs[3], *outputs[3], *next = workspace_.experts.reserve(3 * places * (in_strides[0] + out_strides[0]));
@@ -86,7 +112,7 @@ void Pass::experts(const Node& node) {
     next = outputs[which] + places * out_strides[which];
   }
   auto matrix = [&](const Group& group, int which) -> const Matrix& {
-    return *node.matrices[3 * group.expert + which];
+    return *node.matrices[gated ? 3 * group.expert + which : 2 * group.expert + which / 2];
   };
   auto packed = [&](const Group& group, int which) {
     const bool shared = which == 1 && matrix(group, 1).format.pack_input == matrix(group, 0).format.pack_input;
@@ -116,7 +142,7 @@ void Pass::experts(const Node& node) {
   for_rows(places, hidden, [&](int place) {
     for (int which : {0, 1}) pack(place, which, row(x, choices[order[place]].row));
   });
-  multiply_all({0, 1});
+  gated ? multiply_all({0, 1}) : multiply_all({0});
   for_rows(places, inner, [&](int place) {
     float* gate = outputs[0] + place * out_strides[0];
     const float* operands[] = {gate, outputs[1] + place * out_strides[1]};

@@ -6,9 +6,7 @@ namespace {
 int inputs_in(size_t row_bytes, Encoding encoding, const WeightFormat& format) {
   require(format.accepts(encoding), "the format cannot be packed from this encoding");
   const size_t inputs = encoding == Encoding::blocks ? format.block_inputs : 1;
-  const size_t size = encoding == Encoding::blocks    ? format.chunk_bytes * inputs / kGroup / kPanel
-                      : encoding == Encoding::float32 ? 4
-                                                      : 2;
+  const size_t size = encoding == Encoding::blocks ? format.block_bytes : encoding == Encoding::float32 ? 4 : 2;
   require(row_bytes % size == 0, "a row does not hold whole numbers or blocks");
   return int(row_bytes / size * inputs);
 }
@@ -16,8 +14,13 @@ int inputs_in(size_t row_bytes, Encoding encoding, const WeightFormat& format) {
 }  // namespace
 
 Matrix::Matrix(const WeightFormat& format, const char* source, Encoding encoding, int outputs, size_t row_bytes,
-               std::vector<float> bias, Arena& arena, ThreadPool& pool)
-    : format(format), outputs(outputs), inputs(inputs_in(row_bytes, encoding, format)), bias_(std::move(bias)) {
+               std::vector<float> bias, std::shared_ptr<Codebook> codebook, Arena& arena, ThreadPool& pool)
+    : format(format),
+      outputs(outputs),
+      inputs(inputs_in(row_bytes, encoding, format)),
+      codebook(std::move(codebook)),
+      bias_(std::move(bias)) {
+  require(format.has_codebook == bool(this->codebook), "the codebook does not fit the format");
   require(chunks() * kGroup % format.block_inputs == 0, "the inputs do not fill the format's blocks");
   require(outputs > 0 && inputs > 0, "a matrix cannot be empty");
   require(bias_.empty() || int(bias_.size()) == outputs, "the bias needs one entry per output");
@@ -36,7 +39,7 @@ void multiply(const std::vector<PanelProduct>& products, ThreadPool& pool) {
     const Matrix& matrix = *product.matrix;
     matrix.format.matmul({matrix.panel(product.panel), product.panels, matrix.chunks(), product.packed, product.rows,
                           matrix.panel_bias(product.panel), product.out, product.out_stride,
-                          next.matrix->panel(next.panel)});
+                          next.matrix->panel(next.panel), matrix.codebook.get()});
   });
 }
 

@@ -15,10 +15,12 @@ class Matrix {
  public:
   // `source` is row-major [outputs][row_bytes]. `bias` is empty or has one entry per output.
   Matrix(const WeightFormat& format, const char* source, Encoding encoding, int outputs, size_t row_bytes,
-         std::vector<float> bias, Arena& arena, ThreadPool& pool);
+         std::vector<float> bias, std::shared_ptr<Codebook> codebook, Arena& arena, ThreadPool& pool);
 
   // One output's weights: the matrix used as an embedding table.
-  void read_row(int output, float* out) const { format.read_row(panel(output / kPanel), output % kPanel, inputs, out); }
+  void read_row(int output, float* out) const {
+    format.read_row(panel(output / kPanel), output % kPanel, inputs, codebook.get(), out);
+  }
 
   int panels() const { return ceil_div(outputs, kPanel); }
   int chunks() const { return ceil_div(inputs, kGroup); }
@@ -30,6 +32,7 @@ class Matrix {
 
   const WeightFormat& format;
   const int outputs, inputs;
+  const std::shared_ptr<Codebook> codebook;  // if the format has one
 
  private:
   std::vector<float> bias_;

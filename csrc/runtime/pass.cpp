@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <functional>
+#include <numeric>
 #include <utility>
 
 namespace draftwood {
@@ -140,6 +141,8 @@ void Pass::run_alone(const Node& node) {
       return convolve(node);
     case Operation::delta_rule:
       return delta_rule(node);
+    case Operation::linear_by_head:
+      return linear_by_head(node);
     case Operation::experts:
       return experts(node);
     default:
@@ -192,6 +195,19 @@ void Pass::rowwise(const Node& node, int index) const {
       std::transform(in(0), in(0) + size, out, [gate](float value) { return value * gate; });
       break;
     }
+    case Operation::scale_by_rms: {
+      const int count = width(node.inputs[1]);
+      const float rms = std::sqrt(std::inner_product(in(1), in(1) + count, in(1), 0.f) / count);
+      std::transform(in(0), in(0) + size, out, [rms](float value) { return value * rms; });
+      break;
+    }
+    case Operation::shift_rows:
+      if (const int place = index % node.block_size) {
+        std::copy_n(row(node.inputs[place == 1], index - 1), size, out);
+      } else {
+        std::fill_n(out, size, 0.f);
+      }
+      break;
     case Operation::split:
       for (int start = node.start; start < width(node.inputs[0]); start += node.period)
         out = std::copy_n(in(0) + start, node.group, out);
@@ -253,7 +269,33 @@ void Pass::linear(Fused before, const Node& node, int first_row, int count) {
     const bool ends_run = task + 1 == job.first_task(thread + 1) || task + 1 == products.tasks;
     const char* next = ends_run ? following.weights(next_job.first_task(thread)) : products.weights(task + 1);
     matrix.format.matmul({matrix.panel(panel), panels, matrix.chunks(), packed, count, matrix.panel_bias(panel),
-                          row(node.outputs[which], first_row) + panel * kPanel, row_stride(matrix.outputs), next});
+                          row(node.outputs[which], first_row) + panel * kPanel, row_stride(matrix.outputs), next,
+                          matrix.codebook.get()});
+  });
+}
+
+void Pass::linear_by_head(const Node& node) {
+  const int x = node.inputs[0], out = node.outputs[0], kept = node.start;
+  const int inputs = node.matrices[0]->inputs, outputs = node.matrices[0]->outputs;
+  const int most = std::min(rows(x), kMaxMatmulRows);
+  const size_t packed_floats = size_t(most) * padded(inputs), thread_floats = packed_floats + most * padded(outputs);
+  float* scratch = workspace_.experts.reserve(pool_.threads() * thread_floats);
+  pool_.run(int(node.matrices.size()), [&](size_t head, int thread) {
+    const Matrix& matrix = *node.matrices[head];
+    const char* next = node.matrices[std::min(head + 1, node.matrices.size() - 1)]->panel(0);
+    float *packed = scratch + thread * thread_floats, *products = packed + packed_floats;
+    for (int first = 0; first < rows(x); first += most) {
+      const int count = std::min(most, rows(x) - first);
+      auto input = [&](int index) { return row(x, first + index) + head * (kept + inputs); };
+      for (int index = 0; index < count; index++)
+        matrix.format.pack_input(input(index) + kept, inputs, index, count, packed);
+      matrix.format.matmul({matrix.panel(0), matrix.panels(), matrix.chunks(), packed, count, matrix.panel_bias(0),
+                            products, size_t(padded(outputs)), next, matrix.codebook.get()});
+      for (int index = 0; index < count; index++) {
+        float* rest = std::copy_n(input(index), kept, row(out, first + index) + head * (kept + outputs));
+        std::copy_n(products + index * padded(outputs), outputs, rest);
+      }
+    }
   });
 }
 

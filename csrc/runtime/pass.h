@@ -57,6 +57,7 @@ class Pass {
   int elements(Fused nodes) const;  // the work in one row
   void run_fused(Fused nodes);
   void linear(Fused before, const Node& node, int first_row, int count);
+  void linear_by_head(const Node& node);
   void prepare_rotations();
   void store(const Node& node);
   void store(const Node& node, int head, int sequence) const;

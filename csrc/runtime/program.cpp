@@ -55,6 +55,19 @@ std::vector<int> Program::linear(int x, std::vector<std::shared_ptr<Matrix>> mat
   return results;
 }
 
+int Program::linear_by_head(int x, std::vector<std::shared_ptr<Matrix>> matrices, int kept) {
+  const Value in = known(x);
+  require(!matrices.empty() && matrices[0] && kept >= 0 && kept < in.width, "linear_by_head needs a matrix");
+  const int64_t heads = matrices.size(), outputs = matrices[0]->outputs;
+  for (const auto& matrix : matrices) {
+    require(matrix && (kept + matrix->inputs) * heads == in.width && matrix->outputs == outputs,
+            "the matrix does not fit its head");
+  }
+  const int out = make(int(std::min<int64_t>(heads * (kept + outputs), 1 << 26)), in.selected);
+  nodes.emplace_back(Node{Operation::linear_by_head, {x}, {out}, std::move(matrices)}).start = kept;
+  return out;
+}
+
 Node& Program::add_like_input(Operation operation, std::vector<int> operands) {
   const Value first = known(operands[0]);
   for (int operand : operands) {
@@ -79,11 +92,21 @@ int Program::gate_rows(int x, int gate) {
   return node.outputs[0];
 }
 
+int Program::scale_by_rms(int x, int like) {
+  require(known(like).selected == known(x).selected, "the operands differ in rows");
+  Node& node = add_like_input(Operation::scale_by_rms, {x});
+  node.inputs.push_back(like);
+  return node.outputs[0];
+}
+
 std::pair<int, int> Program::route(int logits, Router router) {
   const Value in = known(logits);
   require(router.top_k > 0 && router.top_k <= in.width && int(router.scales.size()) == in.width &&
               (router.bias.empty() || (router.sigmoid && int(router.bias.size()) == in.width)),
           "the router does not fit its logits");
+  require(router.groups > 0 && in.width % router.groups == 0 && router.top_groups > 0 &&
+              router.top_groups <= router.groups && router.top_k <= in.width / router.groups * router.top_groups,
+          "the router's groups do not fit its logits");
   const int ids = make(router.top_k, in.selected), weights = make(router.top_k, in.selected);
   nodes.emplace_back(Node{Operation::route, {logits}, {ids, weights}}).router = std::move(router);
   return {ids, weights};
@@ -93,15 +116,15 @@ int Program::experts(int x, int ids, int weights, std::vector<std::shared_ptr<Ma
                      const std::string& activation) {
   const Elementwise& function = find(kernels.elementwise, activation);
   const Value in = known(x);
-  require(function.operands == 2 && !matrices.empty() && matrices.size() % 3 == 0 &&
-              known(ids).width == known(weights).width && known(ids).selected == in.selected &&
-              known(weights).selected == in.selected,
+  const size_t each = function.operands + 1;
+  require(each <= 3 && !matrices.empty() && matrices.size() % each == 0 && known(ids).width == known(weights).width &&
+              known(ids).selected == in.selected && known(weights).selected == in.selected,
           "the routing does not fit the experts");
   for (size_t i = 0; i < matrices.size(); i++) {
-    require(matrices[i] != nullptr, "an expert needs three matrices");
+    require(matrices[i] != nullptr, "an expert lacks a matrix");
     const auto [inputs, outputs] = std::pair(matrices[i]->inputs, matrices[i]->outputs);
     const int inner = matrices[0]->outputs;
-    require(i % 3 == 2 ? inputs == inner && outputs == in.width : inputs == in.width && outputs == inner,
+    require(i % each == each - 1 ? inputs == inner && outputs == in.width : inputs == in.width && outputs == inner,
             "an expert does not fit its input");
   }
   Node& node = add_like_input(Operation::experts, {x});
@@ -213,12 +236,13 @@ int Program::convolve(int x, std::vector<float> weight, std::vector<float> bias)
   return node.outputs[0];
 }
 
-int Program::delta_rule(int queries, int keys, int new_values, int decay_inputs, int beta_inputs, DeltaHeads heads) {
-  const std::vector<int> operands{queries, keys, new_values, decay_inputs, beta_inputs};
+int Program::delta_rule(std::vector<int> operands, DeltaHeads heads) {
+  require(operands.size() == 4 || operands.size() == 5, "wrong number of operands");
+  const int queries = operands[0], keys = operands[1], new_values = operands[2], decay_inputs = operands[3];
   for (int operand : operands) require(!known(operand).selected, "a recurrent layer needs every row");
   const size_t count = known(decay_inputs).width;
   bool fits = heads.key_dim > 0 && known(queries).width == known(keys).width && known(new_values).width % count == 0 &&
-              known(beta_inputs).width == int(count) && heads.key_heads.size() == count &&
+              known(operands.back()).width == int(count) && heads.key_heads.size() == count &&
               heads.decay_rates.size() == count && heads.decay_biases.size() == count;
   for (int head : heads.key_heads) fits = fits && head >= 0 && head < known(keys).width / heads.key_dim;
   require(fits, "the delta rule's heads do not fit its inputs");
@@ -241,6 +265,13 @@ int Program::block_convolve(int x, int dynamic_weight, std::vector<float> weight
   node.inputs.push_back(dynamic_weight);
   node.weight = std::move(weight);
   node.taps = taps;
+  node.block_size = block_size;
+  return node.outputs[0];
+}
+
+int Program::shift_rows(int x, int first, int block_size) {
+  require(!known(x).selected && block_size > 0, "a shift needs every row");
+  Node& node = add_like_input(Operation::shift_rows, {x, first});
   node.block_size = block_size;
   return node.outputs[0];
 }

@@ -44,6 +44,7 @@ struct Router {
   int top_k;
   bool normalize, sigmoid;
   std::vector<float> scales, bias;  // one for each expert; there may be no bias
+  int groups = 1, top_groups = 1;
 };
 
 enum class Operation {
@@ -52,6 +53,7 @@ enum class Operation {
   norm,
   scale,
   gate_rows,
+  scale_by_rms,
   route,
   center,
   elementwise,
@@ -60,24 +62,26 @@ enum class Operation {
   split,
   // These are not.
   linear,
+  linear_by_head,
   experts,
   select,
   store,
   attend,
   convolve,
   delta_rule,
-  block_convolve
+  block_convolve,
+  shift_rows
 };
 
 struct Node {
   Operation operation;
   std::vector<int> inputs, outputs;
   // Each remaining field is used only by the operations named beside it.
-  std::vector<std::shared_ptr<Matrix>> matrices = {};  // embed, linear; experts: the gate, up and down of each
+  std::vector<std::shared_ptr<Matrix>> matrices = {};  // embed, both linears; experts: each one's, with its down last
   std::vector<float> weight = {};                      // norm, scale, convolve, block_convolve
   float eps = 0;                                       // norm
   int group = 0;                                       // norm; split: the columns that it takes of each period
-  int start = 0, period = 0;                           // split
+  int start = 0, period = 0;                           // split; linear_by_head: `start` is `kept`
   const Elementwise* function = nullptr;               // elementwise, experts
   int rope = 0;                                        // rope: an index into the program's `ropes`
   int layer = 0;                                       // store, attend
@@ -85,7 +89,7 @@ struct Node {
   Router router = {};                                  // route
   DeltaHeads delta = {};                               // delta_rule
   int taps = 0;                                        // convolve, block_convolve
-  int block_size = 0;                                  // block_convolve
+  int block_size = 0;                                  // block_convolve, shift_rows
   size_t state_offset = 0, record_offset = 0;          // convolve, delta_rule
 
   bool row_local() const { return operation < Operation::linear; }
@@ -108,11 +112,13 @@ class Program {
   int embed(std::shared_ptr<Matrix> table);
   int norm(int x, std::vector<float> weight, float eps, int group);
   std::vector<int> linear(int x, std::vector<std::shared_ptr<Matrix>> matrices);
+  int linear_by_head(int x, std::vector<std::shared_ptr<Matrix>> matrices, int kept);
   int scale(int x, std::vector<float> weight);
   std::pair<int, int> route(int logits, Router router);
   int experts(int x, int ids, int weights, std::vector<std::shared_ptr<Matrix>> matrices,
               const std::string& activation);
   int gate_rows(int x, int gate);
+  int scale_by_rms(int x, int like);
   int center(int x);
   int elementwise(const std::string& name, std::vector<int> operands);
   int rope(int x, Rope spec);
@@ -122,7 +128,9 @@ class Program {
   void store(int keys, int values, int layer);
   int attend(int queries, int layer, AttentionSpec spec);
   int convolve(int x, std::vector<float> weight, std::vector<float> bias);
-  int delta_rule(int queries, int keys, int values, int decay_inputs, int beta_inputs, DeltaHeads heads);
+  // The operands are those of `Ops.delta_rule`, or without the last, of `Ops.state_space`.
+  int delta_rule(std::vector<int> operands, DeltaHeads heads);
+  int shift_rows(int x, int first, int block_size);
   int block_convolve(int x, int dynamic_weight, std::vector<float> weight, int block_size);
   // Ends the recording, and gives values whose lifetimes do not overlap the same buffer.
   void finish(std::vector<int> results);

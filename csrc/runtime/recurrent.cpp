@@ -44,8 +44,8 @@ void Pass::delta_rule(const Node& node) {
     job.record_offset += size_t(head) * delta_record_size(key_dim, value_dim);
     kernels_.delta_rule(job, {columns(node.inputs[0], key_column), columns(node.inputs[1], key_column),
                               columns(node.inputs[2], head * value_dim), columns(node.inputs[3], head),
-                              columns(node.inputs[4], head), columns(node.outputs[0], head * value_dim), key_dim,
-                              value_dim, heads.decay_rates[head], heads.decay_biases[head]});
+                              columns(node.inputs.back(), head), columns(node.outputs[0], head * value_dim), key_dim,
+                              value_dim, heads.decay_rates[head], heads.decay_biases[head], node.inputs.size() > 4});
   });
 }
 

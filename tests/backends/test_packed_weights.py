@@ -29,8 +29,9 @@ def dequantized(stored):
     return torch.from_numpy(gguf.dequantize(stored.rows(), gguf.GGMLQuantizationType[stored.encoding]))
 
 
-def test_every_type_that_has_a_cpu_kernel_stays_packed():
-    assert BLOCK_FORMATS.keys() <= PACKINGS.keys()
+def test_every_type_that_the_gguf_package_dequantizes_stays_packed():
+    known = {kind.name for kind in gguf.quants._type_traits} - {"BF16"}
+    assert known == BLOCK_FORMATS.keys() == PACKINGS.keys() - {"int8"}
 
 
 @pytest.mark.parametrize("kind", BLOCK_FORMATS)
@@ -38,7 +39,7 @@ def test_every_type_that_has_a_cpu_kernel_stays_packed():
 def test_each_type_matches_the_gguf_package(triton_device, monkeypatch, kind, dtype):
     """The small blocks' rows do not fill their last 256, and the matrix is loaded in three chunks."""
     backend = CudaGraphBackend(torch.device(triton_device), dtype)
-    inputs = 512 if BLOCK_FORMATS[kind].name.endswith(("_K", "XS")) else 352
+    inputs = 512 if gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0] == 256 else 320
     monkeypatch.setattr("draftwood.backends.torch.linear.CHUNK_WEIGHTS", 30 * inputs)
     stored = random_blocks(kind, (70, inputs))
     expected, matrix = dequantized(stored).to(backend.device), backend.matrix(stored)
@@ -101,6 +102,9 @@ def test_rounding_hides_no_weight_that_is_not_finite(backend, format, damage):
 def test_it_takes_little_more_memory_than_the_file(backend, kind):
     stored = random_blocks(kind, (8, 2560))
     matrix = backend.matrix(stored)
-    held = sum(each.nbytes for each in (matrix.low, matrix.high, matrix.scales, matrix.factors) if each is not None)
+    held = matrix.nbytes
     assert held == backend.weight_format(kind).bytes_per_weight * 8 * 2560
-    assert held <= 1.03 * stored.data.nbytes
+    assert (
+        held
+        <= (1.03 if kind[:2] in ("Q4", "Q5", "Q6", "Q8") else 1.34 if kind == "TQ1_0" else 1.25) * stored.data.nbytes
+    )

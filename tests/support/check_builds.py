@@ -16,7 +16,8 @@ import numpy as np
 from gguf_files import random_blocks
 from paths import ROOT
 
-from draftwood.backends.native import instruction_sets
+from draftwood.backends.native import instruction_sets, native_codebook
+from draftwood.weights.codebooks import CODEBOOK_TYPES
 from draftwood.weights.formats import BLOCK_FORMATS, FLOAT_FORMATS, StoredTensor
 
 SHAPE = (72, 512)
@@ -36,6 +37,8 @@ def write_weights(folder):
     for name in BLOCK_FORMATS:
         (rows := random_blocks(name, SHAPE).rows()).tofile(folder / f"{name}.blocks")
         gguf.dequantize(rows, gguf.GGMLQuantizationType[name]).tofile(folder / f"{name}.floats")
+    for name in CODEBOOK_TYPES:
+        (folder / f"{name}.codebook").write_bytes(native_codebook(name))
 
 
 def build(folder, *settings):

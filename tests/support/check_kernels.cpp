@@ -3,6 +3,7 @@
 //   check_kernels FOLDER
 //
 // For each block format, FOLDER has NAME.blocks with kOutputs rows, and NAME.floats with gguf's dequantization of them.
+// NAME.codebook is there for a format that has one.
 #include <cmath>
 #include <cstdio>
 #include <fstream>
@@ -133,9 +134,14 @@ void check_tree(const Kernels& kernels, const std::shared_ptr<Matrix>& matrix, c
 }
 
 void check_format(const Kernels& kernels, const WeightFormat& format, const std::string& folder) {
+  std::shared_ptr<Codebook> codebook;
+  if (format.has_codebook) {
+    codebook = std::make_shared<Codebook>();
+    read_file(folder + "/" + format.name + ".codebook").copy(reinterpret_cast<char*>(codebook.get()), sizeof *codebook);
+  }
   auto check = [&](const std::string& bytes, Encoding encoding, const std::string& floats, float tolerance) {
     const auto matrix = std::make_shared<Matrix>(format, bytes.data(), encoding, kOutputs, bytes.size() / kOutputs,
-                                                 std::vector<float>(), arena, pool);
+                                                 std::vector<float>(), codebook, arena, pool);
     check_weights(*matrix, reinterpret_cast<const float*>(floats.data()), tolerance);
     check_products(kernels, matrix);
     for (const KVFormat& kv_format : kernels.kv_formats) check_tree(kernels, matrix, kv_format);

@@ -25,6 +25,14 @@ _FLOATS = {
     "IQ4_XS": ([0], 2000),
     "Q2_K": ([80, 82], 25),
     "Q3_K": ([108], 60),
+    "TQ1_0": ([52], 1),
+    "TQ2_0": ([64], 2),
+    "IQ1_S": ([0], 10),
+    "IQ1_M": ([], 1),
+    **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S"), ([0], 100)),
+    **dict.fromkeys(("IQ3_XXS", "IQ3_S"), ([0], 300)),
+    "MXFP4": ([], 1),
+    "NVFP4": ([], 1),
 }
 
 
@@ -37,6 +45,12 @@ def random_blocks(kind, shape, seed=0):
     for place in places:
         scales = random.uniform(-0.2, 0.2, (len(blocks), 1)) / largest
         blocks[:, place : place + 2] = scales.astype(np.float16).view(np.uint8)
+    if kind == "MXFP4":
+        blocks[:, 0] = 119 + blocks[:, 0] % 4
+    elif kind == "NVFP4":
+        blocks[:, :4] %= 20
+    elif kind == "IQ1_M":  # the top nibble of its factor
+        blocks[:, 55] = blocks[:, 55] & 0x8F | 0x20
     return BlockTensor(blocks.ravel(), kind, shape)
 
 

@@ -61,17 +61,20 @@ class Router:
     scales: Vector  # on each expert's weight
     sigmoid: bool = False  # whether the scores are the logits' sigmoids, and not their softmax
     bias: Vector | None = None  # added to sigmoid scores for choosing the experts, but not for weighting them
+    # The experts form groups, which are ranked by their two best scores. Only those of the best groups are chosen.
+    groups: int = 1
+    top_groups: int = 1
 
 
 @dataclass(frozen=True)
 class Experts:
-    matrices: Sequence[Sequence[Matrix]]  # each expert's gate, up and down. Like ones are loaded together
-    activation: str  # an element-wise function of the gate's and the up's products
+    matrices: Sequence[Sequence[Matrix]]  # each expert's gate if any, up and down. Like ones are loaded together
+    activation: str  # an element-wise function of the products before the down
 
 
 @dataclass(frozen=True)
 class DeltaHeads:
-    """The heads of a Gated DeltaNet layer. The last three fields have an entry for each value head."""
+    """The heads of a Gated DeltaNet or Mamba-2 layer. The last three fields have an entry for each value head."""
 
     key_dim: int
     key_heads: Sequence[int]  # the query and key head that it uses
@@ -92,11 +95,20 @@ class Ops(Protocol):
     def gate_rows(self, x: Value, gate: Value) -> Value:
         """Multiply each row by the sigmoid of the gate, which has one column."""
 
+    def scale_by_rms(self, x: Value, like: Value) -> Value:
+        """Multiply each row by the root mean square of that row of `like`."""
+
     def center(self, x: Value) -> Value:
         """Subtract each row's mean. With `norm`, this makes a layer norm."""
 
     def linear(self, x: Value, matrices: Sequence[Matrix]) -> list[Value]:
         """One product per matrix, bias included."""
+
+    def linear_by_head(self, x: Value, matrices: Sequence[Matrix], kept: int) -> Value:
+        """Each head of a row times its own matrix, but for its first `kept` columns, which stay in front as they are.
+
+        The matrices come from one call of `Backend.matrices`.
+        """
 
     def route(self, logits: Value, router: Router) -> tuple[Value, Value]:
         """The ids of each row's best experts, best first, and their weights."""
@@ -127,13 +139,19 @@ class Ops(Protocol):
     def convolve(self, x: Value, weight: Vector, bias: Vector) -> Value:
         """A causal convolution of each channel, over a row and its ancestors. The weight is [channels][kernel].
 
-        This and `delta_rule` keep a recurrent state. Each call takes the next part of the sequence's.
+        This and the next two keep a recurrent state. Each call takes the next part of the sequence's.
         """
 
     def delta_rule(
         self, queries: Value, keys: Value, values: Value, decay_inputs: Value, beta_inputs: Value, heads: DeltaHeads
     ) -> Value:
         """For each token and head: S *= decay; S += key * sigmoid(beta input) * (value - key @ S); output query @ S."""
+
+    def state_space(self, queries: Value, keys: Value, values: Value, decay_inputs: Value, heads: DeltaHeads) -> Value:
+        """Mamba-2, whose C, B and x these are: S *= decay; S += key * softplus(decay input + bias) * value; query @ S."""
+
+    def shift_rows(self, x: Value, first: Value, block_size: int) -> Value:
+        """In each run of `block_size` rows: zeros, the first row of `first`, and then x's from the second on."""
 
     def block_convolve(self, x: Value, dynamic_weight: Value, weight: Vector, block_size: int) -> Value:
         """A causal convolution inside each run of `block_size` rows, with kernel index 0 on the row itself.

@@ -4,7 +4,7 @@ import hashlib
 import importlib
 import os
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,35 @@ from draftwood.cache.specs import CacheSpec, kv_specs, padded
 from draftwood.core.arrays import Activations, Floats, Ints
 from draftwood.core.batch import PAGE_SIZE, ForwardBatch
 from draftwood.core.errors import DraftwoodError, unknown
+from draftwood.weights.codebooks import CODEBOOK_TYPES, codebook
 from draftwood.weights.formats import BLOCK_FORMATS, FLOAT_FORMATS, INT4, INT8, StoredTensor, WeightFormat, block_format
 
 _native: Any = importlib.import_module("draftwood.backends._native")
 SEARCH_KERNELS = _native.search
+_CODEBOOK_ENTRIES = 4096
 
 
 def instruction_sets() -> list[str]:
     """The instruction sets that this processor can run, best first."""
     return list(_native.instruction_sets())
+
+
+def native_codebook(name: str) -> bytes:
+    """As a `Codebook` of csrc/isa/kernels.h."""
+    values = codebook(name)
+    distinct, places = np.unique(values, return_inverse=True)
+    # An odd nibble is its even neighbour with a minus sign.
+    codes = np.zeros(16, np.int8)
+    codes[: 2 * len(distinct)] = values.max() + np.stack([distinct, -distinct], 1).ravel()
+    nibbles = 2 * places.reshape(len(values), -1, 4)
+    entries = np.zeros((_CODEBOOK_ENTRIES, 4), np.uint8)
+    entries[: len(values)] = (nibbles << 4 * np.arange(nibbles.shape[1])[:, None]).sum(1)
+    return codes.tobytes() + entries.tobytes()
+
+
+@cache
+def _shared_codebook(name: str) -> Any:
+    return _native.Codebook(native_codebook(name)) if name in CODEBOOK_TYPES else None
 
 
 class NativeCache(KVCache):
@@ -70,7 +90,7 @@ class NativeBackend(Backend):
     def weight_format(self, encoding: str, quantized: WeightFormat | None = None) -> WeightFormat:
         if encoding in BLOCK_FORMATS:
             return BLOCK_FORMATS[encoding]
-        if encoding not in FLOAT_FORMATS:  # a type of GGUF's that has no kernels
+        if encoding not in FLOAT_FORMATS:  # a type of GGUF's that is newer than the kernels
             encoding = "float32" if self._dtype == "float32" else "float16"
         # Arithmetic is float32 anyway, so widening 16-bit weights would only double the memory traffic.
         return quantized or FLOAT_FORMATS[encoding if self._dtype in ("auto", "float32") else self._dtype]
@@ -83,7 +103,8 @@ class NativeBackend(Backend):
         encoding = getattr(_native.Encoding, weight.encoding, _native.Encoding.blocks)
         kept = block_format(self.weight_format(weight.encoding, quantized), weight.shape[1])
         try:
-            return self._runtime.matrix(rows, encoding, kept.name, [] if bias is None else self.vector(bias))
+            biases = [] if bias is None else self.vector(bias)
+            return self._runtime.matrix(rows, encoding, kept.name, biases, _shared_codebook(kept.name))
         except MemoryError as error:
             raise DraftwoodError("The model does not fit in memory. Free some, or use a smaller model.") from error
 

@@ -23,10 +23,20 @@ _VERSIONS = (2, 3)
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # type -> `struct` code
 _STRING, _ARRAY = 8, 9
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# Types that the `gguf` package does not list: newer ones, and those that llama.cpp has dropped.
+_OTHER_TYPES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 42: "Q2_0", 43: "F8_E4M3"}
+_LAST_PLAUSIBLE_TYPE = 511  # forks of llama.cpp number their own from 128 on
 _MAX_ENTRIES = 2**17  # keys, and tensors
 _MAX_ITEMS = 2**22  # in all of a header's arrays together
 _MAX_STRING = 2**26
 _LENGTH = struct.Struct("<Q")
+
+
+def _unknown_type(tensor: str, kind: str) -> DraftwoodError:
+    return DraftwoodError(
+        f"The tensor {tensor} has GGUF's type {kind}, which Draftwood does not know. Use a file in another type, "
+        "such as Q4_K_M."
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +114,9 @@ class _HeaderReader:
         shape = self.numbers("Q", self.count(f"dimensions for {name}", 4, "I"))[::-1]
         [number], [offset] = self.numbers("I"), self.numbers("Q")
         if number not in GGML_QUANT_SIZES:
-            raise ValueError(f"the tensor {name} has the unknown type {number}, unless a newer `gguf` package knows it")
+            if number > _LAST_PLAUSIBLE_TYPE:
+                raise ValueError(f"the tensor {name} has the type {number}, which GGUF does not have")
+            raise _unknown_type(name, _OTHER_TYPES.get(number, f"number {number}"))
         kind = GGMLQuantizationType(number).name
         block, block_bytes = GGML_QUANT_SIZES[number]
         if not shape or 0 in shape or shape[-1] % block:

@@ -68,6 +68,9 @@ EMULATED __m512 _mm512_maskz_shuffle_f32x4(int, __m512 a, __m512 b, int order) {
 EMULATED __m512i _mm512_maskz_broadcast_i32x4(int, __m128i x) {
   return LANES(int32_t)([&](int i) { return at<int32_t>(x, i % 4); });
 }
+EMULATED __m512i _mm512_mask_i32gather_epi32(__m512i, int, __m512i indices, const uint32_t* table, int) {
+  return LANES(uint32_t)([&](int i) { return table[at<int32_t>(indices, i)]; });
+}
 EMULATED __m512i _mm512_shuffle_epi8(__m512i table, __m512i order) {
   return LANES(int8_t)([&](int i) {
     return at<int8_t>(order, i) < 0 ? 0 : at<int8_t>(table, i / 16 * 16 + (at<int8_t>(order, i) & 15));

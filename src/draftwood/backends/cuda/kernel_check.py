@@ -38,8 +38,11 @@ _KERNELS = {
     "experts": "experts",
     "convolve": "convolution",
     "delta_rule": "delta rule",
+    "state_space": "Mamba-2",
+    "linear_by_head": "matmul by head",
 }
-_IN_16_BITS = ("linear", "experts")  # rounding could tip a sharp softmax, so the reference repeats all else in float32
+# Rounding could tip a sharp softmax, so the reference repeats all but these in float32.
+_IN_16_BITS = ("linear", "linear_by_head", "experts")
 _EXPERT_ROWS = 4  # that the reference repeats, since it dequantizes each expert that they use
 
 

@@ -71,6 +71,11 @@ class LinearMethod(ABC):
     def empty(cls, outputs: int, inputs: int, format: WeightFormat, device: torch.device, dtype: torch.dtype) -> Self:
         """With its memory allocated, and no bias."""
 
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """Of the weight."""
+
     @abstractmethod
     def sliced(self, start: int, stop: int) -> Self:
         """These rows of the weight, in the same memory."""
@@ -113,6 +118,10 @@ class DenseLinear(LinearMethod):
     @classmethod
     def empty(cls, outputs: int, inputs: int, format: WeightFormat, device: torch.device, dtype: torch.dtype) -> Self:
         return cls.of(torch.empty(outputs, inputs, device=device, dtype=dtype))
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes
 
     def sliced(self, start: int, stop: int) -> Self:
         return self.of(self.weight[start:stop])

@@ -27,6 +27,12 @@ def _gru(*operands: Tensor) -> Tensor:
     return candidate + update * (state - candidate)
 
 
+def _clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """gpt-oss's."""
+    gate = gate.clamp(max=7)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+
+
 # csrc/ops/elementwise.h has the same table for the native back end.
 ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
@@ -36,6 +42,8 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "sigmoid_gate": lambda gate, x: gate.sigmoid() * x,
     "tanh": torch.tanh,
     "geglu": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    "clamped_swiglu": _clamped_swiglu,
+    "relu2": lambda x: x.relu().square(),
     "gru": _gru,
 }
 
@@ -54,6 +62,9 @@ class RowOps:
     def gate_rows(self, x: Tensor, gate: Tensor) -> Tensor:
         return x * gate.sigmoid()
 
+    def scale_by_rms(self, x: Tensor, like: Tensor) -> Tensor:
+        return (x * like.float().square().mean(-1, keepdim=True).sqrt()).to(x.dtype)
+
     def center(self, x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True)
 
@@ -62,9 +73,18 @@ class RowOps:
             return [each.apply(x) for each in matrices]
         return list(torch.split(runs[0].apply(x), [each.outputs for each in matrices], -1))
 
+    def linear_by_head(self, x: Tensor, matrices: Sequence[LinearMethod], kept: int) -> Tensor:
+        heads = zip(x.chunk(len(matrices), -1), matrices, strict=True)
+        return torch.cat([part for head, each in heads for part in (head[:, :kept], each.apply(head[:, kept:]))], -1)
+
     def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         scores = logits.float().sigmoid() if router.sigmoid else logits.float().softmax(-1)
         merit = scores if router.bias is None else scores + router.bias
+        if router.top_groups < router.groups:
+            groups = merit.unflatten(-1, (router.groups, -1))
+            sums = groups.topk(min(2, groups.shape[-1])).values.sum(-1)
+            ranks = sums.argsort(dim=-1, descending=True, stable=True).argsort(-1)
+            merit = groups.where(ranks[..., None] < router.top_groups, -torch.inf).flatten(-2)
         ids = merit.argsort(dim=-1, descending=True, stable=True)[:, : router.top_k]  # the lower id wins a tie
         weights = scores.gather(-1, ids)
         return ids, weights / (weights.sum(-1, keepdim=True) if router.normalize else 1) * router.scales[ids]
@@ -88,6 +108,10 @@ class RowOps:
     def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
         periods = x.unflatten(-1, (x.shape[-1] // sum(widths), sum(widths)))
         return [part.flatten(-2) for part in periods.split(list(widths), -1)]
+
+    def shift_rows(self, x: Tensor, first: Tensor, block_size: int) -> Tensor:
+        places = torch.arange(len(x), device=x.device)[:, None] % block_size
+        return x.where(places > 0, first).roll(1, 0).where(places > 0, 0)
 
     def block_convolve(self, x: Tensor, dynamic_weight: Tensor, weight: Tensor, block_size: int) -> Tensor:
         kernel_size = len(weight) // x.shape[1]
@@ -227,8 +251,13 @@ class BatchOps(RowOps):
         keys: Tensor,
         values: Tensor,
         decay_inputs: Tensor,
-        beta_inputs: Tensor,
+        beta_inputs: Tensor | None,
         heads: DeltaHeads,
     ) -> Tensor:
         layer = DeltaRule(queries, keys, values, decay_inputs, beta_inputs, heads)
         return self._recurrences.run(layer).to(values.dtype)
+
+    def state_space(
+        self, queries: Tensor, keys: Tensor, values: Tensor, decay_inputs: Tensor, heads: DeltaHeads
+    ) -> Tensor:
+        return self.delta_rule(queries, keys, values, decay_inputs, None, heads)

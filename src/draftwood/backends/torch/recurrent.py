@@ -53,13 +53,15 @@ class Convolution:
 
 
 class DeltaRule:
+    """With no `beta_inputs` it is Mamba-2, which adds a value to the state without taking the old one out."""
+
     def __init__(
         self,
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
         decay_inputs: Tensor,
-        beta_inputs: Tensor,
+        beta_inputs: Tensor | None,
         heads: DeltaHeads,
     ) -> None:
         count, key_dim = len(heads.key_heads), heads.key_dim
@@ -68,8 +70,10 @@ class DeltaRule:
             each.float().view(len(each), -1, key_dim).transpose(0, 1)[list(heads.key_heads)] for each in (queries, keys)
         )
         self._values = values.float().view(len(values), count, -1).transpose(0, 1)
-        self._log_decays = (-heads.decay_rates * functional.softplus(decay_inputs + heads.decay_biases)).T[..., None]
-        self._betas = beta_inputs.float().sigmoid().T[..., None]
+        times = functional.softplus(decay_inputs + heads.decay_biases)
+        self._log_decays = (-heads.decay_rates * times).T[..., None]
+        self._betas = (times if beta_inputs is None else beta_inputs.float().sigmoid()).T[..., None]
+        self._corrects = beta_inputs is not None
         value_dim = self._values.shape[2]
         self.spec = StateSpec.delta_rule(count, key_dim, value_dim)
         self.outputs = self._values.new_empty(values.shape)
@@ -81,9 +85,11 @@ class DeltaRule:
         queries, keys, values, log_decays, betas = self._inputs(rows)
         totals = log_decays.cumsum(1)
         between = (totals - totals.mT).tril().exp().tril()  # the decay from each earlier row
-        overlaps = betas * between * (keys @ keys.mT)
-        first_guess = betas * (values - totals.exp() * (keys @ state))
-        updates = torch.linalg.solve_triangular(overlaps, first_guess, upper=False, unitriangular=True)
+        updates = betas * values
+        if self._corrects:
+            overlaps = betas * between * (keys @ keys.mT)
+            first_guess = betas * (values - totals.exp() * (keys @ state))
+            updates = torch.linalg.solve_triangular(overlaps, first_guess, upper=False, unitriangular=True)
         outputs = totals.exp() * (queries @ state) + (between * (queries @ keys.mT)) @ updates
         self.outputs[rows] = outputs.transpose(0, 1).flatten(1)
         return torch.baddbmm(totals[:, -1:].exp() * state, (between[:, -1, :, None] * keys).mT, updates)
@@ -91,7 +97,8 @@ class DeltaRule:
     def step(self, row: int, state: Tensor, record: Tensor) -> Tensor:
         query, key, value, log_decay, beta = self._inputs(slice(row, row + 1))
         decay = log_decay.exp()
-        record[:] = torch.cat([decay, key, beta * (value - decay * (key @ state))], 2)
+        update = beta * (value - decay * (key @ state) if self._corrects else value)
+        record[:] = torch.cat([decay, key, update], 2)
         state = self.replay(state, record)
         self.outputs[row] = (query @ state).flatten()
         return state

@@ -28,11 +28,30 @@ _MAX_PREFETCHED_PAIRS = 16
 NO_PAIR = tl.constexpr(2**30)
 
 
+@triton.jit
+def _in_best_groups(merit, groups, HAS_SECOND: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr):
+    """-inf outside the groups with the highest sum of their two best."""
+    sums = tl.zeros(merit.shape, tl.float32)  # each expert's group's
+    for group in range(GROUPS):
+        own = tl.where(groups == group, merit, -float("inf"))
+        total = tl.max(own)
+        if HAS_SECOND:
+            is_tied = tl.sum((own == total).to(tl.int32)) > 1
+            total += tl.where(is_tied, total, tl.max(tl.where(own < total, own, -float("inf"))))
+        sums = tl.where(groups == group, total, sums)
+    better = tl.zeros(merit.shape, tl.int32)
+    for group in range(GROUPS):
+        other = tl.max(tl.where(groups == group, sums, -float("inf")))
+        better += ((other > sums) | ((other == sums) & (group < groups))).to(tl.int32)
+    return tl.where(better < TOP_GROUPS, merit, -float("inf"))
+
+
 @triton.jit(do_not_specialize_on_alignment=["row_count"])
 def _route(
     logits, bias, scales, ids, weights, row_count,
     EXPERTS: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, RANKS: tl.constexpr,
-    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, DTYPE: tl.constexpr, PDL: tl.constexpr,
+    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    DTYPE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program per row. The lower id wins a tie. A padding row follows the first, so it reads no further expert."""
     row = tl.program_id(0).to(tl.int64)
@@ -47,6 +66,8 @@ def _route(
         scores /= ordered_sum(scores)
     merit = scores if bias is None else scores + tl.load(bias + expert, expert < EXPERTS, 0.0)
     merit = tl.where(expert < EXPERTS, tl.where(merit > -1e30, merit, -1e30), -float("inf"))  # a NaN too gets an expert
+    if TOP_GROUPS < GROUPS:
+        merit = _in_best_groups(merit, expert // (EXPERTS // GROUPS), EXPERTS > GROUPS, GROUPS, TOP_GROUPS)
     chosen = tl.zeros((1, RANKS), tl.int32)
     for place in range(TOP_K):
         best = tl.min(tl.where(merit == tl.max(merit), expert, BLOCK))
@@ -73,6 +94,8 @@ def route(card: Card, logits: Rows, router: Router, row_count: Tensor, dtype: to
         RANKS=power_of_two(router.top_k),
         SIGMOID=router.sigmoid,
         NORMALIZE=router.normalize,
+        GROUPS=router.groups,
+        TOP_GROUPS=router.top_groups,
         DTYPE=rowwise.triton_dtype(dtype),
         num_warps=1,
     )

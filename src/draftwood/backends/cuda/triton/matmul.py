@@ -117,6 +117,30 @@ def _matmul(
         result_rows += count
 
 
+@triton.jit(do_not_specialize=["rows"])
+def _matmul_by_head(
+    x, w, result, rows, x_stride, count, KEPT: tl.constexpr, KEPT_BLOCK: tl.constexpr, INPUTS: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One program per tile and head. A head's first tile also copies its kept columns."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    tile, head = tl.program_id(1), tl.program_id(2)
+    live = row < rows
+    output = tile_outputs(tile, count, OUTPUTS, None) + head * count
+    if PDL:
+        prefetch(w, 0, tl.where(rows <= ROWS, INPUTS, 0), output)
+    wait_for_inputs(PDL)
+    x_rows = x + row * x_stride + head * (KEPT + INPUTS)
+    result_rows = result + (row * tl.num_programs(2) + head) * (KEPT + count)
+    if KEPT:
+        column = tl.arange(0, KEPT_BLOCK)[None, :]
+        mask = live[:, None] & (column < tl.where(tile == 0, KEPT, 0))
+        tl.store(result_rows[:, None] + column, tl.load(x_rows[:, None] + column, mask), mask)
+    store_tile(
+        result_rows + KEPT, live, product(w, output, 0, x_rows + KEPT, live, INPUTS, INPUTS, STEP), tile, count, None
+    )
+
+
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["ids"])
 def _lookup(table, ids, result, count, INPUTS: tl.constexpr, IDS: tl.constexpr, PDL: tl.constexpr):
     """One program per IDS ids and block of the table's columns."""
@@ -163,14 +187,6 @@ def tiling_for(card: Card, rows: int, matrices: Sequence[LinearMethod]) -> Tilin
     return Tiling(128, 128, 64, 4, 8) if card.warpgroups else Tiling(128, 128, 32, 4, 8)
 
 
-def _bytes(matrix: LinearMethod) -> int:
-    return (
-        2 * matrix.outputs * matrix.inputs
-        if not isinstance(matrix, PackedLinear)
-        else matrix.low.nbytes * matrix.packing.bits // 4
-    )
-
-
 def matmul(card: Card, x: Tensor, matrices: Sequence[LinearMethod], activation: str | None = None) -> Tensor:
     """The products side by side, as [parts, rows, outputs]: float32 partial sums, or one part in x's type.
 
@@ -186,10 +202,22 @@ def matmul(card: Card, x: Tensor, matrices: Sequence[LinearMethod], activation: 
     result = x.new_empty(parts, rows, width, dtype=torch.float32 if parts > 1 else x.dtype)
     tiling = tiling_for(card, rows, matrices)
     tiles = sum(triton.cdiv(count * pair, tiling.OUTPUTS) for count in counts)
-    ahead = min(part, part * _PREFETCH_BYTES // sum(map(_bytes, matrices))) if rows <= tiling.ROWS else 0
+    ahead = min(part, part * _PREFETCH_BYTES // sum(each.nbytes for each in matrices)) if rows <= tiling.ROWS else 0
     arguments = x, tuple(Weights.of(each, card) for each in matrices), counts, result, rows, x.stride(0), width, ahead
     sizes = {"INPUTS": inputs, "PART": part, "SPLIT": parts > 1, "ACTIVATION": activation}
     launch(_matmul, (triton.cdiv(rows, tiling.ROWS), tiles, parts), card, *arguments, **sizes, **tiling._asdict())
+    return result
+
+
+def matmul_by_head(card: Card, x: Tensor, matrices: Sequence[LinearMethod], kept: int) -> Tensor:
+    """The matrices are neighbouring parts of a fused one."""
+    first, rows = matrices[0], len(x)
+    result = x.new_empty(rows, len(matrices) * (kept + first.outputs))
+    tiling = tiling_for(card, rows, matrices)
+    grid = triton.cdiv(rows, tiling.ROWS), triton.cdiv(first.outputs, tiling.OUTPUTS), len(matrices)
+    arguments = x, Weights.of(first, card), result, rows, x.stride(0), first.outputs
+    sizes = {"KEPT": kept, "KEPT_BLOCK": power_of_two(kept), "INPUTS": first.inputs}
+    launch(_matmul_by_head, grid, card, *arguments, **sizes, **tiling._asdict())
     return result
 
 
@@ -197,7 +225,7 @@ def lookup(card: Card, table: LinearMethod, ids: Tensor) -> Tensor:
     if not isinstance(table, PackedLinear):
         return table.rows(ids)
     result = ids.new_empty(*ids.shape, table.inputs, dtype=table.dtype)
-    grid = triton.cdiv(ids.numel(), 4), len(table.low)
+    grid = triton.cdiv(ids.numel(), 4), len(table.scales)
     arguments = Weights.of(table, card), ids.contiguous(), result, ids.numel()
     launch(_lookup, grid, card, *arguments, INPUTS=table.inputs, IDS=4)
     return result

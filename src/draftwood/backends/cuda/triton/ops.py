@@ -147,7 +147,9 @@ class TritonOps(CudaOps):
     min_pages = 256  # the kernels read only as far as each sequence goes
 
     scale = _in_pytorch(CudaOps.scale)
-    # These two have sums, but only drafters use them.
+    shift_rows = _in_pytorch(CudaOps.shift_rows)
+    # These three have sums, but only drafters use them.
+    scale_by_rms = _in_pytorch(CudaOps.scale_by_rms)
     center = _in_pytorch(CudaOps.center)
     block_convolve = _in_pytorch(CudaOps.block_convolve)
 
@@ -181,6 +183,9 @@ class TritonOps(CudaOps):
     def linear(self, x: Any, matrices: Sequence[LinearMethod]) -> list[Any]:
         product = _Matmul(self._card, _operand(x), matrices)
         return [_Product(product, index) for index in range(len(matrices))]
+
+    def linear_by_head(self, x: Any, matrices: Sequence[LinearMethod], kept: int) -> Tensor:
+        return matmul.matmul_by_head(self._card, _operand(x), matrices, kept)
 
     def norm(self, x: Any, weight: Tensor, eps: float, group: int = 0) -> Any:
         return _Normed(self._card, x, weight, eps, group or len(weight), self._cache.dtype)
@@ -233,14 +238,14 @@ class TritonOps(CudaOps):
     def delta_rule(
         self, queries: Any, keys: Any, values: Any, decay_inputs: Any, beta_inputs: Any, heads: DeltaHeads
     ) -> Tensor:
-        inputs = (
-            _heads(queries, heads.key_dim),
-            _heads(keys, heads.key_dim),
-            *map(_rows, (values, decay_inputs, beta_inputs)),
-        )
-        count = len(heads.key_heads)
-        before = self._next_state(StateSpec.delta_rule(count, heads.key_dim, inputs[2].shape[1] // count))
+        count, value_rows = len(heads.key_heads), _rows(values)
+        gates = _rows(decay_inputs), None if beta_inputs is None else _rows(beta_inputs)
+        inputs = _heads(queries, heads.key_dim), _heads(keys, heads.key_dim), value_rows, *gates
+        before = self._next_state(StateSpec.delta_rule(count, heads.key_dim, value_rows.shape[1] // count))
         return recurrent.delta_rule(self._card, *inputs, heads, self._metadata, before, self._cache.dtype)
+
+    def state_space(self, queries: Any, keys: Any, values: Any, decay_inputs: Any, heads: DeltaHeads) -> Tensor:
+        return self.delta_rule(queries, keys, values, decay_inputs, None, heads)
 
     def _next_state(self, spec: StateSpec) -> StateSpec:
         before = self._used

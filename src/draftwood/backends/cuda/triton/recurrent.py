@@ -189,6 +189,7 @@ class _Shape(NamedTuple):
     BLOCK_KEYS: tl.constexpr
     VALUE_DIM: tl.constexpr
     STRIP: tl.constexpr
+    CORRECTS: tl.constexpr  # whether it is the delta rule. If not, it is Mamba-2
 
 
 class _Steps(NamedTuple):
@@ -220,7 +221,7 @@ def _prepare(
     live = head < shape.HEADS
     time = load_rows(decay_inputs, row, head, live, DTYPE) + tl.load(biases + head, live, 0.0)
     time = _softplus(time)
-    beta = tl.sigmoid(load_rows(beta_inputs, row, head, live, DTYPE))
+    beta = tl.sigmoid(load_rows(beta_inputs, row, head, live, DTYPE)) if shape.CORRECTS else time
     at = steps.gates + (row * shape.HEADS + head) * 2
     tl.store(at, tl.exp(-tl.load(rates + head, live, 0.0) * time), live)
     tl.store(at + 1, beta, live)
@@ -283,7 +284,7 @@ def _step(state, values, steps, output, row, head, key_head, column, shape):
     decay, beta, overlap = tl.load(gates), tl.load(gates + 1), tl.load(steps.overlaps + own)
     channel = head * shape.VALUE_DIM + column
     value = load_rows(values, row, channel, column < shape.VALUE_DIM, output.dtype.element_ty)
-    update = beta * (value - decay * _sum_over_keys(key * state, shape))
+    update = beta * (value - decay * _sum_over_keys(key * state, shape) if shape.CORRECTS else value)
     result = decay * _sum_over_keys(query * state, shape) + overlap * update
     at = output + row * (shape.HEADS * shape.VALUE_DIM) + channel
     tl.store(at, result.to(output.dtype.element_ty), column < shape.VALUE_DIM)
@@ -378,18 +379,19 @@ def delta_rule(
     keys: Heads,
     values: Rows,
     decay_inputs: Rows,
-    beta_inputs: Rows,
+    beta_inputs: Rows | None,
     heads: DeltaHeads,
     metadata: AttentionMetadata,
     before: StateSpec,
     dtype: torch.dtype,
 ) -> Tensor:
-    """`before` is as for `convolve`."""
+    """With no `beta_inputs`, Mamba-2. `before` is as for `convolve`."""
     batch, rates = metadata.rows, heads.decay_rates
     rows, width = values.shape
     count, key_count = len(heads.key_heads), keys.rows.shape[1] // heads.key_dim
     block_keys = power_of_two(heads.key_dim, KEY_RUN.value)
-    shape = _Shape(*map(tl.constexpr, (count, key_count, heads.key_dim, block_keys, width // count, _STRIP)))
+    sizes = count, key_count, heads.key_dim, block_keys, width // count, _STRIP
+    shape = _Shape(*map(tl.constexpr, (*sizes, beta_inputs is not None)))
     steps = _Steps(*(rates.new_empty(rows, *each) for each in ((key_count, 2, block_keys), (key_count,), (count, 2))))
     launch(
         _prepare,

@@ -14,7 +14,8 @@ from draftwood.backends.cuda.ops import Card
 from draftwood.core.buckets import power_of_two
 
 _ORDER = True
-FUNCTIONS = ("swiglu", "geglu", "silu", "sigmoid_gate", "multiply")  # those of `ELEMENTWISE` that the kernels apply
+# Those of `ELEMENTWISE` that the kernels apply.
+FUNCTIONS = ("swiglu", "geglu", "clamped_swiglu", "silu", "relu2", "sigmoid_gate", "multiply")
 _COLUMNS = 1024  # of a row, per program
 
 
@@ -133,6 +134,12 @@ def activated(gate, x, NAME: tl.constexpr):
         gate *= tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
     elif NAME == "sigmoid_gate":
         gate = tl.sigmoid(gate)
+    elif NAME == "relu2":
+        gate *= tl.where(gate < 0, 0.0, gate)
+    elif NAME == "clamped_swiglu":
+        gate = tl.where(gate > 7, 7.0, gate)
+        gate *= tl.sigmoid(1.702 * gate)
+        x = tl.where(x > 7, 7.0, tl.where(x < -7, -7.0, x)) + 1
     elif NAME != "multiply":
         gate *= tl.sigmoid(gate)
     return gate if x is None else gate * x

@@ -6,6 +6,7 @@ own rounding does.
 """
 # mypy: ignore-errors
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from draftwood.backends.cuda.ops import Card
 from draftwood.backends.torch import codes
 from draftwood.backends.torch.linear import LinearMethod
-from draftwood.backends.torch.packed import PackedLinear
+from draftwood.backends.torch.packed import PackedLinear, index_layout, plane_bits
 
 BLOCK, QUARTER = tl.constexpr(codes.BLOCK), tl.constexpr(codes.BLOCK // 4)
 
@@ -24,30 +25,44 @@ BLOCK, QUARTER = tl.constexpr(codes.BLOCK), tl.constexpr(codes.BLOCK // 4)
 class Weights(NamedTuple):
     """A `DenseLinear` or a `PackedLinear`, for a kernel. The constants are those of its `Packing`."""
 
-    data: Tensor  # the dense weight, or the codes' low bits
-    high: Tensor | None
-    scales: Tensor | None  # None if it is dense
-    factors: Tensor | None  # both in one int32
+    data: Tensor | None  # the dense weight, or the codes' low bits
     bias: Tensor | None
-    outputs: int
     stride: int  # of a dense weight's rows; or the outputs of the fused matrix that a packed one is part of
+    scales: Tensor | None = None  # None if it is dense
+    factors: Tensor | None = None  # both in one int32
+    high: Tensor | None = None
+    indices: Tensor | None = None
+    high_indices: Tensor | None = None
+    codebook: Tensor | None = None
     PAIRS: tl.constexpr = tl.constexpr(False)  # as in `Card.pairs`
+    LOW_BITS: tl.constexpr = tl.constexpr(0)
     HIGH_BITS: tl.constexpr = tl.constexpr(0)
     OFFSET: tl.constexpr = tl.constexpr(0)
     MINS: tl.constexpr = tl.constexpr(0)
-    RUN: tl.constexpr = tl.constexpr(0)  # weights that share a scale
-    TABLE: tl.constexpr = tl.constexpr(0)  # sixteen bytes, lowest first, each 128 above its value
+    RUN: tl.constexpr = tl.constexpr(0)
+    UNIT: tl.constexpr = tl.constexpr(1.0)
+    FP4: tl.constexpr = tl.constexpr(False)  # whether a code is a 4-bit float
+    TABLE: tl.constexpr = tl.constexpr(0)  # any other: sixteen bytes, lowest first, each 128 above its value
+    ENTRY: tl.constexpr = tl.constexpr(0)  # these two are the `index_layout`
+    INDEX_BITS: tl.constexpr = tl.constexpr(0)
 
     @classmethod
     def of(cls, matrix: LinearMethod, card: Card) -> "Weights":
         if not isinstance(matrix, PackedLinear):
-            return cls(matrix.weight, None, None, None, matrix.bias, matrix.outputs, matrix.weight.stride(0))
-        packing, low = matrix.packing, matrix.low
-        table = int.from_bytes(bytes(value + 128 for value in packing.table), "little")
-        constants = card.pairs, packing.bits - 4, packing.offset, int(packing.mins), packing.sub_block or codes.GROUP
+            return cls(matrix.weight, matrix.bias, matrix.weight.stride(0))
+        scales = matrix.scales
         factors = None if matrix.factors is None else matrix.factors.view(torch.int32)
-        tensors = low, matrix.high, matrix.scales, factors, matrix.bias
-        return cls(*tensors, matrix.outputs, low.stride(0) // low.shape[2], *map(tl.constexpr, (*constants, table)))
+        tensors = scales, factors, matrix.high, matrix.indices, matrix.high_indices, matrix.codebook
+        stride = scales.stride(0) // scales.shape[2]
+        return cls(matrix.low, matrix.bias, stride, *tensors, *_constants(matrix.packing, card.pairs))
+
+
+@cache
+def _constants(packing: codes.Packing, pairs: bool) -> list[tl.constexpr]:
+    table = int.from_bytes(bytes(value + 128 for value in packing.table), "little")
+    values = pairs, *plane_bits(packing), packing.offset, int(packing.mins), packing.run, packing.unit
+    values += packing.table == codes.FP4_VALUES, table, *(index_layout(packing) if packing.codebook else ())
+    return list(map(tl.constexpr, values))
 
 
 @triton.jit
@@ -83,7 +98,8 @@ def _field_assembly(shift: int, mask: int, leading: int | None) -> str:
 def _with_field(into, words, SHIFT: tl.constexpr, MASK: tl.constexpr, LEADING: tl.constexpr, PAIRS: tl.constexpr):
     """words >> SHIFT & MASK, added to `into` or else to LEADING. The compiler would not take two words at a time."""
     if not PAIRS:
-        bits = (words >> SHIFT if SHIFT >= 0 else words << -SHIFT) & MASK | (LEADING if into is None else into)
+        field = ((words.to(tl.int32) >> SHIFT if SHIFT >= 0 else words.to(tl.int32) << -SHIFT) & MASK).to(tl.int16)
+        bits = field | (LEADING if into is None else into)
     elif into is None:
         bits = tl.inline_asm_elementwise(_field_assembly(SHIFT, MASK, LEADING), "=r,r", [words], tl.int16, True, 2)
     else:
@@ -92,24 +108,48 @@ def _with_field(into, words, SHIFT: tl.constexpr, MASK: tl.constexpr, LEADING: t
 
 
 @triton.jit
-def _high_bits(w, at, SHIFT: tl.constexpr, LEADING: tl.constexpr, PLACE: tl.constexpr):
-    MASK: tl.constexpr = (2**w.HIGH_BITS - 1) * 2**PLACE
-    words = tl.load(w.high + at[:, None] * (16 * w.HIGH_BITS) + tl.arange(0, 16 * w.HIGH_BITS)[None, :])
+def _fields(
+    into, plane, at, BITS: tl.constexpr, SHIFT: tl.constexpr, PLACE: tl.constexpr, LEADING: tl.constexpr,
+    PAIRS: tl.constexpr,
+):  # fmt: skip
+    """The fields of the quarter that starts at SHIFT in a plane's words, at PLACE, added to `into` or to LEADING."""
+    WORDS: tl.constexpr = 16 * BITS
+    words = tl.load(plane + at[:, None] * WORDS + tl.arange(0, WORDS)[None, :])
+    if into is not None:
+        parts = _recut((into,), WORDS)
     fields = ()
-    for shift in tl.static_range(SHIFT, SHIFT + 4, w.HIGH_BITS):
-        fields += (_with_field(None, words, shift - PLACE, MASK, LEADING, w.PAIRS),)
+    for number in tl.static_range(4 // BITS):
+        part = None if into is None else parts[number]
+        fields += (_with_field(part, words, SHIFT + number * BITS - PLACE, (2**BITS - 1) * 2**PLACE, LEADING, PAIRS),)
     return _recut(fields, QUARTER)[0]
 
 
 @triton.jit
-def _codes(w, at, SHIFT: tl.constexpr, LEADING: tl.constexpr, HIGH: tl.constexpr):
-    """LEADING plus the codes of the quarter whose low bits lie at SHIFT, with or without their high bits."""
-    words = tl.load(w.data + at[:, None] * QUARTER + tl.arange(0, QUARTER)[None, :])
-    if HIGH and w.HIGH_BITS:
-        bits = _with_field(_high_bits(w, at, SHIFT, LEADING, 4), words, SHIFT, 15, LEADING, w.PAIRS)
-    else:
-        bits = _with_field(None, words, SHIFT, 15, LEADING, w.PAIRS)
-    return bits
+def _codes(w, at, SHIFT: tl.constexpr, LEADING: tl.constexpr):
+    """LEADING plus a quarter's codes."""
+    high = None if w.high is None else _fields(None, w.high, at, w.HIGH_BITS, SHIFT, w.LOW_BITS, LEADING, w.PAIRS)
+    return _fields(high, w.data, at, w.LOW_BITS, SHIFT, 0, LEADING, w.PAIRS)
+
+
+@triton.jit
+def _repeated(x, WIDTH: tl.constexpr):
+    """Each number as many times in a row as gives this width."""
+    runs = tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], WIDTH // x.shape[1]))
+    return tl.reshape(runs, (x.shape[0], WIDTH))
+
+
+@triton.jit
+def _entries(w, at):
+    """A block's words of the codebook, each with four weights."""
+    COUNT: tl.constexpr = BLOCK // w.ENTRY
+    number = tl.arange(0, COUNT)[None, :]
+    index = tl.load(w.indices + at[:, None] * COUNT + number).to(tl.int32)
+    if w.high_indices is not None:
+        high = _repeated(tl.load(w.high_indices + at[:, None] * 8 + tl.arange(0, 8)[None, :]).to(tl.int32), COUNT)
+        index |= (high >> number % (COUNT // 8) * w.INDEX_BITS & 2**w.INDEX_BITS - 1) << 8
+    if w.ENTRY == 8:
+        index = 2 * _repeated(index, 2 * COUNT) + tl.arange(0, 2 * COUNT)[None, :] % 2
+    return tl.load(w.codebook + index)
 
 
 @triton.jit
@@ -126,25 +166,38 @@ def _fma(a, b, c, PAIRS: tl.constexpr):
 
 
 @triton.jit
-def _values(w, at, SHIFT: tl.constexpr, CENTRE: tl.constexpr, DTYPE: tl.constexpr):
+def _values(w, at, entries, SHIFT: tl.constexpr, CENTRE: tl.constexpr, DTYPE: tl.constexpr):
     """Each code's value, less CENTRE. It is exact.
 
     A code is put under the exponent that makes its lowest bit worth 1, and the float's leading 1 is subtracted.
     """
-    if w.TABLE:
-        code = _codes(w, at, SHIFT, 0, False)
+    BFLOAT: tl.constexpr = tl.bfloat16 == DTYPE
+    HALF: tl.constexpr = tl.bfloat16 if BFLOAT else tl.float16
+    LEADING: tl.constexpr = 0x4300 if BFLOAT else 0x6400
+    LEAST: tl.constexpr = 128.0 if BFLOAT else 1024.0  # the value of LEADING
+    if entries is not None:
+        bits = (_repeated(entries, QUARTER) >> tl.arange(0, QUARTER)[None, :] % 4 * 8 & 127 | LEADING).to(tl.int16)
+        values = (bits.to(HALF, bitcast=True) - (LEAST + CENTRE)).to(tl.int16, bitcast=True)
+        if w.data is not None:
+            values = _fields(values, w.data, at, 1, SHIFT, 15, 0, w.PAIRS)
+        values = values.to(HALF, bitcast=True).to(DTYPE)
+    elif w.FP4:  # its bits are those of a far smaller 16-bit float
+        words = tl.load(w.data + at[:, None] * QUARTER + tl.arange(0, QUARTER)[None, :])
+        PLACE: tl.constexpr = 6 if BFLOAT else 9
+        signs = _with_field(None, words, SHIFT - 12, 0x8000, 0, w.PAIRS)
+        small = _with_field(signs, words, SHIFT - PLACE, 7 * 2**PLACE, 0, w.PAIRS).to(HALF, bitcast=True).to(DTYPE)
+        values = _fma(small, 2.0**127 if BFLOAT else 2.0**15, -0.0, w.PAIRS)
+    elif w.TABLE:
+        code = _codes(w, at, SHIFT, 0)
         first = tl.full((1, 1), w.TABLE & 2**64 - 1, tl.uint64)
         eight = tl.where(code < 8, first, tl.full((1, 1), w.TABLE >> 64, tl.uint64))
         byte = (eight >> (8 * (code & 7)).to(tl.uint64)).to(tl.int32) & 255
         values = ((byte | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 128)).to(DTYPE)
-    elif tl.bfloat16 != DTYPE:
-        floats = _codes(w, at, SHIFT, 0x6400, True).to(tl.float16, bitcast=True).to(DTYPE)
-        values = _fma(floats, 1.0, -1024.0 - CENTRE, w.PAIRS)
-    elif w.HIGH_BITS < 4:
-        values = _fma(_codes(w, at, SHIFT, 0x4300, True).to(DTYPE, bitcast=True), 1.0, -128.0 - CENTRE, w.PAIRS)
+    elif not BFLOAT or w.HIGH_BITS < 4:
+        values = _fma(_codes(w, at, SHIFT, LEADING).to(HALF, bitcast=True).to(DTYPE), 1.0, -LEAST - CENTRE, w.PAIRS)
     else:  # bfloat16 has only seven such bits, so the two halves of a code are converted apart
-        high = _high_bits(w, at, SHIFT, 0x4300, 0).to(DTYPE, bitcast=True)
-        low = _codes(w, at, SHIFT, 0x4300, False).to(DTYPE, bitcast=True)
+        high = _fields(None, w.high, at, 4, SHIFT, 0, LEADING, w.PAIRS).to(DTYPE, bitcast=True)
+        low = _fields(None, w.data, at, 4, SHIFT, 0, LEADING, w.PAIRS).to(DTYPE, bitcast=True)
         values = _fma(_fma(high, 16.0, -2048.0 - 128 - CENTRE, w.PAIRS), 1.0, low, w.PAIRS)
     return values
 
@@ -153,21 +206,21 @@ def _values(w, at, SHIFT: tl.constexpr, CENTRE: tl.constexpr, DTYPE: tl.constexp
 def _scales(w, at, FIELD: tl.constexpr):
     """The scales (field 0) or the mins (field 1), as [outputs, runs] in float32."""
     RUNS: tl.constexpr = BLOCK // w.RUN
-    scales = tl.load(w.scales + (at[:, None] * (1 + w.MINS) + FIELD) * RUNS + tl.arange(0, RUNS)[None, :]).to(
-        tl.float32
-    )
+    if w.scales.dtype.element_ty == tl.uint8:
+        stored = tl.load(w.scales + at[:, None] * RUNS + tl.arange(0, RUNS)[None, :]) >> 4 * FIELD & 15
+    else:
+        stored = tl.load(w.scales + (at[:, None] * (1 + w.MINS) + FIELD) * RUNS + tl.arange(0, RUNS)[None, :])
+    scales = stored.to(tl.float32)
     if w.factors is not None:
         factor = (tl.load(w.factors + at) >> 16 * FIELD).to(tl.int16).to(tl.float16, bitcast=True)
-        scales *= factor.to(tl.float32)[:, None]
+        scales *= (factor.to(tl.float32) * w.UNIT)[:, None]
     return scales
 
 
 @triton.jit
 def _for_each_weight(scales, DTYPE: tl.constexpr, ARITHMETIC: tl.constexpr):
     """Of a quarter, from those for its runs."""
-    runs = scales.to(DTYPE).to(ARITHMETIC)[:, :, None]
-    repeated = tl.broadcast_to(runs, (scales.shape[0], scales.shape[1], QUARTER // scales.shape[1]))
-    return tl.reshape(repeated, (scales.shape[0], QUARTER))
+    return _repeated(scales.to(DTYPE).to(ARITHMETIC), QUARTER)
 
 
 @triton.jit
@@ -177,15 +230,17 @@ def unpacked(w, block, output, WIDTH: tl.constexpr, DTYPE: tl.constexpr):
     The compiler merges the four quarters' loads of the same words.
     """
     ARITHMETIC: tl.constexpr = DTYPE if w.PAIRS else tl.float32
-    CENTRE: tl.constexpr = 2 ** (3 + w.HIGH_BITS) if w.MINS and tl.float32 != DTYPE else w.OFFSET
+    CENTRE: tl.constexpr = 2 ** (w.LOW_BITS + w.HIGH_BITS - 1) if w.MINS and tl.float32 != DTYPE else w.OFFSET
     at = output + tl.cast(block, tl.int64) * w.stride
     scales = _scales(w, at, 0)
     if w.MINS:
         middles = _recut((_fma(scales, CENTRE, _scales(w, at, 1), False),), QUARTER // w.RUN)
     scales = _recut((scales,), QUARTER // w.RUN)
+    if w.codebook is not None:
+        entries = _recut((_entries(w, at),), QUARTER // 4)
     quarters = ()
     for quarter in tl.static_range(4):
-        values = _values(w, at, 4 * quarter, CENTRE, ARITHMETIC)
+        values = _values(w, at, None if w.codebook is None else entries[quarter], 4 * quarter, CENTRE, ARITHMETIC)
         middle = _for_each_weight(middles[quarter], DTYPE, ARITHMETIC) if w.MINS else -0.0
         quarters += (_fma(values, _for_each_weight(scales[quarter], DTYPE, ARITHMETIC), middle, w.PAIRS).to(DTYPE),)
     return _recut(quarters, WIDTH)
@@ -211,8 +266,11 @@ def prefetch(w, start, stop, output):
             prefetch_rows(w.data + output * w.stride + first, BLOCK)
         else:
             at = output + tl.cast(first // BLOCK, tl.int64) * w.stride
-            prefetch_rows(w.data + at * (BLOCK // 4), BLOCK // 4)
-            _prefetch(w.scales + at * ((1 + w.MINS) * BLOCK // w.RUN))
+            _prefetch(w.scales + at * ((1 + w.MINS * (w.scales.dtype.element_ty != tl.uint8)) * BLOCK // w.RUN))
+            if w.data is not None:
+                prefetch_rows(w.data + at * (16 * w.LOW_BITS), 16 * w.LOW_BITS)
+            if w.indices is not None:
+                _prefetch(w.indices + at * (BLOCK // w.ENTRY))
             if w.high is not None:
                 prefetch_rows(w.high + at * (16 * w.HIGH_BITS), 16 * w.HIGH_BITS)
             if w.factors is not None:

@@ -1,0 +1,152 @@
+// Products with the types of low_bit.h. A span is unpacked to bytes in the L1 cache, and the K-quants' tiles multiply
+// it. So all of these types share two sets of tiles: one for small codes, and one for those that overflow 16 bits
+// sooner.
+#pragma once
+
+#include "formats/k_matmul.h"
+#include "formats/low_bit.h"
+
+namespace draftwood {
+namespace {
+
+// What the tiles see. A code's offset counts as a min.
+template <bool Wide>
+struct Unpacked : BlockLayout<256, 0, 28, Wide ? 7 : 5, 0, true> {
+  static constexpr int kParts = 2;
+};
+#ifdef DOT_IN_PAIRS
+template <class Layout>
+using UnpackedOf = Unpacked<(Layout::kLargestCode > 32)>;
+#else
+template <class Layout>
+using UnpackedOf = Unpacked<false>;
+#endif
+
+template <class Format>
+struct UnpackedSpan : SpanScales<Format> {
+  Words codes[kSpanChunks][kPanel / kLanes][kQuads];
+};
+
+template <class Layout>
+INLINE Floats min_factor(PackedLanes<Layout> in) {
+  if constexpr (Layout::kMins) return -in.half(1);
+  return -Layout::factor(in);
+}
+
+// Of the parts 0 and 2 of a word's four, or of 1 and 3.
+template <class Layout>
+INLINE Shorts mins_of(PackedLanes<Layout> in, int word, int odd) {
+  if constexpr (Layout::kMins) return (Shorts)(Layout::min_bytes(in, word) >> 8 * odd & 0x00ff00ff);
+  return ((Shorts)(Layout::scale_bytes(in, word) << 8 * !odd) >> 8) * int16_t(Layout::kOffset);
+}
+
+template <class Layout, int Half>
+INLINE void unpack_half(char* block, const Codebook* codebook, UnpackedSpan<UnpackedOf<Layout>>& span) {
+#pragma GCC unroll 1
+  for (int vector = 0; vector < kPanel / kLanes; vector++) {
+    const PackedLanes<Layout> in{block, vector * kLanes};
+    UNROLL for (int chunk = 0; chunk < kSpanChunks; chunk++) {
+      Layout::codes(in, Half * kSpanChunks + chunk, codebook, span.codes[chunk][vector]);
+    }
+    auto& out = span.vectors[vector];
+    out.factor = Layout::factor(in);
+    out.min_factor = min_factor(in);
+    UNROLL for (int word = 0; word < 2; word++) {
+      const Words bytes = Layout::scale_bytes(in, 2 * Half + word);
+      UNROLL for (int i = 0; i < 4; i++) out.scales[4 * word + i] =
+          ScaledSum<UnpackedOf<Layout>>::scale(bytes, i, out.factor);
+      UNROLL for (int odd = 0; odd < 2; odd++) out.mins[2 * word + odd] = mins_of(in, 2 * Half + word, odd);
+    }
+  }
+}
+
+template <class Layout>
+__attribute__((noinline)) void unpack_span(const char* panel, int index, const Codebook* codebook,
+                                           UnpackedSpan<UnpackedOf<Layout>>& span) {
+  char* block = const_cast<char*>(panel) + size_t(index) / 2 * Layout::kBytes * kPanel;
+  index % 2 ? unpack_half<Layout, 1>(block, codebook, span) : unpack_half<Layout, 0>(block, codebook, span);
+}
+
+template <class Format>
+__attribute__((noinline)) void multiply_unpacked(UnpackedSpan<Format>& span, const InputSpan* x, int rows, float* sums,
+                                                 Prefetcher ahead) {
+#ifdef __AMX_INT8__
+  if (rows >= kAmxRows) return amx_span(span, {**span.codes}, x, rows, sums, ahead);
+#endif
+  span_tiles<Format, kLaterRows, 1>(span, {**span.codes}, x, rows, sums, ahead);
+}
+
+template <class Layout>
+void low_bit_panel(const Matmul& job, const char* weights, float* sums) {
+  memset(sums, 0, job.rows * kPanel * sizeof(float));
+#ifdef __AMX_INT8__
+  const AmxShapes<kQuads / 2> shapes;
+#endif
+  const int spans = job.chunks / kSpanChunks;
+  const Tiling tiling(job.rows, kSpanTileRows);
+  UnpackedSpan<UnpackedOf<Layout>> span;
+  for (int tile = 0; tile < tiling.count; tile++) {
+    const size_t first = tiling.first(tile), rows = tiling.size(tile);
+    const InputSpan* x = static_cast<const InputSpan*>(job.packed) + first * spans;
+    const size_t step = chunk_bytes<Layout>() / (kPanel / kLanes) / ceil_div(rows, kLaterRows);
+    for (int index = 0; index < spans; index++) {
+      unpack_span<Layout>(weights, index, job.codebook, span);
+      multiply_unpacked(span, x + index * rows, rows, sums + first * kPanel,
+                        {weights_ahead<Layout>(job, weights, index * kSpanChunks), step});
+    }
+  }
+}
+
+template <class Layout>
+void read_low_bit_row(const char* panel, int column, int inputs, const Codebook* codebook, float* out) {
+  const int lane = column % kLanes;
+  for (int input = 0; input < inputs; input += kGroup) {
+    const PackedLanes<Layout> in{const_cast<char*>(panel) + size_t(input) / 256 * Layout::kBytes * kPanel,
+                                 column - lane};
+    const int chunk = input / kGroup % kBlockChunks;
+    Words quads[kQuads];
+    Layout::codes(in, chunk, codebook, quads);
+    for (int i = 0; i < kGroup; i++) {
+      const int part = 2 * chunk + i / 16;
+      const float scale = Layout::factor(in)[lane] * signed_byte(Layout::scale_bytes(in, part / 4), part % 4)[lane];
+      out[input + i] = scale * (uint8_t(quads[i / 4][lane] >> i % 4 * 8) - Layout::kOffset);
+      if constexpr (Layout::kMins) {
+        out[input + i] -= in.half(1)[lane] * signed_byte(Layout::min_bytes(in, part / 4), part % 4)[lane];
+      }
+    }
+  }
+}
+
+// Columns past the last row repeat it.
+template <class Type>
+void convert_panel(const StoredRows& source, char* panel) {
+  using Layout = typename Type::Layout;
+  const size_t blocks = source.inputs / Layout::kInputs;
+  for (int column = 0; column < kPanel; column += kLanes) {
+    for (size_t block = 0; block < blocks; block++) {
+      StoredLanes in;
+      for (int lane = 0; lane < kLanes; lane++) {
+        in.blocks[lane] = source.data + (lesser(column + lane, source.rows - 1) * blocks + block) * Type::kStoredBytes;
+      }
+      Type::convert(in, PackedLanes<Layout>{panel + block * Layout::kBytes * kPanel, column});
+    }
+  }
+}
+
+template <class Type>
+constexpr WeightFormat low_bit_format(const char* name, bool has_codebook = true) {
+  using Layout = typename Type::Layout;
+  return {name,
+          chunk_bytes<Layout>(),
+          Layout::kInputs,
+          Type::kStoredBytes,
+          has_codebook,
+          [](Encoding encoding) { return encoding == Encoding::blocks; },
+          convert_panel<Type>,
+          read_low_bit_row<Layout>,
+          pack_input<InputSpan, kSpanTileRows, round_span<true>, kSpan>,
+          matmul<chunk_bytes<Layout>(), low_bit_panel<Layout>>};
+}
+
+}  // namespace
+}  // namespace draftwood
