@@ -142,6 +142,7 @@ def test_replayed_graphs_give_the_eager_tokens_with_one_host_read_a_round(method
     [
         *(pytest.param(each, EXACT, id=each) for each in DRAFTERS),
         ("dflash2", EXACT[2:5]),
+        ("dspine", EXACT[2:5]),
         ("speculators dspark", EXACT[1:4]),
     ],
 )

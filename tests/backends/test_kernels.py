@@ -146,7 +146,7 @@ def test_the_tree_kernels_grow_pytorchs_trees(
         assert ours == pytest.approx(theirs, abs=1e-3)
 
 
-@pytest.mark.parametrize("drafter", ["dflash2", "domino", "eagle3"])
+@pytest.mark.parametrize("drafter", ["dflash2", "domino", "dspine", "eagle3"])
 def test_a_draft_network_runs_on_the_kernels(make, every_drafter, triton_device, drafter):
     drafted = []
     for ops in (None, SdpaOps):

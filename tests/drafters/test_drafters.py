@@ -66,7 +66,7 @@ class SideBranches(Method):
         return Tree(*map(np.array, (tokens, parents, depths)), np.zeros(len(tokens)), np.zeros(len(tokens)))
 
 
-@pytest.mark.parametrize("drafter", [*KINDS, "dflash2", "similar", "lookup"])
+@pytest.mark.parametrize("drafter", [*KINDS, "dflash2", "dspine", "similar", "lookup"])
 def test_after_side_branches_the_state_equals_a_fresh_one(plain, make, backend, every_drafter, drafter, monkeypatch):
     prompts, params = (
         [TOKENS[:1], TOKENS[5:36], TOKENS[9:17], TOKENS[20:]],
@@ -102,7 +102,7 @@ def test_a_full_drafter_cache_only_stops_the_drafting(plain, make, networks, lay
     assert internals.loaded(llm).drafter.cache.pool.used == 0
 
 
-@pytest.mark.parametrize("drafter", [*KINDS, "dflash2", "similar"])
+@pytest.mark.parametrize("drafter", [*KINDS, "dflash2", "dspine", "similar"])
 def test_a_backlog_is_reported_and_a_batch_clears_it_over_several_rounds(every_drafter, target, drafter, monkeypatch):
     model = internals.load(target, every_drafter[drafter])
     monkeypatch.setattr(model.target.backend, "prefill_rows", 100)

@@ -80,7 +80,22 @@ class Reference:
             return False, config["swa_window_size"]
         sliding = "layer_types" in config and config["layer_types"][index] == "sliding_attention"
         by_default = sliding and config.get("speculators_model_type") != "dflash2"
-        return config.get("is_causal", config.get("causal_head", by_default)), sliding and config["sliding_window"]
+        causal = config.get("causal_head", config.get("draft_block_causal", by_default))
+        return config.get("is_causal", causal), sliding and config["sliding_window"]
+
+    def bridge(self, layer, row, token=None, above=None):
+        """DSpine's write to a row, whose predecessor is a token or the row above."""
+        w = {name.removeprefix("selected_prefix_bridge."): each for name, each in self.w.items()}
+        read = [*w["early_read_weights"], w["read_weight"]][layer]
+
+        def code(h):
+            return torch.nn.functional.normalize(read @ h, dim=0) * drafts.CODE**0.5
+
+        before = code(above) if token is None else w["codebook"][token] * drafts.CODE**0.5
+        gate = w["gate"] @ code(row) + w["gate.bias"] + w["predecessor_gate"] @ before
+        return row + row.square().mean().sqrt() * w["feature_write_weights"][layer] @ (
+            gate.sigmoid() * (w["prev"] @ before)
+        )
 
     def block(self):
         w, config, token = self.w, self.config, self.tokens[-1]
@@ -91,7 +106,10 @@ class Reference:
             rows = self.convolve(f"{name}.attention_conv", 0, normed, normed)
             attended = self.attention(name, rows, torch.cat([context, rows]), *self.mask(index))
             x = x + self.convolve(f"{name}.attention_conv", 1, attended, normed)
-            x = x + self.mlp(name, x)
+            x = unwritten = x + self.mlp(name, x)
+            if "selected_prefix_code_bridge" in config:
+                later = (self.bridge(index, x[slot], above=x[slot - 1]) for slot in range(2, len(x)))
+                x = torch.stack([x[0], self.bridge(index, x[1], token), *later])
         shifted = config.get("shift_label") or "markov_rank" in config
         state, cell = None, torch.nn.GRUCell(drafts.H, drafts.GRU, bias=False).requires_grad_(False)
         for depth, row in enumerate(self.norm("norm", x)[0 if shifted else 1 :], 1):
@@ -110,6 +128,10 @@ class Reference:
                 code = code * (w["candidate_selector.hidden_projection"] @ row)
                 logits[logits.argsort(descending=True)[config["selector_top_k"] :]] = -torch.inf
                 logits += w["candidate_selector.successor_codebook"] @ code
+            elif "selected_prefix_code_bridge" in config:
+                unlisted = logits.argsort(descending=True)[config["selected_prefix_last_write_refine"]["head_topk"] :]
+                logits = w["lm_head"] @ self.norm("norm", self.bridge(1, unwritten[depth], token))
+                logits[unlisted] = -torch.inf
             token = int(logits.argmax() + self.offsets[logits.argmax()])
             yield token, float(logits.log_softmax(0).max())
 

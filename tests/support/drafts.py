@@ -79,6 +79,18 @@ DFLASH2 = {
 }
 DFLASH2 |= {f"candidate_selector.{name}_codebook": [V, CODE] for name in ("predecessor", "successor")}
 DFLASH2 |= {"candidate_selector.hidden_projection.weight": [CODE, H]}
+RANK = 17
+BRIDGE = {f"{name}.weight": [RANK, CODE] for name in ("gate", "predecessor_gate", "prev")} | {"gate.bias": [RANK]}
+BRIDGE |= {"codebook": [V, CODE], "early_read_weights": [1, CODE, H], "read_weight": [CODE, H]}
+BRIDGE |= {"feature_write_weights": [2, H, RANK], "out.weight": [CODE, RANK], "write_version": []}
+DSPINE = {
+    "draft_block_causal": True,
+    "selected_prefix_code_bridge": {"code_size": CODE, "rank": RANK, "eps": 1e-6},
+    "selected_prefix_feature_layers": [1, 2],
+    "selected_prefix_feature_write_mode": "independent",
+    "selected_prefix_gt_training": True,
+    "selected_prefix_last_write_refine": {"kind": "exact_sender", "version": 1, "head_topk": 6},
+}
 
 LAYOUTS = {
     "dflash": (BLOCK | {"dflash_config": NESTED}, BACKBONE),
@@ -109,6 +121,10 @@ LAYOUTS = {
         | SLIDING
         | {"architectures": ["DFlash2DraftModel"], "is_causal": False, "dflash_config": NESTED | SELECTOR | SCALES},
         BACKBONE | DFLASH2,
+    ),
+    "dspine": (
+        BLOCK | {"architectures": ["DSpineDraftModel"], "dflash_config": NESTED | DSPINE},
+        BACKBONE | {f"selected_prefix_bridge.{name}": shape for name, shape in BRIDGE.items()},
     ),
     "speculators dflash": (BLOCK_SPECULATORS, BACKBONE | DRAFT_HEAD),
     "speculators dflash2": (
@@ -145,6 +161,9 @@ def write_drafter(folder, layout, edit=lambda config, tensors: None):
     if config.get("draft_vocab_size", V) < V:
         ids = torch.randperm(V, generator=random)[:DRAFT_V].sort().values
         tensors |= {"d2t": ids - torch.arange(DRAFT_V), "t2d": torch.isin(torch.arange(V), ids)}
+    if layout == "dspine":
+        tensors["selected_prefix_bridge.out.weight"].zero_()
+        tensors["selected_prefix_bridge.write_version"] = torch.tensor(1)
     edit(config, tensors)
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

@@ -148,7 +148,7 @@ class Ops(Protocol):
         """For each token and head: S *= decay; S += key * sigmoid(beta input) * (value - key @ S); output query @ S."""
 
     def state_space(self, queries: Value, keys: Value, values: Value, decay_inputs: Value, heads: DeltaHeads) -> Value:
-        """Mamba-2, whose C, B and x these are: S *= decay; S += key * softplus(decay input + bias) * value; query @ S."""
+        """Mamba-2's C, B and x: S *= decay; S += key * softplus(decay input + bias) * value; output query @ S."""
 
     def shift_rows(self, x: Value, first: Value, block_size: int) -> Value:
         """In each run of `block_size` rows: zeros, the first row of `first`, and then x's from the second on."""

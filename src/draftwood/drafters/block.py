@@ -1,4 +1,4 @@
-"""DFlash, DFlash2, Domino and DSpark. `begin` runs the block; the last three then correct it along each path."""
+"""DFlash, DFlash2, Domino, DSpark and DSpine. `begin` runs the block; all but DFlash then correct it by each path."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,14 +13,25 @@ from draftwood.drafters.base import DraftRequest
 from draftwood.drafters.draft_round import DraftRound, LevelStates, all_skipped, row_numbers, scatter, spread
 from draftwood.drafters.network import NetworkDrafter
 from draftwood.models.config import ModelConfig
-from draftwood.models.draft.block import BlockConfig, BlockNetwork, block_shapes, load_correction, parse_block
+from draftwood.models.draft.block import BRIDGE, BlockConfig, BlockNetwork, block_shapes, parse_block
 from draftwood.models.draft.config import DrafterJson, is_block_drafter
+from draftwood.models.draft.corrections import load_correction
 from draftwood.models.draft.weights import DraftWeights
 from draftwood.models.language_model import LanguageModel
 from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.hub import MASK_EMBEDDING_FILE
 
 _TRAINING_TENSORS = ("verifier_lm_head.weight", "verifier_norm.weight")  # the target's, which speculators may store
+
+
+def _drop_bridge_markers(weights: DraftWeights) -> None:
+    """DSpine's checkpoints mark their variant with tensors: version numbers, and a projection that is all zeros."""
+    markers = {name: 1 for name in weights.shapes if name.endswith("_version")}
+    markers |= {name: 0 for name in weights.shapes if name == f"{BRIDGE}.out.weight"}
+    for name, expected in markers.items():
+        if (weights.read(name).numpy() != expected).any():
+            raise DrafterJson(weights.name).unsupported(f"has a tensor {name} that is not {expected}")
+    weights.rename(lambda name: None if name in markers else name)
 
 
 class BlockDrafter(NetworkDrafter):
@@ -42,6 +53,8 @@ class BlockDrafter(NetworkDrafter):
         backbone = config.backbone
         weights = DraftWeights(checkpoint, config)
         weights.rename(lambda name: name.removeprefix("logit_head.").replace("_codebook.weight", "_codebook"))
+        if config.bridge_layers:
+            _drop_bridge_markers(weights)
         shapes = block_shapes(config) | weights.vocabulary_shapes()
         head_shape = {"lm_head.weight": (config.draft_vocab_size, backbone.hidden_size)}
         if "lm_head.weight" in weights.shapes or config.draft_vocab_size < backbone.vocab_size:
@@ -56,7 +69,7 @@ class BlockDrafter(NetworkDrafter):
         embedding = load.matrix("embed_tokens") if "embed_tokens.weight" in shapes else target.embedding
         head = load.matrix("lm_head") if "lm_head.weight" in shapes else target.draft_head(self._quantized)
         network = BlockNetwork(config, load, embedding, head)
-        self.correction = load_correction(config, load, embedding)
+        self.correction = load_correction(config, load, network)
         self._allocate_cache_of(backbone.cache_specs, target.config.context)
 
         self.config = config
@@ -66,6 +79,7 @@ class BlockDrafter(NetworkDrafter):
         self.hidden_size = backbone.hidden_size
         sizes = [len(config.aux_layers), config.block_size, config.gru_size, config.correction_size]
         sizes += [config.conv_kernel_size, config.conv_groups, config.draft_vocab_size]
+        sizes += [len(config.bridge_layers), config.code_size, config.bridge_rank] * bool(config.bridge_layers)
         self._identity = [config.kind, *sizes, *backbone.sizes, format.bytes_per_weight]
         self._store_context = self.backend.compile(network.store_context, [len(config.aux_layers) * self.hidden_size])
         self._draft = self.backend.compile(network.draft)
@@ -120,7 +134,7 @@ class _BlockRound(DraftRound):
         self._logits, self._hidden = outputs
         self._first_rows = row_numbers(ready)[:, 0] * drafter.block_depth
         top = self._backend.top_logprobs(self._logits, drafter.base_top_k(self._query), drafter.draft_vocab_size)
-        hidden = self._backend.to_host(self._hidden) if self._query.hidden else None
+        hidden = self._backend.to_host(self._hidden)[:, : drafter.hidden_size] if self._query.hidden else None
         self._base = scatter(ready.repeat(drafter.block_depth, axis=1), top, hidden)
         roots = np.array([[request.tokens[-1]] for request in self._requests])
         return self._in_target_ids(self._children(self._base, 0, roots, np.zeros_like(roots), ready))

@@ -45,7 +45,7 @@ class CheckpointDrafter(RoundDrafter):
         self.checkpoint_folder = checkpoint.folder if checkpoint.owns_folder else None
         self.backend = target.backend
         # A drafter cannot change the output, so it is quantized unless the user asks for float32. In CUDA graphs it
-        # stays as it is stored, since the kernels that grow trees read a correction's table as plain floats.
+        # stays as it is stored, since a correction's products there are PyTorch's, which take plain floats.
         self._quantized = None if dtype == "float32" or self.backend.captures_graphs else INT8
 
     def identity(self) -> object:

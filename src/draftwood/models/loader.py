@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -76,7 +76,7 @@ class Loader(Protocol):
         """Matrices with inputs of one width, which a back end may fuse."""
 
     def split(self, tensor: str, parts: int) -> list[Matrix]:
-        """One tensor, cut by rows into `parts` equal matrices."""
+        """One matrix or a stack of them, cut by rows into `parts` equal matrices."""
 
     def vector(self, *modules: str) -> Vector:
         """The weights of these modules, concatenated."""
@@ -121,7 +121,8 @@ class BackendLoader(Loader):
         return self._backend.matrices(map(self._parts, modules))
 
     def split(self, tensor: str, parts: int) -> list[Matrix]:
-        weights = self._read(tensor).split(parts)
+        whole = self._read(tensor)
+        weights = replace(whole, shape=(math.prod(whole.shape[:-1]), whole.shape[-1])).split(parts)
         return self._backend.matrices((weight, None, self._quantized) for weight in weights)
 
     def vector(self, *modules: str) -> Vector:

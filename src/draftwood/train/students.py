@@ -11,7 +11,8 @@ from torch import Tensor
 from draftwood.backends.torch.linear import DenseLinear
 from draftwood.loading.source import ModelSource
 from draftwood.models.config import ModelConfig
-from draftwood.models.draft.block import BlockNetwork, GruCorrection, block_shapes, parse_block, spread_layers
+from draftwood.models.draft.block import BlockNetwork, block_shapes, parse_block, spread_layers
+from draftwood.models.draft.corrections import GruCorrection
 from draftwood.models.draft.eagle3 import Eagle3Network, eagle3_shapes, parse_flat_eagle3
 from draftwood.train.initialization import CORRECTION_TABLE, TargetTables, rms
 from draftwood.train.loss import TrainingExample

@@ -11,6 +11,7 @@ from draftwood.backends.cuda.layout import AttentionMetadata, BatchTensors
 from draftwood.backends.cuda.ops import FusedOps
 from draftwood.backends.cuda.sampling import gumbel_noise
 from draftwood.backends.torch.backend import TorchBackend
+from draftwood.backends.torch.linear import LinearMethod
 from draftwood.backends.torch.ops import RowOps, top_of
 from draftwood.core.array_ops import ArrayOps
 from draftwood.core.calibrated_scores import calibrated_scores
@@ -46,9 +47,11 @@ class TreeOps:
         """The fields of `TopLogprobs`, over the last axis."""
         return top_of(logits, count, logits.shape[-1], with_entropy)
 
-    def correct(self, code: Tensor, table: Tensor, ids: Tensor, logprobs: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    def correct(
+        self, code: Tensor, table: LinearMethod, ids: Tensor, logprobs: Tensor, top_k: int
+    ) -> tuple[Tensor, Tensor]:
         """Each node's best children, normalised over the candidates `ids` and `logprobs`: [requests, candidates]."""
-        shifts = code.float() @ table[ids].float().mT
+        shifts = code.float() @ self.row_ops.lookup(table, ids).float().mT
         corrected = (logprobs[:, None] + shifts).log_softmax(2)
         best, ranks = corrected.nan_to_num(-torch.inf, neginf=-torch.inf).topk(top_k)
         return ids[:, None].expand(-1, code.shape[1], -1).gather(2, ranks), best

@@ -116,14 +116,12 @@ class _BlockSteps(Steps):
                 code, states = correction.step(tree_ops.row_ops, embedded, own_hidden, above)
                 if count := drafter.candidates(query, depth):
                     candidates = base_ids[:, depth, :count], base_logprobs[:, depth, :count]
-                    ids, logprobs = tree_ops.correct(
-                        code, correction.table.weight, *candidates, min(query.top_k, count)
-                    )
+                    ids, logprobs = tree_ops.correct(code, correction.table, *candidates, min(query.top_k, count))
                 elif count == 0:
                     [corrected] = correction.apply(tree_ops.row_ops, logits[:, depth, None], code)
                     ids, logprobs, _ = self._best(corrected, query.top_k, query)
             own_entropy = entropy[:, depth, None] if query.hidden else None
-            return self._children(query, ids, logprobs, own_entropy, hidden[:, depth, None])
+            return self._children(query, ids, logprobs, own_entropy, hidden[:, depth, None, : drafter.hidden_size])
 
         return expand
 

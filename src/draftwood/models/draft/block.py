@@ -1,14 +1,14 @@
-"""DFlash, DFlash2, Domino and DSpark, in the authors' layouts or that of speculators.
+"""DFlash, DFlash2, Domino, DSpark and DSpine, in the authors' layouts or that of speculators.
 
-They share DFlash's backbone, of which one pass drafts a whole block. The last three add a small head that corrects the
-block's logits by the path so far.
+They share DFlash's backbone, of which one pass drafts a whole block. All but DFlash add one of the `corrections`.
 """
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from draftwood.backends.base import Matrix, Ops, Value
 from draftwood.core.errors import DraftwoodError
@@ -18,8 +18,17 @@ from draftwood.models.layers import Layer, Scale, Softcap
 from draftwood.models.loader import Loader, TensorShapes, under
 
 MAX_BLOCK = 256
+BRIDGE = "selected_prefix_bridge"
+_BRIDGE_KEY = "selected_prefix_code_bridge"
 _CONVOLUTIONS = ("attention_conv", "mlp_conv")
 _PROJECTORS = {None: "dflash", "domino": "domino", "causal_v5": "domino", "dspark": "dspark"}
+# DSpine's training code has other variants, of which no checkpoint is published.
+_BRIDGE_VARIANT = {
+    "selected_prefix_decode_mode": "serial",
+    "selected_prefix_feature_write_mode": "independent",
+    "selected_prefix_feature_writes": True,
+    "selected_prefix_terminal": False,
+}
 # What the speculators library assumes for a key that is left out, by `speculators_model_type`.
 _SPECULATORS_DEFAULTS: dict[str, dict[str, Any]] = {
     "dflash": {},
@@ -44,6 +53,10 @@ class BlockConfig(DraftConfig):
     uncorrected_depths: int = 0
     gru_size: int = 0
     correction_size: int = 0  # 0 if there is no correction
+    bridge_layers: tuple[int, ...] = ()  # after which DSpine's bridge writes
+    code_size: int = 0
+    bridge_rank: int = 0
+    bridge_eps: float = 0.0
 
     @property
     def depth(self) -> int:
@@ -104,6 +117,8 @@ def parse_block(raw: Mapping[str, Any], name: str, target: ModelConfig, target_n
 
 def _kind(settings: DrafterJson) -> str:
     architectures = str(settings.get("architectures"))
+    if settings.get(_BRIDGE_KEY):
+        return "dspine"
     if "DSpark" in architectures:
         return "dspark"
     kind = settings.choice("projector_type", _PROJECTORS)
@@ -128,7 +143,7 @@ def _with_masks(backbone: ModelConfig, settings: DrafterJson) -> ModelConfig:
     sliding = [True] * len(marked) if settings.flag("use_swa") and not any(marked) else marked
     window_key = "sliding_window" if settings.get("swa_window_size") is None else "swa_window_size"
     window = settings.integer(window_key, most=MAX_CONTEXT) if any(sliding) else 0
-    all_causal = settings.first_flag("is_causal", "causal", "causal_head")
+    all_causal = settings.first_flag("is_causal", "causal", "causal_head", "draft_block_causal")
     marked_causal = not settings.flag("sliding_window_non_causal")
     layers = (
         replace(layer, window=window * slides, causal=is_marked and marked_causal if all_causal is None else all_causal)
@@ -159,12 +174,38 @@ def _with_additions(config: BlockConfig, settings: DrafterJson) -> BlockConfig:
             correction_size=settings.integer("emb_dim"),
         )
     settings.integer("pure_draft_prefix_len", 0, least=0, most=0)
+    if config.kind == "dspine":
+        return _with_bridge(config, settings)
     if config.kind == "dspark":
         rank = settings.integer("markov_rank", 0, least=0)
         if settings.get("markov_head_type") and rank:
             settings.choice("markov_head_type", {"vanilla": ""})
         return replace(config, correction_size=rank)
     return config
+
+
+def _with_bridge(config: BlockConfig, settings: DrafterJson) -> BlockConfig:
+    backbone = config.backbone
+    for key, supported in _BRIDGE_VARIANT.items():
+        if (value := settings.get(key, supported)) != supported:
+            raise settings.unsupported(f"sets {key} to {value!r}")
+    layers = settings.get("selected_prefix_feature_layers")
+    every_layer = list(range(1, backbone.num_layers + 1))
+    if not isinstance(layers, list) or every_layer[-1] not in layers or any(each not in every_layer for each in layers):
+        raise settings.unsupported(f"sets selected_prefix_feature_layers to {layers!r}")
+    if config.shifted or backbone.logit_softcap or config.draft_vocab_size < backbone.vocab_size:
+        raise settings.unsupported("has DSpine's bridge with shifted labels, a softcap or a reduced vocabulary")
+    bridge = DrafterJson(settings.name, settings.get(_BRIDGE_KEY))
+    second_pass = [settings.get(key) for key in ("code_bridge_second_pass", "selected_prefix_last_write_refine")]
+    return replace(
+        config,
+        bridge_layers=tuple(sorted({int(each) - 1 for each in layers})),
+        code_size=bridge.integer("code_size"),
+        bridge_rank=bridge.integer("rank"),
+        bridge_eps=bridge.number("eps", 1e-6),
+        correction_size=backbone.hidden_size,
+        selector_top_k=DrafterJson(settings.name, *second_pass).integer("head_topk", 16, most=config.draft_vocab_size),
+    )
 
 
 def block_shapes(config: BlockConfig) -> TensorShapes:
@@ -195,6 +236,20 @@ def _correction_shapes(config: BlockConfig) -> TensorShapes:
             "candidate_selector.predecessor_codebook": embedding,
             "candidate_selector.successor_codebook": table,
         }
+    if config.kind == "dspine":
+        layers, code, rank = config.backbone.num_layers, config.code_size, config.bridge_rank
+        shapes = dict.fromkeys(("gate.weight", "predecessor_gate.weight", "prev.weight"), (rank, code))
+        return under(
+            BRIDGE,
+            {
+                "codebook": (config.backbone.vocab_size, code),
+                "early_read_weights": (layers - 1, code, hidden),
+                "read_weight": (code, hidden),
+                "gate.bias": (rank,),
+                "feature_write_weights": (layers, hidden, rank),
+                **shapes,
+            },
+        )
     if config.kind == "domino":
         return {
             "prefix_gru.weight_ih_l0": (3 * gru, hidden),
@@ -239,13 +294,45 @@ class _BlockLayer(Layer):
         super().store(ops, keys, self._scale_values(ops, values))
 
 
+class _Bridge:
+    """DSpine's. After a layer, each row reads a code from its hidden state, and the next row gets it through a gate."""
+
+    def __init__(self, config: BlockConfig, load: Loader) -> None:
+        layers = config.backbone.num_layers
+        self._block_size, self._eps = config.block_size, config.bridge_eps
+        [self.codebook] = load.split(f"{BRIDGE}.codebook", 1)
+        self._reads = load.split(f"{BRIDGE}.early_read_weights", layers - 1) if layers > 1 else []
+        self._reads += load.split(f"{BRIDGE}.read_weight", 1)
+        self._gate = load.matrix(f"{BRIDGE}.gate")
+        self._from_predecessor = load.matrices(f"{BRIDGE}.predecessor_gate", f"{BRIDGE}.prev")
+        self._writes = load.split(f"{BRIDGE}.feature_write_weights", layers)
+        self._hidden_ones = load.constant(np.ones(config.backbone.hidden_size))
+        self._code_ones = load.constant(np.ones(config.code_size))
+        self.scale_codebook = Scale(load, math.sqrt(config.code_size))
+
+    def read(self, ops: Ops, layer: int, x: Value) -> tuple[Value, Value]:
+        """Each row's own part of its gate, and its predecessor's code. The root's code is that of its token."""
+        [code] = ops.linear(ops.norm(x, self._hidden_ones, self._eps**2), [self._reads[layer]])
+        code = ops.norm(code, self._code_ones, self._eps**2)
+        of_tokens = self.scale_codebook(ops, ops.embed(self.codebook))
+        return ops.linear(code, [self._gate])[0], ops.shift_rows(code, of_tokens, self._block_size)
+
+    def write(self, ops: Ops, layer: int, x: Value, gate: Value, predecessor: Value) -> Value:
+        """A predecessor of zeros, as the root has, changes nothing."""
+        their_gate, message = ops.linear(predecessor, self._from_predecessor)
+        gated = ops.elementwise("sigmoid_gate", ops.elementwise("add", gate, their_gate), message)
+        return ops.elementwise("add", x, ops.scale_by_rms(ops.linear(gated, [self._writes[layer]])[0], x))
+
+
 class BlockNetwork:
     def __init__(self, config: BlockConfig, load: Loader, embedding: Matrix, head: Matrix) -> None:
-        self.embedding, self._head = embedding, head
+        self.embedding, self.head = embedding, head
         self._eps = config.backbone.eps
         self._fuse = load.matrix("fc")
         self._context_norm = load.vector("hidden_norm")
         self._layers = [_BlockLayer(config, load, index) for index in range(config.backbone.num_layers)]
+        self._bridge_layers = config.bridge_layers
+        self.bridge = _Bridge(config, load) if config.bridge_layers else None
         self._norm = load.vector("norm")
         self._scale_embedding = Scale(load, config.backbone.embedding_scale)
         self._scale_logits = Scale(load, config.logit_scale)
@@ -262,78 +349,19 @@ class BlockNetwork:
         """Logits and hidden states, for blocks of a root followed by mask tokens.
 
         The batch's mask shows each row its whole block, and each layer narrows that by its own window and causality.
+        In DSpine, a row's hidden state is followed by what `BridgeCorrection` needs to repeat the last write.
         """
         x = self._scale_embedding(ops, ops.embed(self.embedding))
-        for layer in self._layers:
+        before_write = []
+        for index, layer in enumerate(self._layers):
             x = layer(ops, x)
-        hidden = ops.norm(ops.select(x), self._norm, self._eps)
-        return [self._softcap(ops, self._scale_logits(ops, *ops.linear(hidden, [self._head]))), hidden]
+            if self.bridge and index in self._bridge_layers:
+                gate, predecessor = self.bridge.read(ops, index, x)
+                before_write = [x, gate]
+                x = self.bridge.write(ops, index, x, gate, predecessor)
+        hidden = self.final_norm(ops, ops.select(x))
+        logits = self._softcap(ops, self._scale_logits(ops, *ops.linear(hidden, [self.head])))
+        return [logits, ops.concat([hidden, *map(ops.select, before_write)]) if before_write else hidden]
 
-
-class Correction(ABC):
-    """logits = base_logits + code @ table.T, where the code depends on the node's path."""
-
-    embedding: Matrix  # a node's token is looked up here
-    table: Matrix  # [draft vocabulary, code]
-    input_widths: tuple[int, int, int]  # of `step`
-    has_state = False  # if not, `step` does not read the state
-
-    @abstractmethod
-    def step(self, ops: Ops, token: Value, hidden: Value, state: Value) -> list[Value]:
-        """A node's code and state, from its token, the hidden state at its children's depth, and its parent's state."""
-
-    def apply(self, ops: Ops, logits: Value, code: Value) -> list[Value]:
-        return [ops.elementwise("add", logits, *ops.linear(code, [self.table]))]
-
-
-class GruCorrection(Correction):
-    """Domino's correction. A round starts from a state of zeros."""
-
-    has_state = True
-
-    def __init__(self, config: BlockConfig, load: Loader, embedding: Matrix) -> None:
-        self.embedding = embedding
-        self._scale_embedding = Scale(load, config.backbone.embedding_scale)
-        self.input_widths = config.backbone.hidden_size, config.backbone.hidden_size, config.gru_size
-        self.from_token = load.split("prefix_gru.weight_ih_l0", 3)
-        self.from_state = load.split("prefix_gru.weight_hh_l0", 3)
-        self.down = load.matrix("embed_proj.0")
-        self.table = load.matrix("embed_proj.2")
-
-    def step(self, ops: Ops, token: Value, hidden: Value, state: Value) -> list[Value]:
-        token = self._scale_embedding(ops, token)
-        state = ops.elementwise("gru", *ops.linear(token, self.from_token), *ops.linear(state, self.from_state), state)
-        return [ops.elementwise("silu", *ops.linear(ops.concat([hidden, state]), [self.down])), state]
-
-
-class MarkovCorrection(Correction):
-    """DSpark's correction. It sees only the last token."""
-
-    def __init__(self, config: BlockConfig, load: Loader) -> None:
-        self.embedding = load.matrix("markov_head.markov_w1")
-        self.table = load.matrix("markov_head.markov_w2")
-        self.input_widths = config.correction_size, config.backbone.hidden_size, 1
-
-    def step(self, ops: Ops, token: Value, hidden: Value, state: Value) -> list[Value]:
-        return [token, state]
-
-
-class SelectorCorrection(Correction):
-    """DFlash2's candidate selector. It sees the last token, weighted by the hidden state at its children's depth."""
-
-    def __init__(self, config: BlockConfig, load: Loader) -> None:
-        [self.embedding] = load.split("candidate_selector.predecessor_codebook", 1)
-        [self.table] = load.split("candidate_selector.successor_codebook", 1)
-        self._projection = load.matrix("candidate_selector.hidden_projection")
-        self.input_widths = config.correction_size, config.backbone.hidden_size, 1
-
-    def step(self, ops: Ops, token: Value, hidden: Value, state: Value) -> list[Value]:
-        return [ops.elementwise("multiply", token, *ops.linear(hidden, [self._projection])), state]
-
-
-def load_correction(config: BlockConfig, load: Loader, embedding: Matrix) -> Correction | None:
-    if not config.correction_size:
-        return None
-    if config.kind == "dflash2":
-        return SelectorCorrection(config, load)
-    return GruCorrection(config, load, embedding) if config.kind == "domino" else MarkovCorrection(config, load)
+    def final_norm(self, ops: Ops, x: Value) -> Value:
+        return ops.norm(x, self._norm, self._eps)

@@ -44,7 +44,7 @@ _HARMLESS_KEYS = re.compile(
     r"|repetition_penalty|\w*name_or_path|target_model(_type|_name|_path)?|target_num_hidden_layers|stock_drafter"
     # Training.
     r"|(\w+_)?(train|training|loss|dropout|lr)(_\w+)?|pretraining_tp|initializer_range|gradient_checkpointing"
-    r"|ttt_length|\w+_anchors|\w+_requires_grad|fresh_fraction"
+    r"|ttt_length|\w+_anchors|\w+_requires_grad|fresh_fraction|selected_prefix_(teacher_\w+|\w*checkpointing)"
     # Parts that have tensors of their own, by which they are loaded or refused.
     r"|\w*(experts?|moe|router)(_\w+)?|decoder_sparse_step|norm_topk_prob|draft_num_hidden_layers"
     r"|projector_type|emb_dim|gru_hidden_dim|markov_\w+|\w*confidence_head\w*|has_lm_head|parallel_draft_heads_\w+"
@@ -55,7 +55,7 @@ def is_block_drafter(raw: Mapping[str, Any]) -> bool:
     if SPECULATORS_TYPE in raw:
         return raw[SPECULATORS_TYPE] in BLOCK_SPECULATORS
     architectures = str(raw.get("architectures"))
-    return "dflash_config" in raw or any(name in architectures for name in ("DFlash", "DominoDraft", "DSpark"))
+    return "dflash_config" in raw or bool(re.search("DFlash|DominoDraft|DSpark|DSpine", architectures))
 
 
 def is_deepspec_eagle3(raw: Mapping[str, Any]) -> bool:

@@ -64,17 +64,18 @@ def gru(
 def correct(
     codes, table, ids, logprobs, best_ids, best_logprobs,
     code_stride, candidate_stride, nodes, count, top_k,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr, CANDIDATES: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr, CANDIDATES: tl.constexpr, GATHERED: tl.constexpr,
 ):  # fmt: skip
-    """One program per request and node."""
+    """One program per request and node. A `GATHERED` table has only the candidates' rows."""
     request, place = tl.program_id(0), tl.arange(0, CANDIDATES)
     row, listed = request * nodes + tl.program_id(1), place < count
     tokens = tl.load(ids + request * candidate_stride + place, listed, 0)
     logits = tl.load(logprobs + request * candidate_stride + place, listed, NONE)
+    table_rows = tl.where(listed, request * count + place, 0) if GATHERED else tokens
     for start in range(0, SIZE, BLOCK):
         column = start + tl.arange(0, BLOCK)
         code = _load(codes + row * code_stride + column, column < SIZE)
-        weights = tl.load(table + tokens[:, None] * SIZE + column[None, :], column[None, :] < SIZE, 0.0)
+        weights = tl.load(table + table_rows[:, None] * SIZE + column[None, :], column[None, :] < SIZE, 0.0)
         logits += tl.sum(weights.to(tl.float32) * code[None, :], 1)
     logits -= tl.max(logits, 0)
     logits = _finite(logits - tl.log(tl.sum(tl.exp(logits), 0)))

@@ -13,7 +13,7 @@ from draftwood.backends.cuda.ops import Card, FusedOps
 from draftwood.backends.cuda.tree_ops import CandidateTensors, TreeOps
 from draftwood.backends.cuda.triton import matmul, ranking
 from draftwood.backends.cuda.triton import tree_kernels as kernels
-from draftwood.backends.torch.linear import LinearMethod
+from draftwood.backends.torch.linear import DenseLinear, LinearMethod
 from draftwood.core.batch import PAGE_SIZE
 from draftwood.core.buckets import power_of_two
 from draftwood.core.calibrated_scores import has_ngrams
@@ -23,7 +23,8 @@ from draftwood.core.plan import Beam, Candidates
 _MAX_CANDIDATES = 128  # for one node's correction
 _MAX_RANKED = 8192  # ranking by counting takes the square of this
 _BLOCK, _OTHERS = 32, 128  # the nodes that one program ranks, and those that it compares them with at a time
-_STATE_BLOCK, _CODE_BLOCK = 512, 64
+_STATE_BLOCK = 512
+_CODE_TILE = 8192  # numbers of a correction's table that a program reads at a time
 _PLAIN_CARD = Card(ptx=False)  # what every card can do
 
 
@@ -66,19 +67,24 @@ class TritonTreeOps(TreeOps):
         logprobs = (values - normalizers).nan_to_num_(-torch.inf, neginf=-torch.inf)
         return ids.view(*logits.shape[:-1], count), logprobs.view(*logits.shape[:-1], count), None
 
-    def correct(self, code: Tensor, table: Tensor, ids: Tensor, logprobs: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    def correct(
+        self, code: Tensor, table: LinearMethod, ids: Tensor, logprobs: Tensor, top_k: int
+    ) -> tuple[Tensor, Tensor]:
         batch, nodes, size = code.shape
         count = ids.shape[1]
         if count > _MAX_CANDIDATES:
             return super().correct(code, table, ids, logprobs, top_k)
         best = ids.new_empty(batch, nodes, top_k), logprobs.new_empty(batch, nodes, top_k)
         ids, logprobs = _same_strides(ids, logprobs)
+        rows = table.weight if isinstance(table, DenseLinear) else self.row_ops.lookup(table, ids)
+        candidates = power_of_two(count, 16)
         _launch(kernels.correct, batch, nodes)(
-            *(code, table, ids, logprobs, *best),
+            *(code, rows, ids, logprobs, *best),
             *(_row_stride(code), ids.stride(0), nodes, count, top_k),
             SIZE=size,
-            BLOCK=_CODE_BLOCK,
-            CANDIDATES=power_of_two(count, 16),
+            BLOCK=min(power_of_two(size, 64), _CODE_TILE // candidates),
+            CANDIDATES=candidates,
+            GATHERED=not isinstance(table, DenseLinear),
         )
         return best
 
