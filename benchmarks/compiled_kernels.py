@@ -16,6 +16,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise, product
 from pathlib import Path
@@ -37,6 +38,7 @@ from draftwood.backends.cuda.triton.ops import TritonOps
 from draftwood.backends.cuda.triton.tree_ops import TritonTreeOps
 from draftwood.backends.torch.backend import LINEAR_METHODS
 from draftwood.backends.torch.codes import PACKINGS
+from draftwood.cache.specs import KVSpec
 from draftwood.core.batch import SequenceSlice
 from draftwood.models.layers import LayerConfig
 from draftwood.models.loader import Loader
@@ -45,11 +47,16 @@ from draftwood.weights.formats import WeightFormat
 
 _QWEN3_8B = SHAPES["Qwen3-4B"] | {"hidden_size": 4096, "intermediate_size": 12288}
 _HYBRID = family_config(SHAPES["Qwen3.5-27B"], "")
+_NEMOTRON = family_config(SHAPES["Nemotron-3-Nano-30B-A3B"], "")
 LAYERS = {
     "dense": family_config(_QWEN3_8B, "").layers[0],
     "delta rule": _HYBRID.layers[0],
     "gated attention": _HYBRID.layers[3],
     "experts": family_config(SHAPES["Qwen3-30B-A3B"], "").layers[0],
+    "sinks": family_config(SHAPES["gpt-oss-20b"], "").layers[0],
+    "latent attention": family_config(SHAPES["GLM-4.7-Flash"], "").layers[1],
+    "Mamba-2": _NEMOTRON.layers[0],
+    "ungated experts": _NEMOTRON.layers[1],
 }
 _VOCABULARY = 151936
 # The most shared memory that a program may have, in KiB.
@@ -129,9 +136,18 @@ class _EmptyLoader(Loader):
         matrices = []
         for name, run in groupby(modules, self._format_of):
             outputs, inputs = zip(*(self._shapes[f"{module}.weight"] for module in run), strict=True)
+            name = "Q5_0" if name.endswith("_K") and inputs[0] % 256 else name  # as llama.cpp quantizes such rows
             whole = LINEAR_METHODS[name].empty(sum(outputs), inputs[0], WeightFormat(name, 0), _CPU, self._dtype)
+            if f"{modules[0]}.bias" in self._shapes:
+                whole = replace(whole, bias=torch.empty(sum(outputs), dtype=self._dtype))
             matrices += [whole.part(*ends) for ends in pairwise(accumulate(outputs, initial=0))]
         return matrices
+
+    def split(self, tensor: str, parts: int) -> list:
+        modules = [f"{tensor}.{part}" for part in range(parts)]
+        outputs, inputs = self._shapes[tensor]
+        self._shapes |= {f"{module}.weight": (outputs // parts, inputs) for module in modules}
+        return self.matrices(*modules)
 
     def vector(self, module: str) -> torch.Tensor:
         return torch.empty(self._shapes[f"{module}.weight"], dtype=self._dtype)
@@ -161,7 +177,7 @@ def compile_pass(capability: int, config: LayerConfig, format: str, rows: int) -
     sizes = PaddedSizes.of([seq], TritonOps.min_pages)
     arrays = sizes.arrays([seq]) | {"state_plans": np.zeros((1, 128), np.int64)}
     batch = BatchTensors.of({name: torch.from_numpy(each) for name, each in arrays.items()})
-    cache = CudaCache([config.cache_spec], 1, _CPU, dtype)
+    cache = CudaCache([config.cache_spec, KVSpec(1, 16)], 1, _CPU, dtype)
     card = Card(capability)
     # As at load: several threads compile, and what fails there is tried again by the launch itself.
     for threads in (TritonOps.compiling(), nullcontext()):

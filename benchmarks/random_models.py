@@ -36,6 +36,9 @@ def _experts(count: int, top_k: int, size: int) -> dict:
     return {"num_experts": count, "num_experts_per_tok": top_k, "moe_intermediate_size": size, "norm_topk_prob": True}
 
 
+_NEMOTRON = {"n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856, "mamba_num_heads": 64}
+_NEMOTRON |= {"moe_shared_expert_intermediate_size": 3712}
+_NEMOTRON |= {"hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"}
 SHAPES = {
     "Qwen3-4B": _shape("qwen3", 151936, 2560, 9728, 36, 32, 8, 128, tie_word_embeddings=True),
     "Qwen3.5-27B": _shape("qwen3_5_text", 248320, 5120, 17408, 64, 24, 4, 256, linear_num_value_heads=48),
@@ -43,6 +46,9 @@ SHAPES = {
     "Qwen3.5-0.8B": _shape("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256, linear_num_value_heads=16),
     "Qwen3.5-4B": _shape("qwen3_5_text", 248320, 2560, 9216, 32, 16, 4, 256, linear_num_value_heads=32),
     "Qwen3-30B-A3B-quarter": _shape("qwen3_moe", 49152, 2048, 6144, 12, 32, 4, 128, **_experts(128, 8, 768)),
+    "gpt-oss-20b": _shape("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, num_local_experts=32, num_experts_per_tok=4),
+    "GLM-4.7-Flash": _shape("glm4_moe_lite", 154880, 2048, 10240, 47, 20, 20, 64),
+    "Nemotron-3-Nano-30B-A3B": _shape("nemotron_h", 131072, 2688, 1856, 52, 32, 2, 128, **_NEMOTRON),
 }
 for _name in ("Qwen3.5-0.8B", "Qwen3.5-4B"):
     SHAPES[_name]["tie_word_embeddings"] = True

@@ -35,7 +35,16 @@ _CHANGES = {
     "qwen3 moe": {"num_hidden_layers": 1},
     "lfm2": {},
     "gemma4 moe": _GEMMA4 | {"num_experts": 3},
+    "gpt-oss": {"num_local_experts": 3, "sliding_window": 3, "initializer_range": 0.2},
+    "deepseek v3": {"num_hidden_layers": 1, "first_k_dense_replace": 0, "num_key_value_heads": 2}
+    | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2},
+    "nemotron-h moe": {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "mamba_num_heads": 2}
+    | {"n_routed_experts": 3, "num_experts_per_tok": 2},
+    "granite 4": {"mamba_n_heads": 2, "mamba_expand": 1, "num_local_experts": 0},
 }
+# The other families only combine these operations in other ways. A GPU runs them too.
+if torch.cuda.is_available():
+    _CHANGES |= {name: {} for name in ("mixtral", "glm4 moe", "gemma3", "phi3")} | {"qwen3-next": _DELTA}
 KINDS = {name: tiny.KINDS[name] | _FEW | changes for name, changes in _CHANGES.items()}
 HYBRIDS = ["qwen3.5", "lfm2"]
 
@@ -46,7 +55,7 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def float16_for_gemma(monkeypatch):
+def allow_float16(monkeypatch):
     """A tiny one does not overflow."""
     monkeypatch.setattr("draftwood.loading.source.ModelSource._require_range", lambda *_: None)
 

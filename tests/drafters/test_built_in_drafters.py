@@ -54,6 +54,13 @@ def test_a_tree_has_the_probabilities_that_transformers_gives(pair, make, backen
     assert_drafted_as_transformers_does(llm.draft(TEXT), TEXT, logprobs)
 
 
+@pytest.mark.parametrize("kind", ["qwen3-next", "glm4 moe", "glm4 moe lite", "deepseek v3", "nemotron-h moe"])
+def test_other_families_mtp_heads(kind, make, tmp_path):
+    head = built_in.add_mtp_head(tiny.write_model(tmp_path, **tiny.KINDS[kind]))
+    llm = make("auto", "eagle:total_token=8,depth=3,top_k=2", tmp_path, dtype="float32")
+    assert_drafted_as_transformers_does(llm.draft(TEXT), TEXT, partial(built_in.mtp_logprobs, tmp_path, head))
+
+
 def test_later_rounds_in_a_batch_draft_as_a_fresh_start_would(pair, make, monkeypatch):
     llm, built = make(pair[1], "eagle:total_token=8,depth=3,top_k=2", pair[0], dtype="float32"), []
     engine = internals.engine(llm)

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import built_in
 import internals
 import numpy as np
 import peft
@@ -12,6 +13,7 @@ import torch
 import transformers
 from paths import DATA
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from draftwood import DraftwoodError
 from draftwood.core.batch import SequenceSlice
@@ -37,9 +39,9 @@ MULTIMODAL = {
 }
 
 
-def logits(model, lora=None, **options):
+def logits(model, lora=None, wrapped=False, **options):
     loaded = internals.load(ModelSource(model, lora=lora), **options)
-    assert not loaded.target.config.wrapped
+    assert loaded.target.config.wrapped == wrapped
     return loaded.target.backend.to_host(internals.forward(loaded, SequenceSlice(range(3), 0, TOKENS, 2)).logits)
 
 
@@ -69,7 +71,8 @@ def test_a_converted_model_has_the_logits_of_its_checkpoint(name, backend):
 
 
 @pytest.mark.parametrize(
-    ("name", "head"), [("qwen35", "auto"), ("qwen35moe", "mtp"), ("qwen35", CONVERTED / "qwen35-mtp.gguf")]
+    ("name", "head"),
+    [*((name[:-4], "auto") for name in EXPECTED if name.endswith(" mtp")), ("qwen35", CONVERTED / "qwen35-mtp.gguf")],
 )
 def test_a_converted_mtp_head_drafts_as_before(make, name, head):
     tree = make(head, "chain:depth=1", CONVERTED / f"{name}.gguf", dtype="float32", kv_dtype="float32").draft(TOKENS)
@@ -115,6 +118,73 @@ def test_experts_may_be_stored_fused_or_one_by_one(tmp_path):
     save_file(fused | {name: fused[name].mT.contiguous()}, file)
     with pytest.raises(DraftwoodError, match=r"layers\.1\.mlp\.experts\.0\.gate_proj\.weight is missing"):
         logits(file.parent)
+
+
+def restored(folder, tensors, **config):
+    """A copy of the model with other tensors."""
+    copy = shutil.copytree(folder, folder.with_name("copy"))
+    save_file(tensors, copy / "model.safetensors")
+    tiny.edit_json(copy / "config.json", **config)
+    return copy
+
+
+def test_mxfp4_experts_stay_packed_with_the_same_weights(tmp_path):
+    dense = tiny.write_model(tmp_path / "dense", **tiny.KINDS["gpt-oss"], hidden_size=64, intermediate_size=96)
+    tensors = load_file(dense / "model.safetensors")
+    packed = {name: each for name, each in tensors.items() if each.ndim < 3}
+    for name in tensors.keys() - packed:
+        experts, inputs, outputs = tensors[name].shape
+        codes = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(119, 123, codes.shape[:3], dtype=torch.uint8)
+        packed |= {f"{name}_blocks": codes, f"{name}_scales": scales}
+        tensors[name] = convert_moe_packed_tensors(codes, scales)
+    save_file(tensors, dense / "model.safetensors")
+    stored = restored(dense, packed, quantization_config={"quant_method": "mxfp4"})
+    theirs, ours = (internals.load(each).target for each in (dense, stored))
+    assert ours.format.name == "MXFP4"
+    for name in theirs.weights.shapes:
+        assert np.array_equal(ours.weights.read(name).numpy(), theirs.weights.read(name).numpy())
+    assert np.median(np.abs(logits(stored) - logits(dense))) < 0.03 * logits(dense).std()
+
+
+_CHANNELS = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "suffix", "block", "dtype"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [32, 16]}, "_scale_inv", (32, 16), torch.float8_e4m3fn),
+        ({"quant_method": "fp8"}, "_scale", None, torch.float8_e5m2),
+        (_CHANNELS, "_scale", (1, 999), torch.float8_e4m3fn),
+    ],
+)
+def test_fp8_matrices_load_with_their_scales(settings, suffix, block, dtype, tmp_path):
+    """No block divides its matrix."""
+    dense = tiny.write_model(tmp_path / "dense", **tiny.KINDS["deepseek v3"])
+    tensors = load_file(dense / "model.safetensors")
+    stored = dict(tensors)
+    for name in [name for name in tensors if "proj" in name]:
+        rows, columns = tensors[name].shape
+        stored[name] = (10 * torch.randn(rows, columns)).to(dtype)
+        scales = 0.03 * torch.rand((-(-rows // block[0]), -(-columns // block[1])) if block else ())
+        stored |= {name + suffix: scales, name.replace("weight", "input_scale"): torch.ones(())}
+        spread = torch.kron(scales, torch.ones(block))[:rows, :columns] if block else scales
+        tensors[name] = (stored[name].float() * spread).bfloat16()
+    save_file(tensors, dense / "model.safetensors")
+    copy = restored(dense, stored, quantization_config=settings)
+    assert np.array_equal(logits(copy), logits(dense))
+    save_file({key: each for key, each in stored.items() if key != name + suffix}, copy / "model.safetensors")
+    with pytest.raises(DraftwoodError, match="is F8_E"):
+        logits(copy)
+
+
+@pytest.mark.parametrize(("modules", "wrapped"), [(["q_a_proj", "o_proj"], False), (["q_b_proj", "kv_b_proj"], True)])
+def test_an_adapter_of_reordered_projections_runs_through_transformers(modules, wrapped, tmp_path):
+    base = tiny.write_model(tmp_path / "base", **tiny.KINDS["glm4 moe lite"], dtype=torch.float32)
+    settings = peft.LoraConfig(r=4, target_modules=modules, init_lora_weights=False)
+    adapted = peft.get_peft_model(built_in.reference(base), settings)
+    adapted.save_pretrained(tmp_path / "adapter")
+    np.testing.assert_allclose(logits(base, tmp_path / "adapter", wrapped), their_logits(adapted), atol=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +241,7 @@ def test_an_adapter_that_would_be_misread_is_refused(model_type, settings, base,
 def test_what_is_wrong_with_a_multimodal_checkpoint_is_named(tmp_path):
     multimodal(tmp_path, "mistral3")
     config, weights = json.loads((file := tmp_path / "config.json").read_text()), tmp_path / "model.safetensors"
-    file.write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    file.write_text(json.dumps(config | {"quantization_config": {"quant_method": "awq"}}))
     with pytest.raises(DraftwoodError, match="is stored quantized"):
         logits(tmp_path)
     untied = {"tie_word_embeddings": False}

@@ -5,11 +5,9 @@ import os
 import internals
 import numpy as np
 import pytest
-import tiny
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from wrapped_models import (
     MIXED_WINDOWS,
     PROMPTS,
@@ -26,12 +24,10 @@ from wrapped_models import (
 
 from draftwood import LLM, DraftwoodError
 from draftwood.core.batch import ForwardBatch, SequenceSlice
-from draftwood.models.hf import loading, mxfp4
+from draftwood.models.hf import loading
 from draftwood.models.hf.masked import MaskedModel
 from draftwood.models.hf.native_attention import NativeAttentionModel
 from draftwood.models.hf.packed import PackedMatrix, PackedWeight
-from draftwood.weights.checkpoint import Checkpoint
-from draftwood.weights.gguf import BlockTensor
 
 MODELS = {
     "gpt2": ({}, NativeAttentionModel),  # Conv1D, and a tied head
@@ -53,7 +49,8 @@ def packed_weights(model):
 
 
 @pytest.mark.parametrize("family", MODELS)
-def test_matrices_stay_packed_in_the_checkpoints_precision(family, tmp_path):
+def test_matrices_stay_packed_in_the_checkpoints_precision(family, tmp_path, monkeypatch):
+    force_wrapping(monkeypatch)
     settings, wrapper = MODELS[family]
     model = load(write(tmp_path, family, **settings))
     assert our_logits(model) == pytest.approx(their_logits(tmp_path), abs=2e-4)
@@ -102,6 +99,7 @@ def test_a_float16_cache_is_half_the_size_with_masks_too(tmp_path):
 
 
 def test_each_used_expert_is_multiplied_once_per_pass(tmp_path, monkeypatch):
+    force_wrapping(monkeypatch)
     model, used = load(write(tmp_path, "mixtral", num_local_experts=8, num_experts_per_tok=2)), []
     multiply = PackedMatrix.multiply
     monkeypatch.setattr(PackedMatrix, "multiply", lambda matrix, x: used.append(matrix) or multiply(matrix, x))
@@ -111,31 +109,6 @@ def test_each_used_expert_is_multiplied_once_per_pass(tmp_path, monkeypatch):
     used.clear()
     our_logits(model)
     assert max(map(used.count, experts)) == 1
-
-
-def test_mxfp4_experts_keep_their_weights_in_five_bits(tmp_path):
-    settings = TREES["gpt_oss"] | {"hidden_size": 64, "intermediate_size": 96}
-    dense, stored = (write(tmp_path / name, "gpt_oss", **settings) for name in ("dense", "stored"))
-    tensors, blocks = load_file(dense / "model.safetensors"), {}
-    names = [name for name, each in tensors.items() if each.ndim == 3]
-    for name in names:
-        experts, inputs, outputs = tensors[name].shape
-        codes = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(119, 123, codes.shape[:3], dtype=torch.uint8)
-        blocks |= {f"{name}_blocks": codes, f"{name}_scales": scales}
-        tensors[name] = convert_moe_packed_tensors(codes, scales)
-    save_file(tensors, dense / "model.safetensors", {"format": "pt"})
-    others = {name: each for name, each in tensors.items() if name not in names}
-    save_file(others | blocks, stored / "model.safetensors", {"format": "pt"})
-    tiny.edit_json(stored / "config.json", quantization_config={"quant_method": "mxfp4"})
-
-    first = next(mxfp4.read_experts(Checkpoint(stored).tensors(), names[0]))
-    assert np.array_equal(BlockTensor(**vars(first)).numpy(), tensors[names[0]][0].T.float())
-    model = load(stored)
-    assert error(our_logits(model), their_logits(dense)) < 0.03
-    assert (model.format.name, model.plain_only) == ("Q5_0", None)
-    assert all(torch.equal(model.model.get_parameter(name).dense(), tensors[name].float()) for name in names)
-    assert load(stored, quantize="int8").format.bytes_per_weight < model.format.bytes_per_weight
 
 
 def test_every_drafter_runs_beside_a_packed_target(target, every_drafter, plain, costs, monkeypatch):

@@ -8,7 +8,7 @@ import tiny
 import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations import hub_kernels
-from wrapped_models import TREES, load, our_logits, their_logits, write
+from wrapped_models import TREES, force_wrapping, load, our_logits, their_logits, write
 
 from draftwood import DraftwoodError
 
@@ -114,6 +114,7 @@ def test_the_weights_do_not_follow_their_file(folder, backend, name):
     ids=str,
 )
 def test_no_kernel_is_fetched(tmp_path, backend, monkeypatch, settings):
+    force_wrapping(monkeypatch)
     folder, asked = write(tmp_path, "mixtral", dtype=torch.float32, **TREES["mixtral"]), []
     expected = their_logits(folder)
     tiny.edit_json(folder / "config.json", **settings)

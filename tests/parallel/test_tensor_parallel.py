@@ -55,6 +55,14 @@ FAMILIES = {
     "gemma4 moe": EXPERTS,
     "gemma4 unified": {},
     "phi3": {"head_dim": 10},
+    "gpt-oss": {},
+    "mixtral": {"head_dim": 10},
+    "qwen3-next": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 36},
+    "glm4 moe": {"moe_intermediate_size": 36},
+    "deepseek v3": {"moe_intermediate_size": 36, "num_key_value_heads": 12},
+    "nemotron-h moe": {"moe_intermediate_size": 36, "moe_shared_expert_intermediate_size": 36}
+    | {"mamba_num_heads": 12, "n_groups": 4},
+    "granite 4": {"head_dim": 10, "mamba_n_heads": 12, "mamba_n_groups": 4, "shared_intermediate_size": 36},
 }
 CONVERTED = DATA / "converted"
 PROMPTS = [[*range(10, 50), *range(first, first + count)] for first, count in ((60, 3), (90, 14), (130, 21))]

@@ -15,24 +15,68 @@ _MTP_NAMES = {
     "post_norm": "norm",
 }
 
+_LAST_LAYER_NAMES = {"enorm": "enorm", "hnorm": "hnorm", "eh_proj": "eh_proj", "post_norm": "shared_head.norm"}
+
 
 def reference(folder):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
     return model.requires_grad_(False)
 
 
+class _NemotronHead(torch.nn.Module):
+    """transformers has none. Its checkpoints have these modules, which NVIDIA's recipe runs in this order."""
+
+    def __init__(self, model):
+        super().__init__()
+        first, last = (model.config.layer_types.index(kind) for kind in ("full_attention", "moe"))
+        self.layers = torch.nn.ModuleList(copy.deepcopy(model.model.layers[index]) for index in (first, last))
+        for layer, name in ((0, "enorm"), (0, "hnorm"), (1, "final_layernorm")):
+            setattr(self.layers[layer], name, copy.deepcopy(model.model.norm_f))
+        self.layers[0].eh_proj = torch.nn.Linear(2 * model.config.hidden_size, model.config.hidden_size, bias=False)
+
+    def forward(self, embedded, hidden, _rotations, mask, *_):
+        first, last = self.layers
+        x = first.eh_proj(torch.cat([first.enorm(embedded), first.hnorm(hidden)], -1))
+        return last.final_layernorm(last(first(x, attention_mask=mask)))
+
+
+def _stored_name(config, name):
+    module, _, rest = name.partition(".")
+    if config.model_type == "nemotron_h":
+        return f"mtp.{name}"
+    if config.model_type.startswith("qwen"):
+        return f"mtp.{_MTP_NAMES[module]}.{rest}"
+    return ".".join(filter(None, [f"model.layers.{config.num_hidden_layers}", _LAST_LAYER_NAMES.get(module), rest]))
+
+
+def _one_by_one(tensors):
+    """Only Qwen3.5's checkpoints stack the experts."""
+    for name, tensor in tensors.items():
+        stem, _, stack = name.rpartition(".")
+        if not stem.endswith(".experts"):
+            yield name, tensor
+            continue
+        parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+        for expert, matrices in enumerate(tensor):
+            for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
+                yield f"{stem}.{expert}.{part}.weight", matrix.clone()
+
+
 def add_mtp_head(folder):
     """Returns it as transformers' `MtpLayer`."""
     from transformers.modeling_layers import MtpLayer
 
-    model = reference(folder)
-    index = model.config.layer_types.index("full_attention")
-    head = MtpLayer(model.config, type(model.model.layers[0]), type(model.model.norm), index).requires_grad_(False)
+    config = (model := reference(folder)).config
+    if config.model_type == "nemotron_h":
+        head = _NemotronHead(model)
+    else:
+        index = config.layer_types.index("full_attention") if config.model_type.startswith("qwen") else -1
+        head = MtpLayer(config, type(model.model.layers[0]), type(model.model.norm), index % config.num_hidden_layers)
     torch.manual_seed(3)
-    for parameter in head.parameters():
+    for parameter in head.requires_grad_(False).state_dict().values():
         parameter.copy_((0.2 * torch.randn_like(parameter)).bfloat16())
-    names = (name.partition(".") for name in head.state_dict())
-    tensors = {f"mtp.{_MTP_NAMES[a]}.{b}": head.state_dict()[f"{a}.{b}"].bfloat16() for a, _, b in names}
+    tensors = {_stored_name(config, name): each.bfloat16() for name, each in head.state_dict().items()}
+    tensors = tensors if config.model_type.startswith("qwen3_5") else dict(_one_by_one(tensors))
     save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors", {"format": "pt"})
     return head
 
@@ -43,9 +87,10 @@ def mtp_logprobs(folder, head, tokens, path):
     hidden, tokens = model.model(torch.tensor([tokens[:-1]])).last_hidden_state, tokens[1:]
     for token in [*path, None]:
         positions = torch.arange(len(tokens))[None]
-        rotations = model.model.rotary_emb(hidden, positions.expand(3, 1, -1))
+        axes = positions.expand(3, 1, -1) if model.config.model_type.startswith("qwen3_5") else positions
+        rotations = model.model.rotary_emb(hidden, axes) if hasattr(model.model, "rotary_emb") else None
         mask = torch.full((1, 1, len(tokens), len(tokens)), -torch.inf).triu(1)
-        output = head(model.model.embed_tokens(torch.tensor([tokens])), hidden, rotations, mask, positions, None)
+        output = head(model.get_input_embeddings()(torch.tensor([tokens])), hidden, rotations, mask, positions, None)
         hidden, tokens = torch.cat([hidden, output[:, -1:]], 1), [*tokens, token]
     return model.lm_head(output[0, -1]).log_softmax(0)
 

@@ -47,6 +47,20 @@ _GEMMA4 = _GEMMA | {
     "global_head_dim": 40,
     "vocab_size_per_layer_input": VOCAB_SIZE,
 }
+_ROUTED = {"n_routed_experts": 8, "moe_intermediate_size": 42, "num_experts_per_tok": 3, "routed_scaling_factor": 1.5}
+_GROUPED = _ROUTED | {"n_group": 4, "topk_group": 2}
+_LATENT = {"kv_lora_rank": 20, "q_lora_rank": 28, "qk_rope_head_dim": 8, "qk_nope_head_dim": 14, "v_head_dim": 18}
+_LATENT |= {"num_key_value_heads": 6}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 1e4}
+_GRANITE = {"family": "granitemoehybrid", "shared_intermediate_size": 34, "mamba_n_heads": 6, "mamba_d_state": 13}
+_GRANITE |= {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2.0,
+}
+_NEMOTRON = {"family": "nemotron_h", "mamba_num_heads": 6, "mamba_head_dim": 10, "ssm_state_size": 13, "n_groups": 2}
+_NEMOTRON |= {"head_dim": 12, "num_hidden_layers": 4}
 # The arguments of `write_model` for the families whose layers are not Llama's.
 KINDS = {
     "qwen3.5": {"family": "qwen3_5_text", **_QWEN35},
@@ -62,6 +76,22 @@ KINDS = {
     | _GEMMA4
     | _EXPERTS,
     "phi3": {"family": "phi3", "pad_token_id": None, "sliding_window": 37, "original_max_position_embeddings": 512},
+    "gpt-oss": {"family": "gpt_oss", "head_dim": 16, "sliding_window": 9, "num_local_experts": 5}
+    | {"num_experts_per_tok": 2, "rope_parameters": _YARN | {"truncate": False}, "initializer_range": 0.4},
+    "mixtral": {"family": "mixtral", "num_local_experts": 4},
+    "qwen3-next": {"family": "qwen3_next", "num_experts_per_tok": 3, "shared_expert_intermediate_size": 34}
+    | _QWEN35
+    | _EXPERTS,
+    "glm4 moe": {"family": "glm4_moe", "head_dim": 16, "use_qk_norm": True, "attention_bias": True, **_ROUTED},
+    "glm4 moe lite": {"family": "glm4_moe_lite", **_LATENT, **_ROUTED},
+    "deepseek v3": {"family": "deepseek_v3", "first_k_dense_replace": 1, **_LATENT, **_GROUPED}
+    | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "nemotron-h": _NEMOTRON | {"hybrid_override_pattern": "M-*M"},
+    "nemotron-h moe": _NEMOTRON
+    | {"hybrid_override_pattern": "ME*E", "moe_shared_expert_intermediate_size": 34, "moe_latent_size": 24, **_ROUTED},
+    "granite 4": _GRANITE | {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 5},
+    "granite 4 dense": _GRANITE
+    | {"layer_types": ["full_attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"},
 }
 # Rows are cheap here, as on a GPU.
 COSTS = Costs(Curve([1, 16, 64], [0], [[1.0, 1.1, 2.5]]), Curve.constant(0.02), Curve([1, 64], [0], [[0.02, 0.05]]))
@@ -83,7 +113,7 @@ def randomize(model, noise=0.0):
         if parameter.ndim == 1 or not parameter.any():
             parameter += 0.2 * torch.randn_like(parameter)
     for name, tensor in model.state_dict().items():
-        if name.endswith("layer_scalar"):
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
             tensor += 0.2 * torch.randn_like(tensor)
         elif name.endswith(("A_log", "dt_bias")):  # some heads must remember for long
             tensor.uniform_(-3, 1)

@@ -42,7 +42,9 @@ TREES = {
 def force_wrapping(monkeypatch):
     """Targets and small drafters run through transformers even if they have a family file."""
     for module in ("loading.source", "drafters.small_lm"):
-        monkeypatch.setattr(f"draftwood.{module}.parse_model", parse_with_transformers)
+        monkeypatch.setattr(
+            f"draftwood.{module}.model_config", lambda each: parse_with_transformers(each.config, each.name)
+        )
 
 
 def their_tokens(model, prompts=PROMPTS, count=24):

@@ -13,6 +13,7 @@ class KVSpec:
     head_dim: int
     dtype: str | None = None  # one of the back end's `kv_dtypes`; by default the first
     value_dim: int | None = None  # if values are not as wide as keys
+    latent: bool = False  # whether a key ends with its value, and only the channels before that are rotated
 
     @property
     def dims(self) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from draftwood.models.decoder import FamilyModel
 from draftwood.models.draft.mtp import MtpNetwork, mtp_shapes
 from draftwood.models.language_model import LanguageModel
 from draftwood.models.registry import parse_model
-from draftwood.models.tensors import MTP, is_mtp_head_only, open_weights
+from draftwood.models.tensors import MTP, MTP_COPIES, is_mtp_head_only, open_weights
 from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import INT4
 
@@ -86,13 +86,13 @@ class MtpDrafter(AutoregressiveDrafter):
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, target: LanguageModel, dtype: str) -> None:
         if not (isinstance(target, FamilyModel) and config.mtp_layer):
-            raise DraftwoodError(f"{target.name} takes no MTP head: only a Qwen3.5 that is loaded from its files does.")
+            raise DraftwoodError(f"{target.name} takes no MTP head: only some of Draftwood's own families do.")
         super().__init__(checkpoint, config, target, dtype)
         layer = config.mtp_layer
         shapes = mtp_shapes(layer)
         weights = open_weights(checkpoint, config)
         weights.rename(lambda name: name if name.startswith(MTP) else None)
-        weights.check(shapes)
+        weights.check(shapes, ignored=MTP_COPIES)
         if self._quantized and target.format.bytes_per_weight < 1:
             self._quantized = INT4
         load, format = self._loader(weights, shapes, config.stored)

@@ -21,7 +21,7 @@ from draftwood.drafters.lookahead import LookaheadRound, TreePath
 from draftwood.drafters.network import DrafterState
 from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel
-from draftwood.models.registry import load_model, parse_model
+from draftwood.models.registry import load_model, model_config
 from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import INT5, INT8
 
@@ -51,7 +51,7 @@ class SmallLMDrafter(AutoregressiveDrafter):
 
     @classmethod
     def recognise(cls, checkpoint: Checkpoint, target: ModelConfig, target_name: str) -> ModelConfig:
-        return parse_model(checkpoint.config, checkpoint.name)
+        return model_config(checkpoint)
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, target: LanguageModel, dtype: str) -> None:
         super().__init__(checkpoint, config, target, dtype)

@@ -136,8 +136,8 @@ class DrafterChoice:
     def _mtp_head(self, target: LanguageModel, dtype: str) -> Drafter:
         if not has_mtp_head(target):
             raise DraftwoodError(
-                f"{target.name} has no MTP head that Draftwood runs. That takes the files of a Qwen3.5 or a successor, "
-                "with the tensors `mtp.*`. Use the drafter 'auto'."
+                f"{target.name} has no MTP head that Draftwood runs: its files have none, or it runs through "
+                "transformers. Use the drafter 'auto'."
             )
         return MtpDrafter(self._source.files, target.config, target, dtype)
 

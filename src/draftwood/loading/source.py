@@ -20,7 +20,7 @@ from draftwood.models.draft.assistant import is_assistant
 from draftwood.models.draft.config import is_draft_network
 from draftwood.models.gguf_checkpoint import GgufCheckpoint
 from draftwood.models.language_model import LanguageModel
-from draftwood.models.registry import FAMILIES, load_model, parse_model, text_config
+from draftwood.models.registry import FAMILIES, load_model, model_config, text_config
 from draftwood.text.conversation.render import encode_conversation
 from draftwood.text.prompt_files import FilePrompt
 from draftwood.text.templates.chat_template import Conversation
@@ -52,7 +52,7 @@ class ModelSource:
             raise DraftwoodError(
                 f"{self.name} is a drafter. Give the model that it was made for, and this as the drafter."
             )
-        self.config = parse_model(checkpoint.config, self.name)
+        self.config = model_config(checkpoint)
         text_model = text_config(checkpoint.config)
         self.model_type = text_model["model_type"]
         self.tokenizer = (

@@ -56,11 +56,14 @@ class ModelConfig:
     eps: float  # of the final norm
     tied_head: bool
     stored: str  # the checkpoint's encoding
+    expert_encoding: str | None = None  # that of its routed experts, if it differs
+    fp8: Mapping[str, Any] | None = None  # its `quantization_config`, if its matrices are 8-bit floats
     wrapped: bool = False  # transformers runs it, and `layers` only guides the sizes of a new drafter
     llama_like: bool = True  # whether a draft network can take over the RoPE settings of its config.json
     embedding_scale: float = 1.0
     overflows_float16: bool = False  # whether its activations are known to exceed float16's range
     logit_softcap: float = 0.0  # if set, the logits are softcap * tanh(logits / softcap)
+    logit_scale: float = 1.0
     layer_inputs: LayerInputsConfig | None = None
     mtp_layer: LayerConfig | None = None  # that of its multi-token prediction head, if the checkpoint has one
     unadaptable_modules: tuple[str, ...] = ()  # ends of module names; stored in another form than an adapter expects
@@ -151,9 +154,27 @@ class ConfigJson:
         return self._checked_layer_types(usual, default)
 
     def experts(self, top_k_key: str, normalize: bool) -> ExpertsConfig:
-        key = "num_local_experts" if self.get("num_local_experts") else "num_experts"
+        key = next(filter(self.get, ("num_local_experts", "n_routed_experts")), "num_experts")
         count = self.size(key, most=_MAX_EXPERTS // self.num_layers)
         return ExpertsConfig(count, self.size(top_k_key, most=count), self.size("moe_intermediate_size"), normalize)
+
+    def sigmoid_experts(self, shared_size: int) -> ExpertsConfig:
+        """DeepSeek-V3's, which GLM and Nemotron share."""
+        experts = self.experts("num_experts_per_tok", self.flag("norm_topk_prob"))
+        groups = self.size("n_group", 1, most=experts.count)
+        top_groups = self.size("topk_group", 1, most=groups)
+        if experts.count % groups or experts.top_k > experts.count // groups * top_groups:
+            raise DraftwoodError("n_group must divide the experts, and topk_group must leave enough of them")
+        if self.get("scoring_func") not in (None, "sigmoid"):
+            raise Unsupported(f"the scoring_func {self.get('scoring_func')!r} is unsupported")
+        return replace(
+            experts,
+            sigmoid=True,
+            scale=self.number("routed_scaling_factor") or 1.0,
+            groups=groups,
+            top_groups=top_groups,
+            shared_size=shared_size,
+        )
 
     def window(self) -> int:
         """The sliding window, or 0."""

@@ -15,7 +15,7 @@ from draftwood.models.config import ModelConfig
 from draftwood.models.language_model import LanguageModel, ModelOutput
 from draftwood.models.layers import Scale, Softcap
 from draftwood.models.loader import BackendLoader, TensorShapes, format_for, mean_format, norm_weight, require_memory
-from draftwood.models.tensors import decoder_shapes, is_mtp_head_only, open_weights, rename_adapter, unused_tensors
+from draftwood.models.tensors import decoder_shapes, is_mtp_head_only, open_weights, require_adaptable, unused_tensors
 from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import BLOCK_FORMATS, FLOAT_FORMATS, WeightFormat, block_format
 from draftwood.weights.source import EMBEDDING, HEAD, WeightSource
@@ -34,6 +34,7 @@ def _overall_format(
             encoding = (
                 checkpoint.encodings[mixed.stored_name(name)] if mixed and name in mixed.shapes else config.stored
             )
+            encoding = config.expert_encoding if config.expert_encoding and ".experts." in name else encoding
             format = block_format(backend.weight_format(encoding, format_for(name, quantized)), shape[1])
             weights[format] += math.prod(shape)
             if encoding not in FLOAT_FORMATS and format.name not in BLOCK_FORMATS:
@@ -74,9 +75,7 @@ class Decoder(FamilyModel):
             )
         shapes = decoder_shapes(config)
         backend = backend if config.has_static_shapes else backend.for_dynamic_shapes()
-        rename_adapter(checkpoint, config)
-        if checkpoint.adapter:
-            checkpoint.adapter.require_supported(shapes, config.unadaptable_modules)
+        require_adaptable(checkpoint, config)
         self.format = _overall_format(checkpoint, config, backend, quantized)
         self.kv_dtype = kv_dtype if kv_dtype in backend.kv_dtypes[1:] else None
         held, held_shapes = self._held_part(config)
@@ -93,7 +92,7 @@ class Decoder(FamilyModel):
         load = self._loader(checkpoint, quantized)
         self._layer_inputs = config.layer_inputs.build(load) if config.layer_inputs else None
         self._layers = [layer.build(load, f"model.layers.{index}", index) for index, layer in enumerate(held.layers)]
-        self.norm = norm_weight(load, "model.norm", config.layers[-1].norm_offset)
+        self.norm = norm_weight(load, "model.norm", config.layers[-1].norm_offset, config.logit_scale)
         self._scale_embedding = Scale(load, config.embedding_scale)
         self._softcap = Softcap(load, config.logit_softcap)
         self.head_name = "lm_head" if own_head else "model.embed_tokens"

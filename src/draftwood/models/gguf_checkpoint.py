@@ -3,17 +3,22 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from draftwood.core.errors import DraftwoodError
 from draftwood.models.config import reading_config
 from draftwood.models.gguf_metadata import GgufLayout, gguf_config
+from draftwood.models.layers import LayerConfig
 from draftwood.models.registry import FAMILIES, family_config, family_module
+from draftwood.models.rope import halves_from_pairs
 from draftwood.models.tensors import MTP, MTP_LAYER
 from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import StoredTensor
-from draftwood.weights.gguf import GgufFile, unpermuted, unsupported_key
+from draftwood.weights.gguf import GgufFile, unsupported_key
 from draftwood.weights.source import Shapes
 
 # RoPE settings that the converter stores as tensors.
@@ -38,6 +43,7 @@ MODULES = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
+_NON_TEXT = ("v.", "mm.", "a.")  # Ollama keeps vision and audio networks in the model's file
 _TENSOR = re.compile(r"(?:blk\.(\d{1,9})\.)?((.*?)(\.weight|\.bias)?)", re.DOTALL)
 # Keys after "general.sampling." -> those of a generation config.
 _SAMPLING = {
@@ -63,9 +69,11 @@ class GgufCheckpoint(Checkpoint):
         self.metadata = {key: value for file in reversed(self._files.values()) for key, value in file.metadata.items()}
         self._infos = {name: info for file in self._files.values() for name, info in file.tensors.items()}
         self._require_one_whole_model()
+        self._infos = {name: info for name, info in self._infos.items() if not name.startswith(_NON_TEXT)}
         self._architecture = self.metadata.get("general.architecture")
         model_type, self._layout = self._family()
-        self._require_supported_tensors()
+        if "token_embd.weight" not in self._infos:
+            raise DraftwoodError(f"{self.name} has no token_embd.weight. Download or convert it again.")
         rope_factors = self._rope_factors()
         with reading_config(name, self.config_name):
             self.config = {"model_type": model_type} | gguf_config(
@@ -75,16 +83,18 @@ class GgufCheckpoint(Checkpoint):
         if len(self.encodings) < len(self._infos):
             [(twice, _)] = Counter(map(self._our_name, self._infos)).most_common(1)
             raise DraftwoodError(f"{name} has two tensors for {twice}. Convert it again.")
-        head_dim = family_config(self.config, name, self.config_name).layers[0].head_dim
-        self._permuted_head_dim = head_dim if self._layout.permutes_qk else 0
+        layer = family_config(self.config, name, self.config_name).layers[0]
+        self._permuted = layer if self._layout.permutes_qk else None
 
     def weight_files(self) -> list[Path]:
         return list(self._files)
 
     def open_weights(self, path: Path) -> "_RenamedFile":
         file = self._files[path]
-        names = {self._our_name(name): name for name in file.tensors if name not in _ROPE_FACTORS}
-        return _RenamedFile(file, names, self._permuted_head_dim)
+        names = {
+            self._our_name(name): name for name in file.tensors if name in self._infos and name not in _ROPE_FACTORS
+        }
+        return _RenamedFile(file, names, self._permuted)
 
     def generation_config(self) -> tuple[dict[str, Any], str]:
         """Sampling is on by default if the metadata gives a temperature."""
@@ -117,29 +127,16 @@ class GgufCheckpoint(Checkpoint):
 
     def _family(self) -> tuple[str, GgufLayout]:
         layouts = {each: layout for each in FAMILIES if (layout := getattr(family_module(each), "GGUF", None))}
-        for model_type, layout in layouts.items():
-            if layout.architecture == self._architecture:
-                return model_type, layout
-        known = ", ".join(layout.architecture for layout in layouts.values())
+        has_experts = bool(self.metadata.get(f"{self._architecture}.expert_count"))
+        for model_type, layout in sorted(layouts.items(), key=lambda each: not each[1].needs_experts):
+            is_named = self._architecture in (layout.architecture, *layout.other_architectures)
+            if is_named and (has_experts or not layout.needs_experts):
+                return model_type, replace(layout, architecture=self._architecture)
+        known = ", ".join(sorted({layout.architecture for layout in layouts.values()}))
         raise DraftwoodError(
             f"{self.name} has the architecture {self._architecture!r}, and from GGUF only {known} run. "
             "Use the model's Hugging Face checkpoint."
         )
-
-    def _require_supported_tensors(self) -> None:
-        architecture = self._architecture
-        if "token_embd.weight" not in self._infos:
-            raise DraftwoodError(f"{self.name} has no token_embd.weight. Download or convert it again.")
-        # In a block with no attn_output, attn_qkv is a Gated DeltaNet's.
-        fused = architecture != "phi3" and any(
-            name.endswith(".attn_qkv.weight") and name.replace("qkv", "output") in self._infos for name in self._infos
-        )
-        qkv_bias_alone = "blk.0.attn_q.bias" in self._infos and "blk.0.attn_output.bias" not in self._infos
-        if fused or (qkv_bias_alone and architecture != "qwen2"):
-            raise DraftwoodError(
-                f"{self.name} has fused attention projections, or biases on only some of them, which is unsupported "
-                f"for {architecture}. Use the model's Hugging Face checkpoint."
-            )
 
     def _our_name(self, name: str) -> str:
         """An unknown tensor keeps its name, under which it is refused. The layer after the last is the MTP head."""
@@ -147,6 +144,8 @@ class GgufCheckpoint(Checkpoint):
         names = MODULES | dict(self._layout.tensors)
         assert found is not None
         layer, tensor, module, suffix = found.groups("")
+        if module == "attn_qkv" and f"blk.{layer}.attn_output.weight" in self._infos:  # else it is a DeltaNet's
+            names[module] = "self_attn.qkv_proj"
         if tensor not in names and module not in names:
             return name
         ours = names.get(tensor) or names[module] + suffix
@@ -168,14 +167,19 @@ class GgufCheckpoint(Checkpoint):
 
 
 class _RenamedFile:
-    def __init__(self, file: GgufFile, names: Mapping[str, str], permuted_head_dim: int) -> None:
-        """`names` maps our tensor names to the file's."""
-        self._file, self._names, self._head_dim = file, names, permuted_head_dim
+    def __init__(self, file: GgufFile, names: Mapping[str, str], permuted: LayerConfig | None) -> None:
+        """`names` maps our tensor names to the file's. `permuted` is set if its query and key rows are reordered."""
+        self._file, self._names, self._permuted = file, names, permuted
         self.shapes: Shapes = {ours: file.tensors[name].shape for ours, name in self._names.items()}
 
     def read(self, name: str) -> StoredTensor:
         tensor = self._file.read(self._names[name])
-        return unpermuted(tensor, self._head_dim) if self._head_dim and re.search(r"\.[qk]_proj\.", name) else tensor
+        if not (layer := self._permuted) or not re.search(r"\.(q|k|qkv)_proj\.", name):
+            return tensor
+        rows = np.arange(tensor.shape[0])
+        rotated = (layer.heads + layer.kv_heads) * layer.head_dim  # the values come after those
+        rows[:rotated] = halves_from_pairs(rows[:rotated].reshape(-1, layer.head_dim)).ravel()
+        return tensor.take(rows)
 
 
 def _as_written(value: Any) -> Any:

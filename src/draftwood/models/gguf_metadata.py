@@ -11,16 +11,27 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from draftwood.core.errors import DraftwoodError
-from draftwood.models.config import FROM_GGUF
+from draftwood.models.config import FROM_GGUF, MAX_LAYERS
 from draftwood.weights.gguf import unsupported_key
 from draftwood.weights.mapped_file import TensorInfo
 
 Settings: TypeAlias = Mapping[str, Any]
 TENSOR_NAMES = "tensor names"  # a key that is added to the metadata for `GgufLayout.config`
-# The stacked experts and their router, as Qwen's families name them.
+# The router, the stacked experts and the shared one.
 EXPERT_TENSORS = {
     "ffn_gate_inp": "mlp.gate",
     **{f"ffn_{name}_exps": f"mlp.experts.{name}_proj" for name in ("gate", "up", "gate_up", "down")},
+    **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")},
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+}
+MTP_TENSORS = {
+    "nextn.eh_proj": "mtp.fc",
+    "nextn.enorm": "mtp.pre_fc_norm_embedding",
+    "nextn.hnorm": "mtp.pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "mtp.norm",
+    "nextn.embed_tokens": "mtp.embed_tokens",
+    "nextn.shared_head_head": "mtp.lm_head",
 }
 EXPERT_KEYS = {
     "expert_count": "num_experts",
@@ -34,6 +45,8 @@ class GgufLayout:
     """How llama.cpp's converter stores a family, where that differs from how it stores Llama."""
 
     architecture: str
+    other_architectures: tuple[str, ...] = ()  # further names of the same layout
+    needs_experts: bool = False  # set if a family without experts has the same architecture
     permutes_qk: bool = False  # whether it reorders the query and key rows, which loading then undoes
     # Its name of a module, or of one tensor, -> ours. A layer's are given without the layer's prefix.
     tensors: Mapping[str, str] = field(default_factory=dict)
@@ -132,6 +145,29 @@ class _TrackedKeys(UserDict[str, Any]):
         return self.data[key]
 
 
+def sigmoid_experts_config(metadata: Settings) -> dict[str, Any]:
+    """For `ConfigJson.sigmoid_experts`. Older files leave out the gating function, which its bias then shows."""
+    has_bias = any(name.endswith("exp_probs_b.bias") for name in metadata[TENSOR_NAMES])
+    if (function := metadata.get("expert_gating_func", 2 if has_bias else 1)) != 2:
+        raise unsupported_key("expert_gating_func", function)
+    return {
+        "n_routed_experts": metadata["expert_count"],
+        "num_experts_per_tok": metadata["expert_used_count"],
+        "moe_intermediate_size": metadata["expert_feed_forward_length"],
+        "n_shared_experts": metadata.get("expert_shared_count", 0),
+        "n_group": metadata.get("expert_group_count"),
+        "topk_group": metadata.get("expert_group_used_count"),
+        "norm_topk_prob": metadata.get("expert_weights_norm", False),
+        "routed_scaling_factor": metadata.get("expert_weights_scale"),
+    }
+
+
+def layers_with(metadata: Settings, config: Settings, *modules: str) -> list[bool]:
+    """Which layers have one of these modules. The tensors tell it, where converters write the metadata wrongly."""
+    layers = range(min(config["num_hidden_layers"], MAX_LAYERS))
+    return [any(f"blk.{index}.{each}.weight" in metadata[TENSOR_NAMES] for each in modules) for index in layers]
+
+
 def gguf_config(
     metadata: Settings, layout: GgufLayout, tensors: Mapping[str, TensorInfo], rope_factors: Settings
 ) -> dict[str, Any]:
@@ -162,6 +198,8 @@ def _own_keys(metadata: Settings, prefix: str) -> dict[str, Any]:
     for alias, key in _ALIASES.items():
         if alias in own and own.setdefault(key, own[alias]) != own[alias]:
             raise DraftwoodError(f"{prefix}{alias} and {prefix}{key} are one setting, but differ. Convert it again")
+    if "attention.layer_norm_epsilon" in own:  # where the converter puts Nemotron's, although its norms are RMS too
+        own.setdefault("attention.layer_norm_rms_epsilon", own["attention.layer_norm_epsilon"])
     if "expert_feed_forward_length" in own:  # a model with experts may have no other MLP
         own["feed_forward_length"] = own.get("feed_forward_length") or own["expert_feed_forward_length"]
     return own
@@ -186,7 +224,7 @@ def _llama_config(
         FROM_GGUF: True,
         "vocab_size": embedding.shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": any(name.endswith("attn_output.bias") for name in tensors),
+        "attention_bias": any(name.endswith(("attn_output.bias", "attn_out.bias")) for name in tensors),
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
         "sliding_window": None,
         "rope_parameters": rope,

@@ -13,6 +13,7 @@ from draftwood.core.errors import DraftwoodError
 from draftwood.models.experts import ExpertsConfig, MixtureOfExperts, Mlp, mlp_shapes
 from draftwood.models.loader import Loader, TensorShapes, divided, norm_weight, under
 from draftwood.models.rope import RopeConfig
+from draftwood.weights.source import WeightSource
 
 ATTENTION_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 
@@ -34,17 +35,21 @@ class LayerConfig:
     causal: bool = False  # whether it stays causal in a block drafter's pass, whose mask is bidirectional
     scale: float | None = None  # on the attention scores, if not 1 / sqrt(head_dim)
     norm_offset: float = 0.0  # added to the stored weights of its norms
+    residual_scale: float = 1.0  # on what a sublayer adds to the residual stream
     activation: str = "swiglu"
     experts: ExpertsConfig | None = None
+    # A layer may have only one of its two sublayers. That one's norm is then the input norm.
+    has_mixer: bool = True
+    has_mlp: bool = True
 
     @property
     def cache_spec(self) -> CacheSpec:
-        return KVSpec(self.kv_heads, self.head_dim)
+        return KVSpec(self.kv_heads, self.head_dim) if self.has_mixer else None
 
     @property
     def sizes(self) -> list[int]:
         """The sizes that decide its speed."""
-        experts = map(int, vars(self.experts).values()) if self.experts else ()
+        experts = self.experts.sizes if self.experts else ()
         return [self.hidden_size, self.mlp_size, self.heads, self.kv_heads, self.head_dim, self.window, *experts]
 
     @property
@@ -53,7 +58,7 @@ class LayerConfig:
         total = sum(map(math.prod, self.shapes("").values()))
         if not (experts := self.experts):
             return total
-        return total - 3 * self.hidden_size * experts.size * (experts.count - experts.top_k)
+        return total - experts.expert_parameters(self.hidden_size, self.activation) * (experts.count - experts.top_k)
 
     @property
     def width(self) -> int:
@@ -66,11 +71,13 @@ class LayerConfig:
         return self.scale or float(1 / np.sqrt(np.float32(self.head_dim)))  # each step rounded to float32
 
     def shapes(self, prefix: str, attention_inputs: int | None = None) -> TensorShapes:
-        shapes = {
-            "input_layernorm.weight": (self.hidden_size,),
-            **self.mixer_shapes(attention_inputs or self.hidden_size),
-        }
-        shapes |= {"post_attention_layernorm.weight": (self.hidden_size,), **self.mlp_shapes()}
+        shapes: TensorShapes = {"input_layernorm.weight": (self.hidden_size,)}
+        if self.has_mixer:
+            shapes |= self.mixer_shapes(attention_inputs or self.hidden_size)
+        if self.has_mixer and self.has_mlp:
+            shapes["post_attention_layernorm.weight"] = (self.hidden_size,)
+        if self.has_mlp:
+            shapes |= self.mlp_shapes()
         modules = {name.removesuffix(".weight"): shape for name, shape in shapes.items()}
         biases = {f"{name}.bias": shape[:1] for name, shape in modules.items() if name.endswith(self.biased)}
         return under(prefix, shapes | biases)
@@ -89,12 +96,18 @@ class LayerConfig:
         return under("self_attn", shapes)
 
     def mlp_shapes(self) -> TensorShapes:
-        hidden = self.hidden_size
-        return under("mlp", self.experts.block_shapes(hidden) if self.experts else mlp_shapes(hidden, self.mlp_size))
+        if self.experts:
+            return under("mlp", self.experts.block_shapes(self.hidden_size, self.activation))
+        return under("mlp", mlp_shapes(self.hidden_size, self.mlp_size, self.activation))
+
+    def rearrange(self, weights: WeightSource, prefix: str) -> None:
+        """Bring tensors that a checkpoint lays out in another way into the form of `shapes` or of `fused`."""
 
     def fused(self, prefix: str) -> dict[str, list[str]]:
         """Tensors that a checkpoint may store in place of several of `shapes`, with those in row order."""
-        return self.experts.fused(f"{prefix}.mlp") if self.experts else {}
+        stem = f"{prefix}.self_attn."
+        fused = {f"{stem}qkv_proj{end}": [f"{stem}{name}_proj{end}" for name in "qkv"] for end in (".weight", ".bias")}
+        return fused | (self.experts.fused(f"{prefix}.mlp") if self.experts else {})
 
     def unused(self, prefix: str) -> list[str]:
         """Tensors that a checkpoint may store although the layer does not read them."""
@@ -148,11 +161,15 @@ class Layer:
         self.config, self.index, self.eps = config, index, config.eps
         self.rope = self.query_rope = config.rope.spec if config.rope else None
         self.attention = AttentionSpec(config.attention_scale, config.window, config.causal)
+        self.scale_residual = Scale(load, config.residual_scale)
         # Matrices load in the order of use, which is then their order in memory.
-        self.input_norm = self.load_norm(load, f"{prefix}.input_layernorm")
-        self.load_mixer(load, prefix)
-        self.mlp_norm = self.load_norm(load, f"{prefix}.post_attention_layernorm")
-        self.mlp = self.load_mlp(load, f"{prefix}.mlp")
+        self.input_norm = self.mlp_norm = self.load_norm(load, f"{prefix}.input_layernorm")
+        if config.has_mixer:
+            self.load_mixer(load, prefix)
+        if config.has_mixer and config.has_mlp:
+            self.mlp_norm = self.load_norm(load, f"{prefix}.post_attention_layernorm")
+        if config.has_mlp:
+            self.mlp = self.load_mlp(load, f"{prefix}.mlp")
 
     def load_norm(self, load: Loader, module: str) -> Vector:
         return norm_weight(load, module, self.config.norm_offset)
@@ -171,11 +188,17 @@ class Layer:
         return self.mlp_block(ops, self.mixer_block(ops, x), *inputs)
 
     def mixer_block(self, ops: Ops, x: Value) -> Value:
-        return ops.elementwise("add", x, self.mixer(ops, ops.norm(x, self.input_norm, self.eps)))
+        if not self.config.has_mixer:
+            return x
+        mixed = self.mixer(ops, ops.norm(x, self.input_norm, self.eps))
+        return ops.elementwise("add", x, self.scale_residual(ops, mixed))
 
     def mlp_block(self, ops: Ops, x: Value, *inputs: Value) -> Value:
         """The rest of the layer, which treats each row alone. `inputs` come from the model's `layer_inputs`."""
-        return ops.elementwise("add", x, self.mlp(ops, ops.norm(x, self.mlp_norm, self.eps)))
+        if not self.config.has_mlp:
+            return x
+        output = self.mlp(ops, ops.norm(x, self.mlp_norm, self.eps))
+        return ops.elementwise("add", x, self.scale_residual(ops, output))
 
     def mixer(self, ops: Ops, normed: Value) -> Value:
         queries, keys, values = self.qkv(ops, normed)

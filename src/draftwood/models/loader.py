@@ -150,9 +150,11 @@ class BackendLoader(Loader):
         return Linear(matrices)
 
 
-def norm_weight(load: Loader, module: str, offset: float) -> Vector:
-    """Some families store a norm's weight as its difference from 1."""
-    return load.constant(load.numbers(f"{module}.weight") + offset) if offset else load.vector(module)
+def norm_weight(load: Loader, module: str, offset: float, scale: float = 1.0) -> Vector:
+    """Some families store a norm's weight as its difference from 1. `scale` multiplies the norm's output."""
+    if not offset and scale == 1:
+        return load.vector(module)
+    return load.constant((load.numbers(f"{module}.weight") + offset) * scale)
 
 
 def under(prefix: str, shapes: Shapes) -> TensorShapes:

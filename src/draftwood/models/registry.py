@@ -15,8 +15,10 @@ from draftwood.models.config import ConfigJson, ModelConfig, reading_config
 from draftwood.models.decoder import Decoder
 from draftwood.models.language_model import LanguageModel
 from draftwood.models.layers import LayerConfig
+from draftwood.models.tensors import require_adaptable
 from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import WeightFormat
+from draftwood.weights.fp8 import is_fp8
 
 FAMILIES = tuple(sorted(module.name for module in pkgutil.iter_modules(families.__path__)))
 # A multimodal checkpoint's `model_type` -> that of its `text_config`, unless that says. Most add "_text" to theirs.
@@ -43,9 +45,10 @@ def family_config(whole: Mapping[str, Any], name: str, source: str = "config.jso
     raw = text_config(whole)
     if (model_type := raw.get("model_type")) not in FAMILIES:
         raise Unsupported(f"{name} has the architecture {model_type!r}, which is none of {', '.join(FAMILIES)}.")
-    if whole.get("quantization_config") or raw.get("quantization_config"):
-        raise Unsupported(f"{name} is stored quantized. Use its bfloat16, float16 or float32 original.")
     family = family_module(model_type)
+    quantization = whole.get("quantization_config") or raw.get("quantization_config")
+    if quantization and not is_fp8(quantization) and "quantization_config" not in family.DEFAULTS:
+        raise Unsupported(f"{name} is stored quantized. Use its bfloat16, float16 or float32 original.")
     with reading_config(name, source):
         if raw.get("per_layer_config") and "per_layer_config" not in family.DEFAULTS:
             raise Unsupported(f"per_layer_config is unsupported for {model_type}")
@@ -53,6 +56,8 @@ def family_config(whole: Mapping[str, Any], name: str, source: str = "config.jso
         model = config.model(family.layers(config))
         changes = family.model(config) if hasattr(family, "model") else {}
         llama_like = raw is whole and not changes and all(type(layer) is LayerConfig for layer in model.layers)
+        if is_fp8(quantization):
+            changes |= {"fp8": quantization, "stored": "bfloat16"}
         return replace(model, llama_like=llama_like, **changes)
 
 
@@ -84,6 +89,19 @@ def parse_model(raw: Mapping[str, Any], name: str) -> ModelConfig:
     from draftwood.models.hf.config import parse_with_transformers
 
     return parse_with_transformers(raw, name)
+
+
+def model_config(checkpoint: Checkpoint) -> ModelConfig:
+    """Adapters often change experts or fused recurrent projections. Only transformers and PEFT can run those."""
+    config = parse_model(checkpoint.config, checkpoint.name)
+    if checkpoint.owns_folder and not config.has_static_shapes:
+        try:
+            require_adaptable(checkpoint, config)
+        except DraftwoodError:
+            from draftwood.models.hf.config import parse_with_transformers
+
+            return parse_with_transformers(checkpoint.config, checkpoint.name)
+    return config
 
 
 def load_model(

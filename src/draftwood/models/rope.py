@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from draftwood.backends.base import RopeSpec
-from draftwood.core.arrays import Floats
+from draftwood.core.arrays import Floats, Ints
 from draftwood.core.errors import DraftwoodError, Unsupported, warn
 from draftwood.core.first_use import cached_call
 from draftwood.core.params import checked_number
@@ -85,6 +85,11 @@ class RopeConfig:
         return RopeSpec(tuple((frequencies / factor * (1 - kept) + frequencies * kept).tolist()), self._head_dim, scale)
 
 
+def halves_from_pairs(channels: Ints) -> Ints:
+    """For a model whose RoPE pairs neighbouring channels: the last axis in our order, where they are half apart."""
+    return np.concatenate([channels[..., ::2], channels[..., 1::2]], -1)
+
+
 def usable_context(settings: Mapping[str, Any], context: int) -> int:
     """LongRoPE changes every position's rotation once a pass reaches past the original context.
 
@@ -115,11 +120,12 @@ def _yarn_kept(settings: Mapping[str, Any], head_dim: int, trained: int) -> Floa
 
 
 def _yarn_scale(settings: Mapping[str, Any], factor: float) -> float:
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     if settings.get("attention_factor") is not None:
         return float(settings["attention_factor"])
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        return magnitude(settings["mscale"]) / magnitude(settings["mscale_all_dim"])
-    return magnitude(1)
+        return yarn_magnitude(factor, settings["mscale"]) / yarn_magnitude(factor, settings["mscale_all_dim"])
+    return yarn_magnitude(factor, 1)
+
+
+def yarn_magnitude(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))

@@ -8,10 +8,12 @@ from draftwood.models.config import ModelConfig
 from draftwood.models.layers import LayerConfig
 from draftwood.models.loader import TensorShapes
 from draftwood.weights.checkpoint import Checkpoint
+from draftwood.weights.fp8 import apply_scales
 from draftwood.weights.lora import NON_TEXT
 from draftwood.weights.source import EMBEDDING, HEAD, WeightSource
 
 MTP, MTP_LAYER = "mtp.", "mtp.layers.0"
+MTP_COPIES = ("mtp.embed_tokens.weight", "mtp.lm_head.weight")  # of the model's own, which some checkpoints store again
 _NESTING = re.compile(
     r"^(?:model\.(?=mtp\.)|(?:model\.)?language_model\.(?=model\.|lm_head\.)|(model\.)language_model\.)"
 )
@@ -39,7 +41,13 @@ def unused_tensors(weights: WeightSource, config: ModelConfig) -> tuple[str, ...
     return ("rotary_emb.inv_freq", *unused, *mtp)
 
 
-def rename_adapter(checkpoint: Checkpoint, config: ModelConfig) -> None:
+def require_adaptable(checkpoint: Checkpoint, config: ModelConfig) -> None:
+    _rename_adapter(checkpoint, config)
+    if checkpoint.adapter:
+        checkpoint.adapter.require_supported(decoder_shapes(config), config.unadaptable_modules)
+
+
+def _rename_adapter(checkpoint: Checkpoint, config: ModelConfig) -> None:
     if checkpoint.adapter:
         checkpoint.adapter.weights.rename(partial(_llama_name, config))
 
@@ -48,9 +56,12 @@ def open_weights(checkpoint: Checkpoint, config: ModelConfig) -> WeightSource:
     """With the tensors that its adapter replaces."""
     weights = checkpoint.tensors()
     weights.rename(partial(_llama_name, config))
+    if config.fp8:
+        apply_scales(weights, config.fp8)
     for prefix, layer in (_layers(config) | ({MTP_LAYER: config.mtp_layer} if config.mtp_layer else {})).items():
+        layer.rearrange(weights, prefix)
         _unfuse(weights, layer, prefix)
-    rename_adapter(checkpoint, config)
+    _rename_adapter(checkpoint, config)
     if checkpoint.adapter:
         checkpoint.adapter.replace_in(weights)
     return weights
@@ -62,10 +73,14 @@ def _layers(config: ModelConfig) -> dict[str, LayerConfig]:
 
 def _llama_name(config: ModelConfig, name: str) -> str | None:
     """None for a tensor of a vision or audio network."""
-    name = _NESTING.sub(lambda found: found[1] or "", name)
     for theirs, ours in config.module_names.items():
-        name = name.replace(f".{theirs}.", f".{ours}.")
+        name = f".{name}.".replace(f".{theirs}.", f".{ours}.")[1:-1]
+    name = _NESTING.sub(lambda found: found[1] or "", name)
     return None if NON_TEXT.match(name.removeprefix("model.")) else name
+
+
+def _same_rows(whole: tuple[int, ...], part: tuple[int, ...]) -> bool:
+    return len(whole) == len(part) == 1 or whole[-1:] == part[-1:]
 
 
 def _unfuse(weights: WeightSource, layer: LayerConfig, prefix: str) -> None:
@@ -74,9 +89,13 @@ def _unfuse(weights: WeightSource, layer: LayerConfig, prefix: str) -> None:
     for stem, names in layer.fused(prefix).items():
         for name in filter(weights.shapes.__contains__, (stem, f"{stem}.weight")):
             stored = weights.shapes[name]
+            if not expected.keys() >= set(names):
+                continue
             parts = {each: expected[each] for each in names}
-            if math.prod(stored) == sum(map(math.prod, parts.values())) and stored[-1:] == parts[names[0]][-1:]:
+            if math.prod(stored) == sum(map(math.prod, parts.values())) and _same_rows(stored, parts[names[0]]):
                 weights.split(name, parts)
-    for name, shape in expected.items():  # GGUF leaves out the axes of length 1
-        if (stored := weights.shapes.get(name, shape)) != shape and stored == tuple(n for n in shape if n != 1):
+    for name, shape in expected.items():  # GGUF leaves out axes of length 1, and gives some vectors two
+        stored = weights.shapes.get(name, shape)
+        is_vector = len(shape) == 1 and math.prod(stored) == shape[0]
+        if stored != shape and (is_vector or stored == tuple(n for n in shape if n != 1)):
             weights.split(name, {name: shape})

@@ -69,6 +69,17 @@ class StoredTensor:
         shape = (self.shape[0] // parts, *self.shape[1:])
         return [replace(self, data=data, shape=shape) for data in np.split(self.data, parts)]
 
+    def take(self, rows: np.ndarray) -> "StoredTensor":
+        return replace(
+            self, data=self.data.reshape(self.shape[0], -1)[rows].ravel(), shape=(len(rows), *self.shape[1:])
+        )
+
+    def transposed(self) -> "StoredTensor":
+        """With the last two axes swapped. Quantized blocks lie along a row, so they are widened first."""
+        whole = self if self.encoding in FLOAT_FORMATS else self.converted("float16")
+        swapped = whole.data.reshape(*self.shape, -1).swapaxes(-2, -3)
+        return StoredTensor(swapped.flatten(), whole.encoding, swapped.shape[:-1])
+
     def converted(self, encoding: str) -> "StoredTensor":
         """In a float encoding. Ties round to even, as in PyTorch."""
         if encoding == self.encoding:

@@ -8,7 +8,7 @@ import math
 import mmap
 import reprlib
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -187,9 +187,3 @@ def unsupported_key(key: str, value: object) -> DraftwoodError:
         f"it sets {key} to {reprlib.repr(value)}, which Draftwood does not follow. Use another file of the model, or "
         "if the key does not matter, drop it with `gguf-new-metadata --remove-metadata`"
     )
-
-
-def unpermuted(tensor: StoredTensor, head_dim: int) -> StoredTensor:
-    """For a query or key projection whose RoPE pairs are neighbours. Ours are half a head apart."""
-    rows = tensor.data.reshape(-1, head_dim // 2, 2, len(tensor.data) // tensor.shape[0])
-    return replace(tensor, data=rows.swapaxes(1, 2).flatten())

@@ -5,16 +5,19 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from operator import methodcaller
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from safetensors import SafetensorError
 
+from draftwood.core.arrays import Ints
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.weights.formats import StoredTensor
 from draftwood.weights.safetensors import SafetensorsFile
 
 Shapes = Mapping[str, tuple[int, ...]]
+Convert = Callable[..., StoredTensor]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _DAMAGE = (SafetensorError, OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError, AttributeError)
 
@@ -65,6 +68,17 @@ def _read(location: _TensorLocation, shape: tuple[int, ...]) -> StoredTensor:
     return replace(whole, data=whole.data[start:stop], shape=shape)
 
 
+class _Derived:
+    """Stands in for a file, with one tensor that is computed from others when it is read."""
+
+    def __init__(self, convert: Convert, sources: Sequence[tuple[_TensorLocation, tuple[int, ...]]]) -> None:
+        self.shapes: Shapes = {}
+        self._convert, self._sources = convert, sources
+
+    def read(self, name: str) -> StoredTensor:
+        return self._convert(*(_read(*source) for source in self._sources))
+
+
 class WeightSource:
     def __init__(
         self, name: str, paths: Sequence[Path], config_name: str, open_file: Callable[[Path], TensorFile]
@@ -109,6 +123,19 @@ class WeightSource:
         for part, shape in parts.items():
             self._add(part, shape, location._replace(first=first))
             first += math.prod(shape)
+
+    def derive(self, sources: Sequence[str], parts: Mapping[str, tuple[tuple[int, ...], Convert]]) -> None:
+        """Replace the tensors `sources` with `parts`. Each has a shape, and a function that makes it from those."""
+        found = [(self._locations.pop(name), self.shapes.pop(name)) for name in sources]
+        path, _, stored_name, _ = found[0][0]
+        for part, (shape, convert) in parts.items():
+            self._add(part, shape, _TensorLocation(path, _Derived(convert, found), stored_name))
+
+    def select_rows(self, name: str, width: int, parts: Mapping[str, Ints]) -> None:
+        """Replace a matrix with others, which take these of its rows. One of another size is left for `check`."""
+        if self.shapes.get(name) == (sum(map(len, parts.values())), width):
+            takers = {part: ((len(rows), width), methodcaller("take", rows)) for part, rows in parts.items()}
+            self.derive([name], takers)
 
     def stored_name(self, name: str) -> str:
         return self._locations[name].name

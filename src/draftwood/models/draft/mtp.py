@@ -1,4 +1,4 @@
-"""Qwen3.5's multi-token prediction (MTP) head: one layer over a token and the hidden state that predicted it."""
+"""A multi-token prediction (MTP) head: one layer over a token and the hidden state that predicted it."""
 
 from draftwood.backends.base import Ops, Value
 from draftwood.models.decoder import FamilyModel

@@ -1,7 +1,6 @@
 """A draft network's tensors: the order of their RoPE channels, and the maps of a reduced vocabulary."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from draftwood.core.arrays import Ints
 from draftwood.core.errors import DraftwoodError
 from draftwood.models.draft.config import DraftConfig
 from draftwood.models.loader import TensorShapes
+from draftwood.models.rope import halves_from_pairs
 from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import StoredTensor
 from draftwood.weights.source import WeightSource
@@ -32,8 +32,7 @@ class DraftWeights(WeightSource):
         if not (self._config.adjacent_rope_pairs and _ROTATED.search(name)):
             return tensor
         head_dim = self._config.backbone.layers[0].head_dim
-        pairs = tensor.data.reshape(tensor.shape[0] // head_dim, head_dim // 2, 2, -1)
-        return replace(tensor, data=pairs.swapaxes(1, 2).flatten())
+        return tensor.take(halves_from_pairs(np.arange(tensor.shape[0]).reshape(-1, head_dim)).ravel())
 
     def vocabulary_shapes(self) -> TensorShapes:
         """A whole vocabulary needs neither map, and `t2d` only repeats `d2t`."""

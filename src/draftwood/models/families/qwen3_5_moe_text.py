@@ -9,11 +9,10 @@ from draftwood.models.families import qwen3_5_text as dense
 from draftwood.models.gguf_metadata import EXPERT_KEYS, EXPERT_TENSORS
 from draftwood.models.layers import LayerConfig
 
-_SHARED_TENSORS = {f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")}
 GGUF = replace(
     dense.GGUF,
     architecture="qwen35moe",
-    tensors={**dense.GGUF.tensors, **EXPERT_TENSORS, **_SHARED_TENSORS, "ffn_gate_inp_shexp": "mlp.shared_expert_gate"},
+    tensors={**dense.GGUF.tensors, **EXPERT_TENSORS},
     keys={**dense.GGUF.keys, **EXPERT_KEYS, "expert_shared_feed_forward_length": "shared_expert_intermediate_size"},
 )
 DEFAULTS = dense.DEFAULTS | {
@@ -37,4 +36,4 @@ def model(config: ConfigJson) -> dict[str, Any]:
 
 def _experts(config: ConfigJson) -> ExpertsConfig:
     routed = config.experts("num_experts_per_tok", normalize=True)
-    return replace(routed, shared_size=config.size("shared_expert_intermediate_size"))
+    return replace(routed, shared_size=config.size("shared_expert_intermediate_size"), shared_gate=True)

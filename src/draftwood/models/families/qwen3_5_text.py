@@ -1,4 +1,4 @@
-"""Qwen3.5 and its successors: Gated DeltaNet in three layers of four, and gated attention in the fourth."""
+"""Qwen3.5: Gated DeltaNet in three layers of four, and gated attention in the fourth."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -10,7 +10,7 @@ from draftwood.cache.specs import CacheSpec, StateSpec
 from draftwood.core.errors import DraftwoodError
 from draftwood.models.config import FROM_GGUF, ConfigJson
 from draftwood.models.experts import ExpertsConfig
-from draftwood.models.gguf_metadata import GgufLayout, Settings
+from draftwood.models.gguf_metadata import MTP_TENSORS, GgufLayout, Settings
 from draftwood.models.layers import ATTENTION_PROJECTIONS, Layer, LayerConfig
 from draftwood.models.loader import Loader, TensorShapes, divided, under
 
@@ -56,9 +56,10 @@ class DeltaNetConfig(LayerConfig):
     key_dim: int
     value_dim: int
     kernel_size: int
-    # llama.cpp's converter stores -exp(A_log), and assigns the value heads to the key heads round-robin. We keep
-    # that order, since quantized blocks span heads.
-    from_gguf: bool
+    from_gguf: bool  # llama.cpp's converter stores -exp(A_log)
+    # For Qwen3.5, it also assigns the value heads to the key heads round-robin. We keep that order, since quantized
+    # blocks span heads.
+    round_robin: bool
 
     @property
     def widths(self) -> list[int]:
@@ -99,7 +100,7 @@ class DeltaNetConfig(LayerConfig):
         return replace(layer, key_heads=key_heads, value_heads=self.value_heads // ranks)
 
     def sections(self) -> dict[str, list[int]]:
-        turns = self.value_heads // self.key_heads if self.from_gguf else 1
+        turns = self.value_heads // self.key_heads if self.round_robin else 1
         heads, values = ([count // turns] * turns for count in (self.value_heads, self.widths[2]))
         sections = dict.fromkeys(("in_proj_qkv", "conv1d"), self.widths[:2] + values)
         sections |= dict.fromkeys(("in_proj_z", "out_proj"), values)
@@ -127,7 +128,8 @@ class _DeltaNet(Layer):
         )
         heads = np.arange(config.value_heads)
         stored = load.numbers(f"{prefix}.A_log")
-        key_heads = heads % config.key_heads if config.from_gguf else heads // (config.value_heads // config.key_heads)
+        group = config.value_heads // config.key_heads
+        key_heads = heads % config.key_heads if config.round_robin else heads // group
         rates = load.constant(-stored if config.from_gguf else np.exp(stored))
         biases = load.constant(load.numbers(f"{prefix}.dt_bias"))
         self._heads = DeltaHeads(config.key_dim, key_heads.tolist(), rates, biases)
@@ -159,6 +161,7 @@ def layers(config: ConfigJson, experts: ExpertsConfig | None = None) -> list[Lay
         value_dim=config.size("linear_value_head_dim", most=2**14),
         kernel_size=config.size("linear_conv_kernel_dim", least=2, most=256),
         from_gguf=config.flag(FROM_GGUF),
+        round_robin=config.flag(FROM_GGUF),
     )
     if delta_net.value_heads % delta_net.key_heads:
         raise DraftwoodError("linear_num_key_heads must divide linear_num_value_heads")
@@ -202,10 +205,7 @@ GGUF = GgufLayout(
         "ssm_dt": "linear_attn.dt_bias",  # Ollama's name
         "ssm_norm": "linear_attn.norm",
         "ssm_out": "linear_attn.out_proj",
-        "nextn.eh_proj": "mtp.fc",
-        "nextn.enorm": "mtp.pre_fc_norm_embedding",
-        "nextn.hnorm": "mtp.pre_fc_norm_hidden",
-        "nextn.shared_head_norm": "mtp.norm",
+        **MTP_TENSORS,
     },
     keys={
         "ssm.conv_kernel": "linear_conv_kernel_dim",

@@ -1,6 +1,5 @@
 """Loading a transformers model: on PyTorch, or with its matrices packed for the native back end."""
 
-import math
 import os
 import re
 import threading
@@ -27,7 +26,6 @@ from draftwood.backends.torch.backend import torch_backend, usable_device
 from draftwood.backends.torch.linear import to_torch
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.models.config import ModelConfig
-from draftwood.models.hf import mxfp4
 from draftwood.models.hf.base import HFModel, Packing
 from draftwood.models.hf.checkpoint import (
     LOAD_OPTIONS,
@@ -55,7 +53,7 @@ _SYNCHRONOUS = "HF_DEACTIVATE_ASYNC_LOAD"  # without it, transformers reads all 
 
 def packing_backend(checkpoint: Checkpoint, device: str, dtype: str, given: Backend | None = None) -> Backend | None:
     """The back end that can pack this model's matrices, if any: `given`, or else the one for `device`."""
-    if quantization_method(checkpoint) and not mxfp4.is_mxfp4(checkpoint.config):
+    if quantization_method(checkpoint):
         return None
     if (checkpoint.adapter and not leaves_weights_alone(checkpoint.adapter)) or usable_device(device).type != "cpu":
         return None
@@ -122,26 +120,13 @@ def _load_packed(
     us, one at a time and unconverted, and each matrix is packed as it is put into its module. So loading holds the
     packed model and one tensor.
     """
-    experts = mxfp4.weight_shapes(weights) if mxfp4.is_mxfp4(checkpoint.config) else {}
-    replaced = {name + suffix for name in experts for suffix in (mxfp4.BLOCKS, mxfp4.SCALES)}
-    shapes = {name: shape for name, shape in weights.shapes.items() if name not in replaced}
-    counts = [sum(map(math.prod, each.values())) for each in (shapes, experts)]
-    format = backend.weight_format(config.stored, quantized)
-    size = counts[0] * format.bytes_per_weight + counts[1] * mxfp4.FORMAT.bytes_per_weight
-    require_memory(checkpoint.name, shapes | experts, WeightFormat(format.name, size / max(1, sum(counts))), backend)
-
-    tensors: dict[str, Any] = {name: _LazyTensor(weights, name) for name in shapes}
-    tensors |= {name: torch.zeros((), dtype=torch.float32).expand(shape) for name, shape in experts.items()}
+    require_memory(checkpoint.name, weights.shapes, backend.weight_format(config.stored, quantized), backend)
+    tensors: dict[str, Any] = {name: _LazyTensor(weights, name) for name in weights.shapes}
     packer = _Packer(backend, quantized, config.vocab_size)
     with for_transformers(checkpoint) as (architecture, settings, _), packer.installed():
-        vars(settings).pop("quantization_config", None)  # MXFP4's, which we read ourselves
         model, report = architecture.from_pretrained(
             None, config=settings, state_dict=tensors, dtype=torch.float32, **LOAD_OPTIONS
         )
-    for name in experts.keys() - report["unexpected_keys"]:
-        matrices = [PackedMatrix(backend, each, None) for each in mxfp4.read_experts(weights, name)]
-        module, _, parameter = name.rpartition(".")
-        setattr(model.get_submodule(module), parameter, PackedWeight(PackedStorage(matrices), True, True))
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             if buffer.is_floating_point():
@@ -199,7 +184,7 @@ class _Packer:
         from_checkpoint = threading.get_ident() == self._thread and getattr(weight, "_is_hf_initialized", False)
         if not from_checkpoint or isinstance(weight, PackedWeight) or weight.is_meta or not weight.is_floating_point():
             return None
-        if weight.ndim < 2 or not any(weight.stride()):  # the second is a placeholder for MXFP4 experts
+        if weight.ndim < 2:
             return None
         if (transposed := _is_transposed(module, name, weight)) is None or not weight.numel():
             widened: Any = nn.Parameter(weight.detach().to(torch.float32, copy=True))

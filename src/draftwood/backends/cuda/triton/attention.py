@@ -22,7 +22,7 @@ from torch import Tensor
 from draftwood.backends.base import AttentionSpec
 from draftwood.backends.cuda.layout import AttentionMetadata
 from draftwood.backends.cuda.ops import Card
-from draftwood.backends.cuda.triton.rowwise import Heads, launch, load_heads, wait_for_inputs
+from draftwood.backends.cuda.triton.rowwise import Heads, launch, load_heads, load_rows, wait_for_inputs
 from draftwood.backends.cuda.triton.weights import prefetch_rows
 from draftwood.cache.specs import KVSpec
 from draftwood.core.batch import PAGE_SIZE
@@ -31,6 +31,7 @@ from draftwood.core.buckets import power_of_two
 PAGE = tl.constexpr(PAGE_SIZE)
 MASKED = tl.constexpr(-1e30)  # a hidden key's score; finite, so that a chunk with no visible key gives no NaN
 PREFETCHED = tl.constexpr(128)
+LATENT_STEP = tl.constexpr(128)  # channels
 LOG2_E = tl.constexpr(math.log2(math.e))
 _STORED_ROWS = 16  # in one program
 _MAX_Q_HEADS = 8  # in one program
@@ -43,7 +44,8 @@ class _Shape(NamedTuple):
     GROUP: tl.constexpr  # query heads for each KV head
     Q_HEADS: tl.constexpr  # how many of those one program takes
     DIM: tl.constexpr  # of a query or a key
-    BLOCK_DIM: tl.constexpr
+    BLOCK_DIM: tl.constexpr  # with LATENT, it covers only the rotated channels
+    LATENT: tl.constexpr
     VALUE_DIM: tl.constexpr
     BLOCK_VALUE: tl.constexpr
     BLOCK_KEYS: tl.constexpr
@@ -94,6 +96,9 @@ def _store_heads(keys, values, cache, slots, row, kv_head, live, shape, PDL: tl.
     wait_for_inputs(PDL)
     _store_part(key_at, keys, row, kv_head + 0 * row, live, shape.DIM, shape.BLOCK_DIM)
     _store_part(value_at, values, row, kv_head + 0 * row, live, shape.VALUE_DIM, shape.BLOCK_VALUE)
+    if shape.LATENT:
+        key_at += shape.DIM - shape.VALUE_DIM
+        _store_part(key_at, values, row, kv_head + 0 * row, live, shape.VALUE_DIM, shape.BLOCK_VALUE)
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["slots"])
@@ -124,21 +129,38 @@ def _prefetch_keys(cache, pages, kv_head, start, stop, shape):
 
 
 @triton.jit
-def _attend_block(peak, total, sums, query, cache, pages, kv_head, kv_index, written, visible, scale, shape):
+def _latent_scores(scores, query, rows, value_at, written, shape):
+    """Add the latent's part. A whole query would not fit in the registers, so it is read again a step at a time."""
+    _, row, first_column, live = query
+    for start in tl.range(0, shape.VALUE_DIM, LATENT_STEP, loop_unroll_factor=1, num_stages=1):
+        channel = start + tl.arange(0, LATENT_STEP)[None, :]
+        inside = channel < shape.VALUE_DIM
+        latents = tl.load(value_at[:, None] + channel, written[:, None] & inside, 0.0)
+        part = load_rows(rows, row[:, None], first_column[:, None] + channel, live[:, None] & inside, latents.dtype)
+        scores = tl.dot(part.to(latents.dtype), tl.trans(latents), scores, input_precision="ieee")
+    return scores
+
+
+@triton.jit
+def _attend_block(peak, total, sums, query, rows, cache, pages, kv_head, kv_index, written, visible, scale, shape):
     """Fold one block of keys into the online softmax. `kv_index` says where the key of each position is kept."""
     channel, value_channel = tl.arange(0, shape.BLOCK_DIM)[None, :], tl.arange(0, shape.BLOCK_VALUE)[None, :]
     key_at, value_at = _in_cache(cache, _slots(pages, kv_index, written), kv_head, shape)
-    keys = tl.load(key_at[:, None] + channel, written[:, None] & (channel < shape.DIM), 0.0)
+    key_channels: tl.constexpr = shape.DIM - shape.VALUE_DIM if shape.LATENT else shape.DIM
+    keys = tl.load(key_at[:, None] + channel, written[:, None] & (channel < key_channels), 0.0)
     values = tl.load(value_at[:, None] + value_channel, written[:, None] & (value_channel < shape.VALUE_DIM), 0.0)
-    scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+    scores = tl.dot(query[0], tl.trans(keys), input_precision="ieee")
+    if shape.LATENT:
+        scores = _latent_scores(scores, query, rows, value_at, written, shape)
+    scores *= scale
     if shape.SOFTCAP != 0:
         scores = shape.SOFTCAP * (2 * tl.sigmoid(scores * (2 / shape.SOFTCAP)) - 1)  # tanh
     scores = tl.where(visible, scores, MASKED)
     new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights = tl.where(visible, tl.exp2(scores - new_peak[:, None]), 0.0).to(query.dtype)
+    weights = tl.where(visible, tl.exp2(scores - new_peak[:, None]), 0.0).to(keys.dtype)
     decay = tl.exp2(peak - new_peak)
     # A product with ones gives every column the weights' sum, in an order that no layout changes.
-    ones = tl.full((shape.BLOCK_KEYS, 16), 1.0, tl.float32).to(query.dtype)
+    ones = tl.full((shape.BLOCK_KEYS, 16), 1.0, tl.float32).to(keys.dtype)
     total = total * decay + tl.max(tl.dot(weights, ones, input_precision="ieee"), 1)
     return new_peak, total, tl.dot(weights, values, sums * decay[:, None], input_precision="ieee")
 
@@ -172,19 +194,21 @@ def _saved_state(states, index, live, shape):
 
 @triton.jit
 def _load_queries(queries, row, head, live, shape, cache):
-    return load_heads(queries, row, head, live, shape.DIM, shape.BLOCK_DIM, cache.dtype.element_ty)
+    """The first BLOCK_DIM channels, and what `_latent_scores` needs to find the others."""
+    first = load_heads(queries, row, head, live, shape.DIM, shape.BLOCK_DIM, cache.dtype.element_ty)
+    return first, row, (head + 1) * shape.DIM - shape.VALUE_DIM, live
 
 
 @triton.jit
-def _attend_chunk(chunk, first_key, last_end, query, cache, pages, kv_head, lowest, ends, scale, shape):
+def _attend_chunk(chunk, first_key, last_end, query, rows, cache, pages, kv_head, lowest, ends, scale, shape):
     """The state after this chunk's keys. Each lane sees those from its `lowest` up to its end."""
-    peak, total, sums = _empty_state(query.shape[0], shape)
+    peak, total, sums = _empty_state(lowest.shape[0], shape)
     stop = tl.minimum(last_end, _chunk_start(chunk + 1))
     for start in range(tl.maximum(first_key, _chunk_start(chunk)), stop, shape.BLOCK_KEYS):
         key = start + tl.arange(0, shape.BLOCK_KEYS)
         visible = (key[None, :] >= lowest[:, None]) & (key[None, :] < ends[:, None])
         peak, total, sums = _attend_block(
-            peak, total, sums, query, cache, pages, kv_head, key, key < stop, visible, scale, shape
+            peak, total, sums, query, rows, cache, pages, kv_head, key, key < stop, visible, scale, shape
         )
     return peak, total, sums
 
@@ -240,17 +264,23 @@ def _attend_committed(
         query = _load_queries(queries, row, head, live, shape, cache)
         peak, total, sums = _empty_state(ROWS * shape.Q_HEADS, shape)
         for each in range(_chunk_of(first_key), tl.minimum(last_chunk, _chunk_of(last_end) + 1)):
-            state = _attend_chunk(each, first_key, last_end, query, cache, pages, kv_head, lowest, ends, scale, shape)
+            state = _attend_chunk(
+                each, first_key, last_end, query, queries.rows, cache, pages, kv_head, lowest, ends, scale, shape
+            )
             peak, total, sums = _merged(peak, total, sums, state[0], state[1], state[2])
         _save_state(states, index, live, peak, total, sums, shape)
-        state = _attend_chunk(last_chunk, first_key, last_end, query, cache, pages, kv_head, lowest, ends, scale, shape)
+        state = _attend_chunk(
+            last_chunk, first_key, last_end, query, queries.rows, cache, pages, kv_head, lowest, ends, scale, shape
+        )
         _save_state(states, index + 1, live, state[0], state[1], state[2], shape)
     elif (chunk == last_chunk) | (_chunk_start(chunk + 1) > first_key):
         if PDL:
             _prefetch_keys(cache, pages, kv_head, tl.maximum(first_key, _chunk_start(chunk)), root, shape)
         wait_for_inputs(PDL)
         query = _load_queries(queries, row, head, live, shape, cache)
-        state = _attend_chunk(chunk, first_key, last_end, query, cache, pages, kv_head, lowest, ends, scale, shape)
+        state = _attend_chunk(
+            chunk, first_key, last_end, query, queries.rows, cache, pages, kv_head, lowest, ends, scale, shape
+        )
         _save_state(states, index + chunk, live, state[0], state[1], state[2], shape)
 
 
@@ -302,7 +332,7 @@ def _attend_paths(
                 kv_index = tl.where(on_path, root + node, key)
                 seen = (key >= lowest) & (key <= position)
                 last_peak, last_total, last_sums = _attend_block(
-                    last_peak, last_total, last_sums, query, cache, pages + sequence * page_count,
+                    last_peak, last_total, last_sums, query, queries.rows, cache, pages + sequence * page_count,
                     kv_head, kv_index, seen, seen[None, :], scale, shape,
                 )  # fmt: skip
         peak, total, sums = _merged(peak, total, sums, last_peak, last_total, last_sums)
@@ -320,10 +350,10 @@ def _attend_paths(
 def _shape(card: Card, kv: KVSpec, group: int, softcap: float = 0.0) -> _Shape:
     """A block of keys and values must fit in shared memory twice over. Its size follows from the card and the model."""
     key_dim, value_dim = kv.dims
-    block_dim = power_of_two(key_dim, 16)
-    block_keys = min(64, max(16, 8192 // block_dim)) if card.tensor_cores else 16
-    q_heads = min(power_of_two(group), _MAX_Q_HEADS)
-    dims = key_dim, block_dim, value_dim, power_of_two(value_dim, 16)
+    block_dim = power_of_two(key_dim - value_dim * kv.latent, 16)
+    block_keys = min(64, max(16, 8192 // power_of_two(key_dim, 16))) if card.tensor_cores else 16
+    q_heads = min(power_of_two(group), _MAX_Q_HEADS * (2 if kv.latent and card.tensor_cores else 1))
+    dims = key_dim, block_dim, kv.latent, value_dim, power_of_two(value_dim, 16)
     return _Shape(*map(tl.constexpr, (kv.heads, group, q_heads, *dims, block_keys, softcap * LOG2_E.value)))
 
 
@@ -350,7 +380,7 @@ def attend(
     head_parts = kv.heads * triton.cdiv(heads // kv.heads, q_heads)
     # Tensor cores take at least 16 lanes. Without them, a padding lane costs as much as a real one.
     least_lanes = 16 if card.tensor_cores else max(4, q_heads)
-    most_lanes = 4096 // shape.BLOCK_DIM.value if card.tensor_cores and card.large_tiles else least_lanes
+    most_lanes = 4096 // power_of_two(kv.head_dim, 16) if card.tensor_cores and card.large_tiles else least_lanes
     lanes = max(least_lanes, min(32, most_lanes, power_of_two(metadata.longest * q_heads)))
     tiles = triton.cdiv(metadata.longest, lanes // q_heads)
     walks = rows > _MAX_SPLIT_ROWS
