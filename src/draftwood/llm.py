@@ -45,8 +45,8 @@ class LLM:
     """A model that generates faster, with the same output. Threads may share one; their requests are batched.
 
     Args:
-        model: a hub id, a folder, a GGUF file, "org/repo:Q4_K_M", or a causal language model of transformers that is
-            already loaded.
+        model: a hub id or URL, a folder, a GGUF file, "org/repo:Q4_K_M", "ollama:NAME", "lmstudio:PUBLISHER/NAME", or a
+            causal language model of transformers that is already loaded.
         drafter: "auto", "lookup", "self", "mtp", a draft network, or a small language model with any tokenizer.
         method: a name with optional settings, such as "auto", "plain" or "chain:depth=4".
         device: "auto", or any PyTorch device.
@@ -55,7 +55,9 @@ class LLM:
         costs: a cost table's file, to use instead of measuring this machine.
         tokenizer: that of a loaded model.
         kv_dtype: "auto", "float16" or "float32". "auto" is "float16" for GGUF and "int4" only.
-        lora: the folder or hub id of a LoRA adapter for the model.
+        lora: a LoRA adapter for the model: a folder, a hub id or a GGUF file.
+        revision: a branch, tag or commit of the model on the hub.
+        chat_template: Jinja text or a file, in place of the model's own template.
         kv_tokens: the size of the KV cache. By default it follows from the free memory.
         prefixes: how many finished sequences are kept for prefix caching; 0 turns that off. By default 64, except that
             a loaded model, whose owner may change its weights, reuses prefixes only within a batch.
@@ -79,6 +81,8 @@ class LLM:
         kv_tokens: int | None = None,
         prefixes: int | None = None,
         tensor_parallel_size: int = 1,
+        revision: str | None = None,
+        chat_template: Location | None = None,
     ) -> None:
         chosen = parse_method(method)
         options = LoadOptions(drafter, device, dtype, quantize, costs, kv_tokens, kv_dtype, tensor_parallel_size)
@@ -86,7 +90,7 @@ class LLM:
         options.checked()
         if prefixes is not None:
             checked_number("prefixes", prefixes, int, 0, 2**20)
-        source = ModelSource(model, tokenizer, lora)
+        source = ModelSource(model, tokenizer, lora, revision, chat_template)
         self._model: LoadedModel | None = LoadedModel(source, [chosen], options)
         with self._model.closed_on_error():
             self._driver = Driver(self._model.engine(chosen))

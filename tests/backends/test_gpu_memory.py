@@ -141,8 +141,9 @@ def test_loading_makes_no_widened_copy(triton_device, monkeypatch, kind):
 
 @interpreter.no_fallback
 def test_a_model_without_graphs_refuses_to_be_quantized_on_a_gpu(triton_device, tmp_path):
+    model = tiny.write_model(tmp_path, **tiny.KINDS["qwen3 moe"])
     with pytest.raises(DraftwoodError, match="does not work with float32"):
-        internals.load(tiny.write_model(tmp_path, **tiny.KINDS["qwen3 moe"]), device=triton_device, quantize="int8")
+        internals.load(model, device=triton_device, dtype="float32", quantize="int8")
 
 
 def test_a_ranks_part_of_a_row_stays_packed_if_it_is_whole_blocks():

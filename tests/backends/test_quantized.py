@@ -39,7 +39,9 @@ def test_the_weights_are_ggufs_and_a_row_is_the_same_in_any_tile(native, kind):
     [whole], expected = run(x), x.astype(float) @ weights.T
     np.testing.assert_allclose(whole[:3], expected[:3], atol=1e-3)
     typical = np.outer(np.sqrt(np.square(x).mean(axis=1)), np.linalg.norm(weights, axis=1))
-    assert (np.abs(whole - expected) <= 0.03 * typical).all()  # rounding the inputs costs about 0.005
+    errors = np.abs(whole - expected)[3:] / typical[3:]
+    assert np.sqrt(np.square(errors).mean()) < 0.008  # rounding the inputs to 8 bits costs about 0.006
+    assert errors.max() < 0.04
     for rows in range(1, 36):
         assert np.array_equal(run(x[rows : 2 * rows])[0], whole[rows : 2 * rows])
 

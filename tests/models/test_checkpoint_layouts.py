@@ -4,6 +4,8 @@ import json
 import shutil
 
 import built_in
+import gguf
+import gguf_files
 import internals
 import numpy as np
 import peft
@@ -78,6 +80,31 @@ def test_a_converted_mtp_head_drafts_as_before(make, name, head):
     tree = make(head, "chain:depth=1", CONVERTED / f"{name}.gguf", dtype="float32", kv_dtype="float32").draft(TOKENS)
     expected = EXPECTED[f"{name} mtp"]
     assert (tree.paths(), tree.logprobs) == ([[expected.argmax()]], pytest.approx([expected.max()], abs=1e-3))
+
+
+def test_ollamas_gpt_oss_has_other_names(tmp_path):
+    reader, renamed = gguf.GGUFReader(original := CONVERTED / "gpt-oss.gguf"), {}
+    theirs = {"gpt-oss.": "gptoss.", "attn_output": "attn_out", "sinks.weight": "sinks", "post_attention_": "ffn_"}
+    for name in (*reader.fields, *(each.name for each in reader.tensors)):
+        for old in filter(name.__contains__, theirs):
+            renamed[name] = name.replace(old, theirs[old])
+    missing = ("expert_feed_forward_length", "rope.scaling.type", "rope.scaling.yarn_truncate")
+    metadata = {"general.architecture": "gptoss"} | {f"gptoss.{key}": None for key in missing}
+    assert np.array_equal(logits(gguf_files.rewrite(tmp_path / "blob", original, metadata, renamed)), logits(original))
+
+
+def test_a_converted_adapter_has_the_logits_of_pefts(tmp_path):
+    base, adapter = CONVERTED / "mixtral.gguf", CONVERTED / "adapters" / "mixtral.gguf"
+    expected = np.load(adapter.with_suffix(".npy"))
+    np.testing.assert_allclose(logits(base, adapter, kv_dtype="float32"), expected, atol=1e-3)
+    for model, lora, message in (
+        (CONVERTED / "lfm2.gguf", adapter, "for the architecture 'llama', and the model has 'lfm2'"),
+        (tiny.write_model(tmp_path), adapter, "is no GGUF file"),
+        (base, base, "no LoRA adapter"),
+        (adapter, None, "Give its base as the model"),
+    ):
+        with pytest.raises(DraftwoodError, match=message):
+            logits(model, lora)
 
 
 def test_an_mtp_head_alone_is_refused_as_the_model():

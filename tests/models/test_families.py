@@ -47,9 +47,13 @@ def test_a_config_means_what_it_does_in_transformers(family, name):
     assert (*spec.frequencies, spec.scale) == pytest.approx((*rope.inv_freq.tolist(), rope.attention_scaling), rel=1e-6)
 
 
+# What these families' defaults lack to make a model that runs.
+USABLE = {"glm4_moe": {"head_dim": 128}, "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 16}}
+
+
 @pytest.mark.parametrize("family", sorted({*FAMILIES} - {"phi4_multimodal"}))
 def test_a_family_has_the_defaults_of_transformers(family):
-    given = {"model_type": family, "num_experts": 8}
+    given = {"model_type": family, "num_experts": 16} | USABLE.get(family, {})
     theirs = AutoConfig.for_model(**given)
     ours, spelled_out = (family_config(each, "test") for each in (given, theirs.to_dict()))
 
@@ -88,7 +92,9 @@ def test_only_a_family_that_reads_per_layer_config_accepts_it():
 
 
 def test_the_families_whose_rope_settings_a_drafter_can_copy():
-    llama_like = {family for family in FAMILIES if family_config({"model_type": family}, "test").llama_like}
+    llama_like = {
+        each for each in FAMILIES if family_config({"model_type": each, **USABLE.get(each, {})}, "").llama_like
+    }
     assert llama_like == {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3"}
 
 

@@ -59,6 +59,7 @@ FAMILIES = {
     "mixtral": {"head_dim": 10},
     "qwen3-next": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 36},
     "glm4 moe": {"moe_intermediate_size": 36},
+    "glm4 moe lite": {"moe_intermediate_size": 36, "num_key_value_heads": 12, "q_lora_rank": None},
     "deepseek v3": {"moe_intermediate_size": 36, "num_key_value_heads": 12},
     "nemotron-h moe": {"moe_intermediate_size": 36, "moe_shared_expert_intermediate_size": 36}
     | {"mamba_num_heads": 12, "n_groups": 4},

@@ -140,6 +140,7 @@ LAYOUTS = {
         eagle("layers.0") | layer("layers.0", 2 * H) | EMBEDDING | {"fc.weight": [H, 2 * H], "lm_head.weight": [V, H]},
     ),
     "eagle3": (FLAT, eagle("midlayer")),
+    "eagle3 for phi4": (FLAT | {"model_type": "phi3", "architectures": ["LlamaForCausalLMEagle3"]}, eagle("midlayer")),
     "eagle3 with options": (
         FLAT | {"fc_norm": True, "norm_output": False, "logit_scale": 0.5, "rope_is_neox_style": False},
         eagle("midlayer") | {f"fc_norm.{index}.weight": [H] for index in range(3)},

@@ -9,6 +9,7 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import gguf
 import gguf_files
 import internals
 import numpy as np
@@ -17,12 +18,14 @@ import tiny
 import tiny_tokenizers
 import torch
 from command import start
+from paths import DATA
 from transformers import AutoModelForCausalLM
 
 from draftwood import DraftwoodError, DraftwoodWarning, SamplingParams
 from draftwood.core.batch import SequenceSlice
-from draftwood.loading.drafter_choice import made_for
 from draftwood.loading.source import ModelSource
+from draftwood.text.gguf_tokenizer import gguf_tokenizer
+from draftwood.weights.gguf import GgufFile
 from draftwood.weights.gguf_location import local_gguf
 
 TOKENS = list(range(3, 250, 4))
@@ -69,7 +72,8 @@ def test_a_mix_of_types_has_the_logits_that_transformers_gives_it(wide, tmp_path
     assert error < (1e-4 if backend == "pytorch" else 0.1)  # the native kernels round their inputs
 
 
-def test_a_type_without_kernels_is_widened_with_a_warning(wide, tmp_path):
+def test_a_back_end_without_kernels_widens_with_a_warning(wide, tmp_path, monkeypatch):
+    monkeypatch.setenv("DRAFTWOOD_BACKEND", "pytorch")
     with pytest.warns(DraftwoodWarning, match=r"no kernels for Q2_K.* take \d+ MB, and the whole model \d+ MB"):
         logits(gguf_files.write(tmp_path / "model.gguf", wide, ["Q2_K", "Q4_0"]))
 
@@ -146,12 +150,66 @@ def test_a_folder_with_both_formats_means_the_safetensors(target_copy):
     assert local_gguf(target_copy) is None
 
 
-@pytest.mark.parametrize(
-    "name", ["Qwen/Qwen3-8B-GGUF:Q4_K_M", "models/Qwen3-8B-UD-Q4_K_XL.gguf", "Qwen_Qwen3-8B.i1-Q4_0.gguf"]
-)
-def test_a_draft_network_is_found_by_a_gguf_name(name):
-    assert made_for(name) == "Huang2020/Qwen3-8B-Domino-b16"
-    assert made_for("Qwen3-8B-F16-tuned.gguf") is None
+def test_a_plain_type_finds_unsloths_mix_of_it(file, tmp_path):
+    for name in ("m-UD-Q4_K_M.gguf", "mtp-m-Q4_K_M.gguf", "m-UD-Q8_0.gguf", "m-Q8_0.gguf"):
+        (tmp_path / name).write_bytes(file.read_bytes())
+    assert [local_gguf(f"{tmp_path}:{tag}")[0].name for tag in ("q4_k_m", "Q8_0")] == [
+        "m-UD-Q4_K_M.gguf",
+        "m-Q8_0.gguf",
+    ]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+def test_fused_attention_projections_and_other_networks_tensors(architecture, tmp_path):
+    file = gguf_files.write(tmp_path / "model.gguf", tiny.write_model(tmp_path, architecture))
+    stored = {each.name: each.data for each in gguf.GGUFReader(file).tensors}
+    fused, unused = {"mm.0.weight": np.ones(4, np.float32), "a.blk.0.attn_q.weight": np.ones(4, np.float32)}, {}
+    for name in [name for name in stored if ".attn_q." in name]:
+        parts = [name.replace("attn_q", f"attn_{each}") for each in "qkv"]
+        fused[name.replace("attn_q", "attn_qkv")] = np.concatenate([stored[each] for each in parts])
+        unused |= {each: f"v.{each}" for each in parts}
+    assert np.array_equal(logits(gguf_files.rewrite(tmp_path / "fused.gguf", file, {}, unused, fused)), logits(file))
+
+
+@pytest.mark.parametrize(("template", "adds", "count"), [("", True, 1), ("{{ bos_token }}", True, 1), ("", False, 0)])
+def test_a_chat_starts_with_one_bos_if_the_file_asks(target, tmp_path, template, adds, count):
+    metadata = {"tokenizer.ggml.bos_token_id": 256, "tokenizer.ggml.add_bos_token": adds}
+    original = gguf_files.write(tmp_path / "a.gguf", target, metadata=metadata)
+    file = gguf_files.rewrite(tmp_path / "b.gguf", original, {"tokenizer.chat_template": template + tiny.TEMPLATE})
+    assert ModelSource(file).prompt([{"role": "user", "content": "Hi"}], False, {})[: count + 1] == [
+        *[256] * count,
+        257,
+    ]
+
+
+def test_gpt_oss_goes_on_after_its_reasoning(target, tmp_path):
+    tokens = GgufFile(file := gguf_files.write(tmp_path / "a.gguf", target)).metadata["tokenizer.ggml.tokens"]
+    metadata = {"tokenizer.ggml.tokens": [*tokens[:256], "<|return|>", "<|call|>", "<|end|>"]}
+    metadata |= {"tokenizer.ggml.eos_token_id": 256}
+    assert ModelSource(gguf_files.rewrite(tmp_path / "b.gguf", file, metadata)).end_tokens == {256, 257}
+
+
+SPLITS = json.loads((DATA / "pre_tokenizers.json").read_text("utf-8"))
+# The texts on which llama.cpp's simpler pattern differs from the model's own.
+SIMPLIFIED = dict.fromkeys(("cohere2moe", "flint", "tiny_aya", "youtu"), (1,)) | {"kimi-k2": (1, 9)}
+
+
+@pytest.mark.parametrize("names", SPLITS["ids"], ids=lambda names: names.split()[0])
+def test_each_pre_tokenizer_gives_llama_cpps_ids(names):
+    for name in names.split():
+        settings = {"model": "gpt2", "pre": name, "tokens": SPLITS["tokens"], "merges": SPLITS["merges"]}
+        tokenizer = gguf_tokenizer(name, {f"tokenizer.ggml.{key}": value for key, value in settings.items()})
+        ours = [tokenizer.encode(text, 999, False) for text in SPLITS["texts"]]
+        differing = [index for index, ids in enumerate(SPLITS["ids"][names]) if ids != ours[index]]
+        assert tuple(differing) == SIMPLIFIED.get(name, ())
+
+
+def test_a_pre_tokenizer_of_characters_falls_back_to_bytes():
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), "\u2581", "a", "\n", "\u2581a", "a\n"]
+    settings = {"model": "gpt2", "pre": "sarvam-moe", "tokens": tokens, "merges": ["a \n", "\u2581 a"]}
+    tokenizer = gguf_tokenizer("", {f"tokenizer.ggml.{key}": value for key, value in settings.items()})
+    assert tokenizer.encode("a a\né", 99) == [257, 259, 258, 0xC3, 0xA9]
+    assert tokenizer.decode([257, 259, 258, 0xC3, 0xA9]) == "a a\né"
 
 
 def test_an_end_token_is_known_by_its_text_whatever_its_type(target, tmp_path):
@@ -189,7 +247,7 @@ def test_a_drafter_does_not_take_the_tokenizer_that_lies_beside_it(target_copy, 
         ({"llama.block_count": 2**30}, "metadata of .*num_hidden_layers"),
         ({"llama.block_count": 3}, "do not match its metadata.*missing"),
         ({"llama.embedding_length": "wide"}, "hidden_size"),
-        ({"llama.expert_count": 8}, "expert_count"),
+        ({"llama.expert_count": 8}, "expert_used_count"),
         ({"llama.rope.dimension_count": 4}, "4 of 10 channels"),
         ({"llama.rope.scaling.type": "longrope"}, "longrope"),
     ],
@@ -209,7 +267,9 @@ def test_bad_metadata_is_named(target, tmp_path, metadata, message):
         (b"ggml.tokens", 8, struct.pack("<Q", 2**33), "claims .* items"),
         (b"token_embd.weight", 0, struct.pack("<I", 99), "99 dimensions"),
         (b"token_embd.weight", 4, struct.pack("<Q", 2**62), "token_embd.weight ends at"),
-        (b"token_embd.weight", 20, struct.pack("<I", 999), "unknown type 999"),
+        (b"token_embd.weight", 20, struct.pack("<I", 999), "type 999, which GGUF does not have"),
+        (b"token_embd.weight", 20, struct.pack("<I", 42), "^The tensor .* type Q2_0, which Draftwood does not know"),
+        (b"token_embd.weight", 20, struct.pack("<I", 140), "^The tensor .* type number 140"),
         (b"token_embd.weight", 20, struct.pack("<I", 12), "cannot have the shape"),
         (b"token_embd.weight", 24, struct.pack("<Q", 32), "overlaps"),
     ],

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import draftwood
-from draftwood.cli import bench, chat, explain, generate, profile, serve, train
+from draftwood.cli import bench, chat, explain, generate, models, profile, serve, train
 from draftwood.cli.terminal import PrintableFormatter, say
 from draftwood.core.errors import DraftwoodError, DraftwoodWarning
 
@@ -23,6 +23,8 @@ app = typer.Typer(
 )
 for command in (generate.generate, chat.chat, serve.serve, bench.bench, profile.profile, explain.explain):
     app.command()(command)
+app.command("list")(models.list_models)
+app.command()(models.pull)
 app.add_typer(train.app, name="train")
 
 

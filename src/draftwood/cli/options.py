@@ -16,6 +16,7 @@ from draftwood.loading.options import MAX_RANKS, LoadOptions
 if TYPE_CHECKING:
     from draftwood.loading.source import ModelSource
 
+MODEL_HELP = "A hub id or URL, a folder, a GGUF file, org/repo:Q4_K_M, ollama:NAME or lmstudio:PUBLISHER/NAME."
 # These have names so that a command can list one among its own options, or give it another default.
 Prompt = Annotated[str, Argument(help="The prompt, or - to read it from stdin.", metavar="PROMPT")]
 Drafter = Annotated[str, Option(help="auto, lookup, self, mtp, another model, or your own as FILE.py::CLASS.")]
@@ -40,7 +41,7 @@ Prefixes = Annotated[int, Option(min=0, help="Finished sequences kept for prefix
 Costs = Annotated[Path | None, Option(help="A cost table to use instead of measuring this machine.")]
 
 # Sets of options for `with_shared`.
-LOADING = ("device", "dtype", "quantize", "kv_dtype", "tensor_parallel_size", "lora")
+LOADING = ("device", "dtype", "quantize", "kv_dtype", "tensor_parallel_size", "lora", "revision", "chat_template")
 _SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop")
 ANSWERING = ("drafter", "method", *_SAMPLING, "system", "thinking", *LOADING, "costs")
 
@@ -55,7 +56,7 @@ class Shared:
     """
 
     context: Context
-    model: Annotated[str, Argument(help="A hub id, a folder, a GGUF file, or org/repo:Q4_K_M.", metavar="MODEL")]
+    model: Annotated[str, Argument(help=MODEL_HELP, metavar="MODEL")]
     drafter: Drafter = "auto"
     method: Method = "auto"
     max_tokens: MaxTokens = None
@@ -88,7 +89,12 @@ class Shared:
     tensor_parallel_size: Annotated[
         int, Option(min=1, max=MAX_RANKS, help="Split the model over this many GPUs, or CPU processes.")
     ] = 1
-    lora: Annotated[str | None, Option(help="The folder or hub id of a LoRA adapter for the model.")] = None
+    lora: Annotated[str | None, Option(help="A LoRA adapter for the model: a folder, a hub id or a GGUF file.")] = None
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of the model on the hub.")] = None
+    chat_template: Annotated[
+        str | None,
+        Option("--chat-template", "--chat-template-file", help="Jinja text or a file, in place of the model's own."),
+    ] = None
     costs: Costs = None
 
     def sampling_params(self) -> SamplingParams:
@@ -105,7 +111,7 @@ class Shared:
     def open_model(self) -> "ModelSource":
         from draftwood.loading.source import ModelSource
 
-        return ModelSource(self.model, lora=self.lora)
+        return ModelSource(self.model, None, self.lora, self.revision, self.chat_template)
 
     @property
     def template_options(self) -> dict[str, Any]:

@@ -71,12 +71,14 @@ def serve(
 
     from draftwood.methods import parse_method
     from draftwood.server.access import checked_host, checked_origin
-    from draftwood.weights.gguf_location import check_location
+    from draftwood.text.templates.given import read_template
+    from draftwood.weights.names import check_location
 
     params = shared.sampling_params()
     loading = shared.load_options()
     parse_method(method)  # mistakes show before the slow imports
     check_location(shared.model)
+    template = None if shared.chat_template is None else read_template(shared.chat_template)
     origins = list(map(checked_origin, allow_origin or ()))
     hosts = list(map(checked_host, allow_host or ()))
     if ray_address is None:  # a cluster has files and devices of its own
@@ -89,9 +91,8 @@ def serve(
 
     names = [each or shared.model for each in name or [shared.model]]
     defaults = RequestDefaults(params, shared.template_options, split_reasoning)
-    settings = ServerConfig(
-        shared.model, names[0], method, loading, max_batch, max_queue, prefixes, defaults, shared.lora
-    )
+    files = shared.lora, shared.revision, template
+    settings = ServerConfig(shared.model, names[0], method, loading, max_batch, max_queue, prefixes, defaults, *files)
     start: Callable[[], Service] = partial(LocalService, settings)
     if replicated:
         shared.open_model()  # a bad model shows before Ray starts

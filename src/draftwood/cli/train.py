@@ -35,7 +35,7 @@ def _size(what: str, most: int, least: int = 1) -> Any:
     return Option(min=least, max=most, help=f"{what} Default: by the model's size.")
 
 
-@with_shared("raw", "thinking", "device", "lora")
+@with_shared("raw", "thinking", "device", "lora", "revision", "chat_template")
 def train_drafter(
     shared: Shared,
     data: Annotated[Path, Option(help="Prompts, as for bench. Small categories get more than their share.")],

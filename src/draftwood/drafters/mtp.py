@@ -19,7 +19,7 @@ from draftwood.models.decoder import FamilyModel
 from draftwood.models.draft.mtp import MtpNetwork, mtp_shapes
 from draftwood.models.language_model import LanguageModel
 from draftwood.models.registry import parse_model
-from draftwood.models.tensors import MTP, MTP_COPIES, is_mtp_head_only, open_weights
+from draftwood.models.tensors import MTP, MTP_COPIES, has_mtp_tensors, is_mtp_head_only, open_weights
 from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import INT4
 
@@ -69,7 +69,7 @@ def _shortlists(vocab_size: int, size: int) -> Callable[[Hashable], Shortlist]:
 
 def has_mtp_head(target: LanguageModel) -> bool:
     """It checks the tensors, since transformers drops them from a fine-tune but keeps the config's MTP keys."""
-    return isinstance(target, FamilyModel) and any(name.startswith(MTP) for name in target.weights.shapes)
+    return isinstance(target, FamilyModel) and has_mtp_tensors(target.weights)
 
 
 class MtpDrafter(AutoregressiveDrafter):

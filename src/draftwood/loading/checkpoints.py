@@ -6,7 +6,9 @@ from pathlib import Path
 
 from draftwood.core.errors import DraftwoodError, brief
 from draftwood.core.files import expanded
+from draftwood.loading.ollama import OllamaCheckpoint
 from draftwood.loading.options import Location
+from draftwood.models.gguf_adapter import GgufAdapter
 from draftwood.models.gguf_checkpoint import GgufCheckpoint
 from draftwood.text.gguf_tokenizer import gguf_tokenizer
 from draftwood.text.tokenizer import VOCABULARY_FILES, Tokenizer, read_tokenizer
@@ -14,30 +16,41 @@ from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.gguf_location import fetched_gguf, local_gguf
 from draftwood.weights.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_ENTRIES, Repository, read_json, weights_in
 from draftwood.weights.lora import LoraAdapter
+from draftwood.weights.names import resolve_name
+from draftwood.weights.stores import OLLAMA
 
 
-def open_checkpoint(name: Location, lora: Location | None = None) -> Checkpoint:
+def open_checkpoint(name: Location, lora: Location | None = None, revision: str | None = None) -> Checkpoint:
     """The name may be an adapter's, or that of a model with an adapter beside it."""
-    checkpoint = _open(name)
+    resolved, revision = resolve_name(name, revision)
+    checkpoint = OllamaCheckpoint(resolved) if resolved.startswith(OLLAMA) else _open(resolved, revision=revision)
+    if revision and checkpoint.local and not checkpoint.adapter:
+        raise DraftwoodError(f"{os.fspath(name)} is on this machine, so it has no revision. Leave that out.")
     if lora is None:
         return checkpoint
     if checkpoint.adapter:
         raise DraftwoodError(
             f"{os.fspath(name)} has an adapter already, and two cannot be combined. Give its base model."
         )
-    return _with_adapter(checkpoint, LoraAdapter(Repository(lora)))
+    lora, revision = resolve_name(lora)
+    is_peft = os.path.isfile(expanded(lora) / ADAPTER_CONFIG)  # noqa: PTH113 - a name may be too long
+    if not is_peft and (paths := local_gguf(lora) or fetched_gguf(lora, revision)):
+        return _with_adapter(checkpoint, GgufAdapter(lora, paths[0], checkpoint))
+    return _with_adapter(checkpoint, LoraAdapter(Repository(lora, revision)))
 
 
 def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     """A tokenizer saved with an adapter is preferred, since the adapter was trained with it."""
-    if (adapter := checkpoint.adapter) and _has_tokenizer(adapter.files):
-        return read_tokenizer(adapter.files)
+    if (adapter := checkpoint.adapter and checkpoint.adapter.files) and _has_tokenizer(adapter):
+        return read_tokenizer(adapter)
     tokenizer: Tokenizer
     if isinstance(checkpoint, GgufCheckpoint):
         tokenizer = gguf_tokenizer(checkpoint.name, checkpoint.metadata)
     else:
         tokenizer = read_tokenizer(checkpoint)
-    if adapter and (own := _chat_template(adapter.files.folder)) and own.strip() != tokenizer.chat_template.strip():
+    if isinstance(checkpoint, OllamaCheckpoint):
+        checkpoint.configure(tokenizer)
+    if adapter and (own := _chat_template(adapter.folder)) and own.strip() != tokenizer.chat_template.strip():
         raise DraftwoodError(
             f"The adapter {adapter.name} has a chat template of its own (chat_template), but no tokenizer. "
             "Copy the base's tokenizer.json and tokenizer_config.json into its folder, unless it has them."
@@ -60,7 +73,7 @@ def _chat_template(folder: Path) -> str:
 
 def _open(name: Location, is_base: bool = False, revision: str | None = None) -> Checkpoint:
     local = local_gguf(name)
-    if paths := local or fetched_gguf(name):
+    if paths := local or fetched_gguf(name, revision):
         if os.path.isfile(expanded(os.fspath(name)) / ADAPTER_CONFIG):  # noqa: PTH113 - a name may be too long
             raise DraftwoodError(
                 f"{os.fspath(name)} has both an adapter and {paths[0].name}, which may or may not include it. "
@@ -78,7 +91,7 @@ def _open(name: Location, is_base: bool = False, revision: str | None = None) ->
     if is_base:
         raise DraftwoodError(f"{files.name} has an adapter too, and two cannot be combined")
     adapter = LoraAdapter(files)
-    beside = _base_beside(files)
+    beside = _base_beside(files, revision)
     if beside and not adapter.path:
         if not files.local:  # the hub has none either, so the config was left over from merging
             return beside
@@ -97,12 +110,12 @@ def _open(name: Location, is_base: bool = False, revision: str | None = None) ->
     return _with_adapter(checkpoint, adapter)
 
 
-def _base_beside(files: Repository) -> Checkpoint | None:
+def _base_beside(files: Repository, revision: str | None) -> Checkpoint | None:
     """Some trainers save the base's config with an adapter, but not its weights."""
     if not (files.folder / "config.json").is_file():
         return None
     has_weights = weights_in(files.folder) or files.has_any(WEIGHT_ENTRIES, WEIGHT_ENTRIES)
-    return Checkpoint(files.name) if has_weights else None
+    return Checkpoint(files.name, revision) if has_weights else None
 
 
 def _with_adapter(checkpoint: Checkpoint, adapter: LoraAdapter) -> Checkpoint:

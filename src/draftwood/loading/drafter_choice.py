@@ -5,12 +5,11 @@ model, and n-gram lookup.
 """
 
 import logging
+import math
 import os
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
+from draftwood.backends import choose_backend
 from draftwood.core.batch import pages_for
 from draftwood.core.errors import DraftwoodError, brief, warn
 from draftwood.core.plugins import SEPARATOR, load_plugin
@@ -22,82 +21,16 @@ from draftwood.drafters.self_draft import SELF, SelfDrafter
 from draftwood.drafters.translator import ByteVocabulary, Translator
 from draftwood.loading.checkpoints import open_checkpoint, open_tokenizer
 from draftwood.loading.source import ModelSource
+from draftwood.loading.suggestions import suggestions
 from draftwood.models.language_model import LanguageModel
+from draftwood.models.tensors import has_mtp_tensors, open_weights
 from draftwood.text.conversation.probe import marker_replacements
 from draftwood.text.tokenizer import Tokenizer
 from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.hub import DownloadSizes
 
 log = logging.getLogger("draftwood")
-# A target's whole name -> the public draft network that reads its features. A fine-tune's features are different.
-_MADE_FOR = {
-    r"Qwen3-(4|8)B": r"Huang2020/Qwen3-\1B-Domino-b16",
-    r"Qwen3-(1\.7|14|32)B": r"AngelSlim/Qwen3-\1B_eagle3",
-    r"(?:Meta-)?Llama-3\.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
-    r"gemma-4-(E2B|E4B|26B-A4B|31B)-it": r"google/gemma-4-\1-it-assistant",
-}
-_GGUF = r"(?:-i1)?-GGUF(?::.*)?|[-.](?:UD-|i1-)?(?:I?Q|B?F)\d\w*(?:-\d+-of-\d+)?\.gguf"
-
-
-@dataclass(frozen=True)
-class _SmallModel:
-    base: str
-    parameters: float
-    instruct_suffix: str = "-Instruct"
-
-    def name_for(self, target: ModelSource) -> str:
-        return self.base + (self.instruct_suffix if target.tokenizer.chat_template else "")
-
-
-_SMOLLM2 = _SmallModel("HuggingFaceTB/SmolLM2-135M", 135e6)
 _USEFUL_CONTEXT = 8192  # tokens of KV cache that a drafter which nobody asked for must leave on a GPU
-# A family is known by its `model_type`, and if that is shared, by the ids that its tokenizer gives to "Hello world".
-_SIBLINGS: dict[tuple[str, tuple[int, ...] | None], _SmallModel] = {
-    ("llama", (19556, 905)): _SMOLLM2,
-    ("llama", (9906, 1917)): _SmallModel("meta-llama/Llama-3.2-1B", 1.24e9),
-    ("qwen2", (9707, 1879)): _SmallModel("Qwen/Qwen2.5-0.5B", 494e6),
-    **{(family, (9707, 1879)): _SmallModel("Qwen/Qwen3-0.6B", 596e6, "") for family in ("qwen3", "qwen3_moe")},
-    **{(family, None): _SmallModel("Qwen/Qwen3.5-0.8B", 752e6, "") for family in ("qwen3_5_text", "qwen3_5_moe_text")},
-    ("gpt2", (15496, 995)): _SmallModel("distilbert/distilgpt2", 82e6, ""),
-}
-_QWEN_CODER = _SmallModel("Qwen/Qwen2.5-Coder-0.5B", 494e6)
-_SIBLING_RATIO = 4  # a target must have this many times its sibling's parameters
-# The least that a target must have for a general model to pay. docs/benchmarks.md has the figures. On a GPU a pass
-# costs by its layers more than by its weights, and the small model has about as many as a target.
-_LEAST_PARAMETERS, _LEAST_PARAMETERS_ON_GPU = 1e9, 20e9
-_LARGER = _SmallModel("HuggingFaceTB/SmolLM2-360M", 362e6)
-_LEAST_BYTES_FOR_LARGER = 24e9
-
-
-class Suggestion(NamedTuple):
-    drafter: str
-    reason: str
-
-
-def suggestions(target: ModelSource, device: str, bytes_per_weight: float) -> Iterator[Suggestion]:
-    """Best first. There are none for a model too small to gain from another."""
-    parameters = target.config.parameters
-    if not target.adapter and (drafter := made_for(target.name)):
-        yield Suggestion(drafter, "made for this model")
-    ids = tuple(target.tokenizer.encode("Hello world", 16, False))
-    sibling = _SIBLINGS.get((target.model_type, ids)) or _SIBLINGS.get((target.model_type, None))
-    if sibling and target.model_type == "qwen2" and "coder" in target.name.lower():  # only the name tells
-        sibling = _QWEN_CODER
-    if sibling and parameters >= _SIBLING_RATIO * sibling.parameters:
-        yield Suggestion(sibling.name_for(target), "a small model of the same family")
-    reason = f"a general small model, sized for {parameters * bytes_per_weight / 1e9:.1f} GB of weights"
-    if device == "cpu" and parameters * bytes_per_weight >= _LEAST_BYTES_FOR_LARGER:
-        yield Suggestion(_LARGER.name_for(target), reason)
-    if sibling != _SMOLLM2 and parameters >= (_LEAST_PARAMETERS if device == "cpu" else _LEAST_PARAMETERS_ON_GPU):
-        yield Suggestion(_SMOLLM2.name_for(target), reason)
-
-
-def made_for(model: str) -> str | None:
-    """Recognises a hub id, a folder or GGUF file named after one, and a snapshot in the hub's cache."""
-    for pattern, drafter in _MADE_FOR.items():
-        if found := re.search(rf"(?:^|/|--)(?:Qwen_|google_)?{pattern}(?:{_GGUF}|(?:/snapshots/\w+)?/*)$", model, re.I):
-            return found.expand(drafter)
-    return None
 
 
 class DrafterChoice:
@@ -133,6 +66,27 @@ class DrafterChoice:
         log.info("Drafter: %s", drafter.name)
         return drafter
 
+    def fetch(self, device: str) -> str:
+        """Download the drafter that `load` would take, without loading the model, and return its name."""
+        source, given = self._source, self._given
+        if isinstance(given, DrafterCheckpoint):
+            given.checkpoint.all_weight_files()
+            return given.checkpoint.name
+        if given != "auto":
+            return given if isinstance(given, str) else given.name
+        if source.config.mtp_layer and has_mtp_tensors(open_weights(source.files, source.config)):
+            return MTP_HEAD
+        device = choose_backend(device, "auto", source.config.default_dtype).device_name
+        stored = sum(map(math.prod, source.files.tensors().shapes.values()))
+        bytes_per_weight = sum(path.stat().st_size for path in source.files.weight_files()) / stored
+        for name, _ in suggestions(source, device, bytes_per_weight):
+            try:
+                _checked(open_checkpoint(name), source).checkpoint.all_weight_files()
+                return name
+            except DraftwoodError as error:
+                warn(f"Not drafting with {name}, so decoding is slower than it could be. {error}")
+        return LOOKUP
+
     def _mtp_head(self, target: LanguageModel, dtype: str) -> Drafter:
         if not has_mtp_head(target):
             raise DraftwoodError(
@@ -155,10 +109,10 @@ class DrafterChoice:
         why_lookup = "no draft model would pay for a model of this size"
         for name, reason in suggestions(self._source, target.backend.device_name, target.format.bytes_per_weight):
             try:
-                if size := downloads.size(name):
+                if not name.endswith(".gguf") and (size := downloads.size(name)):
                     reason += f"; {size / 1e6:,.0f} MB to download"
                 log.info("Drafter: %s (%s)", name, reason)
-                return _checked(Checkpoint(name), self._source).load(target, dtype)
+                return _checked(open_checkpoint(name), self._source).load(target, dtype)
             except DraftwoodError as error:
                 warn(f"Not drafting with {name}, so decoding is slower than it could be. {error}")
                 self.unavailable.append(name)

@@ -15,7 +15,7 @@ from draftwood.drafters.lookup import LOOKUP
 from draftwood.drafters.mtp import MTP_HEAD
 from draftwood.drafters.self_draft import SELF
 from draftwood.weights.formats import QUANTIZED_FORMATS, WeightFormat
-from draftwood.weights.gguf_location import check_location
+from draftwood.weights.names import check_location
 
 Location = str | os.PathLike[str]
 _KEYWORDS = ("auto", LOOKUP, MTP_HEAD, SELF)  # drafters that are not files

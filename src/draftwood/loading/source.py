@@ -13,6 +13,7 @@ from draftwood.core.errors import DoesNotFit, DraftwoodError, PromptTooLong, war
 from draftwood.drafters.self_draft import SELF
 from draftwood.loading.checkpoints import open_checkpoint, open_tokenizer
 from draftwood.loading.generation_config import generation_defaults
+from draftwood.loading.ollama import OllamaCheckpoint
 from draftwood.loading.options import LoadOptions, Location
 from draftwood.loading.tensor_parallel import load_parallel
 from draftwood.models.config import reading_config
@@ -24,6 +25,7 @@ from draftwood.models.registry import FAMILIES, load_model, model_config, text_c
 from draftwood.text.conversation.render import encode_conversation
 from draftwood.text.prompt_files import FilePrompt
 from draftwood.text.templates.chat_template import Conversation
+from draftwood.text.templates.given import read_template
 from draftwood.text.tokenizer import Tokenizer, TransformersTokenizer
 from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import FLOAT_FORMATS, INT4, WeightFormat
@@ -33,18 +35,29 @@ if TYPE_CHECKING:
 
 
 class ModelSource:
-    def __init__(self, model: "Location | Module", tokenizer: Any = None, lora: Location | None = None) -> None:
+    def __init__(
+        self,
+        model: "Location | Module",
+        tokenizer: Any = None,
+        lora: Location | None = None,
+        revision: str | None = None,
+        chat_template: Location | None = None,
+    ) -> None:
         """A model that is already loaded comes with its tokenizer."""
+        template = None if chat_template is None else read_template(chat_template)
         self.checkpoint: Checkpoint | None = None
         self._module: Any = None  # a model that the caller has loaded
         self.tokenizer: Tokenizer
         if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
             if lora is not None:
                 raise DraftwoodError("A loaded model takes no lora. Load the adapter with PEFT, and give that model.")
+            if revision is not None:
+                raise DraftwoodError("A loaded model takes no revision. Leave it out.")
             self._adopt(model, tokenizer)
         else:
-            self._location = cast(Location, model), lora
+            self._location = cast(Location, model), lora, revision
             self._open(open_checkpoint(*self._location), tokenizer)
+        self.tokenizer.given_template = template or self.tokenizer.given_template
 
     def _open(self, checkpoint: Checkpoint, tokenizer: Any) -> None:
         self.checkpoint, self.name = checkpoint, checkpoint.name
@@ -61,6 +74,8 @@ class ModelSource:
         settings, where = checkpoint.generation_config()
         ends = [text_model.get("eos_token_id"), self.tokenizer.end_tokens or self.tokenizer.end_token]
         self.defaults, self.end_tokens = generation_defaults(settings, ends, where, self.config.vocab_size)
+        if isinstance(checkpoint, OllamaCheckpoint):
+            self.defaults, self.end_tokens = checkpoint.with_parameters(self.defaults, self.end_tokens)
 
     def _adopt(self, model: Any, tokenizer: Any) -> None:
         if not hasattr(model, "generation_config") or tokenizer is None:

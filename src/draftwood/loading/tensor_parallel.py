@@ -17,9 +17,14 @@ from draftwood.weights.checkpoint import Checkpoint
 
 
 def load_parallel(
-    model: Location, lora: Location | None, checkpoint: Checkpoint, config: ModelConfig, options: LoadOptions
+    model: Location,
+    lora: Location | None,
+    revision: str | None,
+    checkpoint: Checkpoint,
+    config: ModelConfig,
+    options: LoadOptions,
 ) -> LanguageModel:
-    """On rank 0. `checkpoint` is what `model` and `lora` name."""
+    """On rank 0. `checkpoint` is what the first three name."""
     size = int(options.tensor_parallel_size)
     _require_divisible(checkpoint.name, config, size)
     if placement := torchrun_placement(size):
@@ -35,7 +40,7 @@ def load_parallel(
         settings = resolve_settings(checkpoint.name, config, placement, options.device, options.dtype, options.kv_dtype)
         if placement.one_machine:
             checkpoint.weight_files()  # one download, with one progress bar
-        names = {"name": os.fspath(model), "lora": lora and os.fspath(lora)}
+        names = {"name": os.fspath(model), "lora": lora and os.fspath(lora), "revision": revision}
         return ParallelDecoder(checkpoint, config, settings, placement, workers, names)
     except BaseException:
         workers.end("The model failed to load.")

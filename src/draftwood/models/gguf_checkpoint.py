@@ -79,22 +79,22 @@ class GgufCheckpoint(Checkpoint):
             self.config = {"model_type": model_type} | gguf_config(
                 self.metadata, self._layout, self._infos, rope_factors
             )
-        self.encodings = {self._our_name(name): info.encoding for name, info in self._infos.items()}
+        self.encodings = {self.our_name(name): info.encoding for name, info in self._infos.items()}
         if len(self.encodings) < len(self._infos):
-            [(twice, _)] = Counter(map(self._our_name, self._infos)).most_common(1)
+            [(twice, _)] = Counter(map(self.our_name, self._infos)).most_common(1)
             raise DraftwoodError(f"{name} has two tensors for {twice}. Convert it again.")
         layer = family_config(self.config, name, self.config_name).layers[0]
-        self._permuted = layer if self._layout.permutes_qk else None
+        self.permuted = layer if self._layout.permutes_qk else None
 
     def weight_files(self) -> list[Path]:
         return list(self._files)
 
-    def open_weights(self, path: Path) -> "_RenamedFile":
+    def open_weights(self, path: Path) -> "RenamedFile":
         file = self._files[path]
         names = {
-            self._our_name(name): name for name in file.tensors if name in self._infos and name not in _ROPE_FACTORS
+            self.our_name(name): name for name in file.tensors if name in self._infos and name not in _ROPE_FACTORS
         }
-        return _RenamedFile(file, names, self._permuted)
+        return RenamedFile(file, names, self.permuted)
 
     def generation_config(self) -> tuple[dict[str, Any], str]:
         """Sampling is on by default if the metadata gives a temperature."""
@@ -113,7 +113,8 @@ class GgufCheckpoint(Checkpoint):
 
     def _require_one_whole_model(self) -> None:
         if (kind := self.metadata.get("general.type", "model")) != "model":
-            raise DraftwoodError(f"{self.name} is a GGUF file of the type {kind!r}. Give a language model's file.")
+            remedy = "Give its base as the model, and it as the lora" if kind == "adapter" else "Give a language model"
+            raise DraftwoodError(f"{self.name} is a GGUF file of the type {kind!r}. {remedy}.")
         for index, (path, file) in enumerate(self._files.items()):
             number, count = file.metadata.get("split.no", 0), file.metadata.get("split.count") or 1
             if (number, count) != (index, len(self._files)):
@@ -138,7 +139,7 @@ class GgufCheckpoint(Checkpoint):
             "Use the model's Hugging Face checkpoint."
         )
 
-    def _our_name(self, name: str) -> str:
+    def our_name(self, name: str) -> str:
         """An unknown tensor keeps its name, under which it is refused. The layer after the last is the MTP head."""
         found = _TENSOR.fullmatch(name)
         names = MODULES | dict(self._layout.tensors)
@@ -166,7 +167,7 @@ class GgufCheckpoint(Checkpoint):
         return rope
 
 
-class _RenamedFile:
+class RenamedFile:
     def __init__(self, file: GgufFile, names: Mapping[str, str], permuted: LayerConfig | None) -> None:
         """`names` maps our tensor names to the file's. `permuted` is set if its query and key rows are reordered."""
         self._file, self._names, self._permuted = file, names, permuted
@@ -174,7 +175,9 @@ class _RenamedFile:
 
     def read(self, name: str) -> StoredTensor:
         tensor = self._file.read(self._names[name])
-        if not (layer := self._permuted) or not re.search(r"\.(q|k|qkv)_proj\.", name):
+        if not (layer := self._permuted) or not re.search(r"\.(q|k|qkv)_proj\.(?!lora_A)", name):
+            return tensor
+        if tensor.shape[0] % layer.head_dim:  # it is refused for its shape
             return tensor
         rows = np.arange(tensor.shape[0])
         rotated = (layer.heads + layer.kv_heads) * layer.head_dim  # the values come after those

@@ -105,7 +105,7 @@ class MambaLayer(Layer):
 
 def mamba_layer(config: ConfigJson, base: LayerConfig) -> MambaConfig:
     """`config` has Granite's keys."""
-    limits = [each.get("__float__") if isinstance(each, dict) else each for each in config.get("time_step_limit") or ()]
+    limits = [each["__float__"] if isinstance(each, dict) else each for each in config.get("time_step_limit") or ()]
     if limits and list(map(float, limits)) != [0, math.inf]:
         raise Unsupported("a time_step_limit is unsupported")
     biased = ("conv1d",) * config.flag("mamba_conv_bias") + ("in_proj", "out_proj") * config.flag("mamba_proj_bias")

@@ -25,6 +25,10 @@ def is_mtp_head_only(checkpoint: Checkpoint) -> bool:
     return "mtp.fc.weight" in names and not any(name.startswith("model.layers.") for name in names)
 
 
+def has_mtp_tensors(weights: WeightSource) -> bool:
+    return any(name.startswith(MTP) for name in weights.shapes)
+
+
 def decoder_shapes(config: ModelConfig) -> TensorShapes:
     table = (config.vocab_size, config.hidden_size)
     shapes = {EMBEDDING: table, "model.norm.weight": table[1:]}

@@ -58,6 +58,8 @@ class ServerConfig:
     prefixes: int
     defaults: RequestDefaults
     lora: str | None = None
+    revision: str | None = None
+    chat_template: str | None = None
 
 
 class Service(Protocol):
@@ -80,7 +82,8 @@ class LocalService:
     def __init__(self, config: ServerConfig, sharers: int = 1) -> None:
         """`sharers` is how many services share this machine's memory."""
         method = parse_method(config.method)
-        loaded = LoadedModel(ModelSource(config.model, lora=config.lora), [method], config.options, sharers)
+        source = ModelSource(config.model, None, config.lora, config.revision, config.chat_template)
+        loaded = LoadedModel(source, [method], config.options, sharers)
         engine = loaded.engine(method, config.max_batch)
         if config.prefixes:
             engine.reuse_prefixes(config.prefixes)

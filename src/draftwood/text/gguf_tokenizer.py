@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from draftwood.core.errors import DraftwoodError, brief
+from draftwood.text.pre_tokenizers import PRE_TOKENIZERS
 from draftwood.text.tokenizer import FastTokenizer
 from draftwood.weights.gguf import unsupported_key
 
@@ -16,6 +17,7 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # token types
 _ENDS = ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"]
 _ENDS += ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<EOT>", "<eos>", "<turn|>", "<|tool_response>"]
 _ENDS += ["<\uff5cend\u2581of\u2581sentence\uff5c>"]
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}
 _CHECKED_MERGES = 2000
 _NO_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 _TEMPLATE = "tokenizer.chat_template"
@@ -31,71 +33,13 @@ _KNOWN_KEYS = re.compile(
 _OFF = ("remove_extra_whitespaces", "precompiled_charsmap", "normalizer.lowercase", "normalizer.strip_accents")
 
 
-class PreTokenizer(NamedTuple):
-    """How a value of `tokenizer.ggml.pre` splits text into words, which a GGUF file names but does not store."""
-
-    patterns: tuple[str, ...]  # each splits the pieces that the one before has made
-    whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges would make of it
-    adds_bos: bool = False  # unless the file says
-
-
-_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
-_NOT_CASED = (  # to DeepSeek's first tokenizer
-    r"\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8a}\x{2d00}-\x{2d2d}\x{a790}-\x{a7ff}\x{ab30}-\x{ab68}"
-    r"\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1df2a}"
-)
-_CASED = rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_NOT_CASED}]]+"
-_DEEPSEEK_V3 = (
-    rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
-)
-
-
-def _like_gpt4(digits: int, letters: str = r"\p{L}") -> tuple[str]:
-    return (rf"{_ENDINGS}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}",)
-
-
-def _by_case(digits: int, ending: str = "") -> tuple[str]:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return (rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
-
-
-_BY_NAMES = {
-    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(_like_gpt4(3), True, True),
-    "glm4": PreTokenizer(_like_gpt4(3), True),
-    "dbrx smaug-bpe chatglm-bpe": PreTokenizer(_like_gpt4(3)),
-    "qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez kormo": PreTokenizer(_like_gpt4(1)),
-    "qwen35": PreTokenizer(_like_gpt4(1, r"\p{L}\p{M}")),
-    "gpt-2 phi-2 mpt olmo jais gigachat mellum trillion exaone4 a.x-4.0": PreTokenizer((_GPT2,)),
-    "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((r"\p{N}", _GPT2)),
-    "tekken pixtral": PreTokenizer(_by_case(1), True, True),
-    "gpt-4o llama4": PreTokenizer(_by_case(3, _ENDINGS + "?")),
-    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
-    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
-    "deepseek-llm": PreTokenizer(
-        (
-            r"[\r\n]",
-            _CASED,
-            "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
-            r"\s+$",
-            _CJK,
-            r"\p{N}+",
-        )
-    ),
-    "deepseek-v3 hunyuan-dense": PreTokenizer((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK_V3)),
-}
-PRE_TOKENIZERS = {name: each for names, each in _BY_NAMES.items() for name in names.split()}
 # For files that name none, as early converters and Ollama write them: the architectures, a special token's id and
 # text by which their makers' own vocabulary is known, and its pre-tokenizer.
 KNOWN_VOCABULARIES = [
     (("llama",), 128009, "<|eot_id|>", "llama-bpe"),
     (("qwen2", "qwen3", "qwen3moe"), 151643, "<|endoftext|>", "qwen2"),
     (("mistral3",), 3, "[INST]", "tekken"),
+    (("gpt-oss", "gptoss"), 200006, "<|start|>", "gpt-4o"),
     (("lfm2",), 7, "<|im_end|>", "lfm2"),
 ]
 
@@ -132,6 +76,10 @@ def _tokenizer(name: str, settings: Mapping[str, Any], templates: Mapping[str, s
         merges = _scored_merges(vocabulary, settings["scores"])
         tokenizer, adds_bos = _sentencepiece(vocabulary, settings, merges), True
         settings = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, **settings}
+    elif kind == "gpt2" and (rules := PRE_TOKENIZERS.get(settings.get("pre", ""))) and not rules.byte_level:
+        settings = {"add_space_prefix": False, **settings}
+        tokenizer, adds_bos = _sentencepiece(vocabulary, settings, _listed_merges(vocabulary, settings)), False
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(rules.patterns[0]), "isolated")
     elif kind == "gpt2":
         tokenizer, adds_bos = _byte_level(vocabulary, settings)
     elif kind == "gemma4":
@@ -159,15 +107,24 @@ def _tokenizer(name: str, settings: Mapping[str, Any], templates: Mapping[str, s
     special = {variable: tokens[ids[role]] for role, variable in variables.items() if role in ids}
     ends = [ids[role] for role in _END_ROLES if role in ids] + settings.get("eos_token_ids", [])  # the list is Ollama's
     # In Qwen's vocabulary, "</s>" is ordinary text.
-    ends += [token for token, (text, type) in enumerate(typed) if type == _CONTROL and text in (*_ENDS, "</s>")]
+    end_texts = {*_ENDS, "</s>"}
+    if vocabulary.keys() >= _HARMONY_ENDS:  # there "<|end|>" parts the reasoning from the answer
+        end_texts = end_texts - {"<|end|>"} | _HARMONY_ENDS
+        ends = [token for token in ends if token != vocabulary.get("<|end|>")]
+    ends += [token for token, (text, type) in enumerate(typed) if type == _CONTROL and text in end_texts]
     made = FastTokenizer(name, None, tokenizer, False, ids.get("eos"), templates or "", special)
     made.end_tokens = ends
+    made.chat_start = special["bos_token"] if _adds_bos(settings, adds_bos) else ""
     return made
+
+
+def _adds_bos(settings: Mapping[str, Any], by_default: bool) -> bool:
+    return bool(settings.get("add_bos_token", by_default and "bos_token_id" in settings))
 
 
 def _bos_and_eos(settings: Mapping[str, Any], ids: Mapping[str, int], adds_bos: bool) -> Any:
     """The post-processor that puts them around a text. `ids` has the special tokens that are in the vocabulary."""
-    before = ["bos"] if settings.get("add_bos_token", adds_bos and "bos_token_id" in settings) else []
+    before = ["bos"] if _adds_bos(settings, adds_bos) else []
     after = ["eos"] if settings.get("add_eos_token") else []
     for role, is_needed in (("bos", before), ("eos", after or "eos_token_id" in settings)):
         if is_needed and role not in ids:

@@ -46,12 +46,19 @@ class Tokenizer(ABC):
         self.end_token = end_token
         self._folder = folder
         self.end_tokens: list[int] = []  # set if its file lists them, as GGUF does in place of a generation config
+        self.chat_start = ""  # the BOS token, if every chat starts with it whether or not its template writes it
+        self.system_prompt = ""  # for a chat that has none
+        self.given_template = ""  # in place of the model's own
         weakref.finalize(self, stop_idle_workers)  # so that a model that is closed leaves no process behind
 
     @property
-    @abstractmethod
     def chat_template(self) -> str:
         """Its source, or all of them if there are several; empty if there is none."""
+        return self.given_template or self._own_template
+
+    @property
+    @abstractmethod
+    def _own_template(self) -> str: ...
 
     def template_source(self, options: Mapping[str, Any]) -> str:
         """`chat_template`, unless `options` bring a template of their own."""
@@ -127,14 +134,17 @@ class Tokenizer(ABC):
             raise DraftwoodError("The prompt is empty. Give some text.")
         if not self.chat_template:
             raise DraftwoodError(
-                f"{self.name} has no chat template. Use `generate --raw`, `LLM.generate` or /v1/completions."
+                f"{self.name} has no chat template. Give one in Jinja with --chat-template, or use `generate --raw`, "
+                "`LLM.generate` or /v1/completions."
             )
+        given = {"chat_template": self.given_template} if self.given_template else {}
         try:
-            return self.render(messages, {"add_generation_prompt": True, **(template_options or {})}, now)
+            text = self.render(messages, {"add_generation_prompt": True, **given, **(template_options or {})}, now)
         except OverLimit:
             raise
         except Exception as error:  # a template can raise anything
             raise DraftwoodError(f"The model's chat template refused the conversation: {brief(error)}.") from error
+        return text if text.startswith(self.chat_start) else self.chat_start + text
 
     def has_same_file(self, folder: Path) -> bool:
         """Whether the folder's tokenizer.json is this one's, which spares loading it."""
@@ -171,7 +181,7 @@ class FastTokenizer(Tokenizer):
         self._special_tokens = special_tokens
 
     @cached_property
-    def chat_template(self) -> str:
+    def _own_template(self) -> str:
         return str(self._templates)
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
@@ -204,7 +214,7 @@ class TransformersTokenizer(Tokenizer):
         super().__init__(name, folder, self._tokenizer.eos_token_id)
 
     @property
-    def chat_template(self) -> str:
+    def _own_template(self) -> str:
         return str(self._tokenizer.chat_template or "")  # its owner may set one later
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:

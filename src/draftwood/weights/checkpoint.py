@@ -56,7 +56,7 @@ class Checkpoint(Repository):
     def generation_config(self) -> tuple[dict[str, Any], str]:
         """Its settings, and where they come from."""
         path = self.folder / "generation_config.json"
-        if self.adapter and (self.adapter.files.folder / path.name).is_file():
+        if self.adapter and self.adapter.files and (self.adapter.files.folder / path.name).is_file():
             path = self.adapter.files.folder / path.name
         path = path if path.is_file() else self.folder / "config.json"  # where older models keep them
         return read_json(path), str(path)

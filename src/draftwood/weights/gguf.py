@@ -135,6 +135,8 @@ class GgufFile(MappedFile):
                 with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                     self._place_tensors(self._read_header(_HeaderReader(data)), data)
             self.require_plausible_weights()
+        except DraftwoodError:
+            raise
         except OSError as error:
             raise DraftwoodError(f"Cannot read {path}: {brief(error)}.") from error
         except (ValueError, struct.error) as error:

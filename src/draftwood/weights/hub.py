@@ -1,5 +1,6 @@
 """Finding a model's or an adapter's files, in a folder or on the Hugging Face Hub. Cached files need no network."""
 
+import glob
 import json
 import os
 import time
@@ -23,7 +24,7 @@ _SMALL_FILES += [MASK_EMBEDDING_FILE]
 _WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
 _SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 WEIGHT_ENTRIES = [name + suffix for name in _SINGLE_FILES for suffix in ("", ".index.json")]
-_REPLY_SECONDS = 1.5  # how long a download that is optional waits for the hub's first reply
+REPLY_SECONDS = 1.5  # how long a download that is optional waits for the hub's first reply
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -73,6 +74,9 @@ class Repository:
             if not self.local and not _is_complete(found):
                 self.folder = self._download(_SMALL_FILES + patterns)
                 found = weights_in(self.folder)
+            if not self.local and found and not _is_complete(found):  # its index lists shards with other names
+                self.folder = self._download(_SMALL_FILES + [glob.escape(path.name) for path in found])
+                found = weights_in(self.folder)
         return found
 
     def _fetch_small_files(self) -> Path:
@@ -106,12 +110,12 @@ class DownloadSizes:
         folder = local_folder(name) or _cached_folder(name)
         if folder and _is_complete(weights_in(folder)):
             return 0
-        self._silence = self._silence or hub_silence(name, _REPLY_SECONDS)
+        self._silence = self._silence or hub_silence(name, REPLY_SECONDS)
         if self._silence:
             raise cannot_fetch(name, self._silence)
         try:
             # Unlike a download, this fails at once if the model is gated or the hub has a fault.
-            huggingface_hub.get_hf_file_metadata(_config_url(name), timeout=_REPLY_SECONDS)
+            huggingface_hub.get_hf_file_metadata(_config_url(name), timeout=REPLY_SECONDS)
             files = _snapshot(name, _SMALL_FILES + _WEIGHT_FILES[0], dry_run=True)
         except Exception as error:
             raise cannot_fetch(name, error) from error

@@ -58,7 +58,7 @@ class LoraFactors(NamedTuple):
 
 class LoraAdapter:
     def __init__(self, files: Repository) -> None:
-        self.files = files
+        self.files: Repository | None = files  # None for an adapter that is a single file
         self.name = files.name
         if not files.has_any([ADAPTER_CONFIG]):
             raise DraftwoodError(f"{self.name} has no {ADAPTER_CONFIG}. Give a LoRA adapter as PEFT saves it.")
@@ -73,8 +73,9 @@ class LoraAdapter:
     @cached_property
     def path(self) -> Path | None:
         """The file with its weights, if it has one."""
-        present = (name for name in ADAPTER_WEIGHTS if self.files.has_any([name], [name]))
-        return next((self.files.folder / name for name in present), None)
+        files = self.files
+        assert files is not None
+        return next((files.folder / name for name in ADAPTER_WEIGHTS if files.has_any([name], [name])), None)
 
     @cached_property
     def weights(self) -> WeightSource:

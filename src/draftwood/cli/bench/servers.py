@@ -66,7 +66,8 @@ def _whole_batches(prompts: list[FilePrompt], batch: int) -> list[FilePrompt]:
 
 def _serve_options(job: BenchJob) -> list[str]:
     given = asdict(job.loading)
-    given |= {"lora": job.shared.lora, "method": job.methods[0], "max_batch": max(MAX_BATCH, *job.batches)}
+    given |= {name: getattr(job.shared, name) for name in ("lora", "revision", "chat_template")}
+    given |= {"method": job.methods[0], "max_batch": max(MAX_BATCH, *job.batches)}
     return [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
 
 

@@ -206,8 +206,8 @@ class _AssistantSteps(Steps):
             best, *_ = graphs.tree_ops.top(scores, self._drafter.ranked_clusters, False)
             by_cluster = logits.unflatten(2, self._clusters.shape)
             logits = by_cluster.take_along_dim(best[..., None], 2).flatten(2)
-            places, *ranked = self._best(logits, query.top_k, query)
-            return self._children(query, self._clusters[best].flatten(2).gather(2, places), *ranked, final)
+            places, logprobs, entropy = self._best(logits, query.top_k, query)
+            return self._children(query, self._clusters[best].flatten(2).gather(2, places), logprobs, entropy, final)
 
         return expand
 

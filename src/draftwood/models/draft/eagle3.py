@@ -54,7 +54,9 @@ def parse_eagle3(checkpoint: Checkpoint, target: ModelConfig, target_name: str) 
 
 def parse_flat_eagle3(raw: Mapping[str, Any], name: str, target: ModelConfig) -> Eagle3Config:
     settings = DrafterJson(name, raw, raw.get("eagle_config"))
-    backbone = settings.backbone(raw, qk_norm=False)
+    # SpecForge builds Llama's layer, but may keep the target's model_type.
+    has_targets_type = "LlamaForCausalLMEagle3" in str(raw.get("architectures")) and raw.get("model_type") == "phi3"
+    backbone = settings.backbone({**raw, "model_type": "llama"} if has_targets_type else raw, qk_norm=False)
     normed = settings.flag("norm_output", True)  # it means something else in the speculators layout
     return _parse(settings, backbone, target, _AUX_LAYERS, offset=1, prefix="midlayer", norm_before_head=normed)
 

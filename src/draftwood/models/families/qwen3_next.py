@@ -50,7 +50,7 @@ def layers(config: ConfigJson) -> list[LayerConfig]:
     found = []
     for index, layer in enumerate(qwen3_5_text.layers(config, _experts(config))):
         if isinstance(layer, qwen3_5_text.DeltaNetConfig):
-            layer = _DeltaNetConfig(**vars(layer) | {"round_robin": False})
+            layer = _DeltaNetConfig(**vars(replace(layer, round_robin=False)))
         found.append(replace(layer, experts=None) if index in dense_only or (index + 1) % step else layer)
     return found
 

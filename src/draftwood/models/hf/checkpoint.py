@@ -145,6 +145,7 @@ def leaves_weights_alone(adapter: LoraAdapter) -> bool:
 def with_adapter(model: Any, adapter: LoraAdapter) -> Any:
     from peft import PeftConfig, PeftModel, get_peft_model_state_dict
 
+    assert adapter.files is not None  # a GGUF adapter has a GGUF base
     stored = set(map(adapter.weights.stored_name, adapter.weights.shapes))
     try:
         # With a `megatron_config`, PEFT would import whichever module `megatron_core` names.

@@ -56,6 +56,8 @@ def render_conversation(
     is_empty = not any(each.get("content") or each.get("tool_calls") for each in checked)
     if is_empty or not tokenizer.chat_template:
         return tokenizer.render_chat(messages, options, now)  # raises, and no rewrite should hide why
+    if tokenizer.system_prompt and checked[0]["role"] not in ("system", "developer"):
+        messages = [{"role": "system", "content": tokenizer.system_prompt}, *messages]
 
     def render(conversation: Conversation) -> str:
         return tokenizer.render_chat(conversation, options, now)
