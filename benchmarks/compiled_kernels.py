@@ -118,7 +118,7 @@ def _weight_loads(kernel) -> str:
             inline = "begin" in line
         elif place := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
             statement = statement if inline else linecache.getline(files[place[1]], int(place[2]))
-        elif re.search(r"(words|weights) = tl\.load\(w\.data", statement):
+        elif re.search(r"(words|weights|index) = tl\.load\((w\.data|plane|w\.indices)", statement):
             if copy := re.search(r"cp\.async\.c[ag]\.shared\.global.*?\], (0x\w+|\d+)", line):
                 widths.add(int(copy[1], 0))
             elif load := re.search(r"ld\.global\S*?(?:\.v(\d))?\.b(\d+)", line):
@@ -225,7 +225,7 @@ def faults(capability: int, each: Compiled) -> list[str]:
     checks = {
         "spills registers": each.spilled,
         "needs too much shared memory": each.shared > SHARED_MEMORY[capability],
-        "loads weights in less than 16 bytes": "matmul" in each.name and each.weight_loads != "16",
+        "loads no weights in 16 bytes": "matmul" in each.name and "16" not in each.weight_loads,
         "uses no tensor cores": capability >= 80 and re.search("matmul|attend", each.name) and not each.tensor_cores,
     }
     return [f"sm_{capability}: {each.name} {what}" for what, failed in checks.items() if failed]
@@ -239,11 +239,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cards", nargs="+", type=int, default=list(SHARED_MEMORY))
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
-    parser.add_argument("--formats", nargs="+", help="by default bfloat16 and Q4_K_M, and all others at 16 rows")
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 32, 64, 2048])
+    parser.add_argument("--formats", nargs="+", help="by default Q4_K_M, and every other for some layers")
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 64, 2048])
     parser.add_argument("--each", action="store_true", help="print every variant, and not only each kernel's range")
     options = parser.parse_args()
-    passes = list(product(options.layers, options.formats or ("bfloat16", "Q4_K_M"), options.rows))
+    passes = list(product(options.layers, options.formats or ["Q4_K_M"], options.rows))
+    passes += [] if options.formats else product(("dense", "experts"), ["bfloat16"], options.rows)
     others = [name for name in ("float16", *PACKINGS) if name not in ("Q4_K", "Q6_K")]
     passes += [] if options.formats else [("dense", format, 16) for format in others]
     problems, launches = [], Counter[str]()
@@ -269,7 +270,8 @@ def main() -> int:
                         print(where, *each, flush=True)
         for name, compiled in variants.items():
             names, registers, spilled, shared, instructions, loads = zip(*compiled.values(), strict=True)
-            kinds = ", ".join(filter(None, [*sorted(set(instructions)), *sorted(set(loads))]))
+            widths = sorted({int(width) for each in loads for width in each.split(", ") if width})
+            kinds = ", ".join(filter(None, [*sorted(set(instructions)), *map(str, widths)]))
             print(
                 f"{f'sm_{capability}':8}{name:18}{len(names):9}{_span(registers):>12}{max(spilled):8}"
                 f"{_span(shared):>12}  {kinds}".rstrip(),

@@ -86,8 +86,8 @@ def test_a_draft_network_is_only_for_its_own_model(model, drafter):
 
 def test_an_mtp_head_beside_a_gguf_model_is_found_by_its_name(make, tmp_path):
     original = DATA / "converted" / "qwen35.gguf"
-    head = [each.name for each in gguf.GGUFReader(original).tensors if each.name.startswith("blk.4.")]
-    metadata = {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": None}
+    head = [each.name for each in gguf.GGUFReader(original).tensors if each.name.startswith("blk.3.")]
+    metadata = {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": None}
     model = gguf_files.rewrite(tmp_path / "tiny-Q8_0.gguf", original, metadata, {name: f"v.{name}" for name in head})
     shutil.copy(model, tmp_path / "other-Q8_0.gguf")
     (tmp_path / "mtp-other-Q8_0.gguf").touch()

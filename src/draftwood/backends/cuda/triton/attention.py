@@ -391,6 +391,7 @@ def attend(
     window = spec.window or _NO_WINDOW
     ahead = 1 if spec.causal else window  # under a bidirectional mask, how far past itself a row sees
     scale = spec.scale * LOG2_E.value
+    warps = 8 if kv.latent else 4  # a latent is wide, and its sums must fit in the registers
     output = cache.new_empty(rows, heads * kv.dims[1])
     launch(
         _attend_committed,
@@ -401,7 +402,8 @@ def attend(
         *(page_count, tiles, slot_count, window, ahead, scale, shape),
         ROWS=lanes // q_heads,
         WALKS=walks,
-        num_stages=2,
+        num_warps=warps,
+        num_stages=1 if kv.latent else 2,
         maxnreg=255,
     )
     launch(
@@ -413,6 +415,7 @@ def attend(
         *(page_count, metadata.ancestors.stride(0), slot_count, window, scale, shape),
         LANES=least_lanes,
         WALKS=walks,
+        num_warps=warps,
         num_stages=1,
         maxnreg=255,
     )
