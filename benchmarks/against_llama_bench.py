@@ -1,7 +1,7 @@
 """Passes of a GGUF file, in turns with llama-bench: python benchmarks/against_llama_bench.py FILE LLAMA_BENCH [SWEEPS]
 
 Small passes follow 128 tokens of context. Ours give logits for every row, and llama-bench's only for the last.
-It also times a tree against a chain, and the steps of the file's MTP head.
+It also times a tree against a chain, and the steps of the file's MTP head if it has one.
 """
 
 import json
@@ -75,7 +75,9 @@ def their_sweep(file: str, llama_bench: str) -> dict[str, float]:
 
 
 def main(file: str, llama_bench: str, sweeps: str = "5") -> None:
-    loaded = LoadedModel(ModelSource(file), [], LoadOptions("mtp"))
+    source = ModelSource(file)
+    has_head = any(name.startswith("mtp.") for name in source.files.encodings)
+    loaded = LoadedModel(source, [], LoadOptions("mtp" if has_head else "lookup"))
     ours, theirs = zip(*((our_sweep(loaded), their_sweep(file, llama_bench)) for _ in range(int(sweeps))), strict=True)
     print(f"{loaded.target.backend.describe()}; medians of {sweeps} sweeps, with the range of the ratios")
 
@@ -86,7 +88,7 @@ def main(file: str, llama_bench: str, sweeps: str = "5") -> None:
     for name in theirs[0]:
         show(name, "llama.cpp's speed", [their[name] / our[name] for our, their in zip(ours, theirs, strict=True)])
     show("8-node tree", "the chain's time", [each["8-node tree"] / each["8-token chain"] for each in ours])
-    for name in ("drafter, first step", "drafter, next level"):
+    for name in ("drafter, first step", "drafter, next level") if has_head else ():
         show(name, "a 1-row pass", [each[name] / each["1 row"] for each in ours])
 
 

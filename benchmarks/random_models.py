@@ -17,6 +17,7 @@ from draftwood.models.config import ConfigJson, ModelConfig
 from draftwood.models.draft.block import block_shapes, parse_block
 from draftwood.models.draft.eagle3 import eagle3_shapes, parse_flat_eagle3
 from draftwood.models.draft.mtp import mtp_shapes
+from draftwood.models.families import deepseek_v3
 from draftwood.models.gguf_checkpoint import MODULES
 from draftwood.models.registry import family_config, family_module
 from draftwood.models.tensors import MTP_LAYER, decoder_shapes
@@ -50,12 +51,14 @@ SHAPES = {
     "GLM-4.7-Flash": _shape("glm4_moe_lite", 154880, 2048, 10240, 47, 20, 20, 64),
     "Nemotron-3-Nano-30B-A3B": _shape("nemotron_h", 131072, 2688, 1856, 52, 32, 2, 128, **_NEMOTRON),
 }
+SHAPES["gpt-oss-20b-third"] = SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 8, "vocab_size": 67029}
+SHAPES["GLM-4.7-Flash-quarter"] = SHAPES["GLM-4.7-Flash"] | {"num_hidden_layers": 12, "vocab_size": 38720}
 for _name in ("Qwen3.5-0.8B", "Qwen3.5-4B"):
     SHAPES[_name]["tie_word_embeddings"] = True
 # Scales a drafter's logits, which are otherwise so flat that no tree would be more than a few levels deep.
 _CONFIDENCE = 20
 # Where a block has its 16-bit factors, and the spread of the integers that they multiply.
-_FACTORS = {"Q4_0": ([0], 5), "Q4_K": ([0, 2], 320), "Q6_K": ([208], 1400)}
+_FACTORS = {"Q4_0": ([0], 5), "Q4_K": ([0, 2], 320), "Q6_K": ([208], 1400), "Q8_0": ([0], 74)}
 _POOL_BLOCKS = 2**17 - 1  # a tensor repeats this many, since drawing each byte would take minutes
 _METADATA = {
     "context_length": "max_position_embeddings",
@@ -106,11 +109,12 @@ def write_models(folder: Path, config: dict, device: torch.device, block_size: i
 
 
 def write_q4_k_m(path: Path, raw: dict) -> Path:
-    """With the mix of types that llama.cpp gives that name, and the MTP head if the family has one."""
+    """With the mix of types that llama.cpp gives that name, and any MTP head. gpt-oss gets MXFP4 and Q8_0, as is usual."""
     config, family = family_config(raw, "target"), family_module(raw["model_type"])
-    writer = gguf.GGUFWriter(path, family.GGUF.architecture)
-    _add_metadata(writer, ConfigJson(raw, family.DEFAULTS), config, family.GGUF.keys)
-    shapes = _gguf_shapes(config, {**MODULES, **family.GGUF.tensors})
+    layout = getattr(family, "GGUF", deepseek_v3.GGUF)
+    writer = gguf.GGUFWriter(path, layout.architecture)
+    _add_metadata(writer, ConfigJson(raw, family.DEFAULTS), config, layout.keys)
+    shapes = _gguf_shapes(config, layout.tensors)
     kinds = {name: _kind(name, shape, config) for name, shape in shapes.items()}
     for name, shape in shapes.items():
         kind = gguf.GGMLQuantizationType[kinds[name]]
@@ -133,9 +137,10 @@ def _add_metadata(writer: gguf.GGUFWriter, raw: ConfigJson, config: ModelConfig,
     if config.mtp_layer:
         values["nextn_predict_layers"] = 1
         values["rope.dimension_count"] = 2 * len(config.mtp_layer.rope.spec.frequencies)
-        values["ssm.inner_size"] = raw.get("linear_num_value_heads") * raw.get("linear_value_head_dim")
+    values |= _family_metadata(writer.arch, raw)
     for key, value in values.items():
-        writer.add_key_value(f"{writer.arch}.{key}", value, gguf.GGUFValueType.get_type(value))
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{writer.arch}.{key}", value, kind)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
@@ -144,9 +149,32 @@ def _add_metadata(writer: gguf.GGUFWriter, raw: ConfigJson, config: ModelConfig,
     writer.add_eos_token_id(0)
 
 
-def _gguf_shapes(config: ModelConfig, modules: dict[str, str]) -> Shapes:
-    """Under GGUF's names, with the experts stacked."""
-    theirs = {ours: name for name, ours in modules.items()}
+def _family_metadata(architecture: str, raw: ConfigJson) -> dict:
+    if architecture.startswith("qwen35"):
+        return {"ssm.inner_size": raw.get("linear_num_value_heads") * raw.get("linear_value_head_dim")}
+    if architecture == "gpt-oss":
+        sizes = {"attention.sliding_window": "sliding_window", "attention.value_length": "head_dim"}
+        return {
+            key: raw.get(ours) for key, ours in (sizes | {"expert_feed_forward_length": "intermediate_size"}).items()
+        }
+    if architecture != "deepseek2":
+        return {}
+    latent, rotated = raw.get("kv_lora_rank"), raw.get("qk_rope_head_dim")
+    attention = {"head_count_kv": 1, "kv_lora_rank": latent, "q_lora_rank": raw.get("q_lora_rank")}
+    attention |= {"key_length": latent + rotated, "key_length_mla": raw.get("qk_nope_head_dim") + rotated}
+    attention |= {"value_length": latent, "value_length_mla": raw.get("v_head_dim")}
+    experts = {"count": "n_routed_experts", "used_count": "num_experts_per_tok", "shared_count": "n_shared_experts"}
+    experts |= {"feed_forward_length": "moe_intermediate_size", "weights_norm": "norm_topk_prob"}
+    return (
+        {f"attention.{key}": value for key, value in attention.items()}
+        | {f"expert_{key}": raw.get(ours) for key, ours in experts.items()}
+        | {"expert_gating_func": 2, "leading_dense_block_count": raw.get("first_k_dense_replace")}
+    )
+
+
+def _gguf_shapes(config: ModelConfig, own_names: dict[str, str]) -> Shapes:
+    """Under GGUF's names, with the experts stacked. Of a family's names for one tensor, the first is llama.cpp's."""
+    theirs = {ours: name for name, ours in [*MODULES.items(), *reversed(own_names.items())] if name != "attn_out"}
     shapes = {}
     for name, shape in (decoder_shapes(config) | (mtp_shapes(config.mtp_layer) if config.mtp_layer else {})).items():
         parts = name.replace(MTP_LAYER, f"model.layers.{config.num_layers}").split(".")
@@ -154,14 +182,22 @@ def _gguf_shapes(config: ModelConfig, modules: dict[str, str]) -> Shapes:
         parts = parts[3:] if parts[1] == "layers" else parts
         if "experts" in parts:
             shape = (1 + int(parts.pop(2)), *shape)
-        suffix = f".{parts.pop()}" if parts[-1] == "weight" else ""
+        elif "k_rope_proj" in parts:  # it is stored with the next
+            continue
+        elif "kv_a_proj" in parts:
+            parts[1], shape = "kv_a_proj_with_mqa", (shape[0] + config.layers[0].head_dim, shape[1])
+        elif {"k_b_proj", "v_b_proj"} & {*parts}:
+            shape = (config.layers[0].heads, shape[0] // config.layers[0].heads, shape[1])
+        suffix = f".{parts.pop()}" if parts[-1] in ("weight", "bias") else ""
         shapes[f"blk.{layer}." * (layer is not None) + theirs[".".join(parts)] + suffix] = shape
     return shapes
 
 
 def _kind(name: str, shape: tuple[int, ...], config: ModelConfig) -> str:
-    if len(shape) == 1 or "conv1d" in name or "gate_inp" in name:
+    if len(shape) == 1 or name.endswith("bias") or "conv1d" in name or "gate_inp" in name:
         return "F32"
+    if config.layers[0].activation == "clamped_swiglu":
+        return "MXFP4" if "exps" in name else "Q8_0"
     if shape[-1] % 256:
         return "Q4_0"
     if not name.startswith("blk"):
@@ -180,16 +216,20 @@ def _random_tensor(
         pool = _random_blocks(kind, spread)
         count = np.prod(shape) // gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
         return pool.take(random.integers(_POOL_BLOCKS) + np.arange(count), 0, mode="wrap")
-    numbers = random.normal(len(shape) == 1, spread, shape).astype(np.float32)
+    numbers = random.normal("norm" in name or name.endswith(("ssm_a", "dt.bias")), spread, shape).astype(np.float32)
     return numbers * (-0.1 if name.endswith("ssm_a") else _CONFIDENCE if "shared_head_norm" in name else 1)
 
 
 @cache
 def _random_blocks(kind: str, spread: float) -> np.ndarray:
     """Any bytes are valid codes, so only the scales need care."""
-    random, (places, largest) = np.random.default_rng(0), _FACTORS[kind]
+    random = np.random.default_rng(0)
     _, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     blocks = random.integers(256, size=(_POOL_BLOCKS, size), dtype=np.uint8)
+    if kind == "MXFP4":  # its scale is a power of two, and its values spread by about 3
+        blocks[:, 0] = 127 + round(np.log2(spread / 3))
+        return blocks
+    places, largest = _FACTORS[kind]
     for place in places:
         factors = random.normal(0, spread / largest, (_POOL_BLOCKS, 1))
         blocks[:, place : place + 2] = factors.astype(np.float16).view(np.uint8)

@@ -1,6 +1,7 @@
 """Writes a checkpoint of a public model's shape with random weights: python benchmarks/real_shapes.py SHAPE FOLDER
 
 It is for timing where the real weights are not at hand. It takes SmolLM2's tokenizer.
+If FOLDER ends in .gguf, that file is written instead, with random Q4_K_M blocks and a made-up tokenizer.
 """
 
 import json
@@ -9,7 +10,7 @@ from itertools import groupby
 from pathlib import Path
 
 import torch
-from random_models import SHAPES
+from random_models import SHAPES, write_q4_k_m
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
@@ -35,6 +36,9 @@ _FOR_TRANSFORMERS = {
 
 
 def main(shape: str, folder: str) -> None:
+    if folder.endswith(".gguf"):
+        write_q4_k_m(Path(folder), SHAPES[shape])
+        return
     raw = SHAPES[shape] | _FOR_TRANSFORMERS[SHAPES[shape]["model_type"]]
     config, path, places = family_config(raw, shape), Path(folder), {}
     AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(path)

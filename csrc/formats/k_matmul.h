@@ -5,6 +5,7 @@
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
 #include "formats/block_matmul.h"
 
@@ -32,30 +33,45 @@ struct InputSpan {
   float scale;
 };
 
-template <bool HalfSums>
-void round_span(const float* x, InputSpan& out) {
+// Returns the scale.
+INLINE float round_span_values(const float* x, int8_t* values) {
   Floats peaks{}, totals{};
   UNROLL for (int i = 0; i < kSpan; i += kLanes) peaks = greater(peaks, magnitude(load(x + i)));
   const float peak = max_lanes(peaks), inverse = peak > 1e-30f ? 127 / peak : 0;
-  UNROLL for (int i = 0; i < kSpan; i += kLanes) totals += round_to_bytes(load(x + i), inverse, out.values + i);
-  out.scale = peak / 127 + nan_unless_finite(sum_lanes(totals));
+  UNROLL for (int i = 0; i < kSpan; i += kLanes) totals += round_to_bytes(load(x + i), inverse, values + i);
+  return peak / 127 + nan_unless_finite(sum_lanes(totals));
+}
+
+// Over `Count` inputs, the sum of inputs 0 and 1 of each quad, and that of 2 and 3.
+template <int Count>
+INLINE std::pair<int, int> pair_sums(const int8_t* values) {
+  uint64_t fields = 0;  // with 128 added, the bytes are summed in its 16-bit fields
+  UNROLL for (int i = 0; i < Count; i += 8) {
+    const uint64_t bytes = load<uint64_t>(values + i) ^ 0x8080808080808080;
+    fields += (bytes & 0x00ff00ff00ff00ff) + (bytes >> 8 & 0x00ff00ff00ff00ff);
+  }
+  fields += fields >> 32;
+  return {int(fields & 0xffff) - Count / 2 * 128, int(fields >> 16 & 0xffff) - Count / 2 * 128};
+}
+
+// What a `NarrowDotProduct` starts from, to cancel its codes' offset.
+INLINE int32_t two_offsets(int offset, int first, int second) {
+  return uint16_t(-offset * first) | uint32_t(-offset * second) << 16;
+}
+
+template <bool HalfSums>
+void round_span(const float* x, InputSpan& out) {
+  out.scale = round_span_values(x, out.values);
   int32_t sums[2 * kSpanChunks];
   UNROLL for (int part = 0; part < 2 * kSpanChunks; part++) {
-    // With 128 added, bytes are summed in the 16-bit fields of a word: inputs 0 and 1 of a quad, then 2 and 3.
-    uint64_t fields = 0;
-    UNROLL for (int i = 0; i < 16; i += 8) {
-      const uint64_t bytes = load<uint64_t>(out.values + 16 * part + i) ^ 0x8080808080808080;
-      fields += (bytes & 0x00ff00ff00ff00ff) + (bytes >> 8 & 0x00ff00ff00ff00ff);
-    }
-    fields += fields >> 32;
-    const int first = int(fields & 0xffff) - 8 * 128, second = int(fields >> 16 & 0xffff) - 8 * 128;
+    const auto [first, second] = pair_sums<16>(out.values + 16 * part);
     sums[part] = first + second;
     if (HalfSums) {
       out.half_sums[part / 4 * 4 + part % 2 * 2 + part / 2 % 2] = sums[part];
       continue;
     }
 #ifdef DOT_IN_PAIRS
-    out.offsets[part] = uint16_t(-Q6_K::kOffset * first) | uint32_t(-Q6_K::kOffset * second) << 16;
+    out.offsets[part] = two_offsets(Q6_K::kOffset, first, second);
 #else
     out.offsets[part] = -Q6_K::kOffset * sums[part];
 #endif
@@ -71,7 +87,7 @@ void round_span(const float* x, InputSpan& out) {
 // the way, but fits once its offset is counted.
 template <class Format>
 struct ScaledSum {
-  static constexpr int kRun = Format::kBits == 4 ? 8 : Format::kBits == 7 ? 1 : 4;
+  static constexpr int kRun = Format::kBits == 4 ? 8 : Format::kBits == 7 ? 2 : 4;
   using Dot = NarrowDotProduct;
   using Scale = Shorts;
   Ints total{};
@@ -181,8 +197,8 @@ struct Prefetcher {
 };
 
 // At least `Tiles` tiles read this span, and share its prefetching.
-template <class Format, int Rows, int Tiles, class Codes>
-INLINE void span_tile(const SpanScales<Format>& span, Codes weights, const InputSpan* x, float* __restrict sums,
+template <class Format, int Rows, int Tiles, class Codes, class Input>
+INLINE void span_tile(const SpanScales<Format>& span, Codes weights, const Input* x, float* __restrict sums,
                       Prefetcher& ahead) {
   using Sum = ScaledSum<Format>;
   constexpr int kVectors = Rows == 1 && kLanes == 8 ? 4 : kTileVectors;
@@ -213,7 +229,7 @@ INLINE void span_tile(const SpanScales<Format>& span, Codes weights, const Input
       weights.advance(1, 0);
       values = opaque(values + kGroup);
       scales = opaque(scales + Format::kParts);
-      if (Format::kOffset) offsets = opaque(offsets + 2);
+      if (Format::kOffset) offsets = opaque(offsets + kRuns);
     } while (values != x->values + kSpan);
     UNROLL for (int row = 0; row < Rows; row++) {
       UNROLL for (int v = 0; v < kVectors; v++) {
@@ -237,8 +253,8 @@ INLINE void span_tile(const SpanScales<Format>& span, Codes weights, const Input
   } while (kVectors * kLanes < kPanel && lanes != span.vectors + kPanel / kLanes);
 }
 
-template <class Format, int Rows, int Tiles = 2>
-INLINE void span_tiles(const SpanScales<Format>& span, UnpackedCodes codes, const InputSpan* x, int rows, float* sums,
+template <class Format, int Rows, int Tiles = 2, class Input>
+INLINE void span_tiles(const SpanScales<Format>& span, UnpackedCodes codes, const Input* x, int rows, float* sums,
                        Prefetcher& ahead) {
   for (; rows >= Rows; rows -= Rows, x += Rows, sums += Rows * kPanel) {
     span_tile<Format, Rows, Tiles>(span, codes, x, sums, ahead);

@@ -1,25 +1,45 @@
-// Products with the types of low_bit.h. A span is unpacked to bytes in the L1 cache, and the K-quants' tiles multiply
-// it. So all of these types share two sets of tiles: one for small codes, and one for those that overflow 16 bits
-// sooner.
+// Products with the types of low_bit.h and codebooks.h. A span is unpacked to bytes in the L1 cache, and the K-quants'
+// tiles multiply it. So these types share their tiles.
 #pragma once
 
+#include "formats/codebooks.h"
 #include "formats/k_matmul.h"
-#include "formats/low_bit.h"
 
 namespace draftwood {
 namespace {
 
 // What the tiles see. A code's offset counts as a min.
-template <bool Wide>
-struct Unpacked : BlockLayout<256, 0, 28, Wide ? 7 : 5, 0, true> {
+struct Unpacked : BlockLayout<256, 0, 28, 5, 0, true> {
   static constexpr int kParts = 2;
+  using Input = InputSpan;
+  static void round(const float* x, Input& out) { round_span<true>(x, out); }
 };
+
 #ifdef DOT_IN_PAIRS
+struct WideInputSpan {
+  int8_t values[kSpan];
+  int32_t offsets[kSpan / 8];
+  float scale;
+};
+
+// Large codes overflow 16 bits sooner. Two quads fit, if their offset is cancelled inside the sum.
+template <int Offset>
+struct WideUnpacked : BlockLayout<256, 0, 28, 7, Offset> {
+  static constexpr int kParts = 2;
+  using Input = WideInputSpan;
+  static void round(const float* x, Input& out) {
+    out.scale = round_span_values(x, out.values);
+    UNROLL for (int run = 0; run < kSpan / 8; run++) {
+      const auto [first, second] = pair_sums<8>(out.values + 8 * run);
+      out.offsets[run] = two_offsets(Offset, first, second);
+    }
+  }
+};
 template <class Layout>
-using UnpackedOf = Unpacked<(Layout::kLargestCode > 32)>;
+using UnpackedOf = std::conditional_t<(Layout::kLargestCode > 32), WideUnpacked<Layout::kOffset>, Unpacked>;
 #else
 template <class Layout>
-using UnpackedOf = Unpacked<false>;
+using UnpackedOf = Unpacked;
 #endif
 
 template <class Format>
@@ -55,7 +75,9 @@ INLINE void unpack_half(char* block, const Codebook* codebook, UnpackedSpan<Unpa
       const Words bytes = Layout::scale_bytes(in, 2 * Half + word);
       UNROLL for (int i = 0; i < 4; i++) out.scales[4 * word + i] =
           ScaledSum<UnpackedOf<Layout>>::scale(bytes, i, out.factor);
-      UNROLL for (int odd = 0; odd < 2; odd++) out.mins[2 * word + odd] = mins_of(in, 2 * Half + word, odd);
+      if constexpr (UnpackedOf<Layout>::kMins) {
+        UNROLL for (int odd = 0; odd < 2; odd++) out.mins[2 * word + odd] = mins_of(in, 2 * Half + word, odd);
+      }
     }
   }
 }
@@ -68,8 +90,8 @@ __attribute__((noinline)) void unpack_span(const char* panel, int index, const C
 }
 
 template <class Format>
-__attribute__((noinline)) void multiply_unpacked(UnpackedSpan<Format>& span, const InputSpan* x, int rows, float* sums,
-                                                 Prefetcher ahead) {
+__attribute__((noinline)) void multiply_unpacked(UnpackedSpan<Format>& span, const typename Format::Input* x, int rows,
+                                                 float* sums, Prefetcher ahead) {
 #ifdef __AMX_INT8__
   if (rows >= kAmxRows) return amx_span(span, {**span.codes}, x, rows, sums, ahead);
 #endif
@@ -87,7 +109,7 @@ void low_bit_panel(const Matmul& job, const char* weights, float* sums) {
   UnpackedSpan<UnpackedOf<Layout>> span;
   for (int tile = 0; tile < tiling.count; tile++) {
     const size_t first = tiling.first(tile), rows = tiling.size(tile);
-    const InputSpan* x = static_cast<const InputSpan*>(job.packed) + first * spans;
+    const auto* x = static_cast<const typename UnpackedOf<Layout>::Input*>(job.packed) + first * spans;
     const size_t step = chunk_bytes<Layout>() / (kPanel / kLanes) / ceil_div(rows, kLaterRows);
     for (int index = 0; index < spans; index++) {
       unpack_span<Layout>(weights, index, job.codebook, span);
@@ -124,7 +146,7 @@ void convert_panel(const StoredRows& source, char* panel) {
   const size_t blocks = source.inputs / Layout::kInputs;
   for (int column = 0; column < kPanel; column += kLanes) {
     for (size_t block = 0; block < blocks; block++) {
-      StoredLanes in;
+      StoredLanes in{{}, source.codebook};
       for (int lane = 0; lane < kLanes; lane++) {
         in.blocks[lane] = source.data + (lesser(column + lane, source.rows - 1) * blocks + block) * Type::kStoredBytes;
       }
@@ -144,7 +166,7 @@ constexpr WeightFormat low_bit_format(const char* name, bool has_codebook = true
           [](Encoding encoding) { return encoding == Encoding::blocks; },
           convert_panel<Type>,
           read_low_bit_row<Layout>,
-          pack_input<InputSpan, kSpanTileRows, round_span<true>, kSpan>,
+          pack_input<typename UnpackedOf<Layout>::Input, kSpanTileRows, UnpackedOf<Layout>::round, kSpan>,
           matmul<chunk_bytes<Layout>(), low_bit_panel<Layout>>};
 }
 

@@ -55,6 +55,16 @@ INLINE Words gather(const uint32_t* table, Words indices) {
 #endif
 }
 
+// The same for indices that are one byte of each word in memory. With AVX2, plain loads beat the gather instruction.
+INLINE Words gather(const uint32_t* table, const char* words, int byte) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  auto entry = [&](int lane) { return table[uint8_t(words[4 * lane + byte])]; };
+  return Words{entry(0), entry(1), entry(2), entry(3), entry(4), entry(5), entry(6), entry(7)};
+#else
+  return gather(table, load<Words>(words) >> 8 * byte & 255);
+#endif
+}
+
 // In each lane, the sum of the two products of 16-bit numbers.
 INLINE Ints dot_shorts(Shorts a, Shorts b) {
 #if defined(__AVX512F__)

@@ -34,9 +34,9 @@ constexpr WeightFormat kFormats[] = {float_format<Bf16>("bfloat16"),
                                      low_bit_format<IQ1_M>("IQ1_M"),
                                      low_bit_format<IQ2_XXS>("IQ2_XXS"),
                                      low_bit_format<IQ2_XS>("IQ2_XS"),
-                                     low_bit_format<IQ2_S>("IQ2_S"),
-                                     low_bit_format<IQ3_XXS>("IQ3_XXS"),
-                                     low_bit_format<IQ3_S>("IQ3_S")};
+                                     low_bit_format<Expanded<IQ2_S, 3>>("IQ2_S"),
+                                     low_bit_format<Expanded<IQ3_XXS, 4, 2>>("IQ3_XXS"),
+                                     low_bit_format<Expanded<IQ3_S, 4>>("IQ3_S")};
 constexpr KVFormat kKVFormats[] = {kv_format<F32>("float32"), kv_format<F16>("float16")};
 
 template <class Entry, size_t Size>

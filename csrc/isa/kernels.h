@@ -31,6 +31,7 @@ struct StoredRows {
   const char* data;
   Encoding encoding;
   int rows, inputs;
+  const struct Codebook* codebook = nullptr;
 };
 
 // What the indices of an IQ type stand for. An entry has a nibble for each weight of a group: the first four weights in

@@ -28,8 +28,9 @@ Matrix::Matrix(const WeightFormat& format, const char* source, Encoding encoding
   data_ = arena.take(panels() * panel_bytes());  // zeroed, which pads both edges
   pool.run(panels(), [&](int index, int) {
     const int first = index * kPanel;
-    format.pack_panel({source + first * row_bytes, encoding, std::min(kPanel, outputs - first), inputs},
-                      data_.get() + index * panel_bytes());
+    format.pack_panel(
+        {source + first * row_bytes, encoding, std::min(kPanel, outputs - first), inputs, this->codebook.get()},
+        data_.get() + index * panel_bytes());
   });
 }
 

@@ -20,8 +20,8 @@ INT8 = WeightFormat("int8", 1 + 2 / 32)  # a 16-bit scale for every 32 weights
 # GGUF's types, with the bytes that the native back end takes for 32 or for 256 weights.
 _BLOCKS = {"Q4_0": 18, "Q4_1": 20, "Q5_0": 22, "Q5_1": 24, "Q8_0": 34, "IQ4_NL": 18, "MXFP4": 18, "NVFP4": 18}
 _SUPER_BLOCKS = {"Q2_K": 84, "Q3_K": 114, "Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "TQ1_0": 66, "TQ2_0": 66}
-_SUPER_BLOCKS |= {"IQ1_S": 54, "IQ1_M": 58, "IQ2_XXS": 70, "IQ2_XS": 78, "IQ2_S": 82}
-_SUPER_BLOCKS |= {"IQ3_XXS": 102, "IQ3_S": 110, "IQ4_XS": 136}
+_SUPER_BLOCKS |= {"IQ1_S": 54, "IQ1_M": 58, "IQ2_XXS": 70, "IQ2_XS": 78, "IQ2_S": 106}
+_SUPER_BLOCKS |= {"IQ3_XXS": 126, "IQ3_S": 134, "IQ4_XS": 136}
 BLOCK_FORMATS = {name: WeightFormat(name, size / 32) for name, size in _BLOCKS.items()}
 BLOCK_FORMATS |= {name: WeightFormat(name, size / 256) for name, size in _SUPER_BLOCKS.items()}
 # Each of these stands for two of GGUF's types: see `block_format`.
