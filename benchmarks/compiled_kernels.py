@@ -31,6 +31,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from draftwood import LLM, SamplingParams
+from draftwood.backends.base import SparseSpec
 from draftwood.backends.cuda.layout import AttentionMetadata, BatchTensors, CudaCache, PaddedSizes
 from draftwood.backends.cuda.ops import Card, computed
 from draftwood.backends.cuda.tree_ops import TreeOps
@@ -38,8 +39,10 @@ from draftwood.backends.cuda.triton.ops import TritonOps
 from draftwood.backends.cuda.triton.tree_ops import TritonTreeOps
 from draftwood.backends.torch.backend import LINEAR_METHODS
 from draftwood.backends.torch.codes import PACKINGS
+from draftwood.backends.torch.linear import DenseLinear
 from draftwood.cache.specs import KVSpec
 from draftwood.core.batch import SequenceSlice
+from draftwood.models import ngram_table
 from draftwood.models.layers import LayerConfig
 from draftwood.models.loader import Loader
 from draftwood.models.registry import family_config
@@ -48,6 +51,8 @@ from draftwood.weights.formats import WeightFormat
 _QWEN3_8B = SHAPES["Qwen3-4B"] | {"hidden_size": 4096, "intermediate_size": 12288}
 _HYBRID = family_config(SHAPES["Qwen3.5-27B"], "")
 _NEMOTRON = family_config(SHAPES["Nemotron-3-Nano-30B-A3B"], "")
+_QWEN4 = {"model_type": "qwen4_moe_text", "partial_rotary_factor": 0.25, "ple_layer_ids": [1], "eos_token_id": 0}
+_QWEN4 = family_config(_QWEN4 | {"num_experts": 256, "num_experts_per_tok": 8}, "")
 LAYERS = {
     "dense": family_config(_QWEN3_8B, "").layers[0],
     "delta rule": _HYBRID.layers[0],
@@ -55,6 +60,8 @@ LAYERS = {
     "experts": family_config(SHAPES["Qwen3-30B-A3B"], "").layers[0],
     "sinks": family_config(SHAPES["gpt-oss-20b"], "").layers[0],
     "latent attention": family_config(SHAPES["GLM-4.7-Flash"], "").layers[1],
+    "n-gram table": _QWEN4.layers[0],
+    "sparse attention": replace(_QWEN4.layers[3], sparse=SparseSpec(1, 4, 64)),  # past its dense range
     "Mamba-2": _NEMOTRON.layers[0],
     "ungated experts": _NEMOTRON.layers[1],
 }
@@ -149,6 +156,9 @@ class _EmptyLoader(Loader):
         self._shapes |= {f"{module}.weight": (outputs // parts, inputs) for module in modules}
         return self.matrices(*modules)
 
+    def constant_matrix(self, numbers: np.ndarray) -> DenseLinear:
+        return DenseLinear.of(torch.empty(numbers.shape, dtype=self._dtype))
+
     def vector(self, module: str) -> torch.Tensor:
         return torch.empty(self._shapes[f"{module}.weight"], dtype=self._dtype)
 
@@ -166,28 +176,30 @@ def compile_pass(capability: int, config: LayerConfig, format: str, rows: int) -
     def format_of(module: str) -> str:
         if format != "Q4_K_M":
             return format
-        if module.endswith("mlp.gate"):
+        if module.endswith(("mlp.gate", "inject_weight", "shared_expert_gate")):
             return "bfloat16"
         return "Q6_K" if module.endswith(("v_proj", "in_proj_qkv", "down_proj", "lm_head")) else "Q4_K"
 
     load = _EmptyLoader(config, format_of, dtype)
-    layer = config.build(load, "layer", 0)
-    head = load.linear("lm_head")
+    with patch.object(ngram_table, "_Lookup", lambda table, *_: lambda x: np.zeros((len(x), table.width))):
+        layer = config.build(load, "layer", 0)
+    streams = config.residual_size // config.hidden_size
+    head, final_norm = load.linear("lm_head"), torch.empty(config.hidden_size, dtype=dtype)
     seq = SequenceSlice(range(256), 512, [0] * rows, rows, [-1, *[0] * (rows - 1)] if rows <= 1024 else ())
     sizes = PaddedSizes.of([seq], TritonOps.min_pages)
     arrays = sizes.arrays([seq]) | {"state_plans": np.zeros((1, 128), np.int64)}
     batch = BatchTensors.of({name: torch.from_numpy(each) for name, each in arrays.items()})
-    cache = CudaCache([config.cache_spec, KVSpec(1, 16)], 1, _CPU, dtype)
+    cache = CudaCache([config.cache_spec, *config.extra_cache_specs, KVSpec(1, 16)], 256, _CPU, dtype)
     card = Card(capability)
     # As at load: several threads compile, and what fails there is tried again by the launch itself.
     for threads in (TritonOps.compiling(), nullcontext()):
         ops = TritonOps(AttentionMetadata.of(batch, sizes.longest, cache.spare_slot), cache, card, sizes.trees_only)
         with compiling(capability) as kernels, threads:
-            x = layer(ops, head.embed(ops))
+            x = layer(ops, head.embed(ops).repeat(1, streams))
             before = len(kernels)
             x = layer(ops, x)
             launches = len(kernels) - before
-            [logits] = head(ops, ops.norm(x, layer.input_norm, layer.eps))
+            [logits] = head(ops, ops.norm(ops.split(x, [config.hidden_size] * streams)[0], final_norm, layer.eps))
             ops.ranked(card, computed(logits), 1)
     return launches, kernels
 

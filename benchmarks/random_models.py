@@ -109,7 +109,7 @@ def write_models(folder: Path, config: dict, device: torch.device, block_size: i
 
 
 def write_q4_k_m(path: Path, raw: dict) -> Path:
-    """With the mix of types that llama.cpp gives that name, and any MTP head. gpt-oss gets MXFP4 and Q8_0, as is usual."""
+    """With the mix of types that llama.cpp gives that name, and any MTP head. gpt-oss gets MXFP4 and Q8_0."""
     config, family = family_config(raw, "target"), family_module(raw["model_type"])
     layout = getattr(family, "GGUF", deepseek_v3.GGUF)
     writer = gguf.GGUFWriter(path, layout.architecture)

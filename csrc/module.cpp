@@ -41,6 +41,25 @@ std::vector<float> optional_vector(nb::handle object, const char* name) {
   return object.attr(name).is_none() ? std::vector<float>() : attribute<std::vector<float>>(object, name);
 }
 
+AttentionSpec attention_spec(nb::handle spec) {
+  return {attribute<float>(spec, "scale"),   attribute<int>(spec, "window"), attribute<bool>(spec, "causal"),
+          attribute<float>(spec, "softcap"), optional_vector(spec, "sinks"), attribute<int>(spec, "output_width")};
+}
+
+int record_host_function(Program& program, int x, nb::callable function, int width) {
+  const size_t inputs = program.values.at(x).width;
+  auto call = [=](int rows, const float* in, size_t in_stride, float* out, size_t out_stride) {
+    std::unique_ptr<float[]> copy(new float[rows * inputs]);
+    for (int row = 0; row < rows; row++) std::copy_n(in + row * in_stride, inputs, &copy[row * inputs]);
+    nb::gil_scoped_acquire acquired;
+    const auto result = nb::cast<Rows<float>>(function(to_numpy(std::move(copy), rows, inputs)));
+    require(int(result.shape(0)) == rows && int(result.shape(1)) == width, "a host function gave the wrong shape");
+    for (int row = 0; row < rows; row++)
+      std::copy_n(result.data() + size_t(row) * width, width, out + row * out_stride);
+  };
+  return program.on_host(x, call, width);
+}
+
 // It points into the tables, which the caller keeps alive.
 StatePlan state_plan(nb::handle given, int first_row, const Slots& states, const Slots& records) {
   StatePlan plan{{},
@@ -264,9 +283,10 @@ NB_MODULE(_native, module) {
            })
       .def("rope",
            [](Program& program, int x, nb::handle spec) {
-             return program.rope(x, {attribute<std::vector<float>>(spec, "frequencies"),
-                                     attribute<float>(spec, "scale"), attribute<int>(spec, "head_dim"),
-                                     attribute<float>(spec, "growth"), attribute<int>(spec, "growth_interval")});
+             return program.rope(x,
+                                 {attribute<std::vector<float>>(spec, "frequencies"), attribute<float>(spec, "scale"),
+                                  attribute<int>(spec, "head_dim"), attribute<float>(spec, "growth"),
+                                  attribute<int>(spec, "growth_interval"), attribute<int>(spec, "position_offset")});
            })
       .def("route",
            [](Program& program, int logits, nb::handle router) {
@@ -297,13 +317,15 @@ NB_MODULE(_native, module) {
       .def("concat", &Program::concat)
       .def("select", &Program::select)
       .def("store", &Program::store)
-      .def("attend",
-           [](Program& program, int queries, int layer, nb::handle spec) {
-             return program.attend(queries, layer,
-                                   {attribute<float>(spec, "scale"), attribute<int>(spec, "window"),
-                                    attribute<bool>(spec, "causal"), attribute<float>(spec, "softcap"),
-                                    optional_vector(spec, "sinks"), attribute<int>(spec, "output_width")});
+      .def("attend", [](Program& program, int queries, int layer,
+                        nb::handle spec) { return program.attend(queries, layer, attention_spec(spec)); })
+      .def("sparse_attend",
+           [](Program& program, int queries, int index_queries, int layer, nb::handle spec, nb::handle sparse) {
+             return program.sparse_attend(queries, index_queries, layer, attention_spec(spec),
+                                          {attribute<int>(sparse, "layer"), attribute<int>(sparse, "group_size"),
+                                           attribute<int>(sparse, "groups")});
            })
+      .def("on_host", &record_host_function)
       .def("finish", &Program::finish);
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>())

@@ -97,10 +97,12 @@ struct Attention {
   const float* queries[kMaxQueries];
   float* outputs[kMaxQueries];
   MaskRow masks[kMaxQueries];
-  int window_starts[kMaxQueries];  // the first position that each query attends to
-  float sinks[kMaxQueries];        // -inf for none
-  int visible_pages;               // pages [0, visible_pages) hold every token that a query attends to
-  float* scratch;                  // count * (visible_pages * kPageSize + padded(head_dim) + padded(value_dim)) floats
+  int window_starts[kMaxQueries];             // the first position that each query attends to
+  float sinks[kMaxQueries];                   // -inf for none
+  const uint8_t* hidden_groups[kMaxQueries];  // in sparse attention: for each whole group of positions, if it is hidden
+  int group_size;
+  int visible_pages;  // pages [0, visible_pages) hold every token that a query attends to
+  float* scratch;     // count * (visible_pages * kPageSize + padded(head_dim) + padded(value_dim)) floats
 };
 
 // All that depends on how the KV cache keeps a number.
@@ -110,6 +112,8 @@ struct KVFormat {
   // Writes one token's key and value. `page` is one head's part of it, as in `Attention`.
   void (*store)(const float* key, const float* value, int head_dim, int value_dim, int token, char* page);
   void (*attend)(const Attention&);
+  // For each whole group that the first query sees, the sum over the queries of relu(query * the group's last key).
+  void (*score_groups)(const Attention&, float* scores);
 };
 
 // One token's update of a recurrent state. `draftwood.cache.recurrent.StateStep` documents the fields.

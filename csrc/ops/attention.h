@@ -57,6 +57,21 @@ class AttentionTask {
     }
   }
 
+  void score_groups(float* out) {
+    pack_queries();
+    for (int page = 0; page < job_.visible_pages; page++) {
+      multiply(keys(page), dim_chunks_, queries_, scores_ + page * stride_, false,
+               keys(lesser(page + 1, job_.visible_pages - 1)));
+    }
+    const MaskRow& mask = job_.masks[0];
+    for (int last = job_.group_size - 1; last < length(0); last += job_.group_size) {
+      const int index = last < mask.prefix_length ? last : mask.branch[last - mask.prefix_length];
+      float total = 0;
+      for (int query = 0; query < job_.count; query++) total += greater(0.f, at(scores_, query, index));
+      *out++ = total == total ? total : 0;
+    }
+  }
+
  private:
   const char* keys(int page) const { return job_.head + job_.pages[page] * job_.page_stride; }
   const char* values(int page) const { return keys(page) + dim_chunks_ * kChunkBytes; }
@@ -101,6 +116,10 @@ class AttentionTask {
     }
     for (int position = begin; position < window_start(query); position++) at(scores_, query, position) = -kInfinity;
     for (int position = length(query); position < end; position++) at(scores_, query, position) = -kInfinity;
+    for (int group = 0; job_.hidden_groups[query] && group < length(query) / job_.group_size; group++) {
+      if (!job_.hidden_groups[query][group]) continue;
+      for (int i = 0; i < job_.group_size; i++) at(scores_, query, group * job_.group_size + i) = -kInfinity;
+    }
     float *const first = &at(scores_, query, begin), *const last = first + (end - begin) / kBlock * stride_;
     Floats peaks = splat(job_.sinks[query]), totals{};
     for (const float* page = first; page < last; page += stride_) {
@@ -158,6 +177,11 @@ void attend(const Attention& job) {
 }
 
 template <class Reader>
+void score_groups(const Attention& job, float* scores) {
+  AttentionTask<Reader>(job).score_groups(scores);
+}
+
+template <class Reader>
 void store_kv(const float* key, const float* value, int head_dim, int value_dim, int token, char* page) {
   constexpr size_t kSize = Reader::kInputBytes / kBlock;
   auto encode = [](const float* numbers, int size, char* out) {
@@ -181,7 +205,7 @@ void store_kv(const float* key, const float* value, int head_dim, int value_dim,
 
 template <class Reader>
 constexpr KVFormat kv_format(const char* name) {
-  return {name, Reader::kInputBytes / kBlock, store_kv<Reader>, attend<Reader>};
+  return {name, Reader::kInputBytes / kBlock, store_kv<Reader>, attend<Reader>, score_groups<Reader>};
 }
 
 }  // namespace

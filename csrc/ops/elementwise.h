@@ -28,6 +28,13 @@ INLINE Floats clamped_swiglu(const Floats* x) {
 
 INLINE Floats relu2(const Floats* x) { return greater(Floats{}, x[0]) * x[0]; }
 
+// Qwen4's.
+INLINE Floats signed_sqrt(const Floats* x) {
+  Floats roots = greater(splat(1e-6f), magnitude(x[0]));
+  for (int lane = 0; lane < kLanes; lane++) roots[lane] = __builtin_sqrtf(roots[lane]);
+  return x[0] > 0 ? roots : x[0] < 0 ? -roots : x[0];
+}
+
 INLINE Floats gru(const Floats* x) {
   const Floats reset = sigmoid(x[0] + x[3]), update = sigmoid(x[1] + x[4]);
   const Floats candidate = 2 * sigmoid(2 * (x[2] + reset * x[5])) - 1;  // tanh
@@ -59,6 +66,7 @@ constexpr Elementwise kElementwise[] = {
     entry<geglu, 2>("geglu"),
     entry<clamped_swiglu, 2>("clamped_swiglu"),
     entry<relu2, 1>("relu2"),
+    entry<signed_sqrt, 1>("signed_sqrt"),
     entry<gru, 7>("gru"),
 };
 

@@ -103,6 +103,11 @@ void Pass::check(const Node& node) const {
               width(stores ? node.inputs[1] : node.outputs[0]) == int64_t(heads) * layer.value_dim &&
               (sinks == 0 || sinks == size_t(heads)),
           "the heads do not fit the cache");
+  if (!node.sparse.groups) return;
+  const KVCache::Layer& index = cache_->layer(node.sparse.layer);
+  require(index.heads == 1 && width(node.inputs[1]) % index.head_dim == 0 &&
+              width(node.inputs[1]) / index.head_dim <= kMaxQueries,
+          "the index heads do not fit the cache");
 }
 
 void Pass::run() {
@@ -145,6 +150,10 @@ void Pass::run_alone(const Node& node) {
       return linear_by_head(node);
     case Operation::experts:
       return experts(node);
+    case Operation::on_host: {
+      const int x = node.inputs[0], out = node.outputs[0];
+      return node.host(rows(x), row(x, 0), row_stride(width(x)), row(out, 0), row_stride(width(out)));
+    }
     default:
       return run_fused({&node, &node + 1});
   }
@@ -310,7 +319,7 @@ void Pass::prepare_rotations() {
       const int position = batch_->positions[index];
       const float scale = rope.scale * (1 + rope.growth * std::log1p(float(position / rope.growth_interval)));
       for (int pair = 0; pair < half; pair++) {
-        const float angle = float(position) * rope.frequencies[pair];
+        const float angle = float(position + rope.position_offset) * rope.frequencies[pair];
         next[pair] = std::cos(angle) * scale;
         next[half + pair] = std::sin(angle) * scale;
       }
@@ -352,7 +361,59 @@ std::vector<Pass::QueryRun> Pass::split_queries(int heads, int group) const {
   return runs;
 }
 
+// For each row, which whole groups it does not see. None are listed for a row that sees all.
+std::vector<std::vector<uint8_t>> Pass::hidden_groups(const Node& node) {
+  const SparseSpec& sparse = node.sparse;
+  std::vector<std::vector<uint8_t>> hidden(rows_);
+  if (!sparse.groups) return hidden;
+  std::vector<QueryRun> runs;  // each is one row's index queries
+  const KVCache::Layer& layer = cache_->layer(sparse.layer);
+  const int heads = width(node.inputs[1]) / layer.head_dim;
+  int most_pages = 0;
+  for (int sequence = 0; sequence < batch_->sequences(); sequence++) {
+    for (int index = batch_->row_offsets[sequence]; index < batch_->row_offsets[sequence + 1]; index++) {
+      const MaskRow mask = batch_->mask_row(index);
+      const int groups = (mask.prefix_length + mask.branch_size) / sparse.group_size;
+      if (groups <= sparse.groups) continue;
+      hidden[index].assign(groups, 1);
+      const int end = mask.branch_size ? mask.branch[mask.branch_size - 1] + 1 : mask.prefix_length;
+      runs.push_back({sequence, index, heads, ceil_div(end, kPageSize)});
+      most_pages = std::max(most_pages, runs.back().visible_pages);
+    }
+  }
+  if (runs.empty()) return hidden;
+  const size_t positions = size_t(most_pages) * kPageSize;
+  const size_t task_floats = heads * (positions + padded(layer.head_dim) + padded(layer.value_dim));
+  float* scratch = workspace_.attention.reserve(pool_.threads() * (task_floats + positions));
+  std::vector<int> orders(pool_.threads() * positions);
+  pool_.run(int(runs.size()), [&](int task, int thread) {
+    const QueryRun& run = runs[task];
+    Attention job;
+    job.head = cache_->head(layer, 0);
+    job.page_stride = cache_->page_stride();
+    job.pages = batch_->pages.data() + batch_->page_offsets[run.sequence];
+    job.head_dim = layer.head_dim;
+    job.value_dim = layer.value_dim;
+    job.scale = 1;
+    job.count = heads;
+    job.group_size = sparse.group_size;
+    job.visible_pages = run.visible_pages;
+    job.scratch = scratch + thread * (task_floats + positions);
+    job.masks[0] = batch_->mask_row(run.first);
+    for (int head = 0; head < heads; head++) job.queries[head] = row(node.inputs[1], run.first) + head * layer.head_dim;
+    float* scores = job.scratch + task_floats;
+    cache_->format.score_groups(job, scores);
+    int *order = orders.data() + thread * positions, *end = order + hidden[run.first].size();
+    std::iota(order, end, 0);
+    std::nth_element(order, order + sparse.groups, end,
+                     [&](int a, int b) { return scores[a] > scores[b] || (scores[a] == scores[b] && a < b); });
+    for (int i = 0; i < sparse.groups; i++) hidden[run.first][order[i]] = 0;
+  });
+  return hidden;
+}
+
 void Pass::attend(const Node& node, const Node* stores) {
+  const std::vector<std::vector<uint8_t>> hidden = hidden_groups(node);
   const KVCache::Layer& layer = cache_->layer(node.layer);
   const AttentionSpec& spec = node.attention;
   const int head_dim = layer.head_dim, group = width(node.inputs[0]) / (layer.heads * head_dim);
@@ -377,6 +438,7 @@ void Pass::attend(const Node& node, const Node* stores) {
     job.value_dim = layer.value_dim;
     job.scale = spec.scale;
     job.softcap = spec.softcap;
+    job.group_size = node.sparse.group_size;
     job.count = run.count;
     job.visible_pages = run.visible_pages;
     job.scratch = scratch + thread * thread_floats;
@@ -384,6 +446,7 @@ void Pass::attend(const Node& node, const Node* stores) {
       const int index = (run.first + i) / group, query_head = head * group + (run.first + i) % group;
       job.outputs[i] = row(node.outputs[0], index) + query_head * layer.value_dim;
       job.queries[i] = row(node.inputs[0], index) + query_head * head_dim;
+      job.hidden_groups[i] = hidden[index].empty() ? nullptr : hidden[index].data();
       job.sinks[i] = spec.sinks.empty() ? -INFINITY : spec.sinks[query_head];
       MaskRow& mask = job.masks[i] = batch_->mask_row(index);
       const int64_t position = std::max(0, batch_->positions[index]);

@@ -62,6 +62,7 @@ class Pass {
   void store(const Node& node);
   void store(const Node& node, int head, int sequence) const;
   std::vector<QueryRun> split_queries(int heads, int group) const;
+  std::vector<std::vector<uint8_t>> hidden_groups(const Node& node);
   void attend(const Node& node, const Node* stores);
   void block_convolve(const Node& node, int index) const;
   // In experts.cpp.

@@ -152,7 +152,8 @@ int Program::rope(int x, Rope spec) {
   Node& node = add_like_input(Operation::rope, {x});
   auto same = [&](const Rope& other) {
     return other.frequencies == spec.frequencies && other.scale == spec.scale && other.head_dim == spec.head_dim &&
-           other.growth == spec.growth && other.growth_interval == spec.growth_interval;
+           other.growth == spec.growth && other.growth_interval == spec.growth_interval &&
+           other.position_offset == spec.position_offset;
   };
   node.rope = int(std::find_if(ropes.begin(), ropes.end(), same) - ropes.begin());
   if (node.rope == int(ropes.size())) ropes.push_back(std::move(spec));
@@ -211,6 +212,21 @@ int Program::attend(int queries, int layer, AttentionSpec spec) {
   Node& node = nodes.emplace_back(Node{Operation::attend, {queries}, {out}});
   node.layer = layer;
   node.attention = std::move(spec);
+  return out;
+}
+
+int Program::sparse_attend(int queries, int index_queries, int layer, AttentionSpec spec, SparseSpec sparse) {
+  require(!known(index_queries).selected && sparse.group_size > 0 && sparse.groups > 0 && !spec.window && !spec.causal,
+          "sparse attention needs every row, and no window");
+  const int out = attend(queries, layer, std::move(spec));
+  nodes.back().inputs.push_back(index_queries);
+  nodes.back().sparse = sparse;
+  return out;
+}
+
+int Program::on_host(int x, HostFunction function, int width) {
+  const int out = make(width, known(x).selected);
+  nodes.emplace_back(Node{Operation::on_host, {x}, {out}}).host = std::move(function);
   return out;
 }
 

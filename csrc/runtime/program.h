@@ -2,6 +2,7 @@
 // Recording checks every shape. The operations are those of `draftwood.backends.base.Ops`.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,7 @@ struct Rope {
   int head_dim;
   float growth = 0;  // as in `RopeSpec`
   int growth_interval = 1;
+  int position_offset = 0;
   int rotated() const { return 2 * int(frequencies.size()); }
 };
 
@@ -39,6 +41,13 @@ struct AttentionSpec {
   std::vector<float> sinks = {};  // one for each query head, or none
   int output_width = 0;
 };
+
+struct SparseSpec {
+  int layer = 0, group_size = 0, groups = 0;
+};
+
+// From some rows to as many others. Each pair is a first row and the stride.
+using HostFunction = std::function<void(int rows, const float*, size_t, float*, size_t)>;
 
 struct Router {
   int top_k;
@@ -70,7 +79,8 @@ enum class Operation {
   convolve,
   delta_rule,
   block_convolve,
-  shift_rows
+  shift_rows,
+  on_host
 };
 
 struct Node {
@@ -86,6 +96,8 @@ struct Node {
   int rope = 0;                                        // rope: an index into the program's `ropes`
   int layer = 0;                                       // store, attend
   AttentionSpec attention = {};                        // attend
+  SparseSpec sparse = {};                              // attend, if it has index queries as a second input
+  HostFunction host = {};                              // on_host
   Router router = {};                                  // route
   DeltaHeads delta = {};                               // delta_rule
   int taps = 0;                                        // convolve, block_convolve
@@ -127,6 +139,8 @@ class Program {
   int select(int x);
   void store(int keys, int values, int layer);
   int attend(int queries, int layer, AttentionSpec spec);
+  int sparse_attend(int queries, int index_queries, int layer, AttentionSpec spec, SparseSpec sparse);
+  int on_host(int x, HostFunction function, int width);
   int convolve(int x, std::vector<float> weight, std::vector<float> bias);
   // The operands are those of `Ops.delta_rule`, or without the last, of `Ops.state_space`.
   int delta_rule(std::vector<int> operands, DeltaHeads heads);

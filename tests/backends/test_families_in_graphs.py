@@ -40,6 +40,9 @@ _CHANGES = {
     | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2},
     "nemotron-h moe": {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "mamba_num_heads": 2}
     | {"n_routed_experts": 3, "num_experts_per_tok": 2},
+    "qwen4": _DELTA
+    | {"num_experts": 2, "num_experts_per_tok": 1, "hc_count": 2, "ple_layer_ids": [1], "indexer_budget": 4}
+    | {"indexer_compress_ratio": 2},
     "granite 4": {"mamba_n_heads": 2, "mamba_expand": 1, "num_local_experts": 0},
 }
 # The other families only combine these operations in other ways. A GPU runs them too.
@@ -152,7 +155,7 @@ def with_drafters(tmp_path_factory, models):
     return pairs | {"gemma4 moe, assistant": (gemma, assistant)}
 
 
-DRAFTED = [*KINDS, "qwen3.5, MTP", "qwen3.5 moe, MTP", "gemma4 moe, assistant"]
+DRAFTED = [*(kind for kind in KINDS if kind != "qwen4"), "qwen3.5, MTP", "qwen3.5 moe, MTP", "gemma4 moe, assistant"]
 
 
 def started(make, model, drafter, device, prompts, method="eagle:total_token=4,depth=1,top_k=2"):

@@ -66,7 +66,7 @@ def test_matrices_that_share_an_input_may_differ_in_format(native):
 
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_elementwise_operations_match_pytorchs(native, name):
-    count = {"silu": 1, "tanh": 1, "relu2": 1, "gru": 7}.get(name, 2)
+    count = {"silu": 1, "tanh": 1, "relu2": 1, "signed_sqrt": 1, "gru": 7}.get(name, 2)
     operands = 4 * torch.randn(count, 3, 45, generator=torch.Generator().manual_seed(0))
     [ours] = native.compile(lambda ops, *x: [ops.elementwise(name, *x)], [45] * count)(*operands.numpy())
     np.testing.assert_allclose(ours, ELEMENTWISE[name](*operands), rtol=1e-5, atol=1e-5)

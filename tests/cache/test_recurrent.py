@@ -17,7 +17,7 @@ from draftwood.core.batch import PAGE_SIZE
 
 TEXT = random.Random(0).choices(range(256), k=400)
 PARAMS = SamplingParams(max_tokens=12, temperature=1, seed=0, ignore_eos=True, logprobs=2)
-HYBRIDS = ["qwen3.5", "lfm2"]
+HYBRIDS = ["qwen3.5", "lfm2", "nemotron-h"]
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_every_node_has_the_logits_of_plain_decoding(models, kind, monkeypatch):
             assert np.array_equal(logits[0], in_tree[node])
 
 
-@pytest.mark.parametrize("kind", HYBRIDS)
+@pytest.mark.parametrize("kind", [*HYBRIDS, "qwen4"])
 def test_a_tree_that_is_grown_in_several_passes(models, kind, backend):
     (tokens, parents, _), model = random_tree(random.Random(2), 30), internals.load(models[kind])
     whole, sequence = run(model, prefilled(model, TEXT[:9]), tokens, parents), prefilled(model, TEXT[:9])
@@ -103,7 +103,7 @@ def test_batches_with_any_settings(models, make, kind, backend):
     assert sum(each.stats.accepted for each in outputs) > 10
 
 
-@pytest.mark.parametrize("kind", HYBRIDS)
+@pytest.mark.parametrize("kind", [*HYBRIDS, "qwen4"])
 def test_prefixes_are_reused_from_saved_states(models, make, kind, backend):
     cold, warm = make("lookup", "plain", models[kind]), make("lookup", RandomTrees(0), models[kind])
     internals.engine(warm).reuse_prefixes(8)

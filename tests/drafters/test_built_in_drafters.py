@@ -54,9 +54,10 @@ def test_a_tree_has_the_probabilities_that_transformers_gives(pair, make, backen
     assert_drafted_as_transformers_does(llm.draft(TEXT), TEXT, logprobs)
 
 
-@pytest.mark.parametrize("kind", ["qwen3-next", "glm4 moe", "glm4 moe lite", "deepseek v3", "nemotron-h moe"])
+@pytest.mark.parametrize("kind", ["qwen3-next", "glm4 moe", "glm4 moe lite", "deepseek v3", "nemotron-h moe", "qwen4"])
 def test_other_families_mtp_heads(kind, make, tmp_path):
-    head = built_in.add_mtp_head(tiny.write_model(tmp_path, **tiny.KINDS[kind]))
+    dense = {"indexer_budget": 64} if kind == "qwen4" else {}  # our head attends densely
+    head = built_in.add_mtp_head(tiny.write_model(tmp_path, **tiny.KINDS[kind] | dense))
     llm = make("auto", "eagle:total_token=8,depth=3,top_k=2", tmp_path, dtype="float32")
     assert_drafted_as_transformers_does(llm.draft(TEXT), TEXT, partial(built_in.mtp_logprobs, tmp_path, head))
 

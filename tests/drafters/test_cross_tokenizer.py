@@ -6,6 +6,7 @@ import random
 import internals
 import numpy as np
 import pytest
+import tapes
 import tiny
 import tiny_tokenizers
 import torch
@@ -37,6 +38,18 @@ def folders(tmp_path_factory):
         return tiny_tokenizers.write(tiny.write_model(tmp_path_factory.mktemp("kind"), seed=seed, **sizes), kind)
 
     return {kind: write(seed, kind) for seed, kind in enumerate(KINDS)}
+
+
+def test_its_passes_are_captured_in_graphs(folders, make, monkeypatch):
+    monkeypatch.setenv("DRAFTWOOD_BACKEND", "graphs")
+    target, drafter = (folders[kind] for kind in KINDS[:2])
+    params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
+    loaded = internals.loaded(llm := make(drafter, "chain:depth=2", target, dtype="float32"))
+    graphs = loaded.target.backend.graphs
+    graphs.record = tapes.record
+    [expected] = make("lookup", "plain", target, dtype="float32").generate("the cat", params)
+    assert llm.generate("the cat", params)[0].token_ids == expected.token_ids
+    assert loaded.drafter.small.cache.key in {key[0] for key, entry in graphs._entries.items() if entry.replay}
 
 
 def translator(folders, target, drafter):

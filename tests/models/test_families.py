@@ -1,6 +1,7 @@
 """Each family's reading of a config.json, against transformers' reading of the same file."""
 
 import pytest
+import tiny
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -49,6 +50,8 @@ def test_a_config_means_what_it_does_in_transformers(family, name):
 
 # What these families' defaults lack to make a model that runs.
 USABLE = {"glm4_moe": {"head_dim": 128}, "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 16}}
+USABLE["qwen4_exp_text"] = {key: each for key, each in tiny.KINDS["qwen4"].items() if key.startswith("indexer")}
+USABLE["qwen4_exp_text"] |= {"indexer_head_dim": 256}
 
 
 @pytest.mark.parametrize("family", sorted({*FAMILIES} - {"phi4_multimodal"}))

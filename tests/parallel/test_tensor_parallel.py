@@ -188,7 +188,14 @@ def test_a_frozen_rank_is_an_error_too(model, monkeypatch):
 
 
 def test_every_family_is_sharded():
-    assert {MODELS[name].get("family") for name in FAMILIES} == {each.get("family") for each in MODELS.values()}
+    refused = {"qwen4_exp_text", "qwen4_moe_text"}
+    sharded = {MODELS[name].get("family") for name in FAMILIES}
+    assert sharded | refused == {each.get("family") for each in MODELS.values()}
+
+
+def test_hyper_connections_are_refused_by_name(tmp_path):
+    with pytest.raises(DraftwoodError, match=r"hyper-connections cannot be split\. Choose from: 1\."):
+        internals.load(tiny.write_model(tmp_path, **tiny.KINDS["qwen4"]), tensor_parallel_size=2)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -13,6 +13,9 @@ _MTP_NAMES = {
     "eh_proj": "fc",
     "mtp_block": "layers.0",
     "post_norm": "norm",
+    "e_proj": "fc_embedding",
+    "h_proj": "fc_hidden",
+    "hyper_connection_mixer": "hyper_connection_mixer",
 }
 
 _LAST_LAYER_NAMES = {"enorm": "enorm", "hnorm": "hnorm", "eh_proj": "eh_proj", "post_norm": "shared_head.norm"}
@@ -64,11 +67,15 @@ def _one_by_one(tensors):
 
 def add_mtp_head(folder):
     """Returns it as transformers' `MtpLayer`."""
-    from transformers.modeling_layers import MtpLayer
+    from transformers.modeling_layers import MtpLayer, MtpLayerHC
 
     config = (model := reference(folder)).config
     if config.model_type == "nemotron_h":
         head = _NemotronHead(model)
+    elif config.model_type.startswith("qwen4"):
+        mixer = model.model.hyper_connection_mixer
+        classes = type(model.model.layers[0]), type(mixer.hc_norm), type(mixer)
+        head = MtpLayerHC(config, *classes, config.layer_types.index("indexed_attention"))
     else:
         index = config.layer_types.index("full_attention") if config.model_type.startswith("qwen") else -1
         head = MtpLayer(config, type(model.model.layers[0]), type(model.model.norm), index % config.num_hidden_layers)
@@ -81,9 +88,31 @@ def add_mtp_head(folder):
     return head
 
 
+def _stream_mtp_logprobs(model, head, tokens, path):
+    """Each step takes the streams before their last read."""
+    streams = []
+    hooks = [
+        each.hyper_connection_mixer.register_forward_pre_hook(lambda _, x: streams.append(x[0]))
+        for each in (model.model, head)
+    ]
+    model.model(torch.tensor([tokens[:-1]]))
+    hidden, tokens = streams.pop(), tokens[1:]
+    for token in [*path, None]:
+        positions = torch.arange(len(tokens))[None]
+        rotations = model.model.rotary_emb(hidden, positions.expand(3, 1, -1))
+        counts = torch.arange(len(tokens) + 1)[None]  # the form that its mask takes
+        output = head(model.model.embed_tokens(torch.tensor([tokens])), hidden, rotations, counts, positions, None)
+        hidden, tokens = torch.cat([hidden, streams.pop()[:, -1:]], 1), [*tokens, token]
+    for hook in hooks:
+        hook.remove()
+    return model.lm_head(output[0, -1]).log_softmax(0)
+
+
 def mtp_logprobs(folder, head, tokens, path):
     """Of the children of the node that `path` leads to."""
     model = reference(folder)
+    if model.config.model_type.startswith("qwen4"):
+        return _stream_mtp_logprobs(model, head, tokens, path)
     hidden, tokens = model.model(torch.tensor([tokens[:-1]])).last_hidden_state, tokens[1:]
     for token in [*path, None]:
         positions = torch.arange(len(tokens))[None]

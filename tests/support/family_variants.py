@@ -24,6 +24,8 @@ MODELS = {
     | {"no_rope_layers": [0, 1, 1, 0], "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False},
     **tiny.KINDS,
     "qwen3 moe, some dense layers": tiny.KINDS["qwen3 moe"] | {"norm_topk_prob": False, "mlp_only_layers": [0]},
+    "qwen4, two tables": tiny.KINDS["qwen4"]
+    | {"family": "qwen4_exp_text", "ple_layer_ids": [1, 2], "output_gate_type": None, "eos_token_id": [7, 9]},
     "lfm2 with biases": tiny.KINDS["lfm2"] | {"conv_bias": True, "conv_L_cache": 5, "block_ffn_dim_multiplier": 1.5},
     "gemma3, old RoPE keys": tiny.KINDS["gemma3"]
     | {

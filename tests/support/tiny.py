@@ -61,6 +61,10 @@ _GRANITE |= {
 }
 _NEMOTRON = {"family": "nemotron_h", "mamba_num_heads": 6, "mamba_head_dim": 10, "ssm_state_size": 13, "n_groups": 2}
 _NEMOTRON |= {"head_dim": 12, "num_hidden_layers": 4}
+# Its attention is dense for 23 tokens. It has many index heads, since transformers breaks ties between zeros at random.
+_QWEN4 = {"indexer_n_heads": 24, "indexer_kv_heads": 1, "indexer_head_dim": 12, "indexer_budget": 20}
+_QWEN4 |= {"indexer_compress_ratio": 4, "partial_rotary_factor": 0.25, "hc_lowrank": 11, "output_gate_type": "sigmoid"}
+_QWEN4 |= {"ple_layer_ids": [2], "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 4}
 # The arguments of `write_model` for the families whose layers are not Llama's.
 KINDS = {
     "qwen3.5": {"family": "qwen3_5_text", **_QWEN35},
@@ -92,6 +96,10 @@ KINDS = {
     "granite 4": _GRANITE | {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 5},
     "granite 4 dense": _GRANITE
     | {"layer_types": ["full_attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"},
+    "qwen4": {"family": "qwen4_moe_text", "num_experts_per_tok": 3, "shared_expert_intermediate_size": 34}
+    | _QWEN35
+    | _EXPERTS
+    | _QWEN4,
 }
 # Rows are cheap here, as on a GPU.
 COSTS = Costs(Curve([1, 16, 64], [0], [[1.0, 1.1, 2.5]]), Curve.constant(0.02), Curve([1, 64], [0], [[0.02, 0.05]]))

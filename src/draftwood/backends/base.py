@@ -38,6 +38,7 @@ class RopeSpec:
     # The scale is also multiplied by 1 + growth * log(1 + position // growth_interval).
     growth: float = 0.0
     growth_interval: int = 1
+    position_offset: int = 0  # added to each row's position
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,19 @@ class AttentionSpec:
     softcap: float = 0.0  # if set, each score becomes softcap * tanh(score / softcap)
     sinks: Vector | None = None  # for each query head, a score that joins the softmax and has no value
     output_width: int = 0  # of all heads together, if values are not as wide as keys
+
+
+@dataclass(frozen=True)
+class SparseSpec:
+    """A row sees only its best whole groups of positions, and the unfinished group that it is in.
+
+    A group's score is the sum, over the row's index queries, of relu(query @ the key at the group's last position).
+    Of equal scores, the earlier group wins.
+    """
+
+    layer: int  # the part of the KV cache that has those keys, in one head
+    group_size: int
+    groups: int
 
 
 @dataclass(frozen=True)
@@ -135,6 +149,14 @@ class Ops(Protocol):
 
     def attend(self, queries: Value, layer: int, spec: AttentionSpec) -> Value:
         """Attention over that layer's part of the KV cache."""
+
+    def sparse_attend(
+        self, queries: Value, index_queries: Value, layer: int, spec: AttentionSpec, sparse: SparseSpec
+    ) -> Value:
+        """`attend`, over the positions that the index queries choose. Beyond the dense range, it reads the host."""
+
+    def on_host(self, x: Value, function: Callable[[Floats], Floats], width: int) -> Value:
+        """A NumPy function that treats each row alone, for data that stays on the host."""
 
     def convolve(self, x: Value, weight: Vector, bias: Vector) -> Value:
         """A causal convolution of each channel, over a row and its ancestors. The weight is [channels][kernel].
@@ -303,6 +325,9 @@ class Backend(ABC):
     def for_dynamic_shapes(self) -> "Backend":
         """The back end on this device for experts and recurrent layers, which PyTorch's operations cannot capture."""
         return self
+
+    def stop_capturing(self) -> None:  # noqa: B027
+        """Called for a network that reads the host within a pass, which no CUDA graph can do."""
 
     def for_host_work(self) -> "Backend":
         """The back end for a small network whose inputs and outputs are on the host."""

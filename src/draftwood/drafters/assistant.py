@@ -63,7 +63,7 @@ class AssistantDrafter(CheckpointDrafter):
             head = replace(head, data=head.rows()[self.clusters].ravel())
         self.head = self.backend.matrix(head, None, self._quantized)
         scores = load.matrix(CENTROIDS) if config.clusters else self.head
-        network = self.network = AssistantNetwork(config, load, target.embedding, target.norm, scores)
+        network = self.network = AssistantNetwork(config, load, target.embedding, target.norm.weight, scores)
 
         self.feature_layers = (target.config.num_layers,)
         self.hidden_size = backbone.hidden_size

@@ -19,7 +19,7 @@ from draftwood.models.decoder import FamilyModel
 from draftwood.models.draft.mtp import MtpNetwork, mtp_shapes
 from draftwood.models.language_model import LanguageModel
 from draftwood.models.registry import parse_model
-from draftwood.models.tensors import MTP, MTP_COPIES, has_mtp_tensors, is_mtp_head_only, open_weights
+from draftwood.models.tensors import MTP, MTP_COPIES, MTP_LAYER, has_mtp_tensors, is_mtp_head_only, open_weights
 from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import INT4
 
@@ -92,7 +92,7 @@ class MtpDrafter(AutoregressiveDrafter):
         shapes = mtp_shapes(layer)
         weights = open_weights(checkpoint, config)
         weights.rename(lambda name: name if name.startswith(MTP) else None)
-        weights.check(shapes, ignored=MTP_COPIES)
+        weights.check(shapes, ignored=(*MTP_COPIES, *layer.unused(MTP_LAYER)))
         if self._quantized and target.format.bytes_per_weight < 1:
             self._quantized = INT4
         load, format = self._loader(weights, shapes, config.stored)
@@ -101,8 +101,8 @@ class MtpDrafter(AutoregressiveDrafter):
 
         self.name = MTP_HEAD
         self.checkpoint_folder = None
-        self.feature_layers = (target.config.num_layers,)
-        self.hidden_size = layer.hidden_size
+        self.feature_layers = (target.config.num_layers,) * config.streams
+        self.hidden_size = layer.residual_size
         self._head = target.head
         self.draft_vocab_size = self._shortlist_size = config.vocab_size
         if self._quantized in self.backend.quantized_formats and config.vocab_size > SHORTLIST_TOKENS:
@@ -120,8 +120,8 @@ class MtpDrafter(AutoregressiveDrafter):
     def level_network(self, ops: Ops, parent_hidden: Value) -> Sequence[Value]:
         return self._outputs(ops, *self._network.draft(ops, parent_hidden))
 
-    def _outputs(self, ops: Ops, hidden: Value) -> Sequence[Value]:
-        return [*ops.linear(hidden, [self._head]), hidden] if self.capturable else [hidden]
+    def _outputs(self, ops: Ops, hidden: Value, passed: Value) -> Sequence[Value]:
+        return [ops.linear(hidden, [self._head])[0] if self.capturable else hidden, passed]
 
     def for_new_engine(self) -> Drafter:
         fresh = copy(self)
@@ -132,12 +132,10 @@ class MtpDrafter(AutoregressiveDrafter):
         self._shortlist_of(request.memory).add(top_tokens)
 
     def prefill(self, batch: ForwardBatch, features: Activations | None) -> list[Activations]:
-        outputs = self._prefill(features, batch=batch, cache=self.cache)
-        return [outputs[0], outputs[-1]]
+        return self._prefill(features, batch=batch, cache=self.cache)
 
     def draft_level(self, batch: ForwardBatch, parent_hidden: Activations | None) -> list[Activations]:
-        outputs = self._draft(parent_hidden, batch=batch, cache=self.cache)
-        return [outputs[0], outputs[-1]]
+        return self._draft(parent_hidden, batch=batch, cache=self.cache)
 
     def ranker(self, requests: Sequence[DraftRequest]) -> Ranker:
         if self.capturable:

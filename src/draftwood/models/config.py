@@ -64,6 +64,7 @@ class ModelConfig:
     overflows_float16: bool = False  # whether its activations are known to exceed float16's range
     logit_softcap: float = 0.0  # if set, the logits are softcap * tanh(logits / softcap)
     logit_scale: float = 1.0
+    reads_host: bool = False  # whether a pass does, so that no CUDA graph can capture it
     layer_inputs: LayerInputsConfig | None = None
     mtp_layer: LayerConfig | None = None  # that of its multi-token prediction head, if the checkpoint has one
     unadaptable_modules: tuple[str, ...] = ()  # ends of module names; stored in another form than an adapter expects
@@ -79,6 +80,11 @@ class ModelConfig:
         return sum(layer.parameters for layer in self.layers) + self.vocab_size * self.hidden_size
 
     @property
+    def streams(self) -> int:
+        """Of its residual."""
+        return self.layers[-1].residual_size // self.layers[-1].hidden_size
+
+    @property
     def default_dtype(self) -> str:
         """That of its activations on a GPU, unless it is float32."""
         return "bfloat16" if self.overflows_float16 else self.stored
@@ -90,7 +96,8 @@ class ModelConfig:
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
-        return [layer.cache_spec for layer in self.layers]
+        extras = (spec for layer in self.layers for spec in layer.extra_cache_specs)
+        return [*(layer.cache_spec for layer in self.layers), *extras]
 
     @property
     def sizes(self) -> list[object]:

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from draftwood.backends.base import Backend, Matrix, Ops, Program, Value, Vector
+from draftwood.backends.base import Backend, Matrix, Ops, Program, Value
 from draftwood.cache.kv_cache import KVCache
 from draftwood.cache.specs import KVSpec
 from draftwood.core.batch import ForwardBatch
 from draftwood.core.errors import DraftwoodError, warn
 from draftwood.models.config import ModelConfig
+from draftwood.models.hyper_connections import StreamMean
 from draftwood.models.language_model import LanguageModel, ModelOutput
-from draftwood.models.layers import Scale, Softcap
-from draftwood.models.loader import BackendLoader, TensorShapes, format_for, mean_format, norm_weight, require_memory
+from draftwood.models.layers import FinalNorm, Scale, Softcap
+from draftwood.models.loader import BackendLoader, TensorShapes, format_for, mean_format, require_memory
 from draftwood.models.tensors import decoder_shapes, is_mtp_head_only, open_weights, require_adaptable, unused_tensors
 from draftwood.weights.checkpoint import Checkpoint
 from draftwood.weights.formats import BLOCK_FORMATS, FLOAT_FORMATS, WeightFormat, block_format
@@ -53,7 +54,7 @@ class FamilyModel(LanguageModel):
     """A model that runs through its family's file, in one process or on several ranks."""
 
     weights: WeightSource
-    norm: Vector  # the final one
+    norm: FinalNorm
     head: Matrix
 
 
@@ -75,6 +76,8 @@ class Decoder(FamilyModel):
             )
         shapes = decoder_shapes(config)
         backend = backend if config.has_static_shapes else backend.for_dynamic_shapes()
+        if config.reads_host:
+            backend.stop_capturing()
         require_adaptable(checkpoint, config)
         self.format = _overall_format(checkpoint, config, backend, quantized)
         self.kv_dtype = kv_dtype if kv_dtype in backend.kv_dtypes[1:] else None
@@ -92,7 +95,8 @@ class Decoder(FamilyModel):
         load = self._loader(checkpoint, quantized)
         self._layer_inputs = config.layer_inputs.build(load) if config.layer_inputs else None
         self._layers = [layer.build(load, f"model.layers.{index}", index) for index, layer in enumerate(held.layers)]
-        self.norm = norm_weight(load, "model.norm", config.layers[-1].norm_offset, config.logit_scale)
+        self.norm = FinalNorm(config.layers[-1], load, "model", config.eps, config.logit_scale)
+        self._stream_mean = StreamMean(load, config.streams, config.hidden_size) if config.streams > 1 else None
         self._scale_embedding = Scale(load, config.embedding_scale)
         self._softcap = Softcap(load, config.logit_softcap)
         self.head_name = "lm_head" if own_head else "model.embed_tokens"
@@ -141,6 +145,7 @@ class Decoder(FamilyModel):
         x = self._scale_embedding(ops, self._embedding.embed(ops))
         hidden_states = {0: x}
         inputs = [[each] for each in self._layer_inputs(ops, x)] if self._layer_inputs else [[]] * len(self._layers)
+        x = ops.concat([x] * self.config.streams) if self._stream_mean else x
         *layers, last = self._layers
         for index, layer in enumerate(layers):
             x = layer(ops, x, *inputs[index])
@@ -151,9 +156,17 @@ class Decoder(FamilyModel):
             x = ops.select(x)
         else:  # the last MLP is needed only for the rows that get logits
             x = last.mlp_block(ops, *map(ops.select, [last.mixer_block(ops, x), *inputs[-1]]))
-        hidden = ops.norm(x, self.norm, self.config.eps)
+        hidden = self.norm(ops, x)
         outputs = [self._softcap(ops, *self._head(ops, hidden)), hidden]
-        return [*outputs, ops.concat([hidden_states[index] for index in aux_layers])] if aux_layers else outputs
+        return [*outputs, self._features(ops, hidden_states, aux_layers)] if aux_layers else outputs
+
+    def _features(self, ops: Ops, hidden_states: dict[int, Value], aux_layers: Sequence[int]) -> Value:
+        """With hyper-connections a layer gives its streams' mean, unless the last is listed once for each stream."""
+        if not (mean := self._stream_mean):
+            return ops.concat([hidden_states[index] for index in aux_layers])
+        if list(aux_layers) == [len(self._layers)] * self.config.streams:
+            return hidden_states[len(self._layers)]
+        return ops.concat([mean(ops, hidden_states[index]) if index else hidden_states[0] for index in aux_layers])
 
     def new_cache(self, pages: int) -> KVCache:
         return self.backend.cache(self._cache_specs, pages)

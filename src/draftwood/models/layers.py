@@ -11,7 +11,9 @@ from draftwood.backends.base import AttentionSpec, Ops, Value, Vector
 from draftwood.cache.specs import CacheSpec, KVSpec
 from draftwood.core.errors import DraftwoodError
 from draftwood.models.experts import ExpertsConfig, MixtureOfExperts, Mlp, mlp_shapes
+from draftwood.models.hyper_connections import AROUND_MIXER, AROUND_MLP, MIXER, HyperConnection, StreamsConfig
 from draftwood.models.loader import Loader, TensorShapes, divided, norm_weight, under
+from draftwood.models.ngram_table import NgramConfig, NgramLayer
 from draftwood.models.rope import RopeConfig
 from draftwood.weights.source import WeightSource
 
@@ -41,10 +43,21 @@ class LayerConfig:
     # A layer may have only one of its two sublayers. That one's norm is then the input norm.
     has_mixer: bool = True
     has_mlp: bool = True
+    streams: StreamsConfig | None = None  # with hyper-connections
+    ngrams: NgramConfig | None = None  # a table that adds to the streams before the layer
 
     @property
     def cache_spec(self) -> CacheSpec:
         return KVSpec(self.kv_heads, self.head_dim) if self.has_mixer else None
+
+    @property
+    def extra_cache_specs(self) -> list[CacheSpec]:
+        """What else it caches. A model lists these after all of its layers' own."""
+        return [self.ngrams.state(self.residual_size)] if self.ngrams else []
+
+    @property
+    def residual_size(self) -> int:
+        return self.hidden_size * (self.streams.count if self.streams else 1)
 
     @property
     def sizes(self) -> list[int]:
@@ -64,23 +77,31 @@ class LayerConfig:
     def width(self) -> int:
         """About the most activations that one row has at a time."""
         experts = self.experts
-        return self.hidden_size + (experts.top_k * (experts.size + self.hidden_size) if experts else self.mlp_size)
+        return self.residual_size + (experts.top_k * (experts.size + self.hidden_size) if experts else self.mlp_size)
 
     @property
     def attention_scale(self) -> float:
         return self.scale or float(1 / np.sqrt(np.float32(self.head_dim)))  # each step rounded to float32
 
     def shapes(self, prefix: str, attention_inputs: int | None = None) -> TensorShapes:
-        shapes: TensorShapes = {"input_layernorm.weight": (self.hidden_size,)}
+        shapes: TensorShapes = {"input_layernorm.weight": (self.residual_size,)}
         if self.has_mixer:
             shapes |= self.mixer_shapes(attention_inputs or self.hidden_size)
         if self.has_mixer and self.has_mlp:
-            shapes["post_attention_layernorm.weight"] = (self.hidden_size,)
+            shapes["post_attention_layernorm.weight"] = (self.residual_size,)
         if self.has_mlp:
             shapes |= self.mlp_shapes()
+        for module in (AROUND_MIXER, AROUND_MLP):
+            shapes |= self.streams.shapes(module, self.hidden_size) if self.streams else {}
+        shapes |= self.ngrams.shapes(self.hidden_size, self.residual_size) if self.ngrams else {}
         modules = {name.removesuffix(".weight"): shape for name, shape in shapes.items()}
         biases = {f"{name}.bias": shape[:1] for name, shape in modules.items() if name.endswith(self.biased)}
         return under(prefix, shapes | biases)
+
+    def final_shapes(self, prefix: str) -> TensorShapes:
+        """The tensors of the `FinalNorm` after the last layer."""
+        mixer = self.streams.shapes(MIXER, self.hidden_size) if self.streams else {}
+        return under(prefix, {"norm.weight": (self.residual_size,), **mixer})
 
     def mixer_shapes(self, inputs: int) -> TensorShapes:
         """The tensors of the token mixer: attention, or what a family has in its place."""
@@ -102,22 +123,28 @@ class LayerConfig:
 
     def rearrange(self, weights: WeightSource, prefix: str) -> None:
         """Bring tensors that a checkpoint lays out in another way into the form of `shapes` or of `fused`."""
+        if self.ngrams:
+            self.ngrams.rearrange(weights, prefix)
 
     def fused(self, prefix: str) -> dict[str, list[str]]:
         """Tensors that a checkpoint may store in place of several of `shapes`, with those in row order."""
         stem = f"{prefix}.self_attn."
         fused = {f"{stem}qkv_proj{end}": [f"{stem}{name}_proj{end}" for name in "qkv"] for end in (".weight", ".bias")}
+        for module in (AROUND_MIXER, AROUND_MLP):
+            fused |= self.streams.fused(f"{prefix}.{module}") if self.streams else {}
         return fused | (self.experts.fused(f"{prefix}.mlp") if self.experts else {})
 
     def unused(self, prefix: str) -> list[str]:
-        """Tensors that a checkpoint may store although the layer does not read them."""
-        return []
+        """Tensors that a checkpoint may store although the back end does not load them."""
+        return self.ngrams.host_tensors(prefix) if self.ngrams else []
 
     def shard(self, ranks: int) -> Self:
         """The layer that each rank runs under tensor parallelism. A tensor is cut along the axis that is shorter there.
 
         If there are fewer KV heads than ranks, several ranks have the same one.
         """
+        if self.streams and ranks > 1:
+            raise DraftwoodError("a model with hyper-connections cannot be split")
         heads = divided(self.heads, ranks, "the number of attention heads")
         if self.kv_heads % ranks and ranks % self.kv_heads:
             raise DraftwoodError(f"{ranks} neither divides the number of KV heads ({self.kv_heads}) nor is a multiple")
@@ -156,6 +183,19 @@ class Softcap:
         return ops.scale(ops.elementwise("tanh", ops.scale(logits, self._factors[0])), self._factors[1])
 
 
+class FinalNorm:
+    """From the residual to the LM head's input. With hyper-connections, that is a last read of the streams."""
+
+    def __init__(self, layer: LayerConfig, load: Loader, prefix: str, eps: float, scale: float = 1.0) -> None:
+        self.weight, self._eps = norm_weight(load, f"{prefix}.norm", layer.norm_offset, scale), eps
+        self._mixer = layer.streams and HyperConnection(
+            layer.streams, load, f"{prefix}.{MIXER}", self.weight, layer.hidden_size, eps
+        )
+
+    def __call__(self, ops: Ops, x: Value) -> Value:
+        return self._mixer.read(ops, x)[0] if self._mixer else ops.norm(x, self.weight, self._eps)
+
+
 class Layer:
     def __init__(self, config: LayerConfig, load: Loader, prefix: str, index: int) -> None:
         self.config, self.index, self.eps = config, index, config.eps
@@ -170,6 +210,15 @@ class Layer:
             self.mlp_norm = self.load_norm(load, f"{prefix}.post_attention_layernorm")
         if config.has_mlp:
             self.mlp = self.load_mlp(load, f"{prefix}.mlp")
+        self._connections: list[HyperConnection] = []
+        self._ngrams = None
+        if streams := config.streams:
+            for name, norm in ((AROUND_MIXER, self.input_norm), (AROUND_MLP, self.mlp_norm)):
+                module = f"{prefix}.{name}"
+                self._connections.append(HyperConnection(streams, load, module, norm, config.hidden_size, self.eps))
+            if config.ngrams:
+                sizes = streams.count, config.hidden_size
+                self._ngrams = NgramLayer(config.ngrams, load, prefix, *sizes, self.eps, config.norm_offset)
 
     def load_norm(self, load: Loader, module: str) -> Vector:
         return norm_weight(load, module, self.config.norm_offset)
@@ -190,6 +239,8 @@ class Layer:
     def mixer_block(self, ops: Ops, x: Value) -> Value:
         if not self.config.has_mixer:
             return x
+        if self._connections:
+            return self._connections[0].around(ops, self._ngrams(ops, x) if self._ngrams else x, self.mixer)
         mixed = self.mixer(ops, ops.norm(x, self.input_norm, self.eps))
         return ops.elementwise("add", x, self.scale_residual(ops, mixed))
 
@@ -197,6 +248,8 @@ class Layer:
         """The rest of the layer, which treats each row alone. `inputs` come from the model's `layer_inputs`."""
         if not self.config.has_mlp:
             return x
+        if self._connections:
+            return self._connections[1].around(ops, x, self.mlp)
         output = self.mlp(ops, ops.norm(x, self.mlp_norm, self.eps))
         return ops.elementwise("add", x, self.scale_residual(ops, output))
 

@@ -20,7 +20,7 @@ from draftwood.weights.source import Shapes, WeightSource
 # Rounding these costs the most accuracy for its bytes, so `int4` gives them five bits.
 _SENSITIVE = re.compile(r"embed_tokens|lm_head|v_proj")
 # Routers and gates are tiny, and rounding them would change which experts a token gets and what a state keeps.
-_NEVER_QUANTIZED = re.compile(r"(mlp\.gate|router\.proj|shared_expert_gate|in_proj_[ab])(\.weight)?$")
+_NEVER_QUANTIZED = re.compile(r"(mlp\.gate|router\.proj|shared_expert_gate|in_proj_[ab]|inject_weight)(\.weight)?$")
 
 TensorShapes: TypeAlias = dict[str, tuple[int, ...]]
 
@@ -86,6 +86,14 @@ class Loader(Protocol):
 
     def constant(self, numbers: ArrayLike) -> Vector: ...
 
+    def constant_matrix(self, numbers: np.ndarray) -> Matrix:
+        """Its numbers must be exact in 16 bits."""
+        raise NotImplementedError
+
+    def mapped(self, tensor: str) -> StoredTensor:
+        """A tensor as it lies in its file, for one that is never loaded whole."""
+        raise NotImplementedError
+
 
 class BackendLoader(Loader):
     """Moves a checkpoint's tensors onto a back end. It alone decides which of them are quantized."""
@@ -134,6 +142,12 @@ class BackendLoader(Loader):
 
     def constant(self, numbers: ArrayLike) -> Vector:
         return self._backend.constant(np.asarray(numbers))
+
+    def constant_matrix(self, numbers: np.ndarray) -> Matrix:
+        return self._backend.matrix(StoredTensor.of(numbers.astype(np.float32)))
+
+    def mapped(self, tensor: str) -> StoredTensor:
+        return self._weights.read(tensor)
 
     def _parts(self, module: str) -> MatrixParts:
         bias = self._read(f"{module}.bias") if f"{module}.bias" in self._weights.shapes else None

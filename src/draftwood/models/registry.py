@@ -35,6 +35,7 @@ def text_config(raw: Mapping[str, Any]) -> Mapping[str, Any]:
     if not (model_type := _TEXT_MODELS.get(str(raw.get("model_type")))) or not isinstance(raw.get("text_config"), dict):
         return raw
     outer = {key: raw[key] for key in ("dtype", "torch_dtype", "eos_token_id") if raw.get(key) is not None}
+    outer["text_eos_token_id"] = raw["text_config"].get("eos_token_id")  # Qwen4 hashes its n-grams with that one
     # A stored LM head is used even if the config says that it is tied.
     tied = [each["tie_word_embeddings"] for each in (raw, raw["text_config"]) if "tie_word_embeddings" in each]
     return {"model_type": model_type, **raw["text_config"], **outer, "tie_word_embeddings": any(tied or [True])}

@@ -31,7 +31,7 @@ def has_mtp_tensors(weights: WeightSource) -> bool:
 
 def decoder_shapes(config: ModelConfig) -> TensorShapes:
     table = (config.vocab_size, config.hidden_size)
-    shapes = {EMBEDDING: table, "model.norm.weight": table[1:]}
+    shapes = {EMBEDDING: table, **config.layers[-1].final_shapes("model")}
     shapes |= config.layer_inputs.shapes() if config.layer_inputs else {}
     for prefix, layer in _layers(config).items():
         shapes |= layer.shapes(prefix)

@@ -39,6 +39,7 @@ class TargetTables:
             else embedding
         )
         norm = to_torch(weights.read_weight("model.norm.weight")).to(device)
+        norm = norm.view(-1, source.config.hidden_size).mean(0)  # with hyper-connections, each stream has one
         return cls(embedding, head, norm + source.config.layers[-1].norm_offset)
 
 

@@ -79,4 +79,4 @@ class SequenceOps(RowOps):
     def convolve(self, *_: Any, **__: Any) -> Tensor:
         raise NotImplementedError("no draft network has recurrent layers")
 
-    delta_rule = state_space = convolve
+    delta_rule = state_space = sparse_attend = convolve

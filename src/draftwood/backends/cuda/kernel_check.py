@@ -34,6 +34,7 @@ _KERNELS = {
     "norm": "norm",
     "elementwise": "residual or activation",
     "attend": "attention",
+    "sparse_attend": "sparse attention",
     "route": "routing",
     "experts": "experts",
     "convolve": "convolution",

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftwood.backends.base import AttentionSpec, DeltaHeads, Experts, RopeSpec, Router
+from draftwood.backends.base import AttentionSpec, DeltaHeads, Experts, RopeSpec, Router, SparseSpec
 from draftwood.backends.torch.cache import TorchCache
 from draftwood.backends.torch.linear import LinearMethod, joined
 from draftwood.backends.torch.recurrent import Convolution, DeltaRule, Recurrences
-from draftwood.core.arrays import Ints
+from draftwood.core.arrays import Floats, Ints
 from draftwood.core.batch import PAGE_SIZE, ForwardBatch, SliceMask
 
 
@@ -44,6 +44,7 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "geglu": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
     "clamped_swiglu": _clamped_swiglu,
     "relu2": lambda x: x.relu().square(),
+    "signed_sqrt": lambda x: x.abs().clamp(min=1e-6).sqrt() * x.sign(),
     "gru": _gru,
 }
 
@@ -102,6 +103,9 @@ class RowOps:
     def elementwise(self, name: str, *operands: Tensor) -> Tensor:
         return ELEMENTWISE[name](*operands)
 
+    def on_host(self, x: Tensor, function: Callable[[Floats], Floats], width: int) -> Tensor:
+        return torch.from_numpy(function(x.float().cpu().numpy())).to(x)
+
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), -1)
 
@@ -138,17 +142,30 @@ class Rotations:
     def table(self, spec: RopeSpec) -> Tensor:
         """[rows, rotated channels] in float32: the cosines, then the sines."""
         if spec not in self._tables:
-            angles = self._positions[:, None].float() * _frequencies(spec, self._positions.device)
+            angles = (self._positions[:, None] + spec.position_offset).float() * _frequencies(
+                spec, self._positions.device
+            )
             self._tables[spec] = torch.cat([angles.cos(), angles.sin()], 1) * spec.scale
             if spec.growth:
                 self._tables[spec] *= 1 + spec.growth * (self._positions[:, None] // spec.growth_interval).log1p()
         return self._tables[spec]
 
     def __call__(self, x: Tensor, spec: RopeSpec) -> Tensor:
-        cos, sin = self.table(spec)[:, None].to(x.dtype).chunk(2, -1)
-        pairs = len(spec.frequencies)
-        first, second, rest = x.unflatten(-1, (-1, spec.head_dim)).tensor_split([pairs, 2 * pairs], -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).flatten(-2)
+        return rotated(x, self.table(spec), spec.head_dim)
+
+
+def rotated(x: Tensor, table: Tensor, head_dim: int) -> Tensor:
+    cos, sin = table[:, None].to(x.dtype).chunk(2, -1)
+    pairs = cos.shape[-1]
+    first, second, rest = x.unflatten(-1, (-1, head_dim)).tensor_split([pairs, 2 * pairs], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).flatten(-2)
+
+
+def best_groups(index_queries: Tensor, keys: Tensor, sparse: SparseSpec) -> Tensor:
+    """Which of one row's whole groups it sees, from their keys. No other row changes a shape here, nor so a bit."""
+    scores = (keys.float() @ index_queries.float().view(-1, keys.shape[1]).T).relu().sum(1)
+    best = scores.argsort(descending=True, stable=True)[: sparse.groups]
+    return torch.zeros_like(scores, dtype=torch.bool).index_fill_(0, best, True)
 
 
 def windowed_mask(visible: Tensor, distances: Tensor, spec: AttentionSpec) -> Tensor:
@@ -239,6 +256,20 @@ class BatchOps(RowOps):
         for mask in self._masks:
             keys, values = self._cache.read(layer, mask.slots)
             visible = windowed_mask(mask.visible, mask.distances, spec)
+            outputs.append(attention(queries[mask.rows], keys, values, visible, spec))
+        return torch.cat(outputs)
+
+    def sparse_attend(
+        self, queries: Tensor, index_queries: Tensor, layer: int, spec: AttentionSpec, sparse: SparseSpec
+    ) -> Tensor:
+        outputs, size = [], sparse.group_size
+        for mask in self._masks:
+            visible, index_keys = mask.visible.clone(), self._cache.read(sparse.layer, mask.slots)[0][:, 0]
+            for row in (visible.sum(1) // size > sparse.groups).nonzero()[:, 0].tolist():
+                seen = visible[row].nonzero()[:, 0]  # in order of position
+                chosen = best_groups(index_queries[mask.rows][row], index_keys[seen[size - 1 :: size]], sparse)
+                visible[row, seen[: len(chosen) * size]] = chosen.repeat_interleave(size)
+            keys, values = self._cache.read(layer, mask.slots)
             outputs.append(attention(queries[mask.rows], keys, values, visible, spec))
         return torch.cat(outputs)
 

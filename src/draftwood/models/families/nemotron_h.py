@@ -14,7 +14,6 @@ from draftwood.models.gguf_metadata import (
     MTP_TENSORS,
     GgufLayout,
     Settings,
-    layers_with,
     sigmoid_experts_config,
 )
 from draftwood.models.layers import LayerConfig
@@ -115,17 +114,16 @@ def model(config: ConfigJson) -> dict[str, Any]:
 
 
 def _from_gguf(metadata: Settings, config: Settings) -> Settings:
-    modules = {"M": "ssm_in", "*": "attn_output", "E": "ffn_gate_inp"}
-    by_layer = zip(*(layers_with(metadata, config, module) for module in modules.values()), strict=True)
-    pattern = "".join(next((kind for kind, is_it in zip(modules, row, strict=True) if is_it), "-") for row in by_layer)
+    by_layer = zip(config["num_key_value_heads"], config["intermediate_size"], strict=True)  # 0 for the other kinds
+    mlp = "E" if metadata.get("expert_count") else "-"
+    pattern = "".join("*" if heads else mlp if size else "M" for heads, size in by_layer)[: config["num_hidden_layers"]]
     mamba = mamba_from_gguf(metadata)
     found = mamba | {
         "hybrid_override_pattern": pattern,
         "use_bias": mamba["mamba_proj_bias"],
         "layer_norm_epsilon": config["rms_norm_eps"],
     }
-    for key in ("num_key_value_heads", "intermediate_size"):  # by layer, with 0 for the other kinds
-        found[key] = max([1, *config[key]]) if isinstance(config[key], list) else config[key]
+    found |= {key: max([1, *config[key]]) for key in ("num_key_value_heads", "intermediate_size")}
     if not metadata.get("expert_count"):
         return found
     found["moe_shared_expert_intermediate_size"] = metadata["expert_shared_feed_forward_length"]

@@ -38,10 +38,10 @@ class GatedAttentionConfig(LayerConfig):
         return super().mixer_shapes(inputs) | {"self_attn.q_proj.weight": (2 * self.heads * self.head_dim, inputs)}
 
     def build(self, load: Loader, prefix: str, index: int) -> Layer:
-        return _GatedAttention(self, load, prefix, index)
+        return GatedAttention(self, load, prefix, index)
 
 
-class _GatedAttention(Layer):
+class GatedAttention(Layer):
     def mixer(self, ops: Ops, normed: Value) -> Value:
         queries_and_gates, keys, values = self.qkv(ops, normed)
         queries, gates = ops.split(queries_and_gates, [self.config.head_dim] * 2)  # within each head
@@ -60,6 +60,7 @@ class DeltaNetConfig(LayerConfig):
     # For Qwen3.5, it also assigns the value heads to the key heads round-robin. We keep that order, since quantized
     # blocks span heads.
     round_robin: bool
+    output_gate: str = "swiglu"
 
     @property
     def widths(self) -> list[int]:
@@ -141,7 +142,8 @@ class _DeltaNet(Layer):
         eps = _L2_EPS / self.config.key_dim
         queries, keys = ops.norm(queries, self.q_norm, eps), ops.norm(keys, self.k_norm, eps)
         read = ops.delta_rule(queries, keys, values, decay_inputs, beta_inputs, self._heads)
-        return self.o(ops, ops.elementwise("swiglu", gates, ops.norm(read, self._output_norm, self.eps)))[0]
+        normed = ops.norm(read, self._output_norm, self.eps)
+        return self.o(ops, ops.elementwise(self.config.output_gate, gates, normed))[0]
 
 
 def attention_layer(config: ConfigJson, experts: ExpertsConfig | None = None) -> LayerConfig:

@@ -31,7 +31,7 @@ from draftwood.core.buckets import power_of_two
 PAGE = tl.constexpr(PAGE_SIZE)
 MASKED = tl.constexpr(-1e30)  # a hidden key's score; finite, so that a chunk with no visible key gives no NaN
 PREFETCHED = tl.constexpr(128)
-LATENT_STEP = tl.constexpr(128)  # channels
+LATENT_STEP = tl.constexpr(32)  # channels
 LOG2_E = tl.constexpr(math.log2(math.e))
 _STORED_ROWS = 16  # in one program
 _MAX_Q_HEADS = 8  # in one program
@@ -50,6 +50,14 @@ class _Shape(NamedTuple):
     BLOCK_VALUE: tl.constexpr
     BLOCK_KEYS: tl.constexpr
     SOFTCAP: tl.constexpr  # in the scores' units, which are powers of two
+
+
+class Groups(NamedTuple):
+    """In sparse attention, whether each row sees each group of positions."""
+
+    seen: Tensor  # [rows, stride]
+    stride: int
+    SIZE: tl.constexpr
 
 
 class _States(NamedTuple):
@@ -200,13 +208,22 @@ def _load_queries(queries, row, head, live, shape, cache):
 
 
 @triton.jit
-def _attend_chunk(chunk, first_key, last_end, query, rows, cache, pages, kv_head, lowest, ends, scale, shape):
+def _in_groups(visible, groups, query, key):
+    if groups is not None:
+        row, live = query[1], query[3]
+        at = groups.seen + row.to(tl.int64)[:, None] * groups.stride + key[None, :] // groups.SIZE
+        visible = tl.load(at, visible & live[:, None], 0) != 0
+    return visible
+
+
+@triton.jit
+def _attend_chunk(chunk, first_key, last_end, query, rows, groups, cache, pages, kv_head, lowest, ends, scale, shape):
     """The state after this chunk's keys. Each lane sees those from its `lowest` up to its end."""
     peak, total, sums = _empty_state(lowest.shape[0], shape)
     stop = tl.minimum(last_end, _chunk_start(chunk + 1))
     for start in range(tl.maximum(first_key, _chunk_start(chunk)), stop, shape.BLOCK_KEYS):
         key = start + tl.arange(0, shape.BLOCK_KEYS)
-        visible = (key[None, :] >= lowest[:, None]) & (key[None, :] < ends[:, None])
+        visible = _in_groups((key[None, :] >= lowest[:, None]) & (key[None, :] < ends[:, None]), groups, query, key)
         peak, total, sums = _attend_block(
             peak, total, sums, query, rows, cache, pages, kv_head, key, key < stop, visible, scale, shape
         )
@@ -219,7 +236,7 @@ def _attend_chunk(chunk, first_key, last_end, query, rows, cache, pages, kv_head
     do_not_specialize_on_alignment=["pages", "offsets", "committed", "positions", "prefix_lengths", "slots"],
 )
 def _attend_committed(
-    queries, keys, values, cache, states, pages, offsets, committed, positions, prefix_lengths, slots,
+    queries, keys, values, groups, cache, states, pages, offsets, committed, positions, prefix_lengths, slots,
     page_count, tiles, slot_count, window, ahead, scale, shape,
     ROWS: tl.constexpr, WALKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -265,12 +282,36 @@ def _attend_committed(
         peak, total, sums = _empty_state(ROWS * shape.Q_HEADS, shape)
         for each in range(_chunk_of(first_key), tl.minimum(last_chunk, _chunk_of(last_end) + 1)):
             state = _attend_chunk(
-                each, first_key, last_end, query, queries.rows, cache, pages, kv_head, lowest, ends, scale, shape
+                each,
+                first_key,
+                last_end,
+                query,
+                queries.rows,
+                groups,
+                cache,
+                pages,
+                kv_head,
+                lowest,
+                ends,
+                scale,
+                shape,
             )
             peak, total, sums = _merged(peak, total, sums, state[0], state[1], state[2])
         _save_state(states, index, live, peak, total, sums, shape)
         state = _attend_chunk(
-            last_chunk, first_key, last_end, query, queries.rows, cache, pages, kv_head, lowest, ends, scale, shape
+            last_chunk,
+            first_key,
+            last_end,
+            query,
+            queries.rows,
+            groups,
+            cache,
+            pages,
+            kv_head,
+            lowest,
+            ends,
+            scale,
+            shape,
         )
         _save_state(states, index + 1, live, state[0], state[1], state[2], shape)
     elif (chunk == last_chunk) | (_chunk_start(chunk + 1) > first_key):
@@ -279,7 +320,7 @@ def _attend_committed(
         wait_for_inputs(PDL)
         query = _load_queries(queries, row, head, live, shape, cache)
         state = _attend_chunk(
-            chunk, first_key, last_end, query, queries.rows, cache, pages, kv_head, lowest, ends, scale, shape
+            chunk, first_key, last_end, query, queries.rows, groups, cache, pages, kv_head, lowest, ends, scale, shape
         )
         _save_state(states, index + chunk, live, state[0], state[1], state[2], shape)
 
@@ -289,7 +330,7 @@ def _attend_committed(
     do_not_specialize_on_alignment=["pages", "row_count", "committed", "sequences", "positions", "ancestors"],
 )
 def _attend_paths(
-    queries, sinks, cache, states, output, pages, row_count, committed, sequences, positions, ancestors,
+    queries, sinks, groups, cache, states, output, pages, row_count, committed, sequences, positions, ancestors,
     page_count, depths, slot_count, window, scale, shape,
     LANES: tl.constexpr, WALKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -333,7 +374,7 @@ def _attend_paths(
                 seen = (key >= lowest) & (key <= position)
                 last_peak, last_total, last_sums = _attend_block(
                     last_peak, last_total, last_sums, query, queries.rows, cache, pages + sequence * page_count,
-                    kv_head, kv_index, seen, seen[None, :], scale, shape,
+                    kv_head, kv_index, seen, _in_groups(seen[None, :], groups, query, key), scale, shape,
                 )  # fmt: skip
         peak, total, sums = _merged(peak, total, sums, last_peak, last_total, last_sums)
         if sinks is not None:
@@ -370,6 +411,7 @@ def attend(
     kv: KVSpec,
     metadata: AttentionMetadata,
     spec: AttentionSpec,
+    groups: Groups | None = None,
 ) -> Tensor:
     """`unstored` are keys and values to write on the way, which is possible only if all rows are trees' nodes."""
     batch = metadata.rows
@@ -397,7 +439,7 @@ def attend(
         _attend_committed,
         (len(batch.starts) * tiles, head_parts, (1 if walks else slot_count) + bool(unstored)),
         card,
-        *(queries, *(unstored or (None, None)), cache, states),
+        *(queries, *(unstored or (None, None)), groups, cache, states),
         *(batch.pages, batch.offsets, batch.committed, metadata.positions, metadata.prefix_lengths, metadata.slots),
         *(page_count, tiles, slot_count, window, ahead, scale, shape),
         ROWS=lanes // q_heads,
@@ -410,7 +452,7 @@ def attend(
         _attend_paths,
         (rows, head_parts),
         card,
-        *(queries, spec.sinks, cache, states, output),
+        *(queries, spec.sinks, groups, cache, states, output),
         *(batch.pages, batch.offsets[-1:], batch.committed, metadata.sequences, metadata.positions, metadata.ancestors),
         *(page_count, metadata.ancestors.stride(0), slot_count, window, scale, shape),
         LANES=least_lanes,

@@ -24,7 +24,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from draftwood.backends.base import AttentionSpec, DeltaHeads, Experts, RopeSpec, Router
+from draftwood.backends.base import AttentionSpec, DeltaHeads, Experts, RopeSpec, Router, SparseSpec
 from draftwood.backends.cuda.layout import AttentionMetadata, CudaCache
 from draftwood.backends.cuda.ops import Card, CudaOps, Deferred, computed
 from draftwood.backends.cuda.sampling import best_tokens
@@ -32,7 +32,9 @@ from draftwood.backends.cuda.triton import attention, experts, matmul, ranking, 
 from draftwood.backends.cuda.triton.rowwise import Heads, Rows
 from draftwood.backends.machine import allowed_cores
 from draftwood.backends.torch.linear import LinearMethod, joined
+from draftwood.backends.torch.ops import best_groups, rotated
 from draftwood.cache.specs import StateSpec
+from draftwood.core.batch import PAGE_SIZE
 
 _COMPILER_THREADS = 16
 
@@ -147,6 +149,7 @@ class TritonOps(CudaOps):
     min_pages = 256  # the kernels read only as far as each sequence goes
 
     scale = _in_pytorch(CudaOps.scale)
+    on_host = _in_pytorch(CudaOps.on_host)
     shift_rows = _in_pytorch(CudaOps.shift_rows)
     # These three have sums, but only drafters use them.
     scale_by_rms = _in_pytorch(CudaOps.scale_by_rms)
@@ -270,8 +273,32 @@ class TritonOps(CudaOps):
         cache = self._cache
         attention.store(self._card, keys, values, cache.layers[layer], cache.specs[layer], self._metadata.slots)
 
-    def attend(self, queries: Any, layer: int, spec: AttentionSpec) -> Tensor:
-        kv = self._cache.specs[layer]
+    def attend(self, queries: Any, layer: int, spec: AttentionSpec, groups: attention.Groups | None = None) -> Tensor:
+        kv, cache = self._cache.specs[layer], self._cache.layers[layer]
         heads = _heads(queries, kv.head_dim)
         unstored = self._unstored.pop(layer, None)
-        return attention.attend(self._card, heads, unstored, self._cache.layers[layer], kv, self._metadata, spec)
+        return attention.attend(self._card, heads, unstored, cache, kv, self._metadata, spec, groups)
+
+    def sparse_attend(
+        self, queries: Any, index_queries: _Rotated, layer: int, spec: AttentionSpec, sparse: SparseSpec
+    ) -> Tensor:
+        """PyTorch chooses the groups, one row at a time."""
+        metadata, batch, size = self._metadata, self._metadata.rows, sparse.group_size
+        positions = metadata.positions[: int(batch.offsets[-1])].tolist()
+        beyond = [row for row, position in enumerate(positions) if (position + 1) // size > sparse.groups]
+        if not beyond:
+            return self.attend(queries, layer, spec)
+        if unstored := self._unstored.pop(sparse.layer, None):
+            self._write(*unstored, sparse.layer)
+        head_dim = self._cache.specs[sparse.layer].head_dim
+        turned = rotated(computed(index_queries.x), index_queries.rotations, head_dim)
+        seen = turned.new_ones(len(turned), 16 * (max(positions) // size // 16 + 1), dtype=torch.int8)
+        sequences, roots = metadata.sequences.tolist(), batch.committed.tolist()
+        for row in beyond:
+            position, root = positions[row], roots[sequences[row]]
+            last = torch.arange(size - 1, position + 1, size, device=turned.device)
+            above = (position - last).clamp(max=metadata.ancestors.shape[1] - 1)
+            kv_indices = last.where(last < root, root + metadata.ancestors[row, above])
+            slots = batch.pages[sequences[row], kv_indices // PAGE_SIZE] * PAGE_SIZE + kv_indices % PAGE_SIZE
+            seen[row, : len(last)] = best_groups(turned[row], self._cache.read(sparse.layer, slots)[0][:, 0], sparse)
+        return self.attend(queries, layer, spec, attention.Groups(seen, seen.stride(0), tl.constexpr(size)))
