@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from draftwood.backends.base import Backend, Matrix, MatrixParts, Ops, Value, Vector
 from draftwood.core.arrays import Floats
-from draftwood.core.errors import DoesNotFit, DraftwoodError
+from draftwood.core.errors import DoesNotFit, DraftwoodError, Unsupported
 from draftwood.weights.formats import INT4, INT5, StoredTensor, WeightFormat
 from draftwood.weights.lora import LoraAdapter, LoraFactors
 from draftwood.weights.source import Shapes, WeightSource
@@ -88,11 +88,11 @@ class Loader(Protocol):
 
     def constant_matrix(self, numbers: np.ndarray) -> Matrix:
         """Its numbers must be exact in 16 bits."""
-        raise NotImplementedError
+        raise Unsupported("this network takes no constant matrix")
 
     def mapped(self, tensor: str) -> StoredTensor:
         """A tensor as it lies in its file, for one that is never loaded whole."""
-        raise NotImplementedError
+        raise Unsupported("this network has no file to map")
 
 
 class BackendLoader(Loader):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from draftwood.backends.base import Ops, Value
 from draftwood.cache.specs import StateSpec
@@ -67,8 +68,8 @@ class _Lookup:
     def __init__(self, config: NgramConfig, load: Loader, prefix: str) -> None:
         self._config = config
         names = config.host_tensors(prefix)
-        given = [config.constants[name] for name in CONSTANTS] if config.constants else None
-        constants = given or [load.mapped(name).numpy() for name in names[config.shards :]]
+        stored: list[ArrayLike] = [load.mapped(name).numpy() for name in names[config.shards :]]
+        constants = [config.constants[name] for name in CONSTANTS] if config.constants else stored
         self._multipliers, self._sizes, self._offsets = (np.array(each, np.int64) for each in constants)
         self._shard = lru_cache(_MAPPED_SHARDS)(lambda index: load.mapped(names[index]))
         count = (config.order - 1) * config.heads

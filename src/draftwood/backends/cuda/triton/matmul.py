@@ -180,8 +180,9 @@ def tiling_for(card: Card, rows: int, matrices: Sequence[LinearMethod]) -> Tilin
         return Tiling(tile_rows, 64, 128, 3 if packed else 4)
     if packed and not card.warpgroups:
         return Tiling(64, 64, 64, 2, 8, None)
-    # Outputs that are not aligned are stored one by one, and each of those stores takes registers for its address.
-    if rows <= _MAX_SPLIT_ROWS or any(each.outputs % 16 for each in matrices):
+    if any(each.outputs % 16 for each in matrices):  # they are stored one by one, each with an address of its own
+        return Tiling(64, 64, 64, 2 if packed else 4, 8, None)
+    if rows <= _MAX_SPLIT_ROWS:
         return Tiling(64, 64, 64, 2 if packed else 4)
     if packed:
         return Tiling(128, 128, 64, 2, 8)
