@@ -17,9 +17,11 @@ from paths import DATA
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from draftwood import DraftwoodError
+from draftwood import DraftwoodError, SamplingParams
 from draftwood.core.batch import SequenceSlice
 from draftwood.loading.source import ModelSource
+from draftwood.weights import fp8
+from draftwood.weights.gguf import GgufFile
 from draftwood.weights.gguf_location import local_gguf
 
 pytestmark = pytest.mark.filterwarnings("ignore:The context is limited", "ignore::UserWarning:peft")
@@ -91,6 +93,31 @@ def test_ollamas_gpt_oss_has_other_names(tmp_path):
     missing = ("expert_feed_forward_length", "rope.scaling.type", "rope.scaling.yarn_truncate")
     metadata = {"general.architecture": "gptoss"} | {f"gptoss.{key}": None for key in missing}
     assert np.array_equal(logits(gguf_files.rewrite(tmp_path / "blob", original, metadata, renamed)), logits(original))
+
+
+def test_ollamas_gemma3_lacks_its_epsilon_and_has_a_token_with_no_embedding(make, tmp_path):
+    stored = GgufFile(original := CONVERTED / "gemma3.gguf").metadata
+    more = {"tokenizer.ggml.tokens": ["<image_soft_token>"], "tokenizer.ggml.token_type": [3]}
+    metadata = {key: stored[key] + each for key, each in more.items()} | {
+        "gemma3.attention.layer_norm_rms_epsilon": None
+    }
+    params = SamplingParams(max_tokens=5, temperature=0, structured_outputs={"regex": "[a-z]+"})
+    files = gguf_files.rewrite(tmp_path / "blob", original, metadata), original
+    ours, expected = (make("lookup", "plain", each).generate("a", params)[0].token_ids for each in files)
+    assert ours == expected
+
+
+def test_an_mtp_head_that_is_kept_as_in_the_checkpoint(make, tmp_path):
+    """Its norms lack the 1 that the converter adds."""
+    original = CONVERTED / "qwen35.gguf"
+    weights = internals.load(original).target.weights
+    head = {name: weights.read(name).numpy() for name in weights.shapes if name.startswith("mtp.")}
+    head = {name: each - ("norm" in name) for name, each in head.items()}
+    unused = {name: f"v.{name}" for name in GgufFile(original).tensors if name.startswith("blk.3.")}
+    metadata = {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": None}
+    file = gguf_files.rewrite(tmp_path / "blob", original, metadata, unused, head)
+    tree = make("mtp", "chain:depth=1", file, dtype="float32", kv_dtype="float32").draft(TOKENS)
+    assert tree.logprobs == pytest.approx([EXPECTED["qwen35 mtp"].max()], abs=1e-3)
 
 
 def test_a_converted_adapter_has_the_logits_of_pefts(tmp_path):
@@ -203,6 +230,21 @@ def test_fp8_matrices_load_with_their_scales(settings, suffix, block, dtype, tmp
     save_file({key: each for key, each in stored.items() if key != name + suffix}, copy / "model.safetensors")
     with pytest.raises(DraftwoodError, match="is F8_E"):
         logits(copy)
+
+
+def test_stacked_fp8_experts_are_dequantized_one_by_one(tmp_path, monkeypatch):
+    dense = tiny.write_model(tmp_path / "dense", **tiny.KINDS["qwen3 moe"])
+    tensors = transformers.AutoModelForCausalLM.from_pretrained(dense).state_dict()
+    stored = dict(tensors)
+    for name in [name for name in tensors if ".experts." in name]:
+        stored[name] = (10 * torch.randn(tensors[name].shape)).to(torch.float8_e4m3fn)
+        stored[f"{name}_scale_inv"] = 0.03 * torch.rand(len(tensors[name]), 1, 1)
+        tensors[name] = (stored[name].float() * stored[f"{name}_scale_inv"]).bfloat16()
+    save_file(tensors, dense / "model.safetensors")
+    counts, dequantized = set(), fp8._dequantized
+    monkeypatch.setattr(fp8, "_dequantized", lambda *given: counts.add(given[2].shape[0]) or dequantized(*given))
+    assert np.array_equal(logits(restored(dense, stored, quantization_config={"quant_method": "fp8"})), logits(dense))
+    assert counts == {1}
 
 
 @pytest.mark.parametrize(("modules", "wrapped"), [(["q_a_proj", "o_proj"], False), (["q_b_proj", "kv_b_proj"], True)])

@@ -53,6 +53,7 @@ class GgufLayout:
     keys: Mapping[str, str] = field(default_factory=dict)  # required metadata -> the key of a config.json
     partial_rope: bool = False  # whether RoPE may turn only a part of each head
     rope_theta: float = 1e4  # if the file gives none
+    defaults: Settings = field(default_factory=dict)  # for other metadata that some files lack
     # From the metadata under the architecture's name and the config so far, the keys to add or change.
     # It must follow each key that it reads, since a file is refused only for keys that nothing has read.
     config: Callable[[Settings, Settings], Settings] = lambda metadata, config: {}
@@ -173,7 +174,7 @@ def gguf_config(
 ) -> dict[str, Any]:
     """`rope_factors` are the RoPE settings that are stored as tensors."""
     prefix = f"{layout.architecture}."
-    own = _TrackedKeys({**_own_keys(metadata, prefix), TENSOR_NAMES: tensors.keys()})
+    own = _TrackedKeys({**layout.defaults, **_own_keys(metadata, prefix), TENSOR_NAMES: tensors.keys()})
     try:
         config = _llama_config(own, layout, tensors, rope_factors)
         config |= layout.config(own, config)

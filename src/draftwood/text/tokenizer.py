@@ -144,7 +144,7 @@ class Tokenizer(ABC):
             raise
         except Exception as error:  # a template can raise anything
             raise DraftwoodError(f"The model's chat template refused the conversation: {brief(error)}.") from error
-        return text if text.startswith(self.chat_start) else self.chat_start + text
+        return text if text.lstrip().startswith(self.chat_start) else self.chat_start + text
 
     def has_same_file(self, folder: Path) -> bool:
         """Whether the folder's tokenizer.json is this one's, which spares loading it."""

@@ -42,6 +42,10 @@ _SCALES = {
 _HUGE_SCALE = 0x64  # the high byte of a float16 from 1,024 up, without its sign
 
 
+# PyTorch wants writable arrays, but Linux refuses such a mapping if it exceeds the memory, as an n-gram table may.
+_MAX_WRITABLE = 2**33
+
+
 class TensorInfo(NamedTuple):
     encoding: str
     shape: tuple[int, ...]  # as NumPy orders it, which is the reverse of GGUF's order
@@ -66,7 +70,9 @@ class MappedFile:
         info = self.tensors[name]
         if not info.size:
             return np.zeros(0, np.uint8)
-        return np.asarray(np.memmap(self.path, np.uint8, "c", info.offset, info.size))
+        return np.asarray(
+            np.memmap(self.path, np.uint8, "c" if info.size <= _MAX_WRITABLE else "r", info.offset, info.size)
+        )
 
     def require_plausible_weights(self) -> None:
         """Raises ValueError. Only for a network's weights, since other tensors may hold anything."""

@@ -9,6 +9,7 @@ from operator import methodcaller
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from safetensors import SafetensorError
 
 from draftwood.core.arrays import Ints
@@ -41,7 +42,7 @@ def open_tensor_file(path: Path) -> TensorFile:
 
 class _TensorLocation(NamedTuple):
     path: Path
-    file: TensorFile
+    file: "TensorFile | _Derived"
     name: str  # in that file
     first: int = 0  # its offset in elements, if it is a part of that tensor
 
@@ -61,7 +62,7 @@ def _reading(path: Path) -> Iterator[None]:
 def _read(location: _TensorLocation, shape: tuple[int, ...]) -> StoredTensor:
     path, file, stored_name, first = location
     with _reading(path):
-        whole = file.read(stored_name)
+        whole, first = file.holding(first, shape) if isinstance(file, _Derived) else (file.read(stored_name), first)
     if shape == whole.shape:
         return whole
     start, stop = (each * len(whole.data) // math.prod(whole.shape) for each in (first, first + math.prod(shape)))
@@ -71,12 +72,19 @@ def _read(location: _TensorLocation, shape: tuple[int, ...]) -> StoredTensor:
 class _Derived:
     """Stands in for a file, with one tensor that is computed from others when it is read."""
 
-    def __init__(self, convert: Convert, sources: Sequence[tuple[_TensorLocation, tuple[int, ...]]]) -> None:
-        self.shapes: Shapes = {}
-        self._convert, self._sources = convert, sources
+    def __init__(
+        self, shape: tuple[int, ...], convert: Convert, sources: Sequence[tuple[_TensorLocation, tuple[int, ...]]]
+    ) -> None:
+        self._shape, self._convert, self._sources = shape, convert, sources
 
-    def read(self, name: str) -> StoredTensor:
-        return self._convert(*(_read(*source) for source in self._sources))
+    def holding(self, first: int, shape: tuple[int, ...]) -> tuple[StoredTensor, int]:
+        """A tensor that holds this part, and where the part starts. Of a stack, only the part's own matrix is made."""
+        sources = [_read(*source) for source in self._sources]
+        if len(self._shape) != 3 or len(shape) == 3:
+            return self._convert(*sources), first
+        index, first = divmod(first, math.prod(self._shape[1:]))
+        own = [each.take(np.array([index])) if each.shape[:1] == self._shape[:1] else each for each in sources]
+        return self._convert(*own), first
 
 
 class WeightSource:
@@ -129,7 +137,7 @@ class WeightSource:
         found = [(self._locations.pop(name), self.shapes.pop(name)) for name in sources]
         path, _, stored_name, _ = found[0][0]
         for part, (shape, convert) in parts.items():
-            self._add(part, shape, _TensorLocation(path, _Derived(convert, found), stored_name))
+            self._add(part, shape, _TensorLocation(path, _Derived(shape, convert, found), stored_name))
 
     def select_rows(self, name: str, width: int, parts: Mapping[str, Ints]) -> None:
         """Replace a matrix with others, which take these of its rows. One of another size is left for `check`."""

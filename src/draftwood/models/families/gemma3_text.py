@@ -136,5 +136,6 @@ GGUF = GgufLayout(
     },
     keys={"attention.key_length": "head_dim"},
     rope_theta=1e6,
+    defaults={"attention.layer_norm_rms_epsilon": 1e-6},
     config=_from_gguf,
 )

@@ -10,7 +10,7 @@ from draftwood.cache.specs import CacheSpec, StateSpec
 from draftwood.core.errors import DraftwoodError
 from draftwood.models.config import FROM_GGUF, ConfigJson
 from draftwood.models.experts import ExpertsConfig
-from draftwood.models.gguf_metadata import MTP_TENSORS, GgufLayout, Settings
+from draftwood.models.gguf_metadata import MTP_TENSORS, TENSOR_NAMES, GgufLayout, Settings
 from draftwood.models.layers import ATTENTION_PROJECTIONS, Layer, LayerConfig
 from draftwood.models.loader import Loader, TensorShapes, divided, under
 
@@ -30,6 +30,7 @@ DEFAULTS = {
     "linear_num_value_heads": 32,
 }
 _L2_EPS = 1e-6
+_RAW_MTP = "_raw_mtp"  # set for a GGUF file that keeps the MTP head as the checkpoint has it, as Ollama's may
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,8 @@ def layers(config: ConfigJson, experts: ExpertsConfig | None = None) -> list[Lay
 def model(config: ConfigJson, experts: ExpertsConfig | None = None) -> dict[str, Any]:
     reordered = config.flag(FROM_GGUF) and config.get("linear_num_key_heads") != config.get("linear_num_value_heads")
     unadaptable = ("linear_attn",) * reordered + ("norm",) * config.flag(FROM_GGUF)  # GGUF adds 1 to a norm's weights
-    return {"mtp_layer": attention_layer(config, experts), "unadaptable_modules": unadaptable}
+    mtp_layer = attention_layer(config.changed(**{FROM_GGUF: False}) if config.get(_RAW_MTP) else config, experts)
+    return {"mtp_layer": mtp_layer, "unadaptable_modules": unadaptable}
 
 
 def _from_gguf(metadata: Settings, config: Settings) -> Settings:
@@ -184,6 +186,7 @@ def _from_gguf(metadata: Settings, config: Settings) -> Settings:
         recurrent = recurrent or [not each for each in kv_heads]
         kv_heads = max(kv_heads)
     return {
+        _RAW_MTP: any(name.startswith("mtp.") for name in metadata[TENSOR_NAMES]),
         "num_key_value_heads": kv_heads,
         "linear_value_head_dim": metadata["ssm.inner_size"] // metadata["ssm.time_step_rank"],
         "full_attention_interval": metadata.get("full_attention_interval", 4),
