@@ -13,6 +13,7 @@ from random_requests import random_requests, solo
 
 from draftwood import SamplingParams
 from draftwood.backends.native import instruction_sets
+from draftwood.cache.specs import StateSpec, padded
 from draftwood.core.batch import PAGE_SIZE
 
 TEXT = random.Random(0).choices(range(256), k=400)
@@ -70,6 +71,18 @@ def test_a_tree_that_is_grown_in_several_passes(models, kind, backend):
     np.testing.assert_allclose(np.concatenate(parts), whole, atol=1e-4 * (backend == "pytorch"), rtol=0)
 
 
+def used_numbers(model):
+    """Of a state. A convolution's last panel of 32 channels is filled up with whatever lies behind its input."""
+    used = []
+    for layer in model.source.config.layers:
+        if isinstance(layer.cache_spec, StateSpec):
+            channels = sum(layer.widths) if hasattr(layer, "widths") else layer.channels
+            panels = np.arange(padded(channels)).reshape(-1, 1, 32) < channels
+            history = panels.repeat(layer.kernel_size - 1, 1).ravel()
+            used += [*history, *[True] * (layer.cache_spec.state_size - len(history))]
+    return np.array(used)
+
+
 @pytest.mark.parametrize("kind", HYBRIDS)
 def test_the_state_after_2000_tokens_from_side_branches(models, kind):
     model, draw, text = internals.load(models[kind]), random.Random(3), [9]
@@ -86,6 +99,7 @@ def test_the_state_after_2000_tokens_from_side_branches(models, kind):
     sequences = speculative, plain, prefilled(model, text)
     logits = [run(model, each, [1], [-1]) for each in sequences]  # which absorbs the last path
     states = model.cache.states.states.rows[[each.recurrent._slot.index for each in sequences]]
+    states = states[:, used_numbers(model)]
     assert len({each.tobytes() for each in logits}) == len({each.tobytes() for each in states}) == 1
     assert speculative.recurrent.length == len(text)
     assert states.any()

@@ -28,8 +28,8 @@ from draftwood.core.drafting import Level, Query
 from draftwood.drafters.base import DraftRequest
 from draftwood.drafters.lookup import LookupDrafter
 from draftwood.engine.engine import Engine
-from draftwood.loading.drafter_choice import Suggestion
 from draftwood.loading.source import ModelSource
+from draftwood.loading.suggestions import Suggestion
 from draftwood.text.prompt_files import FilePrompt
 from draftwood.train.checkpoint import RunFolder
 from draftwood.train.dataset import Answer, AnswerStore, Dataset

@@ -31,7 +31,7 @@ from draftwood.core.buckets import power_of_two
 PAGE = tl.constexpr(PAGE_SIZE)
 MASKED = tl.constexpr(-1e30)  # a hidden key's score; finite, so that a chunk with no visible key gives no NaN
 PREFETCHED = tl.constexpr(128)
-LATENT_STEP = tl.constexpr(64)  # channels
+LATENT_STEP = tl.constexpr(32)  # channels
 LOG2_E = tl.constexpr(math.log2(math.e))
 _STORED_ROWS = 16  # in one program
 _MAX_Q_HEADS = 8  # in one program
@@ -434,7 +434,7 @@ def attend(
     ahead = 1 if spec.causal else window  # under a bidirectional mask, how far past itself a row sees
     scale = spec.scale * LOG2_E.value
     # A latent is wide, so its sums need more threads to fit in their registers.
-    threads = {"num_warps": 16, "maxnreg": 128} if kv.latent else {"num_warps": 4, "maxnreg": 255}
+    threads = {"num_warps": 8 if kv.latent else 4, "maxnreg": 255}
     output = cache.new_empty(rows, heads * kv.dims[1])
     launch(
         _attend_committed,

@@ -174,13 +174,14 @@ def tiling_for(card: Card, rows: int, matrices: Sequence[LinearMethod]) -> Tilin
     packed = [each.packing for each in matrices if isinstance(each, PackedLinear)]
     if not card.tensor_cores:  # a padding row costs as much as a real one
         tile_rows = min(8, power_of_two(rows)) if card.large_tiles else 2
-        return Tiling(tile_rows, 32, 32, 1, 8, 128) if packed else Tiling(tile_rows, 64, 32, 1, 8, 128)
+        return Tiling(tile_rows, 32, 32, 1, 8) if packed else Tiling(tile_rows, 64, 32, 1, 8, 128)
     if rows <= 32 or not card.large_tiles:
         tile_rows = power_of_two(rows, 16) if card.large_tiles else 16
         return Tiling(tile_rows, 64, 128, 3 if packed else 4)
+    ragged = any(each.outputs % 16 for each in matrices)  # they are stored one by one, each with an address of its own
     if packed and not card.warpgroups:
-        return Tiling(64, 64, 64, 2, 8, None)
-    if any(each.outputs % 16 for each in matrices):  # they are stored one by one, each with an address of its own
+        return Tiling(32 if ragged else 64, 64, 64, 2, 8, None)
+    if ragged:
         return Tiling(64, 64, 64, 2 if packed else 4, 8, None)
     if rows <= _MAX_SPLIT_ROWS:
         return Tiling(64, 64, 64, 2 if packed else 4)

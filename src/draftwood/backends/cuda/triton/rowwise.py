@@ -13,8 +13,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from draftwood.backends.cuda.ops import Card
 from draftwood.core.buckets import power_of_two
 
-_ORDER = True
 # Those of `ELEMENTWISE` that the kernels apply.
+# A sum is left to the next norm, and the others run through PyTorch.
 FUNCTIONS = ("swiglu", "geglu", "clamped_swiglu", "silu", "relu2", "sigmoid_gate", "multiply")
 _COLUMNS = 1024  # of a row, per program
 
@@ -24,8 +24,8 @@ def launch(kernel, grid: tuple[int, ...], card: Card, *arguments, **options) -> 
 
     A large kernel states its `maxnreg`, or ptxas would spill a few registers to stay under a round number.
     """
-    options |= {"PDL": card.dependent_launch and _ORDER, "enable_fp_fusion": False}
-    if card.dependent_launch and _ORDER:
+    options |= {"PDL": card.dependent_launch, "enable_fp_fusion": False}
+    if card.dependent_launch:
         options["launch_pdl"] = True
     if torch.version.hip:
         options.pop("maxnreg", None)
