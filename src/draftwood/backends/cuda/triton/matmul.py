@@ -186,7 +186,7 @@ def tiling_for(card: Card, rows: int, matrices: Sequence[LinearMethod]) -> Tilin
     if rows <= _MAX_SPLIT_ROWS:
         return Tiling(64, 64, 64, 2 if packed else 4)
     if packed:
-        return Tiling(128, 128, 64, 2, 8)
+        return Tiling(64, 64, 64, 2, 8)
     return Tiling(128, 128, 64, 4, 8) if card.warpgroups else Tiling(128, 128, 32, 4, 8)
 
 
