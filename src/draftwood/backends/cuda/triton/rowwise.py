@@ -204,7 +204,8 @@ def add_and_norm(
     sizes = {"TERMS": len(terms), "SIZE": size, "BLOCK": block, "WEIGHTS": len(weight), "DTYPE": triton_dtype(dtype)}
     arguments = tuple(terms), weight, gates, total, normed, width, eps
     warps = min(32, max(1, block // 256))
-    launch(_add_and_norm, (rows, width // size), card, *arguments, ACTIVATION=activation, num_warps=warps, **sizes)
+    threads = {"num_warps": warps, "maxnreg": min(255, 2048 // warps)}
+    launch(_add_and_norm, (rows, width // size), card, *arguments, ACTIVATION=activation, **threads, **sizes)
     return total, normed
 
 
