@@ -17,7 +17,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from threading import Lock
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import triton
@@ -171,7 +173,18 @@ class TritonOps(CudaOps):
     @contextmanager
     def compiling() -> Iterator[None]:
         threads = ThreadPoolExecutor(min(_COMPILER_THREADS, allowed_cores()))
-        with threads, triton.AsyncCompileMode(threads, ignore_errors=True):  # a real launch raises the error again
+        parse, lock = triton.JITFunction.parse, Lock()
+
+        def parse_alone(function: Any) -> Any:
+            """In Python 3.11, `ast.parse` can fail if two threads are in it."""
+            with lock:
+                return parse(function)
+
+        with (
+            patch.object(triton.JITFunction, "parse", parse_alone),
+            threads,
+            triton.AsyncCompileMode(threads, ignore_errors=True),  # a real launch raises the error again
+        ):
             yield
 
     def run(self, network: Callable[..., Sequence[Any]], *inputs: Tensor) -> list[Tensor]:
