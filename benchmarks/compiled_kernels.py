@@ -235,8 +235,7 @@ def compile_rounds(capability: int, paths: dict[str, Path]) -> list:
 
 def faults(capability: int, each: Compiled) -> list[str]:
     checks = {
-        # Without tensor cores, attention over heads of 256 channels does not fit in the registers.
-        "spills registers": each.spilled and (capability >= 80 or "attend" not in each.name),
+        "spills registers": each.spilled,
         "needs too much shared memory": each.shared > SHARED_MEMORY[capability],
         "loads no weights in 16 bytes": "matmul" in each.name and "16" not in each.weight_loads,
         "uses no tensor cores": capability >= 80 and re.search("matmul|attend", each.name) and not each.tensor_cores,
