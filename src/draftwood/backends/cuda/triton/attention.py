@@ -282,37 +282,15 @@ def _attend_committed(
         peak, total, sums = _empty_state(ROWS * shape.Q_HEADS, shape)
         for each in range(_chunk_of(first_key), tl.minimum(last_chunk, _chunk_of(last_end) + 1)):
             state = _attend_chunk(
-                each,
-                first_key,
-                last_end,
-                query,
-                queries.rows,
-                groups,
-                cache,
-                pages,
-                kv_head,
-                lowest,
-                ends,
-                scale,
-                shape,
-            )
+                each, first_key, last_end, query, queries.rows, groups,
+                cache, pages, kv_head, lowest, ends, scale, shape,
+            )  # fmt: skip
             peak, total, sums = _merged(peak, total, sums, state[0], state[1], state[2])
         _save_state(states, index, live, peak, total, sums, shape)
         state = _attend_chunk(
-            last_chunk,
-            first_key,
-            last_end,
-            query,
-            queries.rows,
-            groups,
-            cache,
-            pages,
-            kv_head,
-            lowest,
-            ends,
-            scale,
-            shape,
-        )
+            last_chunk, first_key, last_end, query, queries.rows, groups,
+            cache, pages, kv_head, lowest, ends, scale, shape,
+        )  # fmt: skip
         _save_state(states, index + 1, live, state[0], state[1], state[2], shape)
     elif (chunk == last_chunk) | (_chunk_start(chunk + 1) > first_key):
         if PDL:
