@@ -45,6 +45,7 @@ INLINE void set_half(PackedLanes<Layout> out, int index, Words bits) {
 template <int Halves, int Words, int Offset, int LargestCode>
 struct LowBitLayout : BlockLayout<256, Halves, Words, 0, Offset> {
   static constexpr int kLargestCode = LargestCode;
+  static constexpr int kChunkWords = 0;  // set where a chunk's codes are that many words, and cheap to unpack
 };
 
 // Two bits a weight: a chunk takes two words, each with a quad in every pair of bits. Q2_K has four words of scales and
@@ -53,6 +54,7 @@ template <bool Ternary>
 struct TwoBits : LowBitLayout<2 - Ternary, Ternary ? 16 : 20, Ternary, 3> {
   using Lanes = PackedLanes<TwoBits>;
   static constexpr bool kMins = !Ternary;
+  static constexpr int kChunkWords = 2;
 
   static INLINE void set_codes(Lanes out, int chunk, const Words (&quads)[kQuads]) {
     UNROLL for (int i = 0; i < 2; i++) {
@@ -137,7 +139,7 @@ INLINE void three_bits(Lanes in, int chunk, Words* quads) {
 struct Q3_K : LowBitLayout<1, 28, 4, 7> {
   using Layout = Q3_K;
   using Lanes = PackedLanes<Q3_K>;
-  static constexpr int kStoredBytes = 110;
+  static constexpr int kStoredBytes = 110, kChunkWords = 3;
 
   static void convert(const StoredLanes& in, Lanes out) {
     for (int chunk = 0; chunk < kBlockChunks; chunk++) {

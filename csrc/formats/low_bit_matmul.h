@@ -60,6 +60,21 @@ INLINE Shorts mins_of(PackedLanes<Layout> in, int word, int odd) {
   return ((Shorts)(Layout::scale_bytes(in, word) << 8 * !odd) >> 8) * int16_t(Layout::kOffset);
 }
 
+template <class Layout, class Lanes>
+INLINE void unpack_scales(PackedLanes<Layout> in, int half, Lanes& out) {
+  out.factor = Layout::factor(in);
+  out.min_factor = min_factor(in);
+  UNROLL for (int word = 0; word < 2; word++) {
+    const Words bytes = Layout::scale_bytes(in, 2 * half + word);
+    UNROLL for (int i = 0; i < 4; i++) {
+      out.scales[4 * word + i] = ScaledSum<UnpackedOf<Layout>>::scale(bytes, i, out.factor);
+    }
+    if constexpr (UnpackedOf<Layout>::kMins) {
+      UNROLL for (int odd = 0; odd < 2; odd++) out.mins[2 * word + odd] = mins_of(in, 2 * half + word, odd);
+    }
+  }
+}
+
 template <class Layout, int Half>
 INLINE void unpack_half(char* block, const Codebook* codebook, UnpackedSpan<UnpackedOf<Layout>>& span) {
 #pragma GCC unroll 1
@@ -68,17 +83,7 @@ INLINE void unpack_half(char* block, const Codebook* codebook, UnpackedSpan<Unpa
     UNROLL for (int chunk = 0; chunk < kSpanChunks; chunk++) {
       Layout::codes(in, Half * kSpanChunks + chunk, codebook, span.codes[chunk][vector]);
     }
-    auto& out = span.vectors[vector];
-    out.factor = Layout::factor(in);
-    out.min_factor = min_factor(in);
-    UNROLL for (int word = 0; word < 2; word++) {
-      const Words bytes = Layout::scale_bytes(in, 2 * Half + word);
-      UNROLL for (int i = 0; i < 4; i++) out.scales[4 * word + i] =
-          ScaledSum<UnpackedOf<Layout>>::scale(bytes, i, out.factor);
-      if constexpr (UnpackedOf<Layout>::kMins) {
-        UNROLL for (int odd = 0; odd < 2; odd++) out.mins[2 * word + odd] = mins_of(in, 2 * Half + word, odd);
-      }
-    }
+    unpack_scales(in, Half, span.vectors[vector]);
   }
 }
 
@@ -98,9 +103,47 @@ __attribute__((noinline)) void multiply_unpacked(UnpackedSpan<Format>& span, con
   span_tiles<Format, kLaterRows, 1>(span, {**span.codes}, x, rows, sums, ahead);
 }
 
+// A cursor like `PackedCodes`.
+template <class Layout>
+struct LowBitCodes {
+  char* at;
+  INLINE Words operator()(int vector, int quad) const {
+    Words quads[kQuads];
+    Layout::codes({at, vector * kLanes}, 0, nullptr, quads);
+    return quads[quad];
+  }
+  INLINE void advance(int chunks, int vectors) {
+    at = opaque(at + 4 * (chunks * Layout::kChunkWords * kPanel + vectors * kLanes));
+  }
+};
+
+// All rows fit one register tile, so the codes are unpacked in registers.
+template <class Layout, int Rows>
+__attribute__((noinline)) void few_rows_low_bit(const Matmul& job, const char* weights, float* sums) {
+  if constexpr (Rows > 1) {
+    if (job.rows < Rows) return few_rows_low_bit<Layout, Rows - 1>(job, weights, sums);
+  }
+  const InputSpan* x = static_cast<const InputSpan*>(job.packed);
+  for (int index = 0; index < job.chunks / kSpanChunks; index++, x += Rows) {
+    Prefetcher ahead{weights_ahead<Layout>(job, weights, index * kSpanChunks),
+                     chunk_bytes<Layout>() / (kPanel / kLanes)};
+    char* block = const_cast<char*>(weights) + size_t(index) / 2 * Layout::kBytes * kPanel;
+    SpanScales<Unpacked> span;
+    UNROLL for (int vector = 0; vector < kPanel / kLanes; vector++) {
+      unpack_scales(PackedLanes<Layout>{block, vector * kLanes}, index % 2, span.vectors[vector]);
+    }
+    LowBitCodes<Layout> codes{block};
+    codes.advance(index % 2 * kSpanChunks, 0);
+    span_tile<Unpacked, Rows, 1>(span, codes, x, sums, ahead);
+  }
+}
+
 template <class Layout>
 void low_bit_panel(const Matmul& job, const char* weights, float* sums) {
   memset(sums, 0, job.rows * kPanel * sizeof(float));
+  if constexpr (Layout::kChunkWords > 0) {
+    if (job.rows <= kFewRows) return few_rows_low_bit<Layout, kFewRows>(job, weights, sums);
+  }
 #ifdef __AMX_INT8__
   const AmxShapes<kQuads / 2> shapes;
 #endif
