@@ -204,6 +204,15 @@ def test_each_pre_tokenizer_gives_llama_cpps_ids(names):
         assert tuple(differing) == SIMPLIFIED.get(name, ())
 
 
+@pytest.mark.parametrize("name", SPLITS["characters"]["ids"])
+def test_each_pre_tokenizer_of_characters_gives_llama_cpps_ids(name):
+    known = SPLITS["characters"]
+    settings = {"model": "whitespace" if name == "whitespace" else "gpt2", "pre": name, "unknown_token_id": 0}
+    settings |= {"tokens": known["tokens"], "merges": known["merges"]}
+    tokenizer = gguf_tokenizer(name, {f"tokenizer.ggml.{key}": value for key, value in settings.items()})
+    assert [tokenizer.encode(text, 999, False) for text in SPLITS["texts"]] == known["ids"][name]
+
+
 def test_a_pre_tokenizer_of_characters_falls_back_to_bytes():
     tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), "\u2581", "a", "\n", "\u2581a", "a\n"]
     settings = {"model": "gpt2", "pre": "sarvam-moe", "tokens": tokens, "merges": ["a \n", "\u2581 a"]}

@@ -19,6 +19,7 @@ _ENDS += ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<EOT>", "<eos>", "<tu
 _ENDS += ["<\uff5cend\u2581of\u2581sentence\uff5c>"]
 _HARMONY_ENDS = {"<|return|>", "<|call|>"}
 _CHECKED_MERGES = 2000
+_OF_CHARACTERS = [name for name, rules in PRE_TOKENIZERS.items() if not rules.byte_level]
 _NO_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 _TEMPLATE = "tokenizer.chat_template"
 _PREFIX = "tokenizer.ggml."
@@ -76,10 +77,8 @@ def _tokenizer(name: str, settings: Mapping[str, Any], templates: Mapping[str, s
         merges = _scored_merges(vocabulary, settings["scores"])
         tokenizer, adds_bos = _sentencepiece(vocabulary, settings, merges), True
         settings = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, **settings}
-    elif kind == "gpt2" and (rules := PRE_TOKENIZERS.get(settings.get("pre", ""))) and not rules.byte_level:
-        settings = {"add_space_prefix": False, **settings}
-        tokenizer, adds_bos = _sentencepiece(vocabulary, settings, _listed_merges(vocabulary, settings)), False
-        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(rules.patterns[0]), "isolated")
+    elif kind in ("gpt2", "whitespace") and settings.get("pre") in _OF_CHARACTERS:
+        tokenizer, adds_bos = _characters(vocabulary, settings), False
     elif kind == "gpt2":
         tokenizer, adds_bos = _byte_level(vocabulary, settings)
     elif kind == "gemma4":
@@ -163,6 +162,25 @@ def _byte_level(vocabulary: dict[str, int], settings: Mapping[str, Any]) -> tupl
     if pre == "default":
         _require_whole_merges(tokenizer, settings["merges"][:_CHECKED_MERGES])
     return tokenizer, rules.adds_bos
+
+
+def _characters(vocabulary: dict[str, int], settings: Mapping[str, Any]) -> Tokenizer:
+    """BPE whose smallest tokens are characters."""
+    pre, merges = settings["pre"], _listed_merges(vocabulary, settings)
+    tokenizer = _sentencepiece(vocabulary, {"add_space_prefix": False, **settings}, merges)
+    splits: list[Any] = [pre_tokenizers.Split(Regex(each), "isolated") for each in PRE_TOKENIZERS[pre].patterns]
+    if pre == "mmbert":  # every line starts with a space
+        tokenizer.add_tokens([AddedToken(text, normalized=False) for text in vocabulary if not text.strip("\n")])
+        splits.insert(0, pre_tokenizers.Metaspace(_SPACE, "always", split=False))
+    elif pre == "soprano":
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), normalizers.Replace(Regex(r"\s+"), " ")])
+        tokenizer.model.byte_fallback = False
+    elif pre == "whitespace":
+        tokenizer.normalizer = None
+        tokenizer.model.unk_token = None
+        splits = [pre_tokenizers.WhitespaceSplit()] if settings["model"] == "whitespace" else splits
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splits)
+    return tokenizer
 
 
 def _require_whole_merges(tokenizer: Tokenizer, merges: Sequence[str]) -> None:

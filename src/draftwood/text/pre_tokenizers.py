@@ -109,5 +109,8 @@ _BY_NAMES = {
     "spark2_5": _split(r"\p{N}{1,3}", _KANA_AND_HAN, rf"{_DEEPSEEK_WORDS}|{_SYMBOLS}|[\r\n]|\s+(?!\S)|\s+", r"\p{N}"),
     "afmoe": _split(*_THOUSANDS, _AFMOE_SCRIPTS, _DEEPSEEK_V3),
     "gemma4 granite-embed-multi-311m sarvam-moe domyn-small": PreTokenizer((_LINES,), byte_level=False),
+    "mmbert": PreTokenizer(("\u2581?[^\n\u2581]+|\u2581|\n+",), byte_level=False),
+    "soprano": PreTokenizer((r"\p{N}", r"\s+|[\p{L}\p{N}_]+|[^\p{L}\p{N}_\s]+"), byte_level=False),
+    "whitespace": PreTokenizer((r"\S+",), byte_level=False),
 }
 PRE_TOKENIZERS = {name: each for names, each in _BY_NAMES.items() for name in names.split()}
