@@ -8,6 +8,7 @@ Each kind of layer of the real networks is traced on empty weights, and each lau
 
 import argparse
 import linecache
+import math
 import os
 import re
 import subprocess
@@ -78,7 +79,8 @@ class Compiled(NamedTuple):
     spilled: int  # bytes of stack
     shared: int  # KiB
     tensor_cores: str  # the instruction, if any
-    weight_loads: str  # the bytes that a thread loads at a time from a matrix's weights or codes, if it reads any
+    weight_loads: list[int]  # the bytes that a thread loads at a time from a matrix's weights or codes, if it reads any
+    widest_loads: list[int]  # what those could be: 16, or a thread's whole share of a plane that has few bits
 
 
 class _Driver:
@@ -112,10 +114,17 @@ def inspected(kernel) -> Compiled:
     registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
     instructions = "+".join(sorted(set(_TENSOR_CORES.findall(kernel.asm["ptx"]))))
     shared = -(-kernel.metadata.shared // 1024)
-    return Compiled(kernel.name.lstrip("_"), registers, stack, shared, instructions, _weight_loads(kernel))
+    loads = _weight_loads(kernel), _widest_loads(kernel)
+    return Compiled(kernel.name.lstrip("_"), registers, stack, shared, instructions, *loads)
 
 
-def _weight_loads(kernel) -> str:
+def _widest_loads(kernel) -> list[int]:
+    loads = r"%(?:words|weights|index)\w* = tt\.load .*tensor<(\d+)x(\d+)x!tt\.ptr<\D+(\d+)>"
+    sizes = (math.prod(map(int, each)) // 8 for each in re.findall(loads, kernel.asm["ttir"]))
+    return sorted({min(16, size // (32 * kernel.metadata.num_warps)) for size in sizes})
+
+
+def _weight_loads(kernel) -> list[int]:
     """From the PTX, whose line numbers say which statement each load belongs to."""
     ptx = kernel.asm["ptx"]
     files = dict(re.findall(r'\.file\s+(\d+) "([^"]+)"', ptx))
@@ -130,7 +139,7 @@ def _weight_loads(kernel) -> str:
                 widths.add(int(copy[1], 0))
             elif load := re.search(r"ld\.global\S*?(?:\.v(\d))?\.b(\d+)", line):
                 widths.add(int(load[1] or 1) * int(load[2]) // 8)
-    return ", ".join(map(str, sorted(widths)))
+    return sorted(widths)
 
 
 class _EmptyLoader(Loader):
@@ -237,7 +246,8 @@ def faults(capability: int, each: Compiled) -> list[str]:
     checks = {
         "spills registers": each.spilled,
         "needs too much shared memory": each.shared > SHARED_MEMORY[capability],
-        "loads no weights in 16 bytes": "matmul" in each.name and "16" not in each.weight_loads,
+        "loads weights in narrow pieces": "matmul" in each.name
+        and (not each.weight_loads or each.weight_loads != each.widest_loads),
         "uses no tensor cores": capability >= 80 and re.search("matmul|attend", each.name) and not each.tensor_cores,
     }
     return [f"sm_{capability}: {each.name} {what}" for what, failed in checks.items() if failed]
@@ -252,7 +262,7 @@ def main() -> int:
     parser.add_argument("--cards", nargs="+", type=int, default=list(SHARED_MEMORY))
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--formats", nargs="+", help="by default Q4_K_M, and every other for some layers")
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 64, 2048])
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 32, 64, 2048])
     parser.add_argument("--each", action="store_true", help="print every variant, and not only each kernel's range")
     options = parser.parse_args()
     passes = list(product(options.layers, options.formats or ["Q4_K_M"], options.rows))
@@ -281,8 +291,8 @@ def main() -> int:
                     if options.each:
                         print(where, *each, flush=True)
         for name, compiled in variants.items():
-            names, registers, spilled, shared, instructions, loads = zip(*compiled.values(), strict=True)
-            widths = sorted({int(width) for each in loads for width in each.split(", ") if width})
+            names, registers, spilled, shared, instructions, loads, _ = zip(*compiled.values(), strict=True)
+            widths = sorted({width for each in loads for width in each})
             kinds = ", ".join(filter(None, [*sorted(set(instructions)), *map(str, widths)]))
             print(
                 f"{f'sm_{capability}':8}{name:18}{len(names):9}{_span(registers):>12}{max(spilled):8}"

@@ -424,7 +424,7 @@ def test_ragged_batches_and_siblings_with_the_same_token(make, plain, monkeypatc
 
 
 def test_a_failed_capture_warns_once_and_runs_eagerly(load, plain):
-    def refuse(work):
+    def refuse():
         raise RuntimeError("operation not permitted when stream is capturing")
 
     llm = load("domino", "dartree")

@@ -14,7 +14,7 @@ from fake_drafters import Oracle, RandomTrees
 
 from draftwood import LLM, DraftwoodWarning, SamplingParams
 from draftwood.backends.cuda.backend import CudaGraphBackend
-from draftwood.backends.cuda.graphs import GraphCache
+from draftwood.backends.cuda.graphs import GraphCache, eagerly
 from draftwood.backends.cuda.kernel_check import PassCheck
 from draftwood.backends.torch.packed import PackedLinear
 
@@ -123,7 +123,7 @@ def test_a_drafters_tree_that_is_grown_in_several_passes(models, kind, triton_de
     assert np.array_equal(np.concatenate(parts), whole)
 
 
-@pytest.mark.parametrize("kind", ["qwen3.5 moe", "lfm2"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_preemption_and_saved_states_change_no_bit(models, kind, make, triton_device, monkeypatch):
     prompts = [TEXT[:29], TEXT[:22] + [1] * 7]
     params = SamplingParams(max_tokens=6, temperature=1, seed=0, ignore_eos=True, logprobs=2)
@@ -155,7 +155,7 @@ def with_drafters(tmp_path_factory, models):
     return pairs | {"gemma4 moe, assistant": (gemma, assistant)}
 
 
-DRAFTED = [*(kind for kind in KINDS if kind != "qwen4"), "qwen3.5, MTP", "qwen3.5 moe, MTP", "gemma4 moe, assistant"]
+DRAFTED = [*KINDS, "qwen3.5, MTP", "qwen3.5 moe, MTP", "gemma4 moe, assistant"]
 
 
 def started(make, model, drafter, device, prompts, method="eagle:total_token=4,depth=1,top_k=2"):
@@ -194,20 +194,34 @@ def test_trees_grow_on_the_device_with_one_host_read_a_round(with_drafters, kind
 def test_every_region_of_a_round_traces_without_data(with_drafters, kind, make, triton_device, monkeypatch):
     """A Triton kernel takes no fake tensors, so the trace leaves out the launches themselves."""
     llm, _ = started(make, *with_drafters[kind], triton_device, [[5, 6]])
-    run, traced = GraphCache.run, []
+    run, traced = GraphCache.run, {}
 
     def tracing(self, key, region, inputs, *rest):
         outputs = run(self, key, region, inputs, *rest)
         with interpreter.no_launches():
-            tapes.trace_without_data(
-                region, [each.new_zeros(rows, *each.shape[1:], device=self.device) for each, rows in inputs]
-            )
-        traced.append(region.__qualname__.partition(".<locals>")[0])
+            padded = [each.new_zeros(rows, *each.shape[1:], device=self.device) for each, rows in inputs]
+            traced[region.__qualname__.partition(".<locals>")[0]] = tapes.trace_without_data(region, padded)
         return outputs
 
     monkeypatch.setattr(GraphCache, "run", tracing)
     internals.engine(llm).step().checked()
-    assert traced[-2:] == ["GraphExecutor._grow_in_graph", "verify"]
+    # Qwen4 leaves the graph for its n-gram table, and for sparse attention past this one's tiny dense range.
+    assert traced["verify"] == traced["GraphExecutor._grow_in_graph"] == (3 if kind == "qwen4" else 1)
+
+
+def test_an_eager_step_runs_between_two_graphs_in_every_replay():
+    def region(x):
+        doubled, ranked = 2 * x, torch.empty_like(x)
+        eagerly(lambda: ranked.copy_(torch.tensor(sorted(doubled.tolist()), device=x.device)))
+        traces.append(None)
+        return [ranked + x]
+
+    cache, traces = GraphCache(torch.device("cuda" if torch.cuda.is_available() else "cpu")), []
+    cache.record = cache.record or tapes.record
+    for seed in range(4):
+        x = torch.rand(5, generator=torch.Generator().manual_seed(seed))
+        assert torch.equal(cache.run(("key",), region, [(x, 5)])[0].cpu(), (2 * x).sort()[0] + x)
+    assert (len(traces), cache.captured) == (2, 1)
 
 
 @pytest.fixture

@@ -1,11 +1,14 @@
 """A stand-in for CUDA graphs on a CPU: PyTorch's operations are recorded on a tape and replayed."""
 
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from draftwood.backends.cuda.graphs import captured
 
 _READS = {"numpy", "tolist", "item", "__bool__", "__int__", "__float__", "__index__", "__array__"}
 _FROM_HOST = {"tensor", "as_tensor", "from_numpy"}
@@ -61,17 +64,19 @@ def _same_memory(a, b):
     return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 
-def record(work):
+@contextmanager
+def record():
     with Tape() as tape, HostReads(_READS | _FROM_HOST) as transfers:
-        work()
+        yield tape.replay
     assert transfers.count == 0
     for undo in reversed(tape.undo):  # a capture runs nothing
         undo()
-    return tape.replay
 
 
 def trace_without_data(region, inputs):
-    """Fake tensors have no values, so a host read or a shape that depends on one raises."""
+    """Fake tensors have no values, so a host read or a shape that depends on one raises. Returns how many graphs."""
+    graphs = []
     with FakeTensorMode(allow_non_fake_inputs=True) as mode, HostReads(_READS | _FROM_HOST) as transfers:
-        region(*(mode.from_tensor(each) for each in inputs))
+        captured(lambda: nullcontext(graphs.append(None)), lambda: region(*map(mode.from_tensor, inputs)))
     assert transfers.count == 0
+    return len(graphs)

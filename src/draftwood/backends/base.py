@@ -326,9 +326,6 @@ class Backend(ABC):
         """The back end on this device for experts and recurrent layers, which PyTorch's operations cannot capture."""
         return self
 
-    def stop_capturing(self) -> None:  # noqa: B027
-        """Called for a network that reads the host within a pass, which no CUDA graph can do."""
-
     def for_host_work(self) -> "Backend":
         """The back end for a small network whose inputs and outputs are on the host."""
         return self

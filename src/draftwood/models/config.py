@@ -64,7 +64,6 @@ class ModelConfig:
     overflows_float16: bool = False  # whether its activations are known to exceed float16's range
     logit_softcap: float = 0.0  # if set, the logits are softcap * tanh(logits / softcap)
     logit_scale: float = 1.0
-    reads_host: bool = False  # whether a pass does, so that no CUDA graph can capture it
     layer_inputs: LayerInputsConfig | None = None
     mtp_layer: LayerConfig | None = None  # that of its multi-token prediction head, if the checkpoint has one
     unadaptable_modules: tuple[str, ...] = ()  # ends of module names; stored in another form than an adapter expects

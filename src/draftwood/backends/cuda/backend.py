@@ -100,9 +100,6 @@ class CudaGraphBackend(TorchBackend):
     def for_dynamic_shapes(self) -> Backend:
         return TorchBackend(self.device, self.dtype) if self.graphs.pass_ops is SdpaOps else self
 
-    def stop_capturing(self) -> None:
-        self.graphs.record = None
-
     def for_host_work(self) -> Backend:
         return host_backend("float32")  # using the device would force a synchronisation for each call
 

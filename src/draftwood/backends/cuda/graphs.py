@@ -2,6 +2,8 @@
 
 A *region* is a function that can be captured: it takes tensors and never reads one on the host. Its first call runs
 eagerly, as a warm-up, and its second is captured. Shapes that occur only once therefore cost no capture.
+
+A step that needs the host goes through `eagerly`. The region then becomes piecewise graphs, with that step between.
 """
 
 import gc
@@ -9,7 +11,8 @@ import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +24,8 @@ from draftwood.backends.torch.backend import made_current
 from draftwood.core.errors import brief, warn
 
 Region = Callable[..., Sequence[Tensor]]
-Recorder = Callable[[Callable[[], None]], Callable[[], None]]  # captures work without running it; returns the replay
+Step = Callable[[], None]
+Recorder = Callable[[], AbstractContextManager[Step]]  # captures its block without running it, and yields the replay
 Padded = tuple[Tensor, int]  # an input, and the rows to which it is padded with zeros
 
 
@@ -43,7 +47,8 @@ class CudaRecorder:
         self._first: Any = None
         self._stream: Any = None
 
-    def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
+    @contextmanager
+    def __call__(self) -> Iterator[Step]:
         graph = torch.cuda.CUDAGraph()
         # Not `torch.cuda.graph`, which empties the allocator's cache each time and so takes far longer than a round.
         stream = self._stream = self._stream or torch.cuda.Stream()
@@ -52,13 +57,46 @@ class CudaRecorder:
             # Graphs run one at a time and copy their results to other buffers, so they can share one memory pool.
             graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             try:
-                work()
+                yield graph.replay
             finally:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
         if self._first is None:  # a pool lives only as long as one of its graphs does
             self._first, self._pool = graph, graph.pool()
-        return graph.replay
+
+
+_break_graph = ContextVar[Callable[[Step], None] | None]("break_graph", default=None)  # set during a capture
+
+
+def eagerly(step: Step) -> None:
+    """Runs a step that no graph can hold. It writes its results into tensors that exist already."""
+    if break_graph := _break_graph.get():
+        break_graph(step)
+    else:
+        step()
+
+
+def captured(record: Recorder, work: Step) -> Step:
+    """The replay of `work`."""
+    steps: list[Step] = []
+    with ExitStack() as graph:
+
+        def break_graph(step: Step) -> None:
+            graph.close()
+            steps.extend([step, graph.enter_context(record())])
+
+        steps.append(graph.enter_context(record()))
+        before = _break_graph.set(break_graph)
+        try:
+            work()
+        finally:
+            _break_graph.reset(before)
+
+    def replay() -> None:
+        for step in steps:
+            step()
+
+    return replay
 
 
 @dataclass
@@ -66,7 +104,7 @@ class _Entry:
     inputs: list[Tensor]
     outputs: list[Tensor]
     thread: int  # the one that warmed it up: cuBLAS handles are per thread, and a capture cannot create them
-    replay: Callable[[], None] | None = None
+    replay: Step | None = None
     too_large: bool = False
 
 
@@ -122,7 +160,7 @@ class GraphCache:
 
         if self.record and not (entry.replay or entry.too_large) and entry.thread == threading.get_ident():
             try:
-                entry.replay = self.record(work)
+                entry.replay = captured(self.record, work)
             except torch.OutOfMemoryError:  # smaller ones may still fit
                 entry.too_large = True
                 torch.cuda.empty_cache()

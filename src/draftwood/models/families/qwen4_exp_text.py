@@ -176,7 +176,6 @@ def model(config: ConfigJson) -> dict[str, Any]:
         "mtp_layer": _MtpConfig(**vars(replace(changes["mtp_layer"], streams=_streams(config)))),
         "unadaptable_modules": (*changes["unadaptable_modules"], "index_qk_proj"),
         "module_names": _MODULE_NAMES,
-        "reads_host": True,
     }
 
 

@@ -11,7 +11,6 @@ A *lane* is one query head of one row. A program's lanes share a KV head, and ar
 """
 # mypy: ignore-errors
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -22,34 +21,16 @@ from torch import Tensor
 from draftwood.backends.base import AttentionSpec
 from draftwood.backends.cuda.layout import AttentionMetadata
 from draftwood.backends.cuda.ops import Card
+from draftwood.backends.cuda.triton.kv_cache import LOG2_E, in_cache, prefetch_keys, shape_of, slots_of, store_heads
 from draftwood.backends.cuda.triton.rowwise import Heads, launch, load_heads, load_rows, wait_for_inputs
-from draftwood.backends.cuda.triton.weights import prefetch_rows
 from draftwood.cache.specs import KVSpec
 from draftwood.core.batch import PAGE_SIZE
 from draftwood.core.buckets import power_of_two
 
-PAGE = tl.constexpr(PAGE_SIZE)
 MASKED = tl.constexpr(-1e30)  # a hidden key's score; finite, so that a chunk with no visible key gives no NaN
-PREFETCHED = tl.constexpr(128)
-LATENT_STEP = tl.constexpr(32)  # channels
-LOG2_E = tl.constexpr(math.log2(math.e))
-_STORED_ROWS = 16  # in one program
-_MAX_Q_HEADS = 8  # in one program
+STEP = tl.constexpr(32)  # channels at a time, where a head is taken in steps
 _MAX_SPLIT_ROWS = 128  # more rows than this fill a GPU, so one program takes all of their chunks
 _NO_WINDOW = 2**30
-
-
-class _Shape(NamedTuple):
-    KV_HEADS: tl.constexpr
-    GROUP: tl.constexpr  # query heads for each KV head
-    Q_HEADS: tl.constexpr  # how many of those one program takes
-    DIM: tl.constexpr  # of a query or a key
-    BLOCK_DIM: tl.constexpr  # with LATENT, it covers only the rotated channels
-    LATENT: tl.constexpr
-    VALUE_DIM: tl.constexpr
-    BLOCK_VALUE: tl.constexpr
-    BLOCK_KEYS: tl.constexpr
-    SOFTCAP: tl.constexpr  # in the scores' units, which are powers of two
 
 
 class Groups(NamedTuple):
@@ -85,63 +66,29 @@ def _chunk_count(positions: int) -> int:
 
 
 @triton.jit
-def _in_cache(cache, slot, kv_head, shape):
-    """Pointers to these slots' keys, and to their values."""
-    at = cache + slot * (shape.KV_HEADS * (shape.DIM + shape.VALUE_DIM))
-    return at + kv_head * shape.DIM, at + shape.KV_HEADS * shape.DIM + kv_head * shape.VALUE_DIM
-
-
-@triton.jit
-def _store_part(at, heads, row, head, live, DIM: tl.constexpr, BLOCK: tl.constexpr):
-    channel = tl.arange(0, BLOCK)[None, :]
-    numbers = load_heads(heads, row, head, live, DIM, BLOCK, at.dtype.element_ty)
-    tl.store(at[:, None] + channel, numbers, live[:, None] & (channel < DIM))
-
-
-@triton.jit
-def _store_heads(keys, values, cache, slots, row, kv_head, live, shape, PDL: tl.constexpr):
-    key_at, value_at = _in_cache(cache, tl.load(slots + row, live, 0), kv_head, shape)
-    wait_for_inputs(PDL)
-    _store_part(key_at, keys, row, kv_head + 0 * row, live, shape.DIM, shape.BLOCK_DIM)
-    _store_part(value_at, values, row, kv_head + 0 * row, live, shape.VALUE_DIM, shape.BLOCK_VALUE)
-    if shape.LATENT:
-        key_at += shape.DIM - shape.VALUE_DIM
-        _store_part(key_at, values, row, kv_head + 0 * row, live, shape.VALUE_DIM, shape.BLOCK_VALUE)
-
-
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["slots"])
-def _store(keys, values, cache, slots, rows, shape, ROWS: tl.constexpr, PDL: tl.constexpr):
-    """One program per ROWS rows and KV head."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    _store_heads(keys, values, cache, slots, row, tl.program_id(1), row < rows, shape, PDL)
-
-
-@triton.jit
 def _empty_state(LANES: tl.constexpr, shape):
     sums = tl.zeros((LANES, shape.BLOCK_VALUE), tl.float32)
     return tl.full((LANES,), MASKED, tl.float32), tl.zeros((LANES,), tl.float32), sums
 
 
 @triton.jit
-def _slots(pages, kv_index, mask):
-    return tl.load(pages + kv_index // PAGE, mask, 0) * PAGE + kv_index % PAGE
-
-
-@triton.jit
-def _prefetch_keys(cache, pages, kv_head, start, stop, shape):
-    """With their values. Only the first PREFETCHED: the loop's own loads can overlap with its work on those."""
-    key = start + tl.arange(0, PREFETCHED)
-    key_at, value_at = _in_cache(cache, _slots(pages, tl.minimum(key, stop - 1), start < stop), kv_head, shape)
-    prefetch_rows(key_at, shape.BLOCK_DIM)
-    prefetch_rows(value_at, shape.BLOCK_VALUE)
+def _scores_in_steps(query, key_at, written, CHANNELS: tl.constexpr, shape):
+    """Without tensor cores, a thread holds all the channels that a product sums over. A wide head's would not fit."""
+    scores = tl.zeros((query.shape[0], shape.BLOCK_KEYS), tl.float32)
+    for start in tl.range(0, CHANNELS, STEP, loop_unroll_factor=1, num_stages=1):
+        channel = start + tl.arange(0, STEP)[None, :]
+        keys = tl.load(key_at[:, None] + channel, written[:, None] & (channel < CHANNELS), 0.0)
+        part = tl.gather(query, tl.broadcast_to(channel, (query.shape[0], STEP)), 1)
+        scores = tl.dot(part, tl.trans(keys), scores, input_precision="ieee")
+    return scores
 
 
 @triton.jit
 def _latent_scores(scores, query, rows, value_at, written, shape):
     """Add the latent's part. A whole query would not fit in the registers, so it is read again a step at a time."""
     _, row, first_column, live = query
-    for start in tl.range(0, shape.VALUE_DIM, LATENT_STEP, loop_unroll_factor=1, num_stages=1):
-        channel = start + tl.arange(0, LATENT_STEP)[None, :]
+    for start in tl.range(0, shape.VALUE_DIM, STEP, loop_unroll_factor=1, num_stages=1):
+        channel = start + tl.arange(0, STEP)[None, :]
         inside = channel < shape.VALUE_DIM
         latents = tl.load(value_at[:, None] + channel, written[:, None] & inside, 0.0)
         part = load_rows(rows, row[:, None], first_column[:, None] + channel, live[:, None] & inside, latents.dtype)
@@ -153,22 +100,25 @@ def _latent_scores(scores, query, rows, value_at, written, shape):
 def _attend_block(peak, total, sums, query, rows, cache, pages, kv_head, kv_index, written, visible, scale, shape):
     """Fold one block of keys into the online softmax. `kv_index` says where the key of each position is kept."""
     channel, value_channel = tl.arange(0, shape.BLOCK_DIM)[None, :], tl.arange(0, shape.BLOCK_VALUE)[None, :]
-    key_at, value_at = _in_cache(cache, _slots(pages, kv_index, written), kv_head, shape)
+    key_at, value_at = in_cache(cache, slots_of(pages, kv_index, written), kv_head, shape)
     key_channels: tl.constexpr = shape.DIM - shape.VALUE_DIM if shape.LATENT else shape.DIM
-    keys = tl.load(key_at[:, None] + channel, written[:, None] & (channel < key_channels), 0.0)
-    values = tl.load(value_at[:, None] + value_channel, written[:, None] & (value_channel < shape.VALUE_DIM), 0.0)
-    scores = tl.dot(query[0], tl.trans(keys), input_precision="ieee")
+    if shape.IN_STEPS:
+        scores = _scores_in_steps(query[0], key_at, written, key_channels, shape)
+    else:
+        keys = tl.load(key_at[:, None] + channel, written[:, None] & (channel < key_channels), 0.0)
+        scores = tl.dot(query[0], tl.trans(keys), input_precision="ieee")
     if shape.LATENT:
         scores = _latent_scores(scores, query, rows, value_at, written, shape)
+    values = tl.load(value_at[:, None] + value_channel, written[:, None] & (value_channel < shape.VALUE_DIM), 0.0)
     scores *= scale
     if shape.SOFTCAP != 0:
         scores = shape.SOFTCAP * (2 * tl.sigmoid(scores * (2 / shape.SOFTCAP)) - 1)  # tanh
     scores = tl.where(visible, scores, MASKED)
     new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights = tl.where(visible, tl.exp2(scores - new_peak[:, None]), 0.0).to(keys.dtype)
+    weights = tl.where(visible, tl.exp2(scores - new_peak[:, None]), 0.0).to(values.dtype)
     decay = tl.exp2(peak - new_peak)
     # A product with ones gives every column the weights' sum, in an order that no layout changes.
-    ones = tl.full((shape.BLOCK_KEYS, 16), 1.0, tl.float32).to(keys.dtype)
+    ones = tl.full((shape.BLOCK_KEYS, 16), 1.0, tl.float32).to(values.dtype)
     total = total * decay + tl.max(tl.dot(weights, ones, input_precision="ieee"), 1)
     return new_peak, total, tl.dot(weights, values, sums * decay[:, None], input_precision="ieee")
 
@@ -256,7 +206,7 @@ def _attend_committed(
         if chunk == tl.num_programs(2) - 1:
             own = first_row + tl.arange(0, ROWS)
             stored = own < tl.where(tl.program_id(1) % HEAD_PARTS == 0, end_row, 0)
-            _store_heads(keys, values, cache, slots, own, kv_head, stored, shape, PDL)
+            store_heads(keys, values, cache, slots, own, kv_head, stored, shape, PDL)
             return
     root = tl.load(committed + sequence).to(tl.int32)
     last_chunk = _chunk_of(root)
@@ -280,21 +230,18 @@ def _attend_committed(
         wait_for_inputs(PDL)
         query = _load_queries(queries, row, head, live, shape, cache)
         peak, total, sums = _empty_state(ROWS * shape.Q_HEADS, shape)
-        for each in range(_chunk_of(first_key), tl.minimum(last_chunk, _chunk_of(last_end) + 1)):
+        state = _empty_state(ROWS * shape.Q_HEADS, shape)
+        for each in range(_chunk_of(first_key), tl.minimum(last_chunk, _chunk_of(last_end) + 1) + 1):
+            peak, total, sums = _merged(peak, total, sums, state[0], state[1], state[2])
             state = _attend_chunk(
                 each, first_key, last_end, query, queries.rows, groups,
                 cache, pages, kv_head, lowest, ends, scale, shape,
             )  # fmt: skip
-            peak, total, sums = _merged(peak, total, sums, state[0], state[1], state[2])
         _save_state(states, index, live, peak, total, sums, shape)
-        state = _attend_chunk(
-            last_chunk, first_key, last_end, query, queries.rows, groups,
-            cache, pages, kv_head, lowest, ends, scale, shape,
-        )  # fmt: skip
         _save_state(states, index + 1, live, state[0], state[1], state[2], shape)
     elif (chunk == last_chunk) | (_chunk_start(chunk + 1) > first_key):
         if PDL:
-            _prefetch_keys(cache, pages, kv_head, tl.maximum(first_key, _chunk_start(chunk)), root, shape)
+            prefetch_keys(cache, pages, kv_head, tl.maximum(first_key, _chunk_start(chunk)), root, shape)
         wait_for_inputs(PDL)
         query = _load_queries(queries, row, head, live, shape, cache)
         state = _attend_chunk(
@@ -366,21 +313,6 @@ def _attend_paths(
     tl.store(at, result.to(output.dtype.element_ty), live[:, None] & (channel < shape.VALUE_DIM))
 
 
-def _shape(card: Card, kv: KVSpec, group: int, softcap: float = 0.0) -> _Shape:
-    """A block of keys and values must fit in shared memory twice over. Its size follows from the card and the model."""
-    key_dim, value_dim = kv.dims
-    block_dim = power_of_two(key_dim - value_dim * kv.latent, 16)
-    block_keys = min(64, max(16, 8192 // power_of_two(key_dim, 16))) if card.tensor_cores else 16
-    q_heads = min(power_of_two(group), _MAX_Q_HEADS * (2 if kv.latent and card.tensor_cores else 1))
-    dims = key_dim, block_dim, kv.latent, value_dim, power_of_two(value_dim, 16)
-    return _Shape(*map(tl.constexpr, (kv.heads, group, q_heads, *dims, block_keys, softcap * LOG2_E.value)))
-
-
-def store(card: Card, keys: Heads, values: Heads, cache: Tensor, kv: KVSpec, slots: Tensor) -> None:
-    grid = triton.cdiv(len(slots), _STORED_ROWS), kv.heads
-    launch(_store, grid, card, keys, values, cache, slots, len(slots), _shape(card, kv, 1), ROWS=_STORED_ROWS)
-
-
 def attend(
     card: Card,
     queries: Heads,
@@ -395,7 +327,7 @@ def attend(
     batch = metadata.rows
     rows, width = queries.rows.shape
     heads = width // kv.head_dim
-    shape = _shape(card, kv, heads // kv.heads, spec.softcap)
+    shape = shape_of(card, kv, heads // kv.heads, spec.softcap)
     q_heads = shape.Q_HEADS.value
     head_parts = kv.heads * triton.cdiv(heads // kv.heads, q_heads)
     # Tensor cores take at least 16 lanes. Without them, a padding lane costs as much as a real one.
@@ -412,7 +344,7 @@ def attend(
     ahead = 1 if spec.causal else window  # under a bidirectional mask, how far past itself a row sees
     scale = spec.scale * LOG2_E.value
     # A latent is wide, so its sums need more threads to fit in their registers.
-    threads = {"num_warps": 8 if kv.latent else 4, "maxnreg": None if kv.latent and card.dependent_launch else 255}
+    threads = {"num_warps": 8 if kv.latent else 4, "maxnreg": 255}
     output = cache.new_empty(rows, heads * kv.dims[1])
     launch(
         _attend_committed,

@@ -27,15 +27,17 @@ import triton.language as tl
 from torch import Tensor
 
 from draftwood.backends.base import AttentionSpec, DeltaHeads, Experts, RopeSpec, Router, SparseSpec
+from draftwood.backends.cuda.graphs import eagerly
 from draftwood.backends.cuda.layout import AttentionMetadata, CudaCache
 from draftwood.backends.cuda.ops import Card, CudaOps, Deferred, computed
 from draftwood.backends.cuda.sampling import best_tokens
-from draftwood.backends.cuda.triton import attention, experts, matmul, ranking, recurrent, rowwise
+from draftwood.backends.cuda.triton import attention, experts, kv_cache, matmul, ranking, recurrent, rowwise
 from draftwood.backends.cuda.triton.rowwise import Heads, Rows
 from draftwood.backends.machine import allowed_cores
 from draftwood.backends.torch.linear import LinearMethod, joined
 from draftwood.backends.torch.ops import best_groups, rotated
 from draftwood.cache.specs import StateSpec
+from draftwood.core.arrays import Floats
 from draftwood.core.batch import PAGE_SIZE
 
 _COMPILER_THREADS = 16
@@ -146,12 +148,27 @@ def _in_pytorch(operation: Callable[..., Any]) -> Callable[..., Any]:
     return lambda ops, x, *settings: operation(ops, computed(x), *map(computed, settings))
 
 
+def _choose_groups(
+    seen: Tensor, index_queries: Tensor, index_keys: Tensor, metadata: AttentionMetadata, sparse: SparseSpec
+) -> None:
+    """Fills in `seen` for the rows past sparse attention's dense range, one at a time."""
+    batch, size = metadata.rows, sparse.group_size
+    sequences, roots = metadata.sequences.tolist(), batch.committed.tolist()
+    for row, position in enumerate(metadata.positions[: int(batch.offsets[-1])].tolist()):
+        if (position + 1) // size > sparse.groups:
+            root = roots[sequences[row]]
+            last = torch.arange(size - 1, position + 1, size, device=seen.device)
+            above = (position - last).clamp(max=metadata.ancestors.shape[1] - 1)
+            kv_indices = last.where(last < root, root + metadata.ancestors[row, above])
+            slots = batch.pages[sequences[row], kv_indices // PAGE_SIZE] * PAGE_SIZE + kv_indices % PAGE_SIZE
+            seen[row, : len(last)] = best_groups(index_queries[row], index_keys[slots], sparse)
+
+
 class TritonOps(CudaOps):
     name = "Triton"
-    min_pages = 256  # the kernels read only as far as each sequence goes
+    min_pages = 128  # the kernels read only as far as each sequence goes
 
     scale = _in_pytorch(CudaOps.scale)
-    on_host = _in_pytorch(CudaOps.on_host)
     shift_rows = _in_pytorch(CudaOps.shift_rows)
     # These three have sums, but only drafters use them.
     scale_by_rms = _in_pytorch(CudaOps.scale_by_rms)
@@ -271,6 +288,16 @@ class TritonOps(CudaOps):
     def concat(self, parts: Sequence[Any]) -> Tensor:
         return super().concat(list(map(computed, parts)))
 
+    def on_host(self, x: Any, function: Callable[[Floats], Floats], width: int) -> Tensor:
+        given = computed(x)
+        result = given.new_empty(len(given), width)
+
+        def step() -> None:
+            result.copy_(torch.from_numpy(function(given.float().cpu().numpy())))
+
+        eagerly(step)
+        return result
+
     def rope(self, x: Any, spec: RopeSpec) -> _Rotated:
         return _Rotated(x, self._rotations.table(spec))
 
@@ -284,7 +311,7 @@ class TritonOps(CudaOps):
 
     def _write(self, keys: Heads, values: Heads, layer: int) -> None:
         cache = self._cache
-        attention.store(self._card, keys, values, cache.layers[layer], cache.specs[layer], self._metadata.slots)
+        kv_cache.store(self._card, keys, values, cache.layers[layer], cache.specs[layer], self._metadata.slots)
 
     def attend(self, queries: Any, layer: int, spec: AttentionSpec, groups: attention.Groups | None = None) -> Tensor:
         kv, cache = self._cache.specs[layer], self._cache.layers[layer]
@@ -295,23 +322,16 @@ class TritonOps(CudaOps):
     def sparse_attend(
         self, queries: Any, index_queries: _Rotated, layer: int, spec: AttentionSpec, sparse: SparseSpec
     ) -> Tensor:
-        """PyTorch chooses the groups, one row at a time."""
-        metadata, batch, size = self._metadata, self._metadata.rows, sparse.group_size
-        positions = metadata.positions[: int(batch.offsets[-1])].tolist()
-        beyond = [row for row, position in enumerate(positions) if (position + 1) // size > sparse.groups]
-        if not beyond:
+        most_groups = self._metadata.rows.pages.shape[1] * PAGE_SIZE // sparse.group_size
+        if most_groups <= sparse.groups:
             return self.attend(queries, layer, spec)
         if unstored := self._unstored.pop(sparse.layer, None):
             self._write(*unstored, sparse.layer)
         head_dim = self._cache.specs[sparse.layer].head_dim
         turned = rotated(computed(index_queries.x), index_queries.rotations, head_dim)
-        seen = turned.new_ones(len(turned), 16 * (max(positions) // size // 16 + 1), dtype=torch.int8)
-        sequences, roots = metadata.sequences.tolist(), batch.committed.tolist()
-        for row in beyond:
-            position, root = positions[row], roots[sequences[row]]
-            last = torch.arange(size - 1, position + 1, size, device=turned.device)
-            above = (position - last).clamp(max=metadata.ancestors.shape[1] - 1)
-            kv_indices = last.where(last < root, root + metadata.ancestors[row, above])
-            slots = batch.pages[sequences[row], kv_indices // PAGE_SIZE] * PAGE_SIZE + kv_indices % PAGE_SIZE
-            seen[row, : len(last)] = best_groups(turned[row], self._cache.read(sparse.layer, slots)[0][:, 0], sparse)
-        return self.attend(queries, layer, spec, attention.Groups(seen, seen.stride(0), tl.constexpr(size)))
+        index_keys = self._cache.layers[sparse.layer][:, :head_dim]
+        seen = turned.new_ones(len(turned), 16 * (most_groups // 16 + 1), dtype=torch.int8)
+        eagerly(partial(_choose_groups, seen, turned, index_keys, self._metadata, sparse))
+        return self.attend(
+            queries, layer, spec, attention.Groups(seen, seen.stride(0), tl.constexpr(sparse.group_size))
+        )

@@ -178,6 +178,7 @@ def convolve(
         ACTIVATION=activation,
         BLOCK=_CHANNELS,
         ROWS=_ROWS,
+        maxnreg=255,
     )
     return output
 
