@@ -96,7 +96,7 @@ int record_recurrence(Program& program, nb::args arguments) {
 class Runtime {
  public:
   Runtime(const std::string& instructions, int threads) : threads_(threads) {
-    require(threads > 0 && threads <= 1024, "thread count out of range");
+    require(threads > 0 && threads <= ThreadPool::kMaxThreads, "thread count out of range");
     for (const Kernels* kernels : usable_kernels()) {
       if (instructions == kernels->name) kernels_ = kernels;
     }

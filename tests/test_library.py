@@ -276,3 +276,28 @@ def test_a_long_chain_of_rules_does_not_overflow_the_stack(plain):
     rules = "".join(f'r{i}: "a" r{i + 1}\n' for i in range(12000))
     params = SamplingParams(max_tokens=3, structured_outputs={"grammar": f'start: r0\n{rules}r12000: "b"'})
     assert asyncio.run(plain.agenerate("a", params))[0].text == "aaa"
+
+
+def test_tokenize_and_detokenize(plain):
+    [output] = plain.generate("Grüße<|end|>", SamplingParams(max_tokens=1))
+    assert plain.tokenize("Grüße<|end|>") == output.prompt_token_ids
+    assert plain.detokenize(output.prompt_token_ids) == "Grüße<|end|>"
+    assert plain.detokenize(output.prompt_token_ids, skip_special_tokens=True) == "Grüße"
+    assert len(plain.tokenize("x" * 10**5)) == 10**5  # past the context
+    for bad in ([259], [-1], "text", [1.5]):
+        with pytest.raises(DraftwoodError, match="token id"):
+            plain.detokenize(bad)
+
+
+def test_max_model_len_and_threads(make, plain):
+    llm = make("lookup", "chain", max_model_len=20, threads=3)
+    params = SamplingParams(ignore_eos=True)
+    assert llm.generate("Hello", params)[0].token_ids == plain.generate("Hello", params)[0].token_ids[:15]
+    assert "3 threads" in internals.loaded(llm).target.backend.describe()
+    for options, message in [
+        ({"max_model_len": 513}, "only 512"),
+        ({"max_model_len": 100, "kv_tokens": 64}, "holds only 64"),
+        ({"threads": 0}, "threads must be"),
+    ]:
+        with pytest.raises(DraftwoodError, match=message):
+            make("lookup", **options)

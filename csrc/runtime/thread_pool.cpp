@@ -1,5 +1,6 @@
 #include "runtime/thread_pool.h"
 
+#include <array>
 #include <thread>
 
 #ifndef _WIN32
@@ -31,18 +32,18 @@ bool spin(const Ready& ready) {
   return false;
 }
 
-// Never destroyed: workers may still be asleep on it when the process exits.
-ThreadPool* shared_pool = nullptr;
+// By size. Never destroyed: workers may still be asleep on one when the process exits.
+std::array<ThreadPool*, ThreadPool::kMaxThreads + 1> shared_pools{};
 
 }  // namespace
 
 // Callers hold the GIL.
 ThreadPool& ThreadPool::shared(int threads) {
 #ifndef _WIN32
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { shared_pool = nullptr; });
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { shared_pools = {}; });
 #endif
-  if (!shared_pool) shared_pool = new ThreadPool(threads);
-  return *shared_pool;
+  if (!shared_pools[threads]) shared_pools[threads] = new ThreadPool(threads);
+  return *shared_pools[threads];
 }
 
 ThreadPool::ThreadPool(int threads) : workers_(threads), active_(threads) {

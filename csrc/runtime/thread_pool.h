@@ -27,7 +27,9 @@ struct Job {
 
 class ThreadPool {
  public:
-  // The first call decides the size. A forked child gets a new pool.
+  static constexpr int kMaxThreads = 1024;
+
+  // There is one pool of each size. A forked child gets new ones.
   static ThreadPool& shared(int threads);
 
   int threads() const { return int(workers_.size()); }

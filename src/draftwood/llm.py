@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
@@ -63,6 +64,8 @@ class LLM:
             a loaded model, whose owner may change its weights, reuses prefixes only within a batch.
         tensor_parallel_size: how many GPUs, or CPU processes, the model is split over. Under torchrun, the other
             ranks work for rank 0 inside this call, and then exit.
+        max_model_len: the most tokens of a prompt and its answer together. By default, the model's context.
+        threads: how many CPU threads compute. By default, one for each physical core.
     """
 
     def __init__(
@@ -83,9 +86,13 @@ class LLM:
         tensor_parallel_size: int = 1,
         revision: str | None = None,
         chat_template: Location | None = None,
+        max_model_len: int | None = None,
+        threads: int | None = None,
     ) -> None:
         chosen = parse_method(method)
-        options = LoadOptions(drafter, device, dtype, quantize, costs, kv_tokens, kv_dtype, tensor_parallel_size)
+        options = LoadOptions(
+            drafter, device, dtype, quantize, costs, kv_tokens, kv_dtype, tensor_parallel_size, max_model_len, threads
+        )
         run_if_worker(tensor_parallel_size)
         options.checked()
         if prefixes is not None:
@@ -173,6 +180,19 @@ class LLM:
         async with aclosing(stream_text_async(self._driver, generation)) as pieces:
             async for piece in pieces:
                 yield piece
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids that `generate` makes of this text, with any start token. They need not fit in the context."""
+        if not isinstance(text, str):
+            raise DraftwoodError(f"tokenize takes a text, not {type(text).__name__}.")
+        return self._loaded.tokenizer.encode(text, sys.maxsize, add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        if not (isinstance(ids, list | tuple) and all(map(is_token_id, ids))):
+            raise DraftwoodError("detokenize takes a list of token ids.")
+        self._loaded.source.check_tokens("The list", ids)
+        return self._loaded.tokenizer.decode(list(map(int, ids)), special=not skip_special_tokens)
 
     def draft(self, token_ids: Sequence[int]) -> Tree:
         """The tree that the method would verify with the last id as its root. This changes no later tree."""

@@ -131,7 +131,7 @@ def test_preemption_and_saved_states_change_no_bit(models, kind, make, triton_de
     expected = make("lookup", "plain", **options).generate(prompts, params)
     texts = [prompt + output.token_ids for prompt, output in zip(prompts, expected, strict=True)]
     internals.limit_caches(monkeypatch, target=3)
-    llm = make(Oracle(texts, lambda _, at: at % 3 // 2), "ddtree:budget=3,depth=2", **options)
+    llm = make(Oracle(texts, lambda _, at: at % 3 // 2, vocab_size=60), "ddtree:budget=3,depth=2", **options)
     internals.engine(llm).reuse_prefixes(4)
     outputs = llm.generate(prompts, params)
     [again] = llm.generate(prompts[1], params)

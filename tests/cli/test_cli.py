@@ -7,13 +7,16 @@ import subprocess
 import sys
 from importlib import metadata
 from itertools import count
+from types import SimpleNamespace
 
+import gguf_files
 import pytest
 import tiny
 from command import call, start
+from transformers import AutoModel
 
 from draftwood import DraftwoodWarning, SamplingParams
-from draftwood.cli.terminal import write_answer
+from draftwood.cli.terminal import progress, write_answer
 from draftwood.costs.table import read_costs
 from draftwood.engine.engine import Engine
 
@@ -148,6 +151,44 @@ def test_ctrl_c_ends_an_answer_and_not_the_chat(plain, target, capsys, monkeypat
 def test_filters_without_a_temperature_draw_a_warning(target, capsys):
     with pytest.warns(DraftwoodWarning, match="unless you give --temperature"):
         call(capsys, "generate", target, "x", "--method", "plain", "--max-tokens", 1, "--top-p", 0.9)
+
+
+def test_a_schema_may_be_inline(target, capsys):
+    options = ["generate", target, "x", "--method", "plain", "--schema"]
+    assert call(capsys, *options, ' {"const": 7}')[:2] == (0, "7\n")
+    assert "--schema: Cannot read the JSON schema" in call(capsys, *options, '{"const": ' + "7" * 300)[2]
+
+
+@pytest.mark.parametrize("spelling", [["--max-model-len", 9, "--threads", 1], ["-c", 9, "-t", 1]])
+def test_the_context_and_the_threads(target, capsys, caplog, spelling):
+    caplog.set_level("INFO", "draftwood")
+    options = ["--raw", "--method", "plain", "--json", "--device", "cpu", *spelling]
+    assert len(json.loads(call(capsys, "generate", target, "Hello", *options)[1])["token_ids"]) == 4
+    assert "1 threads" in caplog.text
+    assert "raise max_model_len" in call(capsys, "generate", target, "Hello you", *options)[2]
+
+
+@pytest.mark.parametrize("kind", ["sentence-transformers", "encoder", "backbone", "gguf"])
+def test_an_embedding_model_is_named_as_one(target_copy, capsys, kind):
+    model = target_copy
+    if kind == "sentence-transformers":
+        (model / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling"}]')
+    elif kind == "encoder":
+        tiny.edit_json(model / "config.json", model_type="bert", architectures=["BertModel"])
+    elif kind == "backbone":
+        AutoModel.from_pretrained(model).save_pretrained(model)
+    else:
+        model = gguf_files.write(model / "model.gguf", model, metadata={"llama.pooling_type": 3})
+    assert "is an embedding model" in call(capsys, "generate", model, "x", "--method", "plain")[2]
+
+
+def test_progress_has_an_estimate_in_a_log_too(capsys, monkeypatch):
+    clock = iter([0, 10, 40, 50])
+    monkeypatch.setattr("draftwood.cli.terminal.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    with progress("Answering", 1000, 500) as advance:
+        for _ in range(3):
+            advance(50)
+    assert capsys.readouterr().err == "Answering: 600 of 1,000, about 0:02:40 left\n"
 
 
 def test_version(capsys):

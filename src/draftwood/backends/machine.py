@@ -4,6 +4,9 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import psutil
@@ -16,6 +19,7 @@ _CPUS = Path("/sys/devices/system/cpu")
 MAX_THREADS = 1024
 # A slower core takes fewer tasks, but every barrier waits for its last one. One below this share is no help.
 _LEAST_CAPACITY = 0.4
+chosen_threads = ContextVar[int | None]("chosen_threads", default=None)
 
 
 def _words(path: Path) -> list[str]:
@@ -53,7 +57,19 @@ def _physical_cores() -> int:
     return len({tuple(_words(folder / "topology/thread_siblings_list")) or folder for folder in fast})
 
 
+@contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    """The back ends that are made inside it have this many threads."""
+    before = chosen_threads.set(count)
+    try:
+        yield
+    finally:
+        chosen_threads.reset(before)
+
+
 def usable_cores() -> int:
+    if chosen := chosen_threads.get():
+        return chosen
     if setting := os.environ.get("DRAFTWOOD_THREADS"):
         if not setting.isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
             raise DraftwoodError(f"DRAFTWOOD_THREADS must be a whole number from 1 to {MAX_THREADS}, not {setting!r}.")

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import draftwood
-from draftwood.cli import bench, chat, explain, generate, models, profile, serve, train
+from draftwood.cli import batch, bench, chat, explain, generate, models, profile, serve, train
 from draftwood.cli.terminal import PrintableFormatter, say
 from draftwood.core.errors import DraftwoodError, DraftwoodWarning
 
@@ -21,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate.generate, chat.chat, serve.serve, bench.bench, profile.profile, explain.explain):
+for command in (generate.generate, chat.chat, serve.serve, batch.batch, bench.bench, profile.profile, explain.explain):
     app.command()(command)
 app.command("list")(models.list_models)
 app.command()(models.pull)

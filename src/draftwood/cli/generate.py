@@ -5,19 +5,16 @@ import json
 import re
 import sys
 from dataclasses import asdict, replace
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from draftwood.cli import options
 from draftwood.cli.answer import load_for_prompt, say_speed, stream_answer
 from draftwood.cli.options import Shared, with_shared
-from draftwood.cli.prompt import check_unread_stdin, prompt_text
+from draftwood.cli.prompt import check_unread_stdin, prompt_text, read_schema
 from draftwood.cli.terminal import say, write_answer
 from draftwood.core.errors import DraftwoodError, warn
-from draftwood.core.files import expanded
-from draftwood.core.params import checked_structure
-from draftwood.text.text_files import decode_text, read_bytes
 
 _JSON_FIELDS = ("text", "token_ids", "finish_reason", "stats")
 
@@ -29,14 +26,14 @@ def generate(
     file: Annotated[
         list[str] | None, Option(help="Put this file's text before the prompt; - is stdin. May be repeated.")
     ] = None,
-    schema: Annotated[str | None, Option(help="A file with a JSON schema, which the answer then follows.")] = None,
+    schema: options.Schema = None,
 ) -> None:
     """Answer one prompt."""
     params = shared.sampling_params()
     loading = shared.load_options().checked()
     messages = [*shared.new_conversation(), {"role": "user", "content": prompt_text(prompt, file or ())}]
     if schema is not None:
-        params = replace(params, structured_outputs=_read_schema(schema))
+        params = replace(params, structured_outputs=read_schema(schema))
 
     from draftwood.engine.driver import Driver
     from draftwood.processing.input import InputProcessor
@@ -85,11 +82,3 @@ def _encodable(text: str) -> str:
     if codecs.lookup(sys.stdout.encoding).name == "utf-8":
         return text
     return re.sub(r"[^\x00-\x7f]+", lambda found: json.dumps(found[0])[1:-1], text)
-
-
-def _read_schema(name: str) -> dict[str, Any]:
-    text = decode_text(read_bytes(expanded(name)), name)
-    try:
-        return checked_structure({"json": text})
-    except DraftwoodError as error:
-        raise DraftwoodError(f"{name}: {error}") from error

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
+from draftwood.backends.machine import MAX_THREADS
 from draftwood.core.batch import PAGE_SIZE
 from draftwood.core.params import SamplingParams
 from draftwood.loading.options import MAX_RANKS, LoadOptions
@@ -38,12 +39,24 @@ KvTokens = Annotated[
     int | None, Option(min=PAGE_SIZE, max=2**30, help="Size of the KV cache in tokens. Default: from the free memory.")
 ]
 Prefixes = Annotated[int, Option(min=0, help="Finished sequences kept for prefix caching. 0 turns it off.")]
+Schema = Annotated[str | None, Option(help="A JSON schema, or a file with one, which the answer then follows.")]
+MaxBatch = Annotated[int, Option(min=1, max=256, help="The most sequences that decode at once.")]
 Costs = Annotated[Path | None, Option(help="A cost table to use instead of measuring this machine.")]
 
 # Sets of options for `with_shared`.
-LOADING = ("device", "dtype", "quantize", "kv_dtype", "tensor_parallel_size", "lora", "revision", "chat_template")
-_SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop")
-ANSWERING = ("drafter", "method", *_SAMPLING, "system", "thinking", *LOADING, "costs")
+LOADING: tuple[str, ...] = (
+    "device",
+    "dtype",
+    "quantize",
+    "kv_dtype",
+    "tensor_parallel_size",
+    "lora",
+    "revision",
+    "chat_template",
+)
+LOADING += ("max_model_len", "threads")
+SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop")
+ANSWERING = ("drafter", "method", *SAMPLING, "system", "thinking", *LOADING, "costs")
 
 _Command = Callable[..., None]
 
@@ -95,6 +108,19 @@ class Shared:
         str | None,
         Option("--chat-template", "--chat-template-file", help="Jinja text or a file, in place of the model's own."),
     ] = None
+    max_model_len: Annotated[
+        int | None,
+        Option(
+            "--max-model-len",
+            "--ctx-size",
+            "-c",
+            min=0,
+            help="The context: the most tokens of a prompt and its answer together. Default, or 0: the model's.",
+        ),
+    ] = None
+    threads: Annotated[
+        int | None, Option("--threads", "-t", min=1, max=MAX_THREADS, help="CPU threads. Default: the physical cores.")
+    ] = None
     costs: Costs = None
 
     def sampling_params(self) -> SamplingParams:
@@ -106,7 +132,7 @@ class Shared:
             from draftwood.loading.tensor_parallel import run_if_worker
 
             run_if_worker(self.tensor_parallel_size)
-        return LoadOptions(**fields_from(vars(self), LoadOptions))
+        return LoadOptions(**fields_from(vars(self) | {"max_model_len": self.max_model_len or None}, LoadOptions))
 
     def open_model(self) -> "ModelSource":
         from draftwood.loading.source import ModelSource

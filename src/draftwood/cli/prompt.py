@@ -1,4 +1,4 @@
-"""The prompt of `generate` and `explain`: an argument, files, and stdin."""
+"""What the commands read: a prompt from an argument, files and stdin, and a schema for the answer."""
 
 import os
 import stat
@@ -6,9 +6,11 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from draftwood.core.errors import DraftwoodError, warn
 from draftwood.core.files import expanded
+from draftwood.core.params import checked_structure
 from draftwood.text.text_files import decode_text, read_bytes, read_stream
 
 _STDIN = "-"
@@ -25,6 +27,16 @@ def prompt_text(argument: str, files: Sequence[str] = ()) -> str:
         if not part:
             warn(f"--file {name} is empty.")
     return "\n\n".join(filter(None, parts))
+
+
+def read_schema(given: str) -> dict[str, Any]:
+    """`structured_outputs` for --schema, which is JSON or a file's name."""
+    is_inline = given.lstrip().startswith("{") and not os.path.exists(given)  # noqa: PTH110 - it may be too long
+    text = given if is_inline else decode_text(read_bytes(expanded(given)), given)
+    try:
+        return checked_structure({"json": text})
+    except DraftwoodError as error:
+        raise DraftwoodError(f"{'--schema' if is_inline else given}: {error}") from error
 
 
 def check_unread_stdin(remedy: str) -> None:

@@ -49,7 +49,7 @@ def serve(
     split_reasoning: Annotated[
         bool, Option("--split-reasoning", help="Chat completions return reasoning in its own field, not in content.")
     ] = False,
-    max_batch: Annotated[int, Option(min=1, max=256, help="The most sequences that decode at once.")] = MAX_BATCH,
+    max_batch: options.MaxBatch = MAX_BATCH,
     max_queue: Annotated[int, Option(min=0, help="The most sequences that may wait. More get a 503.")] = 1024,
     kv_tokens: options.KvTokens = None,
     prefixes: options.Prefixes = 64,
@@ -57,7 +57,7 @@ def serve(
     replicas: Annotated[int | None, Option(min=1, help="Run this many engines on Ray Serve.")] = None,
     ray_address: Annotated[str | None, Option(help="A Ray cluster for the replicas. Default: a local Ray.")] = None,
 ) -> None:
-    """Serve a model with OpenAI's and Anthropic's APIs."""
+    """Serve a model with OpenAI's and Anthropic's APIs, and a chat page."""
     # Typer would split the variable at its spaces.
     keys = [key.strip() for key in api_key or filter(None, [os.environ.get("DRAFTWOOD_API_KEY")])]
     if not all(keys):

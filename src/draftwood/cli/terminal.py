@@ -3,19 +3,28 @@
 import logging
 import re
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
 
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+_BAR_SECONDS, _LINE_SECONDS = 0.5, 30  # between two reports of progress, on a terminal and in a log
 
 
 def printable(text: str) -> str:
     """Control characters escaped, so that untrusted text cannot control the terminal or break a line."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def without_controls(text: str) -> str:
+    return _CONTROLS.sub("", text)
 
 
 class PrintableFormatter(logging.Formatter):
@@ -33,10 +42,41 @@ def write_answer(pieces: Iterable[str]) -> None:
     try:
         for piece in pieces:
             if sys.stdout.isatty():
-                piece = _CONTROLS.sub("", piece)
+                piece = without_controls(piece)
             print(piece, end="", flush=True)
     finally:
         print(flush=True)
+
+
+@contextmanager
+def progress(description: str, total: float = 1, done: float = 0) -> Iterator[Callable[[float], None]]:
+    """Yields what advances it. It is a bar with the time left or, if stderr is no terminal, a line now and then.
+
+    It is drawn only when it advances, since a refresh thread would disturb a benchmark's timings.
+    """
+    console = Console(stderr=True)
+    columns = TextColumn(description), BarColumn(), TextColumn("{task.description}")
+    started = shown = time.monotonic()
+    added = 0.0
+
+    def advance(amount: float) -> None:
+        nonlocal added, shown
+        added += amount
+        now = time.monotonic()
+        if not added or now - shown < (_BAR_SECONDS if console.is_terminal else _LINE_SECONDS):
+            return
+        shown = now
+        left = timedelta(seconds=round(max(0, total - done - added) * (now - started) / added))
+        reached = f"{(done + added) / total:.0%}" if total == 1 else f"{done + added:,.0f} of {total:,}"
+        bar.update(task, completed=done + added, description=f"{reached}, about {left} left", refresh=True)
+        if not console.is_terminal:
+            say(f"{description}: {reached}, about {left} left")
+
+    with Progress(
+        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=total, completed=int(done))
+        yield advance
 
 
 def print_table(

@@ -21,6 +21,7 @@ from draftwood.core.errors import DraftwoodError, brief
 from draftwood.core.files import cache_folder, expanded, require_writable
 from draftwood.core.params import checked_number
 from draftwood.text.prompt_files import read_prompts
+from draftwood.train.built_in_prompts import BUILT_IN_NAME, built_in_prompts
 from draftwood.train.settings import Budget, TrainingConfig
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 _NOT_IN_CARD = ("model", "credit", "cache", "save_seconds")
 _TAPS_PROMPTS = Path(__file__).parents[1] / "train" / "prompts.txt"
+_BUILT_IN_LIMIT = 100  # prompts, unless --minutes limits them. That is enough for a verdict
 _TRACING_SHARE = 0.85  # of the minutes; fitting gets the rest
 
 
@@ -38,8 +40,8 @@ def _size(what: str, most: int, least: int = 1) -> Any:
 @with_shared("raw", "thinking", "device", "lora", "revision", "chat_template")
 def train_drafter(
     shared: Shared,
-    data: Annotated[Path, Option(help="Prompts, as for bench. Small categories get more than their share.")],
     out: Annotated[Path, Option(help="The drafter's folder.")],
+    data: Annotated[Path | None, Option(help="Prompts, as for bench. Default: a built-in set.")] = None,
     minutes: Annotated[float | None, Option(help="Time for answering and training together.")] = None,
     steps: Annotated[int | None, Option(min=1, help="Default: six passes over the answers.")] = None,
     limit: Annotated[int | None, Option(min=2, help="Use only this many of the prompts.")] = None,
@@ -73,7 +75,9 @@ def train_drafter(
     given = options.fields_from(shared.context.params, TrainingConfig)
     settings = TrainingConfig(kind=str(shared.context.info_name), **given)
     shared.load_options().checked()
-    prompts = read_prompts(data)
+    prompts = read_prompts(data) if data else built_in_prompts()
+    if not (data or minutes or limit):
+        limit = _BUILT_IN_LIMIT
     out = expanded(out)
     source = shared.open_model()  # a bad model is refused before PyTorch is imported
 
@@ -90,7 +94,7 @@ def train_drafter(
         out,
         expanded(cache) if cache else cache_folder() / "answers",
         save_seconds,
-        data.name,
+        data.name if data else BUILT_IN_NAME,
         credit,
         ["draftwood", "train", settings.kind, shared.model, *_given_options(shared.context)],
     )

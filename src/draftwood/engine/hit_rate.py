@@ -27,5 +27,6 @@ class HitRateMonitor:
                     self._silenced = True
                     warn(
                         f"The drafter {self._drafter} is almost never right. Check that it was made for "
-                        f"{self._target}, or use the drafter 'lookup'."
+                        f"{self._target}. If so, it is undertrained: train it again with a new --out, more --minutes "
+                        "and more prompts. Until then, use the drafter 'auto' or 'lookup'."
                     )

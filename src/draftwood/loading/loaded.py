@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from draftwood.backends.base import cache_pages
+from draftwood.backends.machine import using_threads
 from draftwood.core.batch import MAX_BATCH, PAGE_SIZE, pages_for
 from draftwood.core.errors import DraftwoodError, warn
 from draftwood.costs.table import Costs, PublishedCosts, read_costs
@@ -41,11 +42,18 @@ class LoadedModel:
         given = None if options.costs is None else read_costs(options.costs, source.name)
         wanted = options.drafter != "auto" or any(method.needs_drafter for method in methods)
         choice = DrafterChoice(options.drafter, source) if wanted else None
-        self.target = source.load(options)
-        self.target.checkpoint = source.checkpoint
-        with self.closed_on_error():
-            self._load_drafter(choice, options)
-            self._make_cache(options.kv_tokens, sharers)
+        self.max_model_len = options.max_model_len
+        if (self.max_model_len or 0) > source.config.context:
+            raise DraftwoodError(
+                f"max_model_len is {self.max_model_len}, and the context of {source.name} is only "
+                f"{source.config.context}. Lower it, or leave it out."
+            )
+        with using_threads(options.threads):
+            self.target = source.load(options)
+            self.target.checkpoint = source.checkpoint
+            with self.closed_on_error():
+                self._load_drafter(choice, options)
+                self._make_cache(options.kv_tokens, sharers)
         self._costs = given.for_drafter(self.drafter.block_depth) if isinstance(given, PublishedCosts) else given
 
     @contextmanager
@@ -72,7 +80,8 @@ class LoadedModel:
         self.drafter = choice.load(target, options.dtype) if choice and not target.plain_only else LookupDrafter()
 
     def _make_cache(self, kv_tokens: int | None, sharers: int) -> None:
-        target, backend, context = self.target, self.target.backend, self.source.config.context
+        target, backend = self.target, self.target.backend
+        context = int(self.max_model_len or self.source.config.context)
         # A paused drafter holds the features of every token that it has not prefilled.
         features = PAGE_SIZE * len(self.drafter.feature_layers) * self.source.config.hidden_size
         page_bytes = target.page_bytes + features * backend.from_host(np.zeros((1, 1), np.float32)).itemsize
@@ -85,6 +94,11 @@ class LoadedModel:
         self.cache = target.new_cache(pages)
         self.runner = ModelRunner(target, self.cache)
         self.context = min(context, self.cache.pool.capacity * PAGE_SIZE)
+        if self.max_model_len and self.context < context:
+            raise DraftwoodError(
+                f"max_model_len is {context}, and the KV cache holds only {self.context} tokens. "
+                "Lower it, or raise kv_tokens."
+            )
 
     def with_drafter(self, drafter: Drafter) -> "LoadedModel":
         """The same weights and KV cache with another drafter, which gets its own cost table for this machine."""
@@ -111,9 +125,9 @@ class LoadedModel:
     def costs(self, refresh: bool = False) -> Costs:
         self.require_trees()
         if self._costs is None or refresh:
-            self._costs = machine_costs(
-                self.target, self.drafter, partial(measure_costs, self.target, self.drafter, self.context), refresh
-            )
+            context = self.source.config.context if self.max_model_len else self.context  # later runs use the table too
+            measure = partial(measure_costs, self.target, self.drafter, context)
+            self._costs = machine_costs(self.target, self.drafter, measure, refresh)
         return self._costs
 
     def engine(self, method: Method, max_batch: int = MAX_BATCH) -> Engine:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from draftwood.backends import check_backend_options
+from draftwood.backends.machine import MAX_THREADS
 from draftwood.core.batch import PAGE_SIZE
 from draftwood.core.errors import DraftwoodError, unknown
 from draftwood.core.params import checked_number
@@ -33,6 +34,8 @@ class LoadOptions:
     kv_tokens: int | None = None  # by default, the KV cache takes a share of the free memory
     kv_dtype: str = "auto"
     tensor_parallel_size: int = 1
+    max_model_len: int | None = None  # by default, the model's own context
+    threads: int | None = None
 
     def checked(self) -> "LoadOptions":
         """Refuses all that can be refused before the model is opened."""
@@ -42,6 +45,10 @@ class LoadOptions:
             raise unknown("kv_dtype", self.kv_dtype, _KV_DTYPES)
         if self.kv_tokens is not None:
             checked_number("kv_tokens", self.kv_tokens, int, PAGE_SIZE, 2**30)
+        if self.max_model_len is not None:
+            checked_number("max_model_len", self.max_model_len, int, 2, 2**30)
+        if self.threads is not None:
+            checked_number("threads", self.threads, int, 1, MAX_THREADS)
         check_backend_options(self.device, self.dtype)
         if checked_number("tensor_parallel_size", self.tensor_parallel_size, int, 1, MAX_RANKS) > 1:
             self._refuse_quantizing()

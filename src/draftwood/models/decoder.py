@@ -12,6 +12,7 @@ from draftwood.cache.specs import KVSpec
 from draftwood.core.batch import ForwardBatch
 from draftwood.core.errors import DraftwoodError, warn
 from draftwood.models.config import ModelConfig
+from draftwood.models.embedding_models import embedding_model_error, is_bare_backbone
 from draftwood.models.hyper_connections import StreamMean
 from draftwood.models.language_model import LanguageModel, ModelOutput
 from draftwood.models.layers import FinalNorm, Scale, Softcap
@@ -76,8 +77,6 @@ class Decoder(FamilyModel):
             )
         shapes = decoder_shapes(config)
         backend = backend if config.has_static_shapes else backend.for_dynamic_shapes()
-        if config.reads_host:
-            backend.stop_capturing()
         require_adaptable(checkpoint, config)
         self.format = _overall_format(checkpoint, config, backend, quantized)
         self.kv_dtype = kv_dtype if kv_dtype in backend.kv_dtypes[1:] else None
@@ -122,6 +121,8 @@ class Decoder(FamilyModel):
 
     def _check_weights(self, checkpoint: Checkpoint, config: ModelConfig, shapes: TensorShapes) -> None:
         weights = self.weights
+        if is_bare_backbone(weights.shapes):
+            raise embedding_model_error(checkpoint.name)
         if config.tied_head and HEAD in weights.shapes:  # an adapter that adds tokens leaves it at the old size
             shapes = shapes | {HEAD: weights.shapes[HEAD] if checkpoint.adapter else shapes[EMBEDDING]}
         weights.check(shapes, ignored=unused_tensors(weights, config))

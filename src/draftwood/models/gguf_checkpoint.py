@@ -11,6 +11,7 @@ import numpy as np
 
 from draftwood.core.errors import DraftwoodError
 from draftwood.models.config import reading_config
+from draftwood.models.embedding_models import embedding_model_error
 from draftwood.models.gguf_metadata import GgufLayout, gguf_config
 from draftwood.models.layers import LayerConfig
 from draftwood.models.registry import FAMILIES, family_config, family_module
@@ -71,6 +72,7 @@ class GgufCheckpoint(Checkpoint):
         self._require_one_whole_model()
         self._infos = {name: info for name, info in self._infos.items() if not name.startswith(_NON_TEXT)}
         self._architecture = self.metadata.get("general.architecture")
+        self._refuse_embedding_model()
         model_type, self._layout = self._family()
         if "token_embd.weight" not in self._infos:
             raise DraftwoodError(f"{self.name} has no token_embd.weight. Download or convert it again.")
@@ -125,6 +127,11 @@ class GgufCheckpoint(Checkpoint):
         stored = sum(len(file.tensors) for file in self._files.values())
         if not len(self._infos) == stored == self.metadata.get("split.tensors.count", stored):
             raise DraftwoodError(f"The parts of {self.name} lack or repeat some tensors. Download them again.")
+
+    def _refuse_embedding_model(self) -> None:
+        pools = self.metadata.get(f"{self._architecture}.pooling_type")
+        if pools or re.search("bert|embed", str(self._architecture)):
+            raise embedding_model_error(self.name)
 
     def _family(self) -> tuple[str, GgufLayout]:
         layouts = {each: layout for each in FAMILIES if (layout := getattr(family_module(each), "GGUF", None))}

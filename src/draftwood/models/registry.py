@@ -13,6 +13,7 @@ from draftwood.core.errors import DraftwoodError, Unsupported
 from draftwood.models import families
 from draftwood.models.config import ConfigJson, ModelConfig, reading_config
 from draftwood.models.decoder import Decoder
+from draftwood.models.embedding_models import refuse_embedding_model
 from draftwood.models.language_model import LanguageModel
 from draftwood.models.layers import LayerConfig
 from draftwood.models.tensors import require_adaptable
@@ -94,6 +95,7 @@ def parse_model(raw: Mapping[str, Any], name: str) -> ModelConfig:
 
 def model_config(checkpoint: Checkpoint) -> ModelConfig:
     """Adapters often change experts or fused recurrent projections. Only transformers and PEFT can run those."""
+    refuse_embedding_model(checkpoint)
     config = parse_model(checkpoint.config, checkpoint.name)
     if checkpoint.owns_folder and not config.has_static_shapes:
         try:

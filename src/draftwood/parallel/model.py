@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from draftwood.backends import wants_graphs
+from draftwood.backends import machine, wants_graphs
 from draftwood.backends.base import Matrix
 from draftwood.backends.cuda.backend import CudaGraphBackend
 from draftwood.backends.torch.backend import torch_backend
@@ -81,9 +81,8 @@ def resolve_settings(
         )
     if backend.device.type == "cpu" and placement.one_machine:  # each rank's own check sees only its shard
         require_memory(name, decoder_shapes(config), backend.weight_format(config.stored), backend)
-    return RankSettings(
-        backend.device_name, str(backend.dtype).removeprefix("torch."), wants_graphs(backend.device.type)
-    )
+    dtype = str(backend.dtype).removeprefix("torch.")
+    return RankSettings(backend.device_name, dtype, wants_graphs(backend.device.type), machine.chosen_threads.get())
 
 
 class ParallelDecoder(FamilyModel):

@@ -32,6 +32,7 @@ class RankSettings:
     device: str  # that of a machine's first rank
     dtype: str
     graph_kernels: bool  # whether to use the kernels of the CUDA-graph back end
+    threads: int | None = None  # of each rank
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,12 @@ class Rank:
         if placement.rank and self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # or a worker would also take memory on the first GPU
         self._sharers = placement.local_size if self.device.type == "cpu" else 1  # ranks that share this device
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), machine.allowed_cores() // self._sharers)))
         dtype = getattr(torch, settings.dtype)
         # NCCL needs all ranks to capture a collective or none, and each would decide alone.
         kind = partial(CudaGraphBackend, capture=False) if settings.graph_kernels else TorchBackend
         backend = self.backend = kind(self.device, dtype)
+        share = max(1, min(torch.get_num_threads(), machine.allowed_cores() // self._sharers))
+        torch.set_num_threads(settings.threads or share)
         self.group = Group(store, placement, self.device)
         self.shard = DecoderShard(checkpoint, config, backend, placement.rank, placement.size, self.group)
         self.shard.check_kernels()

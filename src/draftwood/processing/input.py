@@ -1,6 +1,7 @@
 """`InputProcessor`: from a prompt or a chat to generations that are checked and ready for the engine."""
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -70,6 +71,12 @@ class InputProcessor:
 
     def check_prompt(self, prompt: Sequence[int]) -> None:
         self._loaded.source.check_prompt(prompt)
+        if len(prompt) >= (self._loaded.max_model_len or math.inf):
+            raise PromptTooLong(
+                f"The prompt has {len(prompt)} tokens, and the context of {self._loaded.context} must hold the answer "
+                "too. Shorten it, or raise max_model_len.",
+                len(prompt),
+            )
         if len(prompt) >= self._loaded.context:
             raise PromptTooLong(
                 f"The prompt has {len(prompt)} tokens, and the cache allows a context of only {self._loaded.context}. "

@@ -23,6 +23,7 @@ class Output:
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] = field(default_factory=list, compare=False)  # their ids are random
     content: str = field(default="", compare=False, repr=False)  # `text` without the reasoning and the calls
+    prompt_token_ids: list[int] = field(default_factory=list, compare=False, repr=False)
     _other_choices: tuple["Output", ...] = field(default=(), repr=False)
 
     @property
@@ -76,7 +77,14 @@ class Generation:
         self.detokenizer.finish()
         text, reason = self.detokenizer.text, request.finish_reason
         return Output(
-            text, request.output, request.logprobs, reason, request.stats, request.prompt_logprobs, content=text
+            text,
+            request.output,
+            request.logprobs,
+            reason,
+            request.stats,
+            request.prompt_logprobs,
+            content=text,
+            prompt_token_ids=list(self.prompt),
         )
 
 

@@ -15,9 +15,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from draftwood.core.errors import DraftwoodError
 from draftwood.server import limits
 from draftwood.server.errors import ApiError, overloaded
+from draftwood.server.page import STATIC_PATHS
 from draftwood.server.wire import error_response
 
-_PUBLIC_ROUTE = "/health"
+_PUBLIC_PATHS = ("/health", *STATIC_PATHS)
 _PROXY_HEADERS = ("x-forwarded-for", "x-real-ip", "forwarded")
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::\d*)?")  # with an optional port
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/?#@*\s]+")
@@ -82,7 +83,7 @@ class Guard:
         keys = _offered_keys(headers)
         if self._keys:
             keys = [key for key in keys if any(hmac.compare_digest(key, known) for known in self._keys)]
-            if not keys and scope["path"] != _PUBLIC_ROUTE:
+            if not keys and scope["path"] not in _PUBLIC_PATHS:
                 message = "Send the server's key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
                 raise ApiError(401, message, code="invalid_api_key")
         # What a proxy says of its client only adds to the peer's address, so a forged header gains nothing.

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from draftwood.server.errors import ApiError, no_engine
+from draftwood.server.page import add_page
 from draftwood.server.parsing import ParsingRoute
 from draftwood.server.routes.chat import ChatRequest
 from draftwood.server.routes.completions import CompletionRequest
@@ -105,6 +106,8 @@ def create_app(service: Service, names: Sequence[str]) -> ASGIApp:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(_Collected(await service.metrics())), media_type=CONTENT_TYPE_LATEST)
+
+    add_page(app)
 
     @app.exception_handler(ApiError)
     async def refused(request: Request, error: ApiError) -> Response:

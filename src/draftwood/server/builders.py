@@ -147,6 +147,7 @@ class ChoicesBuilder(Builder[ChoicesBody]):
     id_prefix: str
     chunk_object: str  # the values of the field `object`
     response_object: str
+    _generated = 0  # tokens so far
 
     @abstractmethod
     def _opening(self) -> list[Json]:
@@ -183,11 +184,15 @@ class ChoicesBuilder(Builder[ChoicesBody]):
 
     def _events(self, update: ChoiceUpdate) -> list[Json]:
         """The last delta carries the speculation statistics, and the usage follows it if it was asked for."""
+        self._generated += len(update.tokens)
         if (delta := self._delta(update)) is None:
             return []
+        chunk = self._chunk(delta)
+        if self._body.stream_options.continuous_usage_stats:
+            chunk["usage"] = _token_counts(sum(map(len, self._prepared.prompts)), self._generated)
         if not self.done:
-            return [self._chunk(delta)]
-        chunk = self._chunk(delta) | {"speculation": self._speculation()}
+            return [chunk]
+        chunk["speculation"] = self._speculation()
         if not self._body.stream_options.include_usage:
             return [chunk]
         return [chunk, chunk | {"choices": [], "usage": self._usage()}]
@@ -211,13 +216,12 @@ class ChoicesBuilder(Builder[ChoicesBody]):
         return {"prompt_logprobs": EncodedList(self._formatter.prompt_logprobs(prompt, update.prompt_logprobs, count))}
 
     def _usage(self) -> Json:
-        prompt, generated = self._total("prompt_tokens", every=self._body.n), self._total("tokens")
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": generated,
-            "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": self._total("reused_tokens", every=self._body.n)},
-        }
+        counts = _token_counts(self._total("prompt_tokens", every=self._body.n), self._total("tokens"))
+        return counts | {"prompt_tokens_details": {"cached_tokens": self._total("reused_tokens", every=self._body.n)}}
+
+
+def _token_counts(prompt: int, generated: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
 
 
 @dataclass

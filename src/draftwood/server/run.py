@@ -106,6 +106,8 @@ def run_server(
         # uvicorn drains on SIGTERM, then raises it again for the handler that it found. That is a clean exit.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen(server.config.backlog)
-        log.info("Serving %s at http://%s:%d/v1", names[0], f"[{address}]" if ":" in address else address, port)
+        root = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        log.info("Chat page: %s/", root)
+        log.info("Serving %s at %s/v1", names[0], root)
         gc.freeze()  # a large body sets off full collections, which need not visit all that is loaded
         server.run([listener])

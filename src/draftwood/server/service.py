@@ -36,6 +36,7 @@ from draftwood.text.worker import Job
 _SWITCH_SECONDS = 0.0005
 _LOGPROB_BYTES = 32  # about the size of one log-probability in a response
 _LONG_ANSWER = 2048  # tokens
+_GROWING_CACHE = "It takes memory only as it fills, and %.2f GB when full"
 log = logging.getLogger("draftwood")
 AnyRequest = GenerationRequest | TokenizerRequest
 _BUILDERS: dict[type[GenerationRequest], type[Builder[Any]]] = {
@@ -79,17 +80,18 @@ class Service(Protocol):
 
 
 class LocalService:
-    def __init__(self, config: ServerConfig, sharers: int = 1) -> None:
-        """`sharers` is how many services share this machine's memory."""
+    def __init__(self, config: ServerConfig, sharers: int = 1, source: ModelSource | None = None) -> None:
+        """`sharers` is how many services share this machine's memory. `source` is the model, if it is open already."""
         method = parse_method(config.method)
-        source = ModelSource(config.model, None, config.lora, config.revision, config.chat_template)
+        source = source or ModelSource(config.model, None, config.lora, config.revision, config.chat_template)
         loaded = LoadedModel(source, [method], config.options, sharers)
         engine = loaded.engine(method, config.max_batch)
         if config.prefixes:
             engine.reuse_prefixes(config.prefixes)
         pages = loaded.cache.pool.capacity
-        size = pages * loaded.target.page_bytes
-        log.info("KV cache: %d tokens, up to %.2f GB. Context: %d", pages * PAGE_SIZE, size / 1e9, loaded.context)
+        memory = "It is reserved now: %.2f GB" if loaded.target.backend.captures_graphs else _GROWING_CACHE
+        size = pages * loaded.target.page_bytes / 1e9
+        log.info(f"KV cache: room for %d tokens. {memory}. Context: %d", pages * PAGE_SIZE, size, loaded.context)
         self._config, self._loaded = config, loaded
         self.context = loaded.context
         self._formatter = TokenFormatter(loaded)

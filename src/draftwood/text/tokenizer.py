@@ -49,6 +49,7 @@ class Tokenizer(ABC):
         self.chat_start = ""  # the BOS token, if every chat starts with it whether or not its template writes it
         self.system_prompt = ""  # for a chat that has none
         self.given_template = ""  # in place of the model's own
+        self.now: datetime | None = None  # if set, the time that templates see, in place of the clock's
         weakref.finalize(self, stop_idle_workers)  # so that a model that is closed leaves no process behind
 
     @property
@@ -137,6 +138,7 @@ class Tokenizer(ABC):
                 f"{self.name} has no chat template. Give one in Jinja with --chat-template, or use `generate --raw`, "
                 "`LLM.generate` or /v1/completions."
             )
+        now = now or self.now
         given = {"chat_template": self.given_template} if self.given_template else {}
         try:
             text = self.render(messages, {"add_generation_prompt": True, **given, **(template_options or {})}, now)

@@ -38,7 +38,9 @@ class TorchBackend(Backend):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.device_name = device, str(device)
         self.dtype, self.dtype_name = dtype, str(dtype).removeprefix("torch.")
-        if torch.get_num_threads() > (cores := machine.allowed_cores()):  # PyTorch counts the host's
+        if chosen := machine.chosen_threads.get():
+            torch.set_num_threads(chosen)
+        elif torch.get_num_threads() > (cores := machine.allowed_cores()):  # PyTorch counts the host's
             torch.set_num_threads(cores)
         self.prefill_rows = 256 if device.type == "cpu" else 2048
         self.kv_dtypes = (self.dtype_name,)

@@ -1,14 +1,10 @@
 """What both kinds of benchmark are given, and how they report."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from rich.console import Console
-from rich.progress import Progress
 
 from draftwood.cli.options import Shared
 from draftwood.core.params import SamplingParams
@@ -47,14 +43,6 @@ class BenchJob:
             print(text)
         else:
             show()
-
-
-@contextmanager
-def progress(description: str, total: float = 1) -> Iterator[Callable[[float], None]]:
-    """Drawn only when it advances: a refresh thread would disturb the timings."""
-    with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
-        task = bar.add_task(description, total=total)
-        yield lambda done: bar.update(task, advance=done, refresh=True)
 
 
 def interval_text(interval: tuple[float, float] | None) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 from draftwood.bench import load_prompts
 from draftwood.bench.papers import Contender, plan_comparison
 from draftwood.bench.trials import BASELINE, Benchmark, BenchPrompt, Summary, summarize
-from draftwood.cli.bench.job import BenchJob, interval_text, progress
+from draftwood.cli.bench.job import BenchJob, interval_text
 from draftwood.cli.charts import Bar, draw_speedups
-from draftwood.cli.terminal import print_table, printable
+from draftwood.cli.terminal import print_table, printable, progress
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.intervals import LEAST_SAMPLES
 from draftwood.loading.loaded import LoadedModel
@@ -57,9 +57,9 @@ def compare_methods(job: BenchJob, keep_full: bool, budgets: Sequence[int] | Non
         }
         for batch in job.batches
     }
-    with progress("Benchmarking", len(engines)) as advance:
+    with progress("Benchmarking") as advance:
         for batch, by_method in engines.items():
-            trials += benchmark.run(by_method, batch, advance)
+            trials += benchmark.run(by_method, batch, lambda share: advance(share / len(engines)))
     if not (summaries := summarize(trials)):
         raise DraftwoodError("Every answer ended at its first token, so there was nothing to time. Use other prompts.")
 

@@ -6,9 +6,9 @@ from functools import cache, partial
 
 from draftwood.bench.client import rival_endpoints
 from draftwood.bench.race import OURS, Ratio, Standing, Turn, own_server, race, standings
-from draftwood.cli.bench.job import BenchJob, interval_text, progress
+from draftwood.cli.bench.job import BenchJob, interval_text
 from draftwood.cli.charts import Bar, draw_speedups
-from draftwood.cli.terminal import print_table, printable
+from draftwood.cli.terminal import print_table, printable, progress
 from draftwood.core.batch import MAX_BATCH
 from draftwood.core.errors import DraftwoodError, warn
 from draftwood.core.intervals import LEAST_SAMPLES

@@ -200,6 +200,7 @@ class GenerationRequest(RequestBody):
 
 class StreamOptions(Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = False  # vLLM's: every chunk with output has the usage so far
     include_obfuscation: bool = False
 
 

@@ -66,8 +66,17 @@ def _chunk_count(positions: int) -> int:
 
 
 @triton.jit
+def _value_channels(shape):
+    """Those whose sums this program takes."""
+    channel = tl.arange(0, shape.BLOCK_VALUE // shape.VALUE_PARTS)[None, :]
+    if shape.VALUE_PARTS > 1:
+        channel += tl.program_id(1) % shape.VALUE_PARTS * channel.shape[1]
+    return channel
+
+
+@triton.jit
 def _empty_state(LANES: tl.constexpr, shape):
-    sums = tl.zeros((LANES, shape.BLOCK_VALUE), tl.float32)
+    sums = tl.zeros((LANES, shape.BLOCK_VALUE // shape.VALUE_PARTS), tl.float32)
     return tl.full((LANES,), MASKED, tl.float32), tl.zeros((LANES,), tl.float32), sums
 
 
@@ -99,7 +108,7 @@ def _latent_scores(scores, query, rows, value_at, written, shape):
 @triton.jit
 def _attend_block(peak, total, sums, query, rows, cache, pages, kv_head, kv_index, written, visible, scale, shape):
     """Fold one block of keys into the online softmax. `kv_index` says where the key of each position is kept."""
-    channel, value_channel = tl.arange(0, shape.BLOCK_DIM)[None, :], tl.arange(0, shape.BLOCK_VALUE)[None, :]
+    channel, value_channel = tl.arange(0, shape.BLOCK_DIM)[None, :], _value_channels(shape)
     key_at, value_at = in_cache(cache, slots_of(pages, kv_index, written), kv_head, shape)
     key_channels: tl.constexpr = shape.DIM - shape.VALUE_DIM if shape.LATENT else shape.DIM
     if shape.IN_STEPS:
@@ -134,7 +143,7 @@ def _merged(peak, total, sums, next_peak, next_total, next_sums):
 
 @triton.jit
 def _save_state(states, index, live, peak, total, sums, shape):
-    channel = tl.arange(0, shape.BLOCK_VALUE)[None, :]
+    channel = _value_channels(shape)
     tl.store(states.peaks + index, peak, live)
     tl.store(states.totals + index, total, live)
     tl.store(
@@ -144,7 +153,7 @@ def _save_state(states, index, live, peak, total, sums, shape):
 
 @triton.jit
 def _saved_state(states, index, live, shape):
-    channel = tl.arange(0, shape.BLOCK_VALUE)[None, :]
+    channel = _value_channels(shape)
     at = states.sums + index[:, None] * shape.VALUE_DIM + channel
     sums = tl.load(at, live[:, None] & (channel < shape.VALUE_DIM), 0.0)
     return tl.load(states.peaks + index, live, 0.0), tl.load(states.totals + index, live, 1.0), sums
@@ -198,14 +207,14 @@ def _attend_committed(
     sequence = tl.program_id(0) // tiles
     first_row = tl.load(offsets + sequence).to(tl.int32) + tl.program_id(0) % tiles * ROWS
     end_row = tl.load(offsets + sequence + 1).to(tl.int32)
-    kv_head = tl.program_id(1) // HEAD_PARTS
+    kv_head = tl.program_id(1) // shape.VALUE_PARTS // HEAD_PARTS
     chunk = tl.program_id(2)
     if first_row >= end_row:
         return
     if keys is not None:  # noqa: SIM102 - this branch is taken at compile time
         if chunk == tl.num_programs(2) - 1:
             own = first_row + tl.arange(0, ROWS)
-            stored = own < tl.where(tl.program_id(1) % HEAD_PARTS == 0, end_row, 0)
+            stored = own < tl.where(tl.program_id(1) % (HEAD_PARTS * shape.VALUE_PARTS) == 0, end_row, 0)
             store_heads(keys, values, cache, slots, own, kv_head, stored, shape, PDL)
             return
     root = tl.load(committed + sequence).to(tl.int32)
@@ -215,7 +224,7 @@ def _attend_committed(
 
     lane = tl.arange(0, ROWS * shape.Q_HEADS)
     row = first_row + lane // shape.Q_HEADS
-    member = tl.program_id(1) % HEAD_PARTS * shape.Q_HEADS + lane % shape.Q_HEADS
+    member = tl.program_id(1) // shape.VALUE_PARTS % HEAD_PARTS * shape.Q_HEADS + lane % shape.Q_HEADS
     head = kv_head * shape.GROUP + member
     live = (row < end_row) & (member < shape.GROUP)
     position = tl.load(positions + row, live, 0).to(tl.int32)
@@ -262,13 +271,13 @@ def _attend_paths(
     """One program per row and Q_HEADS query heads. A row that is no tree's node only merges. Padding gets zeros."""
     HEAD_PARTS: tl.constexpr = (shape.GROUP + shape.Q_HEADS - 1) // shape.Q_HEADS
     row = tl.program_id(0)
-    kv_head = tl.program_id(1) // HEAD_PARTS
+    kv_head = tl.program_id(1) // shape.VALUE_PARTS // HEAD_PARTS
     lane = tl.arange(0, LANES)
-    member = tl.program_id(1) % HEAD_PARTS * shape.Q_HEADS + lane
+    member = tl.program_id(1) // shape.VALUE_PARTS % HEAD_PARTS * shape.Q_HEADS + lane
     head = kv_head * shape.GROUP + member
     live = (lane < shape.Q_HEADS) & (member < shape.GROUP)
     row_head = row.to(tl.int64) * (shape.KV_HEADS * shape.GROUP) + head
-    result = tl.zeros((LANES, shape.BLOCK_VALUE), tl.float32)
+    result = tl.zeros((LANES, shape.BLOCK_VALUE // shape.VALUE_PARTS), tl.float32)
     if row < tl.load(row_count):
         sequence = tl.load(sequences + row)
         root = tl.load(committed + sequence).to(tl.int32)
@@ -308,7 +317,7 @@ def _attend_paths(
         result = sums / total[:, None]
     else:
         wait_for_inputs(PDL)
-    channel = tl.arange(0, shape.BLOCK_VALUE)[None, :]
+    channel = _value_channels(shape)
     at = output + row_head[:, None] * shape.VALUE_DIM + channel
     tl.store(at, result.to(output.dtype.element_ty), live[:, None] & (channel < shape.VALUE_DIM))
 
@@ -329,7 +338,7 @@ def attend(
     heads = width // kv.head_dim
     shape = shape_of(card, kv, heads // kv.heads, spec.softcap)
     q_heads = shape.Q_HEADS.value
-    head_parts = kv.heads * triton.cdiv(heads // kv.heads, q_heads)
+    head_parts = kv.heads * triton.cdiv(heads // kv.heads, q_heads) * shape.VALUE_PARTS.value
     # Tensor cores take at least 16 lanes. Without them, a padding lane costs as much as a real one.
     least_lanes = 16 if card.tensor_cores else max(4, q_heads)
     most_lanes = 4096 // power_of_two(kv.head_dim, 16) if card.tensor_cores and card.large_tiles else least_lanes
@@ -344,7 +353,7 @@ def attend(
     ahead = 1 if spec.causal else window  # under a bidirectional mask, how far past itself a row sees
     scale = spec.scale * LOG2_E.value
     # A latent is wide, so its sums need more threads to fit in their registers.
-    threads = {"num_warps": 8 if kv.latent else 4, "maxnreg": 255}
+    threads = {"num_warps": 8} if kv.latent else {"num_warps": 4, "maxnreg": 255}
     output = cache.new_empty(rows, heads * kv.dims[1])
     launch(
         _attend_committed,

@@ -31,6 +31,7 @@ class _Shape(NamedTuple):
     LATENT: tl.constexpr
     VALUE_DIM: tl.constexpr
     BLOCK_VALUE: tl.constexpr
+    VALUE_PARTS: tl.constexpr  # attention's programs that share a value's channels
     BLOCK_KEYS: tl.constexpr
     IN_STEPS: tl.constexpr  # whether the scores are summed a few channels at a time
     SOFTCAP: tl.constexpr  # in the scores' units, which are powers of two
@@ -88,7 +89,9 @@ def shape_of(card: Card, kv: KVSpec, group: int, softcap: float = 0.0) -> _Shape
     block_dim = power_of_two(key_dim - value_dim * kv.latent, 16)
     block_keys = min(64, max(16, 8192 // power_of_two(key_dim, 16))) if card.tensor_cores else 16
     q_heads = min(power_of_two(group), _MAX_Q_HEADS * (2 if kv.latent and card.tensor_cores else 1))
-    dims = key_dim, block_dim, kv.latent, value_dim, power_of_two(value_dim, 16)
+    block_value = power_of_two(value_dim, 16)
+    value_parts = 2 if kv.latent and block_value > 16 else 1  # a whole latent's sums would not fit in the registers
+    dims = key_dim, block_dim, kv.latent, value_dim, block_value, value_parts
     in_steps = block_dim > 128 and not card.tensor_cores
     return _Shape(*map(tl.constexpr, (kv.heads, group, q_heads, *dims, block_keys, in_steps, softcap * LOG2_E.value)))
 

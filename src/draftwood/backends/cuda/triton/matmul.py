@@ -177,7 +177,9 @@ def tiling_for(card: Card, rows: int, matrices: Sequence[LinearMethod]) -> Tilin
         return Tiling(tile_rows, 32, 32, 1, 8) if packed else Tiling(tile_rows, 64, 32, 1, 8, 128)
     if rows <= 32 or not card.large_tiles:
         tile_rows = power_of_two(rows, 16) if card.large_tiles else 16
-        return Tiling(tile_rows, 64, 128, 3 if packed else 4)
+        return Tiling(
+            tile_rows, 64, 128, 3 if packed else 4, 8 if packed and tile_rows > 16 and not card.warpgroups else 4
+        )
     ragged = any(each.outputs % 16 for each in matrices)  # they are stored one by one, each with an address of its own
     if packed and not card.warpgroups:
         return Tiling(32 if ragged else 64, 64, 64, 2, 8, None)

@@ -290,7 +290,7 @@ class TritonOps(CudaOps):
 
     def on_host(self, x: Any, function: Callable[[Floats], Floats], width: int) -> Tensor:
         given = computed(x)
-        result = given.new_empty(len(given), width)
+        result: Tensor = given.new_empty(len(given), width)
 
         def step() -> None:
             result.copy_(torch.from_numpy(function(given.float().cpu().numpy())))

@@ -177,7 +177,8 @@ def convolve(
         HISTORY=power_of_two(taps - 1),
         ACTIVATION=activation,
         BLOCK=_CHANNELS,
-        ROWS=_ROWS,
+        ROWS=_ROWS if taps <= 4 else _ROWS // 4,  # every tap's inputs are in registers at once
+        num_warps=8,
         maxnreg=255,
     )
     return output

@@ -1,0 +1,61 @@
+"""`draftwood chat`."""
+
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+from typer import Option
+
+from draftwood.cli import options
+from draftwood.cli.answer import load_for_prompt
+from draftwood.cli.options import Shared, with_shared
+from draftwood.cli.terminal import say
+from draftwood.core.errors import DraftwoodError
+
+
+@with_shared(*options.ANSWERING, "kv_tokens", "prefixes")
+def chat(
+    shared: Shared,
+    history: Annotated[bool, Option(help="Keep what you type in the cache folder, for the Up key and Ctrl-R.")] = True,
+) -> None:
+    """Talk with a model. /help lists the commands and keys."""
+    params = shared.sampling_params()
+    loading = shared.load_options().checked()
+
+    from draftwood.cli.chat.conversation import Conversation
+    from draftwood.cli.chat.session import ChatSession
+    from draftwood.engine.driver import Driver
+
+    conversation = Conversation(shared.new_conversation(), params, shared.thinking)
+    greeting = [*conversation.messages, {"role": "user", "content": "Hello"}]  # so a missing template shows early
+    loaded, method, _ = load_for_prompt(shared, loading, params, greeting)
+    driver = Driver(loaded.engine(method))
+    if shared.prefixes:
+        driver.engine.reuse_prefixes(shared.prefixes)
+    session = ChatSession(loaded, driver, conversation)
+    at_keyboard = sys.stdin.isatty()
+    if at_keyboard:
+        say("Enter sends, and Alt-Enter adds a line. Ctrl-C stops an answer, and Ctrl-D ends the chat. See /help.")
+    if at_keyboard and sys.stdout.isatty():
+        from draftwood.cli.chat.editor import typed_messages
+
+        entries = typed_messages(history)
+    else:
+        entries = _lines()
+    for entry in entries:
+        try:
+            session.take(entry)
+        except (DraftwoodError, OSError, KeyboardInterrupt) as error:
+            if not at_keyboard:  # a script's later lines rely on this one
+                raise
+            say("Stopped." if isinstance(error, KeyboardInterrupt) else f"error: {error}")
+        if session.ended:
+            break
+    session.close()
+
+
+def _lines() -> Iterator[str]:
+    try:
+        yield from filter(str.strip, sys.stdin)
+    except UnicodeDecodeError as error:
+        raise DraftwoodError("The input is not valid UTF-8. Give UTF-8 text.") from error
