@@ -29,11 +29,11 @@ emulated-check: $(INSTALLED)
 compilers-check: $(INSTALLED)
 	$(BIN)/python tests/support/check_builds.py clang windows
 
-# RERUN="NAME ..." first measures those of benchmarks/results again.
+# Measures every published figure, or ONLY="NAME ...", and writes the docs' tables. It needs llama.cpp's programs.
 benchmarks: $(INSTALLED)
-	for name in $(RERUN); do $(BIN)/python benchmarks/record.py $$name || exit; done
+	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/models.sh
+	$(BIN)/python benchmarks/measure.py $(ONLY)
 	$(BIN)/python benchmarks/tables.py
-	$(BIN)/python benchmarks/headline_chart.py
 
 # It installs nothing, so it needs no network: it takes .venv if there is one, else PYTHON.
 gpu-check:

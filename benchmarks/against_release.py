@@ -3,19 +3,16 @@
 outputs  Tokens and log-probabilities must be the same bit for bit: greedy and sampled, as stored and in int8.
 speed    Prefill and decode speed. Each version has a process of its own, and they take turns.
 prefill  The same for prompts of --tokens tokens.
-serve    Only serves the model with the earlier commit, on --port, for `draftwood bench --against`.
 """
 
 import argparse
 import json
 import os
 import random
-import signal
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 from draftwood.bench import DEFAULT_PROMPTS
@@ -40,12 +37,12 @@ PROMPTS = [json.loads(line)["prompt"] for line in DEFAULT_PROMPTS.read_text().sp
 
 
 class Version:
-    def __init__(self, cache: Path, site: Path | None = None, arguments: Sequence[str] = ("-c", WORKER)) -> None:
+    def __init__(self, cache: Path, site: Path | None = None) -> None:
         environment = os.environ | {"DRAFTWOOD_CACHE": str(cache)}
         if site:  # -S keeps the import hook of an editable install from winning
             packages = [path for path in sys.path if "site-packages" in path]
             environment["PYTHONPATH"] = os.pathsep.join([str(site), *packages])
-        command = [sys.executable, *["-S"] * bool(site), *arguments]
+        command = [sys.executable, *["-S"] * bool(site), "-c", WORKER]
         self.process = subprocess.Popen(
             command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
@@ -96,28 +93,18 @@ def compare_prefill(versions: list[Version], model: str, tokens: int, turns: int
     print(f"{model}, {tokens} tokens: {new:.0f} against {old:.0f} tokens a second, {new / old:.2f}x in {turns} turns")
 
 
-def serve(scratch: Path, model: str, port: int) -> int:
-    arguments = ["-m", "draftwood", "serve", model, "--port", str(port)]
-    server = Version(scratch / "old", scratch / "site", arguments).process
-    signal.signal(signal.SIGTERM, lambda *_: server.terminate())
-    return server.wait()
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["outputs", "speed", "prefill", "serve"])
+    parser.add_argument("what", choices=["outputs", "speed", "prefill"])
     parser.add_argument("commit")
     parser.add_argument("models", nargs="+")
     parser.add_argument("--turns", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=512)
-    parser.add_argument("--port", type=int, default=8090)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         scratch, source = Path(folder), f"git+file://localhost{Path.cwd()}@{options.commit}"
         install = [sys.executable, "-m", "pip", "install", "-qq", "--no-deps", "--target", scratch / "site", source]
         subprocess.run(install, check=True)
-        if options.what == "serve":
-            return serve(scratch, options.models[0], options.port)
         versions = [Version(scratch / "old", scratch / "site"), Version(scratch / "new")]
         if options.what == "outputs":
             return sum(not same_outputs(versions, model) for model in options.models)

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -253,17 +253,13 @@ def faults(capability: int, each: Compiled) -> list[str]:
     return [f"sm_{capability}: {each.name} {what}" for what, failed in checks.items() if failed]
 
 
-def _span(numbers: Sequence[int]) -> str:
-    return str(min(numbers)) if min(numbers) == max(numbers) else f"{min(numbers)} to {max(numbers)}"
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cards", nargs="+", type=int, default=list(SHARED_MEMORY))
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--formats", nargs="+", help="by default Q4_K_M, and every other for some layers")
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 32, 64, 2048])
-    parser.add_argument("--each", action="store_true", help="print every variant, and not only each kernel's range")
+    parser.add_argument("--each", action="store_true", help="also print every variant, and each layer's launches")
     options = parser.parse_args()
     passes = list(product(options.layers, options.formats or ["Q4_K_M"], options.rows))
     passes += [] if options.formats else product(("dense", "experts"), ["bfloat16"], options.rows)
@@ -273,10 +269,9 @@ def main() -> int:
     folder = tempfile.TemporaryDirectory()
     os.environ |= {"DRAFTWOOD_BACKEND": "graphs", "DRAFTWOOD_CACHE": folder.name}
     paths = write_models(Path(folder.name), tiny(SHAPES["Qwen3-4B"]), _CPU)
-    headings = f"{'card':8}{'kernel':18}{'variants':>9}{'registers':>12}{'spills':>8}{'shared KiB':>12}"
-    print(f"{headings}  tensor cores, bytes per weight load")
+    print("| Card | Kernel variants | Most registers | Spilled bytes | Most shared memory | Tensor cores |")
     for capability in options.cards:
-        variants: dict[str, dict[str, Compiled]] = {}
+        variants: dict[str, Compiled] = {}
         found = {"rounds": compile_rounds(capability, paths)}
         for layer, format, rows in passes:
             count, found[f"{layer}, {format}, {rows} rows"] = compile_pass(capability, LAYERS[layer], format, rows)
@@ -284,22 +279,20 @@ def main() -> int:
             launches[kind] = max(launches[kind], count)
         for where, kernels in found.items():
             for kernel in kernels:
-                name = "trees (all)" if where == "rounds" else kernel.name.lstrip("_")
-                if kernel.hash not in variants.setdefault(name, {}):
-                    each = variants[name][kernel.hash] = inspected(kernel)
+                if kernel.hash not in variants:
+                    each = variants[kernel.hash] = inspected(kernel)
                     problems += [f"{fault} ({where})" for fault in faults(capability, each)]
                     if options.each:
                         print(where, *each, flush=True)
-        for name, compiled in variants.items():
-            names, registers, spilled, shared, instructions, loads, _ = zip(*compiled.values(), strict=True)
-            widths = sorted({width for each in loads for width in each})
-            kinds = ", ".join(filter(None, [*sorted(set(instructions)), *map(str, widths)]))
-            print(
-                f"{f'sm_{capability}':8}{name:18}{len(names):9}{_span(registers):>12}{max(spilled):8}"
-                f"{_span(shared):>12}  {kinds}".rstrip(),
-                flush=True,
-            )
-    print(*(f"Launches in a layer, {kind}: {count}" for kind, count in launches.items()), *problems, sep="\n")
+        _, registers, spilled, shared, instructions, *_ = zip(*variants.values(), strict=True)
+        used = ", ".join(sorted(set(instructions) - {""})) or "None"
+        print(
+            f"| sm_{capability} | {len(variants)} | {max(registers)} | {max(spilled)} | {max(shared)} KiB | {used} |",
+            flush=True,
+        )
+    counts = [f"Launches in a layer, {kind}: {count}" for kind, count in launches.items() if options.each]
+    for line in counts + problems:
+        print(line)
     return int(bool(problems))
 
 

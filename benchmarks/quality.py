@@ -32,13 +32,12 @@ def main(model, *variants):
     text = load_prompts(Path("long"))[0].messages[0]["content"]
     tokens = ModelSource(model).tokenizer.encode(text, 2**30)
     before, _ = logprobs(model, tokens)
+    print("| Weights | Bits a weight | KL divergence, nats | Same best token |")
     for variant in variants:
         after, size = logprobs(model, tokens, variant) if variant in QUANTIZED_FORMATS else logprobs(variant, tokens)
         divergence = (np.exp(before) * (before - after)).sum(axis=1, dtype=np.float64).mean()
         agreement = np.mean(before.argmax(axis=1) == after.argmax(axis=1))
-        print(
-            f"{variant}: {8 * size:.2f} bits a weight, KL divergence {divergence:.5f}, top-1 agreement {agreement:.1%}"
-        )
+        print(f"| {Path(variant).name} | {8 * size:.2f} | {divergence:.4f} | {agreement:.1%} |")
 
 
 if __name__ == "__main__":

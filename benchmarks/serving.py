@@ -1,10 +1,9 @@
-"""The server from outside: python benchmarks/serving.py overhead|prefix|soak [MODEL], or heavy [NAMES]"""
+"""The server from outside: python benchmarks/serving.py soak [MODEL], or heavy [NAMES]"""
 
 import http.client
 import json
 import random
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -17,12 +16,11 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from draftwood import LLM, SamplingParams
 from draftwood.bench import DEFAULT_PROMPTS
 from draftwood.server import limits
 from draftwood.text.prompt_files import read_prompts
 
-LARGE, SMALL = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [prompt.messages for prompt in read_prompts(DEFAULT_PROMPTS)]
 
 
@@ -37,50 +35,6 @@ def serve(model, *arguments):
         finally:
             process.terminate()
             print(process.stderr.read(), end="", file=sys.stderr)
-
-
-def timed(pieces):
-    """The text, and the seconds from its first piece to its last."""
-    arrivals = [(piece, time.perf_counter()) for piece in pieces if piece]
-    return "".join(piece for piece, _ in arrivals), arrivals[-1][1] - arrivals[0][1]
-
-
-def overhead(model=LARGE):
-    """Decoding through the server and in this process, in turn."""
-    llm, seconds = LLM(model), Counter()
-    with serve(model, "--prefixes", "0") as (client, _):
-
-        def served(messages):
-            stream = client.chat.completions.create(
-                model=model, messages=messages, max_tokens=64, temperature=0, stream=True
-            )
-            return timed(chunk.choices[0].delta.content for chunk in stream)
-
-        def direct(messages):
-            return timed(llm.stream(messages, SamplingParams(max_tokens=64, temperature=0)))
-
-        for turn, messages in enumerate(PROMPTS):
-            results = {way.__name__: way(messages) for way in (served, direct)[:: (-1) ** turn]}
-            assert results["served"][0] == results["direct"][0]
-            seconds.update({way: spent for way, (_, spent) in results.items()})
-    print(f"{dict(seconds)}: the server runs at {seconds['direct'] / seconds['served']:.3f}x")
-
-
-def prefix(model=LARGE):
-    """Time to the first token after 1,000 tokens and 20 more: cold, then with the 1,000 reused."""
-    draw, ratios = random.Random(0), []
-    with serve(model) as (client, _):
-        for _ in range(2):
-            shared, times = draw.choices(range(100, 20_000), k=1000), []
-            for _ in range(2):
-                started = time.perf_counter()
-                client.completions.create(
-                    model=model, prompt=shared + draw.choices(range(100, 20_000), k=20), max_tokens=1
-                )
-                times.append(time.perf_counter() - started)
-            ratios.append(times[1] / times[0])
-            print(f"cold {times[0]:.2f} s, reused {times[1]:.2f} s")
-    print(f"{statistics.mean(ratios):.3f}x")
 
 
 def heavy_requests():
@@ -292,4 +246,4 @@ def soak(model=SMALL):
 
 
 if __name__ == "__main__":
-    {"overhead": overhead, "prefix": prefix, "heavy": heavy, "soak": soak}[sys.argv[1]](*sys.argv[2:])
+    {"heavy": heavy, "soak": soak}[sys.argv[1]](*sys.argv[2:])

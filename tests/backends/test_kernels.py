@@ -236,7 +236,7 @@ def test_the_kernels_compile(triton_device, monkeypatch):
     """One card and one size. The script itself does all of them, and fails on a spill or a narrow load."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     command = [sys.executable, ROOT / "benchmarks/compiled_kernels.py", "--cards=90", "--formats=Q4_K_M", "--rows=1"]
-    command += ["--layers", "dense", "delta rule", "experts", "latent attention"]
+    command += ["--each", "--layers", "dense", "delta rule", "experts", "latent attention"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.findall(r"for a tree: (\d+)", done.stdout) == ["8", "10", "10", "19"]

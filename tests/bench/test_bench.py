@@ -167,6 +167,21 @@ def test_the_papers_are_compared_at_their_defaults_at_equal_budgets_and_at_their
     assert all(setting in out and setting in (tmp_path / "out.svg").read_text() for setting in settings)
 
 
+def test_the_papers_need_no_model_and_are_also_priced_on_a_gpu(target, similar, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr("draftwood.cli.bench.PAPERS_MODEL", str(target))
+    monkeypatch.setattr("draftwood.bench.papers.PAPERS", ("chain",))
+    monkeypatch.setattr("draftwood.loading.loaded.machine_costs", lambda *_: tiny.COSTS)
+    (tmp_path / "a.txt").write_text("One\nTwo")
+    options = ["--papers", "--drafter", similar, "--prompts", tmp_path / "a.txt", "--max-tokens", 12]
+    assert "H200, simulated" in call(capsys, "bench", *options, "--out", tmp_path / "out.json")[1]
+    real = json.loads((tmp_path / "out.json").read_text())
+    simulated = json.loads(call(capsys, "bench", *options, "--costs", "h200", "--json")[1])
+    ours, theirs = ({each["method"]: each for each in run["summary"]}["chain"] for run in (real, simulated))
+    assert ours["repriced_speedup"] == pytest.approx(theirs["speedup"])
+    assert (ours["identical"], len(real["papers"])) == (True, 2)
+    assert "Give a MODEL" in call(capsys, "bench")[2]
+
+
 @pytest.mark.parametrize("start", [(1, 1), (2, 2), (32, 8)])
 def test_the_search_follows_a_ridge_to_the_best_budget_and_depth(start):
     def speed(budget, depth):  # a budget pays only as far as the depth allows, and the other way round

@@ -99,9 +99,9 @@ def test_completion_history_search_and_an_unknown_command(chat, tmp_path):
     chat.enter("/sav x")
     assert "error: Unknown command '/sav'. Did you mean '/save'?" in chat.screen.text()
     chat.type("\x12needle")
-    chat.wait_for("`needle'")
+    chat.wait_for("backward: needle")
     chat.type("\r")
-    chat.read_until(lambda: "`needle'" not in chat.screen.text())
+    chat.read_until(lambda: "backward: needle" not in chat.screen.text())
     chat.enter("")
     chat.enter("/usr/bin is full")
     assert said(chat, tmp_path) == ["A needle in the history"] * 2 + ["/usr/bin is full"]

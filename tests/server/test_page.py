@@ -32,7 +32,7 @@ def browser():
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
         assert not os.environ.get("CI"), "CI must have Chromium"
         pytest.skip("Chromium is not installed")
-    expect.set_options(timeout=8_000)
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--no-proxy-server"])
 

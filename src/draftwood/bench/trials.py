@@ -5,7 +5,7 @@ Everything after the first token is timed, the drafter's prefill included.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from draftwood.core.arrays import Floats
@@ -13,8 +13,11 @@ from draftwood.core.batch import pages_for
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.intervals import ratio_interval
 from draftwood.core.params import SamplingParams, with_defaults
+from draftwood.costs.table import Costs
+from draftwood.drafters.base import Round
 from draftwood.engine.engine import Engine
 from draftwood.engine.executors.host import STAGES, StepOutput
+from draftwood.engine.prefixes import Prefix, PrefixCache
 from draftwood.engine.replay import ReplayedRequest, ReplayRunner
 from draftwood.engine.request import Request
 from draftwood.loading.loaded import LoadedModel
@@ -45,8 +48,9 @@ class Trial:
     rows: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
     differing: list[int] = field(default_factory=list)  # prompts whose output is not plain decoding's
+    repriced_seconds: float = 0.0  # the same rounds' time by another machine's cost table, if one was given
 
-    def add(self, step: StepOutput, simulated: bool) -> None:
+    def add(self, step: StepOutput, simulated: bool, other_costs: Costs | None) -> None:
         if step.round is None:
             return
         rows = sum(map(len, step.trees))
@@ -54,14 +58,19 @@ class Trial:
         self.rounds += len(step.paths)
         self.passes += 1
         self.rows += rows
-        spent = step.seconds
-        if simulated:
-            spent = {
-                "draft": step.round.acting.drafted_seconds(),
-                "verify": float(step.round.verify_seconds(rows - len(step.trees))),
-            }
+        draft_tokens = rows - len(step.trees)
+        spent = _priced(step.round, draft_tokens) if simulated else step.seconds
+        if other_costs:
+            other = _priced(replace(step.round.acting, costs=other_costs, delegate=None), draft_tokens)
+            self.repriced_seconds += other["verify"] + other["draft"] * (
+                not step.round.acting.drafter.drafts_from_ngrams
+            )
         for stage, seconds in spent.items():
             self.seconds[stage] += seconds
+
+
+def _priced(round: Round, draft_tokens: int) -> dict[str, float]:
+    return {"draft": round.acting.drafted_seconds(), "verify": float(round.verify_seconds(draft_tokens))}
 
 
 @dataclass(frozen=True)
@@ -81,10 +90,19 @@ class _MethodRun:
     def tokens(self) -> int:
         return sum(trial.tokens for trial in self.trials)
 
-    def step(self, simulated: bool) -> None:
+    @property
+    def progress(self) -> float:
+        """From 0 to 1, as if every answer ran to its limit."""
+        shares = (
+            1 if each.finish_reason else each.stats.tokens / (each.max_length - each.stats.prompt_tokens)
+            for each in self.requests
+        )
+        return sum(shares) / len(self.requests)
+
+    def step(self, simulated: bool, other_costs: Costs | None) -> None:
         finished = len(self.requests) - self.left
         trial = self.trials[min(finished // self.trials[0].batch, len(self.trials) - 1)]
-        trial.add(self.engine.step(prefill_first=True).checked(), simulated)
+        trial.add(self.engine.step(prefill_first=True).checked(), simulated, other_costs)
         if self.left < self.least_left:
             self.engine.close()
 
@@ -97,8 +115,13 @@ class Benchmark:
         params: SamplingParams,
         simulated: bool,
         keep_full: bool = False,
+        other_costs: Costs | None = None,
     ) -> None:
-        """With `keep_full`, a finished request is replaced at once, and a run ends when no prompt is left for that."""
+        """With `keep_full`, a finished request is replaced at once, and a run ends when no prompt is left for that.
+
+        With `other_costs`, every round is also priced by that table.
+        """
+        self._other_costs = other_costs
         self._loaded, self._prompts, self._simulated, self._keep_full = loaded, prompts, simulated, keep_full
         self._params = with_defaults(params, loaded.source.defaults)
         self._recorded: dict[int, Request] = {}
@@ -186,21 +209,40 @@ class Benchmark:
     def _interleave(self, runs: list[_MethodRun], turn: int, pages: int) -> Iterator[float]:
         """Always step the method that is furthest behind. Those that do not fit in the KV cache run afterwards.
 
-        Yields the share of all requests that has just ended.
+        Yields the share of all the work that has just been done.
         """
         runs = runs[turn % len(runs) :] + runs[: turn % len(runs)]
         together = self._runs_that_fit(runs[0].trials[0].batch, pages)
         for start in range(0, len(runs), together):
             wave = runs[start : start + together]
+            self._share_prefill(wave)
             for run in wave:
                 for request in run.requests:
                     run.engine.add(request)
             while running := [run for run in wave if run.engine.busy]:
                 run = min(running, key=lambda each: each.tokens)
-                before = run.left
-                run.step(self._simulated)
-                if ended := before - run.left:
-                    yield ended / len(run.requests) / len(runs)
+                before = run.progress
+                run.step(self._simulated, self._other_costs)
+                yield (run.progress - before) / len(runs)
+            for run in wave:
+                run.engine.close()
+                run.engine.scheduler.prefixes = None
+
+    def _share_prefill(self, runs: list[_MethodRun]) -> None:
+        """The target's prefill is not timed, so it runs once for all methods. Each drafter still runs its own."""
+        loaded, [request, *others] = self._loaded, runs[0].requests
+        if self._simulated or others or loaded.cache.states or loaded.target.plain_only:
+            return
+        if len(runs) < 2 or any(run.engine.drafter.feature_layers for run in runs):
+            return
+        engine = loaded.engine(Plain())
+        engine.add(first := Request(request.tokens, SamplingParams(), (), len(request.tokens) + 2))
+        while not first.stats.tokens:
+            engine.step().checked()
+        for run in runs if first.cached else ():
+            prefixes = run.engine.scheduler.prefixes = PrefixCache(run.engine.drafter, 1)
+            prefixes.add(Prefix(request.text(), first.sequence.fork(first.cached), run.engine.drafter.open()))
+        engine.close()
 
 
 def _note_differences(run: _MethodRun, baseline: _MethodRun) -> None:
@@ -224,6 +266,7 @@ class Summary:
     rows_per_round: float
     stage_seconds: dict[str, float]  # per pass
     identical: bool
+    repriced_speedup: float | None = None  # simulated, from `Trial.repriced_seconds`
 
 
 def summarize(trials: Sequence[Trial]) -> list[Summary]:
@@ -249,6 +292,11 @@ def _summary(ours: list[Trial], plain: list[Trial], category: str | None) -> Sum
         if a.tokens and b.tokens
     ]
     speedup, interval = ratio_interval(pairs)
+    repriced = [
+        (a.tokens, a.repriced_seconds, b.tokens, b.repriced_seconds)
+        for a, b in zip(ours, plain, strict=True)
+        if a.repriced_seconds and b.repriced_seconds
+    ]
     rounds, passes = sum(trial.rounds for trial in ours), sum(trial.passes for trial in ours)
     return Summary(
         method=ours[0].method,
@@ -261,4 +309,5 @@ def _summary(ours: list[Trial], plain: list[Trial], category: str | None) -> Sum
         rows_per_round=sum(trial.rows for trial in ours) / rounds,
         stage_seconds={stage: sum(trial.seconds[stage] for trial in ours) / passes for stage in STAGES},
         identical=not any(trial.differing for trial in ours),
+        repriced_speedup=ratio_interval(repriced)[0] if repriced else None,
     )

@@ -150,18 +150,23 @@ class Shared:
 def with_shared(*names: str) -> Callable[[_Command], _Command]:
     """Gives a command the MODEL argument, and these shared options after its own. They come in its first parameter.
 
-    A command may declare one of `names` itself, to change its default or its help.
+    A command may declare `model` or one of `names` itself, to change its default or its help.
     """
 
     def decorate(command: _Command) -> _Command:
         context, model, *shared = signature(Shared).parameters.values()
         own = dict(list(signature(command).parameters.items())[1:])
-        first = [context, model, *(each for each in own.values() if each.name not in names)]
+        first = [
+            context,
+            own.get("model", model),
+            *(each for each in own.values() if each.name not in (*names, "model")),
+        ]
         last = [own.get(each.name, each) for each in shared if each.name in names]
 
         @wraps(command)
         def run(context: Context, **arguments: Any) -> None:
-            command(Shared(context, **fields_from(context.params, Shared)), **{name: arguments[name] for name in own})
+            given = {"model": ""} | fields_from(context.params, Shared)
+            command(Shared(context, **given), **{name: arguments[name] for name in own})
 
         # Typer finds a command's options in its signature.
         vars(run)["__signature__"] = Signature([each.replace(kind=Parameter.KEYWORD_ONLY) for each in first + last])

@@ -63,7 +63,7 @@ _SIBLINGS: dict[tuple[str, tuple[int, ...] | None], _SmallModel] = {
 }
 _QWEN_CODER = _SmallModel("Qwen/Qwen2.5-Coder-0.5B", 494e6)
 _SIBLING_RATIO = 4  # a target must have this many times its sibling's parameters
-# The least that a target must have for a general model to pay. docs/benchmarks.md has the figures. On a GPU a pass
+# The least that a target must have for a general model to pay. docs/drafters.md has the reasons. On a GPU a pass
 # costs by its layers more than by its weights, and the small model has about as many as a target.
 _LEAST_PARAMETERS, _LEAST_PARAMETERS_ON_GPU = 1e9, 20e9
 _LARGER = _SmallModel("HuggingFaceTB/SmolLM2-360M", 362e6)

@@ -1,10 +1,11 @@
 """`draftwood bench`: its options and their checks."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from typer import Context, Option
+from typer import Argument, Context, Option
 
 from draftwood.bench import load_prompts
 from draftwood.cli import options
@@ -16,11 +17,17 @@ from draftwood.core.errors import DraftwoodError
 from draftwood.core.files import require_writable
 
 _EQUAL_BUDGETS = [4, 16, 64]
+# --papers with no model. This one has a small sibling to draft for it, and in 16 bits several rows cost as much as one.
+PAPERS_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+_PAPERS_PROMPTS, _PAPERS_TOKENS = 5, 48
 
 
 @with_shared(*options.LOADING, "costs")
 def bench(
     shared: Shared,
+    model: Annotated[
+        str | None, Argument(help=f"{options.MODEL_HELP} With --papers, it may be left out.", metavar="MODEL")
+    ] = None,
     prompts: Annotated[
         Path | None,
         Option(
@@ -54,7 +61,7 @@ def bench(
         Option(help="That server's API key. Give it once per URL, '' for none. Default: DRAFTWOOD_AGAINST_KEY."),
     ] = None,
     limit: Annotated[int | None, Option(min=1, help="Use only this many of the prompts.")] = None,
-    max_tokens: options.MaxTokens = 128,
+    max_tokens: Annotated[int | None, Option(help="Stop each answer after this many tokens. Default: 128.")] = None,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
     seed: Annotated[int, Option(help="For temperatures above 0.")] = 0,
     raw: options.Raw = False,
@@ -67,6 +74,16 @@ def bench(
     ] = None,
 ) -> None:
     """Compare methods with plain decoding, or race another server, on the same prompts."""
+    budgets = budget or _EQUAL_BUDGETS
+    if model is None:
+        if not papers:
+            raise DraftwoodError("Give a MODEL. Only --papers has one of its own.")
+        shared = replace(shared, model=PAPERS_MODEL, max_tokens=_PAPERS_TOKENS if max_tokens is None else max_tokens)
+        budgets = budget or []
+        if prompts is None:
+            prompts, limit = Path("short"), limit or _PAPERS_PROMPTS
+    elif max_tokens is None:
+        shared = replace(shared, max_tokens=128)
     params = shared.sampling_params()
     if max_tokens == 1:
         raise DraftwoodError("The first token is not timed, so --max-tokens must be at least 2.")
@@ -93,7 +110,7 @@ def bench(
         )
     from draftwood.cli.bench.methods import compare_methods
 
-    return compare_methods(job, keep_full, list(dict.fromkeys(budget or _EQUAL_BUDGETS)) if papers else None)
+    return compare_methods(job, keep_full, list(dict.fromkeys(budgets)) if papers else None)
 
 
 def _refuse_idle_options(context: Context) -> None:

@@ -13,21 +13,24 @@ from draftwood.cli.charts import Bar, draw_speedups
 from draftwood.cli.terminal import print_table, printable, progress
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.intervals import LEAST_SAMPLES
+from draftwood.costs.table import PublishedCosts, read_costs
 from draftwood.loading.loaded import LoadedModel
 from draftwood.methods import parse_method
 from draftwood.text.prompt_files import FilePrompt
 
 _TUNING_TOKENS = 64
+_GPU = "h200"  # the cost table by which --papers also prices a CPU's rounds
 _DEAR_PASS = 2  # times a plain pass
 
 _Groups = Mapping[tuple[int, str], list[Summary]]  # by batch size and setting
 
 
 def compare_methods(job: BenchJob, keep_full: bool, budgets: Sequence[int] | None) -> None:
-    """With `budgets`, the papers' methods are compared too."""
+    """Unless `budgets` is None, the papers' methods are compared too."""
+    papers = budgets is not None
     names = list(dict.fromkeys([BASELINE, *job.methods]))
     simulated = job.loading.costs is not None
-    methods = [parse_method(name) for name in [*names, *(["auto"] if budgets else [])]]
+    methods = [parse_method(name) for name in [*names, *(["auto"] if papers else [])]]
     source = job.shared.open_model()
 
     def encoded(prompts: Sequence[FilePrompt]) -> list[BenchPrompt]:
@@ -39,15 +42,19 @@ def compare_methods(job: BenchJob, keep_full: bool, budgets: Sequence[int] | Non
     prompts = encoded(job.prompts)
     entries = list[Contender]()
     loaded = LoadedModel(source, methods, job.loading)
-    benchmark = Benchmark(loaded, prompts, job.params, simulated, keep_full)
+    gpu_costs = None
+    if papers and not simulated and loaded.target.backend.device_name == "cpu":
+        table = read_costs(_GPU)
+        gpu_costs = table.for_drafter(loaded.drafter.block_depth) if isinstance(table, PublishedCosts) else table
+    benchmark = Benchmark(loaded, prompts, job.params, simulated, keep_full, gpu_costs)
     trials = []
     for batch in job.batches:
         benchmark.require_room(batch)
-    if budgets:
+    if budgets is not None:
         loaded.costs()  # its progress bar cannot be inside another
         params = replace(job.params, max_tokens=min(job.params.max_tokens or _TUNING_TOKENS, _TUNING_TOKENS))
-        with progress("Finding each method's best budget") as advance:
-            tuning = encoded(load_prompts(None))
+        with progress("Step 1 of 2, finding each method's best budget") as advance:
+            tuning = encoded(load_prompts(None)[: max(len(prompts), LEAST_SAMPLES)])
             entries = plan_comparison(loaded, job.batches, budgets, tuning, params, keep_full, advance)
     # Each batch size gets fresh methods, so that none profits from what it learned on the same prompts.
     engines = {
@@ -57,7 +64,7 @@ def compare_methods(job: BenchJob, keep_full: bool, budgets: Sequence[int] | Non
         }
         for batch in job.batches
     }
-    with progress("Benchmarking") as advance:
+    with progress("Step 2 of 2, timing the methods" if papers else "Benchmarking") as advance:
         for batch, by_method in engines.items():
             trials += benchmark.run(by_method, batch, lambda share: advance(share / len(engines)))
     if not (summaries := summarize(trials)):
@@ -125,11 +132,19 @@ def _print(summaries: Sequence[Summary], groups: _Groups | None, title: str, sim
             interval_text(each.interval) if each.method != BASELINE else "",
             f"{each.tokens_per_round:.2f}",
             "replayed" if simulated else "same" if each.identical else "DIFFERS",
+            *([f"{each.repriced_speedup:.2f}x"] if each.repriced_speedup else []),
         ]
         for label, each in labelled
     ]
     headings = ["setting" if groups else "category", "method", "batch", "tokens/s", "speedup", "95%", "tokens/round"]
-    print_table("Simulated decoding" if simulated else "Decoding", [*headings, "output"], rows, text_columns=(0, 1))
+    repriced = any(each.repriced_speedup for each in summaries)
+    headings += ["output", "H200, simulated"] if repriced else ["output"]
+    print_table("Simulated decoding" if simulated else "Decoding", headings, rows, text_columns=(0, 1))
+    if repriced:
+        print(
+            "The last column is simulated: the same rounds, priced by an H200's cost table. auto, cast and caddtree "
+            "sized their trees for this machine. With --costs h200 they size them for that table."
+        )
     overall = [each for each in summaries if each.category is None]
     rows = [
         [

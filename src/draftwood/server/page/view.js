@@ -4,7 +4,7 @@ import { renderMarkdown } from "./api.js";
 
 const COLOURS = 4;
 const LEAST_WAIT_MS = 500; // between two renderings of an answer that is streaming
-const RENDERING_SHARE = 0.005; // of the server's time
+const RENDERING_SHARE = 0.01; // of the server's time
 
 export function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -32,6 +32,10 @@ function copyButton(text) {
   return button("Copy", (event) => copy(text(), event.target));
 }
 
+function lastTextIn(node) {
+  return node?.lastChild ? lastTextIn(node.lastChild) : node instanceof Text && node;
+}
+
 function statsLine({ stats, note }) {
   const parts = stats ? [`${stats.tokens} token${stats.tokens === 1 ? "" : "s"}`] : [];
   if (stats?.perSecond) {
@@ -53,7 +57,7 @@ export class MessageView {
     this.tail = this.content; // where new text goes until the next rendering
     this.shown = { reasoning: 0, content: 0, rounds: 0 };
     this.rendered = 0; // characters of the content
-    this.nextRendering = 0;
+    this.nextRendering = this.lastSeconds = 0;
     this.update();
   }
 
@@ -86,7 +90,10 @@ export class MessageView {
     const answer = await renderMarkdown(text).catch(() => null);
     if (!answer || text.length < this.rendered) return;
     this.rendered = text.length;
-    this.nextRendering = performance.now() + Math.max(LEAST_WAIT_MS, (1000 * answer.seconds) / RENDERING_SHARE);
+    // One slow rendering may only have loaded a language's lexer, so it takes two to slow the pace.
+    const seconds = Math.min(answer.seconds, this.lastSeconds);
+    this.lastSeconds = answer.seconds;
+    this.nextRendering = performance.now() + Math.max(LEAST_WAIT_MS, (1000 * seconds) / RENDERING_SHARE);
     this.onGrowth(() => this.replaceContent(answer.html, text));
   }
 
@@ -108,6 +115,8 @@ export class MessageView {
 
     const inCode = (text.match(/^ *```/gm) ?? []).length % 2 === 1;
     const leaves = this.content.querySelectorAll(inCode ? "pre code" : "p, li, h1, h2, h3, h4, td");
+    const lastText = inCode && !text.endsWith("\n") && lastTextIn(leaves[leaves.length - 1]);
+    if (lastText) lastText.data = lastText.data.replace(/\n$/, ""); // rendering has ended the open line
     const isOpen = inCode || !/(\n|```)$/.test(text);
     const space = inCode || !isOpen ? "" : text.match(/ *$/)[0];
     this.tail = element("span", { className: "tail" }, space + this.message.content.slice(text.length, this.shown.content));
