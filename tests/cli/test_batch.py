@@ -71,6 +71,8 @@ def test_a_job_that_is_killed_five_times_ends_as_one_that_ran_through(plain, tar
         ("a.jsonl", b'"One"\n{"prompt":\n{"text": 1}\noops\n\n"caf\xe9"\n{"prompt": "Two"}', ["2", "3", "4", "6"]),
         ("a.json", b'{\n  "prompt": "One"\n}\n{\n  "prompt" "x",\n  "b": {\n  }\n}\n{\n  "prompt": "Two"\n}', ["5"]),
         ("a.json", b'["One",\n 5, {"prompt": ""}, "Two"]', ["1", "1"]),
+        ("a.jsonl", b'"One",\n"He said "hi""\n"open\n"too\n[]\n2024 was\n{"prompt": "x"}}\n"Two"', list("234567")),
+        ("a.jsonl", b'"One"\n[{"role": "user", "content": "a"}, {"role": "user"}]\n"Two"', ["2"]),
         ("a.csv", b'prompt\nOne\nwell, no\n"a"b\nTwo\n', ["3", "4"]),
         ("a.txt", b"One\n" + b"x" * 600 + b"\nTwo", ["2"]),
     ],
@@ -123,6 +125,14 @@ def test_results_are_not_mixed(batch, out, target_copy, similar, tmp_path):
     state.unlink()
     assert "is missing" in batch(prompts)[1]
     assert out.read_text() == "damaged\n" + whole
+
+
+def test_a_rows_id_is_repeated_and_an_answer_that_the_cache_cuts_short_is_an_error(batch, out):
+    rows = [{"id": "a", "prompt": "x"}, {"question_id": 7, "prompt": "x" * 40}]
+    batch("\n".join(map(json.dumps, rows)), "--kv-tokens", 64)
+    short, long = lines(out)
+    assert (short["id"], "text" in short, long["question_id"]) == ("a", True, 7)
+    assert "filled the KV cache" in long["error"]
 
 
 def test_two_jobs_cannot_share_an_output(batch, out):

@@ -158,6 +158,7 @@ def test_the_oldest_turns_are_left_out_of_a_full_context_and_stay_in_the_file(pi
     ("line", "content", "message"),
     [
         ("/nonsense", "", "Unknown command"),
+        ("/set-temp 1", "", "Unknown command"),
         ("/clear all", "", "Write it as `/clear`"),
         ("/save", "", "Write it as `/save PATH`"),
         ("/retry", "", "no message yet"),
@@ -189,6 +190,20 @@ def shown(pieces, monkeypatch):
     screen = terminal.Screen()
     screen.feed(output.getvalue().replace("\n", "\r\n").encode())
     return screen
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "    def __init__(self, *a): return a*b*c # x",
+        "1. ```\n   a*b*c\n   ```",
+        "|a|b|\n|-|-|\n|1|2|3",
+        "*" * 500 + "a" + "*" * 500,
+    ],
+    ids=["indented code", "a fence in a list", "a cell too many", "nested marks"],
+)
+def test_text_that_markdown_would_lose_is_shown_as_it_is(text, monkeypatch):
+    assert "".join(shown([text], monkeypatch).text().split()) == "".join(text.split())
 
 
 def test_markdown_ends_up_the_same_wherever_the_rounds_end(monkeypatch):

@@ -173,6 +173,7 @@ def test_an_embedding_model_is_named_as_one(target_copy, capsys, kind):
     model = target_copy
     if kind == "sentence-transformers":
         (model / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling"}]')
+        tiny.edit_json(model / "config.json", architectures=["LlamaModel"])
     elif kind == "encoder":
         tiny.edit_json(model / "config.json", model_type="bert", architectures=["BertModel"])
     elif kind == "backbone":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -158,6 +159,30 @@ def test_the_oldest_turns_give_way_when_the_context_is_full(page):
     answered(page, 2)
     expect(page.locator(".assistant .stats").last).to_contain_text("left out to fit the context: 1")
     assert [each["content"] for each in send(page, "Third")["messages"][::2]] == ["Second", "Third"]
+
+
+def test_a_prompt_that_leaves_the_answer_no_room_loses_its_oldest_turns(page):
+    card = json.dumps({"data": [{"id": "small", "max_model_len": 400}]})
+    page.route("**/v1/models", lambda route: route.fulfill(body=card))
+    page.reload()
+    expect(page.locator("#model")).to_have_text("small")
+    for count, text in enumerate(("x" * 200, "Second"), 1):
+        send(page, text)
+        answered(page, count)
+    expect(page.locator(".assistant .stats").last).to_contain_text("left out to fit the context: 1")
+
+
+def test_a_message_that_failed_is_not_sent_again_and_a_failed_edit_changes_nothing(page):
+    send(page, "First")
+    answered(page)
+    page.route("**/completions", lambda route: route.abort(), times=2)
+    page.get_by_role("button", name="Edit").click()
+    page.keyboard.type("Edited \n")
+    expect(page.locator("#input")).to_have_value(re.compile("Edited"))
+    answered(page)
+    send(page, "Fails")
+    expect(page.locator(".assistant .stats").last).to_contain_text("failed")
+    assert [each["content"] for each in send(page, "Third")["messages"][::2]] == ["First", "Third"]
 
 
 def test_editing_by_keyboard_alone_keeps_the_later_turns_as_another_chat(page):

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 from types import SimpleNamespace
 
 import internals
@@ -22,6 +23,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 from draftwood import LLM, DraftwoodWarning, SamplingParams
+from draftwood.bench import load_prompts
 from draftwood.cli.charts import draw_losses
 from draftwood.cli.train import report_verdict
 from draftwood.core.drafting import Level, Query
@@ -31,6 +33,7 @@ from draftwood.engine.engine import Engine
 from draftwood.loading.source import ModelSource
 from draftwood.loading.suggestions import Suggestion
 from draftwood.text.prompt_files import FilePrompt
+from draftwood.train.built_in_prompts import built_in_prompts
 from draftwood.train.checkpoint import RunFolder
 from draftwood.train.dataset import Answer, AnswerStore, Dataset
 from draftwood.train.distributed import World
@@ -428,3 +431,13 @@ def test_an_earlier_releases_report_opens_whole(unrecorded, verdict, comparable,
     assert (status, out.startswith(table), verdict in out, loads) == (0, True, True, [])
     assert files == {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
     assert "the seed 0" in call(capsys, *comparable, "--seed", 1)[2]
+
+
+def test_it_has_prompts_of_its_own(arguments, capsys, tmp_path):
+    words = arguments("dflash", "--limit", 4)
+    del words[3:5]  # --data
+    assert call(capsys, *words)[0] == 0
+    assert "built-in prompts" in (tmp_path / "out" / "README.md").read_text()
+    texts = {each.messages[0]["content"] for each in built_in_prompts()}
+    assert len(texts) > 1000
+    assert texts.isdisjoint(each.messages[0]["content"] for each in load_prompts(Path("standard")) + load_prompts(None))

@@ -28,7 +28,7 @@ class BatchInput:
         for row in self.rows():
             self.count += 1
             self.is_openai |= isinstance(row.record, dict) and {"custom_id", "body"} <= row.record.keys()
-            digest.update(json.dumps(row.record, default=lambda _: None).encode() + b"\n")
+            digest.update(json.dumps(row.record, sort_keys=True, default=lambda _: None).encode() + b"\n")
             with suppress(DraftwoodError):
                 has_prompt = has_prompt or bool(row_prompt(row))
         if not (has_prompt or self.is_openai):

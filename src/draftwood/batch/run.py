@@ -1,6 +1,7 @@
 """Answering a job's rows a few at a time, so that its memory does not grow with the file."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from draftwood.processing.input import InputProcessor
 from draftwood.processing.output import Generation, OutputProcessor
 from draftwood.processing.run import run_all_async
 from draftwood.text.chat import Chat
-from draftwood.text.prompt_files import FilePrompt, row_prompt
+from draftwood.text.prompt_files import ID_KEYS, FilePrompt, row_prompt
 from draftwood.text.records import Row
 
 # From a row and its index to its line. It raises only for what is not the row's fault, which ends the job.
@@ -48,13 +49,21 @@ class PromptAnswers:
     def __init__(self, loaded: LoadedModel, driver: Driver, settings: PromptSettings) -> None:
         self._loaded, self._driver, self._settings = loaded, driver, settings
         self._inputs = InputProcessor(loaded)
+        # The free memory differs from run to run, so an answer that it cuts short must not pass for a result.
+        is_short = loaded.context < (loaded.max_model_len or loaded.source.config.context)
+        self._cache_limit = loaded.context if is_short else math.inf
         self._generation(row_prompt(Row("A test prompt", "Hi")))  # a fault of the settings is no row's
 
     async def __call__(self, index: int, row: Row) -> dict[str, Any]:
+        record = row.record if isinstance(row.record, dict) else {}
+        ids = {key: record[key] for key in ID_KEYS if isinstance(record.get(key), str | int)}
+        return {"index": index} | ids | await self._answer(row)
+
+    async def _answer(self, row: Row) -> dict[str, Any]:
         try:
             prompt = row_prompt(row)
         except DraftwoodError as error:
-            return {"index": index, "error": str(error)}
+            return {"error": str(error)}
         generation = None
         try:
             generation = self._generation(prompt)
@@ -62,10 +71,13 @@ class PromptAnswers:
         except DraftwoodError as error:
             if generation and (error is not generation.request.error or generation.request.failed_in_engine):
                 raise
-            return {"index": index, "error": f"{row.where}: {error}"}
+            return {"error": f"{row.where}: {error}"}
         output = OutputProcessor(self._loaded.tokenizer, [generation]).output()
+        if output.finish_reason == "length" and len(generation.request.tokens) >= self._cache_limit:
+            cause = f"The answer filled the KV cache of {self._loaded.context} tokens"
+            return {"error": f"{row.where}: {cause}. Give it more memory, delete this line, and repeat the command."}
         parts = {"reasoning": output.reasoning, "content": output.content} if output.content != output.text else {}
-        return {"index": index, "text": output.text, "finish_reason": output.finish_reason} | parts
+        return {"text": output.text, "finish_reason": output.finish_reason} | parts
 
     def _generation(self, prompt: FilePrompt) -> Generation:
         settings, messages = self._settings, prompt.messages

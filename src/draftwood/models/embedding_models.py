@@ -23,7 +23,7 @@ def refuse_embedding_model(checkpoint: Checkpoint) -> None:
     pools = checkpoint.owns_folder and modules.is_file() and b"Pooling" in modules.read_bytes()
     classes = checkpoint.config.get("architectures")
     is_encoder = isinstance(classes, list) and classes and all(_ENCODER.fullmatch(str(each)) for each in classes)
-    if pools or is_encoder:
+    if is_encoder or (pools and "ForCausalLM" not in str(classes)):
         raise embedding_model_error(checkpoint.name)
 
 

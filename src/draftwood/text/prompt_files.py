@@ -12,7 +12,8 @@ from draftwood.text.records import Row, read_rows
 from draftwood.text.text_files import MAX_BYTES, opened, too_large
 
 _KEYS = ("turns", "prompt", "messages", "conversations", "instruction")  # the last two are ShareGPT's and Alpaca's
-_OTHER_KEYS = ("category", "system", "history", "input", "context")
+ID_KEYS = ("id", "question_id", "custom_id")  # a batch job repeats them beside the answer
+_OTHER_KEYS = ("category", "system", "history", "input", "context", *ID_KEYS)
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool"}
 _SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
 

@@ -21,6 +21,8 @@ _Cells = Iterator[tuple[int, list[str] | csv.Error]]  # the number of lines in a
 _PADDING = re.compile(r'(?<!")((?:"")*") +(?=[\t\n])')  # after a cell's closing quote
 _UNREADABLE = re.compile("[\\0\udc80-\udcff]")  # the second kind stands for bytes that are not UTF-8
 _SPACE = re.compile(r"[ \t\n]*")
+_AFTER_RECORD = re.compile(r',?(?=[ \t]*([\n{\[]|\Z)|[ \t]+")')  # the line ends, or the next record starts
+_INSIDE = (" ", "\t", "\n", "}", "]", '"')  # how an indented object's later lines start
 _CHUNK = 2**16
 
 
@@ -68,8 +70,9 @@ def _row(name: Path, line: int, source: str, record: Any) -> Row:
     return Row(f"{name}, line {line}", record)
 
 
-def _is_message(item: Any, *keys: str) -> bool:
-    return isinstance(item, dict) and all(key in item for key in keys)
+def _are_messages(items: list[Any], speaker: str, text: str) -> bool:
+    """One that lacks its text is still a message, and makes its conversation a bad row."""
+    return all(isinstance(item, dict) and speaker in item for item in items) and any(text in item for item in items)
 
 
 class _JsonReader:
@@ -83,16 +86,17 @@ class _JsonReader:
         self._line = 1  # of `_at`
 
     def rows(self) -> Iterator[Row]:
-        if self._next_character() == "[" and not self._opens_a_conversation():
+        has_lines = self._name.suffix.lower() in (".jsonl", ".ndjson")
+        if self._next_character() == "[" and not (has_lines or self._opens_a_conversation()):
             yield from self._items()
         while self._next_character():
             line = self._line
             row = self._row()
-            if isinstance(row.record, DraftwoodError) or not isinstance(value := row.record, list):
+            if not (isinstance(value := row.record, list) and value):
                 yield row
-            elif value and all(_is_message(item, "role", "content") for item in value):
+            elif _are_messages(value, "role", "content"):
                 yield Row(row.where, {"messages": value})
-            elif value and all(_is_message(item, "from", "value") for item in value):
+            elif _are_messages(value, "from", "value"):
                 yield Row(row.where, {"conversations": value})
             else:
                 yield from (Row(self._item(number, line), item) for number, item in enumerate(value, 1))
@@ -106,7 +110,7 @@ class _JsonReader:
             first, _ = self._value(_end_of_space(self._text, self._at + 1) - self._at)
         except DraftwoodError:
             return False
-        return _is_message(first, "role", "content") or _is_message(first, "from", "value")
+        return _are_messages([first], "role", "content") or _are_messages([first], "from", "value")
 
     def _items(self) -> Iterator[Row]:
         """Of a list that may be the whole file."""
@@ -123,12 +127,17 @@ class _JsonReader:
 
     def _row(self) -> Row:
         try:
-            return self._taken(*self._value())
+            value, length = self._value()
+            if len(self._text) - self._at - length < _CHUNK // 2:
+                self._read_more()
+            if not (ending := _AFTER_RECORD.match(self._text, self._at + length)):
+                raise self._invalid(self._line + self._text.count("\n", self._at, self._at + length), "Extra data")
+            return self._taken(value, ending.end() - self._at)
         except DraftwoodError as error:
             where = f"{self._name}, line {self._line}"
-            self._take(len(self._rest_of_line()))
+            is_open = self._take(len(self._rest_of_line())).rstrip().endswith(("{", "[", ","))
             # An indented object ends where the next one starts.
-            while (line := self._rest_of_line()).startswith((" ", "\t", "\n", "}", "]", '"')) and not _is_record(line):
+            while is_open and (line := self._rest_of_line()).startswith(_INSIDE) and not _is_record(line):
                 self._take(len(line))
             return Row(where, error)
 

@@ -55,7 +55,13 @@ def chat(
 
 
 def _lines() -> Iterator[str]:
-    try:
-        yield from filter(str.strip, sys.stdin)
-    except UnicodeDecodeError as error:
-        raise DraftwoodError("The input is not valid UTF-8. Give UTF-8 text.") from error
+    while True:
+        try:
+            yield from filter(str.strip, iter(sys.stdin.readline, ""))
+            return
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            say("")
+        except UnicodeDecodeError as error:
+            raise DraftwoodError("The input is not valid UTF-8. Give UTF-8 text.") from error

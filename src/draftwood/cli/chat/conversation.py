@@ -92,7 +92,9 @@ class Conversation:
             content = json.loads(text)
             content = content if isinstance(content, dict) else {"messages": content}
             if (version := content.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
-                raise DraftwoodError(f"it has the version {version!r}, which needs a newer Draftwood")
+                raise DraftwoodError(
+                    f"it has the version {version!r}, and only a newer Draftwood may read any but {FORMAT_VERSION}"
+                )
             messages, settings = content.get("messages"), content.get("settings", {})
             if not (isinstance(messages, list) and isinstance(settings, dict)):
                 raise DraftwoodError("it must have a list of messages, and any settings as an object")

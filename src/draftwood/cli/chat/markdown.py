@@ -25,7 +25,8 @@ from rich.text import Text
 from draftwood.cli.terminal import without_controls
 
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
-_FENCE = re.compile(r"\s*(`{3,}|~{3,})\s*([^`\s]*)[^`]*")
+_FENCE = re.compile(r"[\s>]*(?:(?:[-*+]|\d+[.)]) +)?(`{3,}|~{3,})\s*([^`\s]*)[^`]*")
+_INDENTED_CODE = re.compile(r"( {4}|\t)(?!\s*([-*+]|\d+[.)]) )")
 _RULE = re.compile(r"\s*([-*_])(\s*\1){2,}\s*")
 _LINE = re.compile(r"(?P<quotes>(?:> ?)*)(?P<indent>\s*)(?:(?P<heading>#{1,6} +)|(?P<bullet>[-*+] +))?(?P<rest>.*)")
 _STYLES = {"strong": "bold", "em": "italic", "s": "strike", "code_inline": "cyan", "link": "underline"}
@@ -91,7 +92,10 @@ class MarkdownStream:
         else:
             lines = [line]
         is_code = self._code is not None
-        styled = [*self._table(table), *map(self._line, lines)]
+        try:
+            styled = [*self._table(table), *map(self._line, lines)]
+        except RecursionError:  # from hundreds of nested marks
+            styled = [Text(self._unstyled)]
         rows, self._unstyled, self._rows, self._column = self._rows, "", 0, 0
         if rows >= console.height or console.is_dumb_terminal or console.legacy_windows:  # the cursor cannot go back
             console.out("")
@@ -107,7 +111,7 @@ class MarkdownStream:
         if fence:
             self._code = None if self._code else _CodeBlock(fence[1], fence[2])
             return Text(line, "dim")
-        if len(line) > _LONGEST_STYLED or not (parts := _LINE.fullmatch(line)):
+        if len(line) > _LONGEST_STYLED or _INDENTED_CODE.match(line) or not (parts := _LINE.fullmatch(line)):
             return Text(line)
         if _RULE.fullmatch(line):
             return Text("\u2500" * min(40, self._console.width - 1), "dim")
@@ -119,7 +123,7 @@ class MarkdownStream:
 
     def _table(self, lines: list[str]) -> list[RenderableType]:
         """Markdown drops the cells that a row has too many of, so such a table stays as it is written."""
-        is_even = len({len(re.findall(r"(?<!\\)\|", line)) for line in lines}) == 1
+        is_even = len({len(re.findall(r"(?<!\\)\|", line.strip().removesuffix("|"))) for line in lines}) == 1
         blocks = SyntaxTreeNode(_PARSER.parse("\n".join(map(str.strip, lines)))).children if is_even else []
         if [block.type for block in blocks] != ["table"]:
             return list(map(self._line, lines))

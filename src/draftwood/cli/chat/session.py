@@ -25,7 +25,7 @@ from draftwood.text.answer_parser import AnswerDelta, AnswerFormat, StreamParser
 from draftwood.text.reasoning import start_of_prompt
 from draftwood.text.text_files import decode_text, read_bytes
 
-COMMAND = re.compile(r"(/[A-Za-z?]*)(?:\s+(.*))?", re.DOTALL)  # so "/usr/bin is full" is a message
+COMMAND = re.compile(r"(/[\w?-]*)(?:\s+(.*))?", re.DOTALL)  # so "/usr/bin is full" is a message
 _ALIASES = {"/bye": "/exit", "/quit": "/exit", "/?": "/help"}
 _WORDS = {"default": None, "on": True, "off": False}
 _KEYS = """Enter sends, and Alt-Enter adds a line. A paste stays one message.
@@ -60,7 +60,7 @@ class ChatSession:
             warn("No message followed the last /file, so the model never saw it.")
 
     def _answer(self, messages: list[Message], is_retry: bool = False) -> None:
-        """An answer that is stopped stays as far as it got. One that cannot start changes nothing."""
+        """An answer that is stopped stays as far as it got, unless it was to replace another."""
         conversation, loaded = self._conversation.with_messages(messages), self._loaded
         options = {} if conversation.thinking is None else {"enable_thinking": conversation.thinking}
         prompt, skipped = conversation.fitted(
@@ -78,10 +78,13 @@ class ChatSession:
         try:
             with closing(stream_text(self._driver, generation)) as pieces:
                 answer.show(pieces)
+            is_retry = False
         finally:
-            if answer.text or not is_retry:
-                self._conversation = conversation.with_messages([*messages, answer.message])
             self._answers.append(generation.request.stats)
+            if is_retry:
+                say("The earlier answer stays.")
+            else:
+                self._conversation = conversation.with_messages([*messages, answer.message])
         self._report(generation)
 
     def _report(self, generation: Generation) -> None:

@@ -31,8 +31,9 @@ async function call(path, body, { signal, mayAsk = true } = {}) {
   throw new ServerError(answer.error?.message ? answer.error : { message: `The server answered ${response.status}.` });
 }
 
-export async function modelName() {
-  return (await (await call("v1/models")).json()).data[0].id;
+/** Resolves to `{id, max_model_len}`. */
+export async function modelCard() {
+  return (await (await call("v1/models")).json()).data[0];
 }
 
 /** Resolves to `{html, seconds}`. */
@@ -46,15 +47,19 @@ export async function* streamChat(request, signal) {
   const response = await call("v1/chat/completions", { ...request, ...options }, { signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
-  for (let piece; !(piece = await reader.read()).done; ) {
-    const events = (unread + piece.value).split("\n\n");
-    unread = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new ServerError(chunk.error);
-      yield chunk;
+  try {
+    for (let piece; !(piece = await reader.read()).done; ) {
+      const events = (unread + piece.value).split("\n\n");
+      unread = events.pop();
+      for (const data of events.map((event) => event.slice("data: ".length))) {
+        if (data === "[DONE]") return;
+        const chunk = JSON.parse(data);
+        if (chunk.error) throw new ServerError(chunk.error);
+        yield chunk;
+      }
     }
+  } finally {
+    reader.cancel().catch(() => {}); // frees the request if the caller leaves early
   }
   throw new ServerError({ message: "The connection ended before the answer did." });
 }

@@ -1,6 +1,6 @@
 // The page's behaviour: the open conversation, asking for an answer, the list of chats and the settings.
 
-import { ServerError, modelName, streamChat, whenKeyIsNeeded } from "./api.js";
+import { ServerError, modelCard, streamChat, whenKeyIsNeeded } from "./api.js";
 import * as store from "./store.js";
 import { MessageView, button, element } from "./view.js";
 
@@ -12,6 +12,7 @@ const $ = (id) => document.getElementById(id);
 let settings = store.loadSettings();
 let conversation = store.loadConversation(location.hash.slice(1)) ?? (location.hash ? null : store.allConversations()[0]) ?? store.newConversation();
 let running = null; // {controller, done}, while an answer streams
+let context = Infinity; // in tokens
 const skippedTurns = new Map(); // by conversation: how many of the oldest did not fit in the context
 
 function showError(error) {
@@ -41,11 +42,11 @@ function following(change) {
 
 let views = [];
 
-/** Messages that are on the page already keep their views, unless `anew`. */
+/** Messages that are on the page already keep their views. With `anew`, the answers do not. */
 function showMessages(anew = false) {
   const { messages } = conversation;
   views = messages.map((message, index) => {
-    if (!anew && views[index]?.message === message) return views[index];
+    if (views[index]?.message === message && !(anew && message.role === "assistant")) return views[index];
     const actions = [message.role === "user" ? button("Edit", () => edit(index)) : button("Retry", () => retry(index))];
     return new MessageView(message, Boolean(settings.byRound), actions, following);
   });
@@ -83,10 +84,16 @@ async function continueFrom(messages, losesTurns) {
       await receive(messages, answer, controller.signal);
     } catch (error) {
       answer.note = controller.signal.aborted ? "stopped" : "failed";
+      if (!answer.rounds.length) answer.note += ", so later answers leave this turn out";
       if (!controller.signal.aborted) showError(error);
+      // An answer is replaced only by a whole one, and a message only by one that gets an answer.
       const isRetry = before.at(-2) === messages.at(-1);
-      if (isRetry && !answer.rounds.length) conversation.messages = before;
-      if (conversation.messages === before) showMessages();
+      const replaces = before.length > messages.length && before.at(-1).content;
+      if (replaces && (isRetry || !answer.rounds.length)) {
+        if (!isRetry) $("input").value = [messages.at(-1).content, $("input").value].filter(Boolean).join("\n\n");
+        conversation.messages = before;
+        showMessages();
+      }
     }
     running = null;
     setBusy(false);
@@ -117,13 +124,16 @@ function request(messages, skipped) {
 }
 
 /** Streams into `answer`. While the prompt is too long, it leaves out the older half of the turns. */
-async function receive(messages, answer, signal) {
+async function receive(all, answer, signal) {
+  const isEmpty = (message) => message?.role === "assistant" && !message.rounds?.length;
+  const messages = all.filter((message, index) => !isEmpty(message) && !isEmpty(all[index + 1])); // turns that failed
+  const room = context - Math.min(Number(settings.max_tokens) || context / 4, context / 2) || Infinity; // for the prompt
   const turns = messages.filter((message) => message.role === "user").length;
   let skipped = Math.min(skippedTurns.get(conversation.id) ?? 0, turns - 1);
   while (true) {
     answer.note = skipped ? `oldest turns left out to fit the context: ${skipped}` : "";
     try {
-      await readChunks(streamChat(request(messages, skipped), signal), answer);
+      await readChunks(streamChat(request(messages, skipped), signal), answer, skipped < turns - 1 ? room : Infinity);
       skippedTurns.set(conversation.id, skipped);
       return;
     } catch (error) {
@@ -134,11 +144,12 @@ async function receive(messages, answer, signal) {
   }
 }
 
-async function readChunks(chunks, answer) {
+async function readChunks(chunks, answer, room) {
   let first = null; // the time of the first token, which the prefill yields
   let saved = performance.now();
   for await (const { choices, usage, speculation } of chunks) {
     if (!usage) continue; // a heartbeat
+    if (usage.prompt_tokens > room) throw new ServerError({ code: "context_length_exceeded" });
     const { content = "", reasoning_content: reasoning = "" } = choices[0].delta;
     const tokens = usage.completion_tokens;
     const now = performance.now();
@@ -284,7 +295,9 @@ whenKeyIsNeeded((refused) => {
 document.documentElement.dataset.theme = settings.theme ?? "";
 await open(conversation);
 try {
-  $("model").textContent = await modelName();
+  const card = await modelCard();
+  $("model").textContent = card.id;
+  context = card.max_model_len;
   views.forEach((view) => view.nextRendering === Infinity && view.render()); // they may have lacked the key
 } catch (error) {
   showError(error);

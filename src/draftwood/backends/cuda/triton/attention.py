@@ -353,7 +353,7 @@ def attend(
     ahead = 1 if spec.causal else window  # under a bidirectional mask, how far past itself a row sees
     scale = spec.scale * LOG2_E.value
     # A latent is wide, so its sums need more threads to fit in their registers.
-    threads = {"num_warps": 8} if kv.latent else {"num_warps": 4, "maxnreg": 255}
+    threads = {"num_warps": 8 if kv.latent else 4, "maxnreg": None if kv.latent and card.tensor_cores else 255}
     output = cache.new_empty(rows, heads * kv.dims[1])
     launch(
         _attend_committed,
