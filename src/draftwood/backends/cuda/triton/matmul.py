@@ -174,9 +174,7 @@ def tiling_for(card: Card, rows: int, matrices: Sequence[LinearMethod]) -> Tilin
     packed = [each.packing for each in matrices if isinstance(each, PackedLinear)]
     if not card.tensor_cores:  # a padding row costs as much as a real one
         tile_rows = min(8, power_of_two(rows)) if card.large_tiles else 2
-        if any(each.codebook for each in packed):
-            return Tiling(tile_rows, 32, 16, 1, 8)
-        return Tiling(tile_rows, 32, 32, 1, 8, None) if packed else Tiling(tile_rows, 64, 32, 1, 8, 128)
+        return Tiling(tile_rows, 32, 64, 1, 8) if packed else Tiling(tile_rows, 64, 32, 1, 8, 128)
     if rows <= 32 or not card.large_tiles:
         tile_rows = power_of_two(rows, 16) if card.large_tiles else 16
         return Tiling(
