@@ -21,7 +21,8 @@ def test_the_wheel_runs(plain, target, tmp_path, compiler):
     subprocess.run([*build, ROOT], env=environment, check=True, capture_output=True)
     [wheel] = tmp_path.glob("*.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    assert (tmp_path / "site/draftwood/bench/prompts.jsonl").is_file()
+    for data in ("bench/prompts.jsonl", "server/page/index.html", "server/page/chat.js"):
+        assert (tmp_path / "site/draftwood" / data).is_file()
     assert list((tmp_path / "site").glob("*.dist-info/licenses/LICENSE"))
 
     # -S keeps the development install's import hook out.

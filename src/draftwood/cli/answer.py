@@ -1,6 +1,8 @@
-"""What `generate`, `chat` and `explain` share: loading the model, and showing an answer."""
+"""What the commands that answer share: starting, loading the model, and showing an answer."""
 
-from contextlib import closing
+import gc
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from draftwood.cli.options import Shared
@@ -16,6 +18,18 @@ if TYPE_CHECKING:
     from draftwood.processing.output import Generation, Output
 
 
+@contextmanager
+def starting() -> Iterator[None]:
+    """Imports and vocabularies make many objects and little garbage, so looking for it only delays the start."""
+    before = gc.get_threshold()
+    gc.set_threshold(10**6)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+@starting()
 def load_for_prompt(
     shared: Shared, loading: LoadOptions, params: SamplingParams, messages: list[dict[str, str]]
 ) -> tuple["LoadedModel", "Method", list[int]]:

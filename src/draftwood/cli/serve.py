@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from draftwood.cli import options
+from draftwood.cli.answer import starting
 from draftwood.cli.options import Shared, with_shared
 from draftwood.core.batch import MAX_BATCH
 from draftwood.core.errors import DraftwoodError
@@ -84,10 +85,11 @@ def serve(
     if ray_address is None:  # a cluster has files and devices of its own
         loading.checked()
 
-    from draftwood.server.replicas import ReplicatedService
-    from draftwood.server.requests import RequestDefaults
-    from draftwood.server.run import Access, run_server
-    from draftwood.server.service import LocalService, ServerConfig, Service
+    with starting():
+        from draftwood.server.replicas import ReplicatedService
+        from draftwood.server.requests import RequestDefaults
+        from draftwood.server.run import Access, run_server
+        from draftwood.server.service import LocalService, ServerConfig, Service
 
     names = [each or shared.model for each in name or [shared.model]]
     defaults = RequestDefaults(params, shared.template_options, split_reasoning)

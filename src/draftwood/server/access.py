@@ -15,10 +15,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from draftwood.core.errors import DraftwoodError
 from draftwood.server import limits
 from draftwood.server.errors import ApiError, overloaded
-from draftwood.server.page import STATIC_PATHS
 from draftwood.server.wire import error_response
 
-_PUBLIC_PATHS = ("/health", *STATIC_PATHS)
 _PROXY_HEADERS = ("x-forwarded-for", "x-real-ip", "forwarded")
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::\d*)?")  # with an optional port
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/?#@*\s]+")
@@ -39,9 +37,15 @@ def _offered_keys(headers: Headers) -> list[bytes]:
 class Guard:
     """Middleware that checks the host, the API key and the limits on the body."""
 
-    def __init__(self, app: ASGIApp, api_keys: Sequence[str] = (), hosts: Container[str] | None = None) -> None:
-        """With no `hosts`, any is served."""
-        self._app, self._hosts = app, hosts
+    def __init__(
+        self,
+        app: ASGIApp,
+        api_keys: Sequence[str] = (),
+        hosts: Container[str] | None = None,
+        public: Container[str] = (),
+    ) -> None:
+        """With no `hosts`, any is served. The `public` paths need no key."""
+        self._app, self._hosts, self._public = app, hosts, public
         self._keys = [_digest(key.encode()) for key in api_keys]
         self._held_bytes = 0
 
@@ -83,7 +87,7 @@ class Guard:
         keys = _offered_keys(headers)
         if self._keys:
             keys = [key for key in keys if any(hmac.compare_digest(key, known) for known in self._keys)]
-            if not keys and scope["path"] not in _PUBLIC_PATHS:
+            if not keys and scope["path"] not in self._public:
                 message = "Send the server's key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
                 raise ApiError(401, message, code="invalid_api_key")
         # What a proxy says of its client only adds to the peer's address, so a forged header gains nothing.

@@ -19,6 +19,7 @@ from draftwood.server import limits
 from draftwood.server.access import AllowedHosts, Guard, allow_origins
 from draftwood.server.app import create_app
 from draftwood.server.connections import Drain, WatchedConnection, watch_requests
+from draftwood.server.page import STATIC_PATHS
 from draftwood.server.service import Service
 
 log = logging.getLogger("draftwood")
@@ -101,7 +102,7 @@ def run_server(
             warn("Any web page that a browser here opens can use this server. Set --api-key, or name the origins.")
         # A page that rebinds its domain has no key, so a server with one need not check the host.
         hosts = AllowedHosts(host, address, access.hosts) if access.hosts or not access.api_keys else None
-        app = Drain(Guard(create_app(service, names), access.api_keys, hosts))
+        app = Drain(Guard(create_app(service, names), access.api_keys, hosts, ("/health", *STATIC_PATHS)))
         server = _DrainingServer(app, drain_seconds, access.origins)
         # uvicorn drains on SIGTERM, then raises it again for the handler that it found. That is a clean exit.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

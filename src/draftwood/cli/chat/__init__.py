@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from draftwood.cli import options
-from draftwood.cli.answer import load_for_prompt
+from draftwood.cli.answer import load_for_prompt, starting
 from draftwood.cli.options import Shared, with_shared
 from draftwood.cli.terminal import say
 from draftwood.core.errors import DraftwoodError
@@ -22,26 +22,22 @@ def chat(
     params = shared.sampling_params()
     loading = shared.load_options().checked()
 
-    from draftwood.cli.chat.conversation import Conversation
-    from draftwood.cli.chat.session import ChatSession
-    from draftwood.engine.driver import Driver
+    at_keyboard = sys.stdin.isatty()
+    with starting():
+        from draftwood.cli.chat.conversation import Conversation
+        from draftwood.cli.chat.session import ChatSession
+        from draftwood.engine.driver import Driver
 
-    conversation = Conversation(shared.new_conversation(), params, shared.thinking)
-    greeting = [*conversation.messages, {"role": "user", "content": "Hello"}]  # so a missing template shows early
-    loaded, method, _ = load_for_prompt(shared, loading, params, greeting)
+        conversation = Conversation(shared.new_conversation(), params, shared.thinking)
+        greeting = [*conversation.messages, {"role": "user", "content": "Hello"}]  # so a missing template shows early
+        loaded, method, _ = load_for_prompt(shared, loading, params, greeting)
+        entries = _entries(at_keyboard and sys.stdout.isatty(), history)
     driver = Driver(loaded.engine(method))
     if shared.prefixes:
         driver.engine.reuse_prefixes(shared.prefixes)
     session = ChatSession(loaded, driver, conversation)
-    at_keyboard = sys.stdin.isatty()
     if at_keyboard:
         say("Enter sends, and Alt-Enter adds a line. Ctrl-C stops an answer, and Ctrl-D ends the chat. See /help.")
-    if at_keyboard and sys.stdout.isatty():
-        from draftwood.cli.chat.editor import typed_messages
-
-        entries = typed_messages(history)
-    else:
-        entries = _lines()
     for entry in entries:
         try:
             session.take(entry)
@@ -52,6 +48,14 @@ def chat(
         if session.ended:
             break
     session.close()
+
+
+def _entries(edited: bool, keep_history: bool) -> Iterator[str]:
+    if not edited:
+        return _lines()
+    from draftwood.cli.chat.editor import typed_messages
+
+    return typed_messages(keep_history)
 
 
 def _lines() -> Iterator[str]:
