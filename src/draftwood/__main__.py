@@ -1,3 +1,7 @@
-from draftwood.cli import main
+from draftwood.core.startup import starting
 
-main()
+with starting():
+    from draftwood.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,14 +1,13 @@
-"""What the commands that answer share: starting, loading the model, and showing an answer."""
+"""What the commands that answer share: loading the model, and showing an answer."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 from draftwood.cli.options import Shared
 from draftwood.cli.terminal import say, write_answer
 from draftwood.core.errors import warn
 from draftwood.core.params import SamplingParams
+from draftwood.core.startup import starting
 from draftwood.loading.options import LoadOptions
 
 if TYPE_CHECKING:
@@ -16,17 +15,6 @@ if TYPE_CHECKING:
     from draftwood.loading.loaded import LoadedModel
     from draftwood.methods.base import Method
     from draftwood.processing.output import Generation, Output
-
-
-@contextmanager
-def starting() -> Iterator[None]:
-    """Imports and vocabularies make many objects and little garbage, so looking for it only delays the start."""
-    before = gc.get_threshold()
-    gc.set_threshold(10**6)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
 
 
 @starting()

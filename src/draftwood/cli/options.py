@@ -165,7 +165,7 @@ def with_shared(*names: str) -> Callable[[_Command], _Command]:
 
         @wraps(command)
         def run(context: Context, **arguments: Any) -> None:
-            given = {"model": ""} | fields_from(context.params, Shared)
+            given: dict[str, Any] = {"model": ""} | fields_from(context.params, Shared)
             command(Shared(context, **given), **{name: arguments[name] for name in own})
 
         # Typer finds a command's options in its signature.

@@ -9,10 +9,10 @@ from typing import Annotated
 from typer import Option
 
 from draftwood.cli import options
-from draftwood.cli.answer import starting
 from draftwood.cli.options import Shared, with_shared
 from draftwood.core.batch import MAX_BATCH
 from draftwood.core.errors import DraftwoodError
+from draftwood.core.startup import starting
 
 # Module -> the package that holds it. Naming packages serves users of a clone, a wheel and a git URL alike.
 _EXTRAS = {

@@ -7,10 +7,11 @@ from typing import Annotated
 from typer import Option
 
 from draftwood.cli import options
-from draftwood.cli.answer import load_for_prompt, starting
+from draftwood.cli.answer import load_for_prompt
 from draftwood.cli.options import Shared, with_shared
 from draftwood.cli.terminal import say
 from draftwood.core.errors import DraftwoodError
+from draftwood.core.startup import starting
 
 
 @with_shared(*options.ANSWERING, "kv_tokens", "prefixes")
