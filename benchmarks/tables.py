@@ -66,7 +66,7 @@ def races(*results):
 def headline(*results):
     peers = [ours_and_fastest_peer(result["report"])[1] for result in results]
     rows = [
-        [result["label"], *(f"{peer[name]['value']:.1f}x" for name in ("decode_ratio", "end_to_end_ratio"))]
+        [result["label"], *(f"{peer[name]['value']:.2f}x" for name in ("decode_ratio", "end_to_end_ratio"))]
         for result, peer in zip(results, peers, strict=True)
     ]
     return table(["Speed over llama.cpp's", "Decoding", "With the prompt"], rows)

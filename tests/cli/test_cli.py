@@ -189,7 +189,7 @@ def test_progress_has_an_estimate_in_a_log_too(capsys, monkeypatch):
     with progress("Answering", 1000, 500) as advance:
         for _ in range(3):
             advance(50)
-    assert capsys.readouterr().err == "Answering: 600 of 1,000, about 0:02:40 left\n"
+    assert capsys.readouterr().err == "Answering: 600 of 1,000, about 0:04:00 left\n"
 
 
 def test_version(capsys):

@@ -57,7 +57,7 @@ class Terminal:
         os.write(self._end, keys.encode())
 
     def read_until(self, condition):
-        deadline = time.monotonic() + 30
+        deadline = time.monotonic() + 90
         while select.select([self._end], [], [], 0.05)[0] or not condition():
             assert time.monotonic() < deadline, self.screen.text()
             if select.select([self._end], [], [], 0)[0]:

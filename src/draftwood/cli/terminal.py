@@ -16,6 +16,7 @@ from rich.text import Text
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 _BAR_SECONDS, _LINE_SECONDS = 0.5, 30  # between two reports of progress, on a terminal and in a log
+_ESTIMATE_SECONDS = 3  # of work, before the time left is estimated
 
 
 def printable(text: str) -> str:
@@ -56,21 +57,24 @@ def progress(description: str, total: float = 1, done: float = 0) -> Iterator[Ca
     """
     console = Console(stderr=True)
     columns = TextColumn(description), BarColumn(), TextColumn("{task.description}")
-    started = shown = time.monotonic()
-    added = 0.0
+    shown = time.monotonic()
+    first: tuple[float, float] | None = None  # the time of the first advance, and what was done by then
 
     def advance(amount: float) -> None:
-        nonlocal added, shown
-        added += amount
+        nonlocal done, shown, first
+        done += amount
         now = time.monotonic()
-        if not added or now - shown < (_BAR_SECONDS if console.is_terminal else _LINE_SECONDS):
+        first = first or (now, done)  # what comes before, such as a long prefill, says nothing of the pace
+        if now - shown < (_BAR_SECONDS if console.is_terminal else _LINE_SECONDS):
             return
         shown = now
-        left = timedelta(seconds=round(max(0, total - done - added) * (now - started) / added))
-        reached = f"{(done + added) / total:.0%}" if total == 1 else f"{done + added:,.0f} of {total:,}"
-        bar.update(task, completed=done + added, description=f"{reached}, about {left} left", refresh=True)
+        report = f"{done:.0%}" if total == 1 else f"{done:,.0f} of {total:,}"
+        if done > first[1] and now - first[0] >= _ESTIMATE_SECONDS:
+            left = max(0, total - done) * (now - first[0]) / (done - first[1])
+            report += f", about {timedelta(seconds=round(left))} left"
+        bar.update(task, completed=done, description=report, refresh=True)
         if not console.is_terminal:
-            say(f"{description}: {reached}, about {left} left")
+            say(f"{description}: {report}")
 
     with Progress(
         *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
