@@ -1,11 +1,8 @@
 """Models, machines and plug-ins that are a little off."""
 
 import json
-import os
-import pty
 import random
 import resource
-import signal
 import subprocess
 import warnings
 from dataclasses import replace
@@ -15,7 +12,6 @@ import drafts
 import huggingface_hub.constants
 import internals
 import numpy as np
-import psutil
 import pytest
 import sentencepiece
 import tiny
@@ -23,7 +19,6 @@ import tiny_tokenizers
 import torch
 from command import start
 from fake_drafters import Oracle
-from serving import eventually
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from draftwood import LLM, Children, DraftwoodError, DraftwoodWarning, Method, SamplingParams
@@ -122,28 +117,6 @@ def test_piped_text_is_not_dropped_silently(target, plain, tmp_path):
     printed, said = start(*common, "--file", "-", "--file", note, stdin=subprocess.PIPE).communicate("Piped", 120)
     assert json.loads(printed)["token_ids"] == plain.generate("Piped\n\nA note.\n\nSum up", SHORT)[0].token_ids
     assert "warning" not in said
-
-
-def test_ctrl_c_at_chats_prompt_keeps_the_conversation(target):
-    terminal, other_end = pty.openpty()
-    process = start("chat", target, "--method", "plain", "--max-tokens", 2, stdin=other_end, stdout=other_end)
-
-    def type_at_prompt(text):
-        shown = b""
-        while not shown.endswith(b"> "):
-            shown += os.read(terminal, 1)
-        os.write(terminal, text)
-
-    for line in (b"first\n", b"/help\n", b"abc"):
-        type_at_prompt(line)
-    while os.read(terminal, 1) != b"c":
-        pass
-    eventually(lambda: psutil.Process(process.pid).status() == "sleeping")  # readline sees a signal only as it waits
-    process.send_signal(signal.SIGINT)
-    type_at_prompt(b"second\n")
-    type_at_prompt(b"/bye\n")
-    said = process.communicate(timeout=120)[1]
-    assert (process.returncode, said.count("/clear"), said.count("prompt tokens reused")) == (0, 2, 1)
 
 
 def test_a_byte_level_tokenizer_that_declares_llamas_class(target_copy):

@@ -234,12 +234,12 @@ def test_a_prediction_reaches_the_engine_and_changes_no_answer(server, as_parts)
 def test_unknown_fields_are_ignored_and_named_once(server):
     neutral = {"use_beam_search": False, "bad_words": [], "best_of": 1, "modalities": ["text"], "audio": None}
     messages = [{"role": "user", "content": [{"type": "text", "text": "Hello", "tint": SECRET}], "mood": 1}]
-    odd = {"colour": SECRET, "line\nbreak\x1b" + "x" * 999: 1, "stream_options": {"continuous_usage_stats": True}}
+    odd = {"colour": SECRET, "line\nbreak\x1b" + "x" * 999: 1, "stream_options": {"include_weather": True}}
     for _ in range(2):
         answer = server.chat(messages, max_tokens=5, extra_body=neutral | odd)
         assert answer.choices == server.chat(HELLO, max_tokens=5).choices
     log = server.log.read_text()
-    for name in ("colour", "messages.mood", "messages.content.tint", "stream_options.continuous_usage_stats"):
+    for name in ("colour", "messages.mood", "messages.content.tint", "stream_options.include_weather"):
         assert log.count(f"unknown field '{name}'") == 1
     assert ("line\\nbreak\\x1b" in log, "x" * 99 in log, "bad_words" in log) == (True, False, False)
 
