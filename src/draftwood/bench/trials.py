@@ -62,9 +62,8 @@ class Trial:
         spent = _priced(step.round, draft_tokens) if simulated else step.seconds
         if other_costs:
             other = _priced(replace(step.round.acting, costs=other_costs, delegate=None), draft_tokens)
-            self.repriced_seconds += other["verify"] + other["draft"] * (
-                not step.round.acting.drafter.drafts_from_ngrams
-            )
+            drafting = 0.0 if step.round.acting.drafter.drafts_from_ngrams else other["draft"]
+            self.repriced_seconds += other["verify"] + drafting
         for stage, seconds in spent.items():
             self.seconds[stage] += seconds
 

@@ -44,7 +44,7 @@ MaxBatch = Annotated[int, Option(min=1, max=256, help="The most sequences that d
 Costs = Annotated[Path | None, Option(help="A cost table to use instead of measuring this machine.")]
 
 # Sets of options for `with_shared`.
-LOADING: tuple[str, ...] = (
+LOADING = (
     "device",
     "dtype",
     "quantize",
@@ -53,10 +53,11 @@ LOADING: tuple[str, ...] = (
     "lora",
     "revision",
     "chat_template",
+    "max_model_len",
+    "threads",
 )
-LOADING += ("max_model_len", "threads")
-SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop")
-ANSWERING = ("drafter", "method", *SAMPLING, "system", "thinking", *LOADING, "costs")
+_SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop")
+ANSWERING = ("drafter", "method", *_SAMPLING, "system", "thinking", *LOADING, "costs")
 
 _Command = Callable[..., None]
 

@@ -91,9 +91,11 @@ class LayerConfig:
             shapes["post_attention_layernorm.weight"] = (self.residual_size,)
         if self.has_mlp:
             shapes |= self.mlp_shapes()
-        for module in (AROUND_MIXER, AROUND_MLP):
-            shapes |= self.streams.shapes(module, self.hidden_size) if self.streams else {}
-        shapes |= self.ngrams.shapes(self.hidden_size, self.residual_size) if self.ngrams else {}
+        if self.streams:
+            for module in (AROUND_MIXER, AROUND_MLP):
+                shapes |= self.streams.shapes(module, self.hidden_size)
+        if self.ngrams:
+            shapes |= self.ngrams.shapes(self.hidden_size, self.residual_size)
         modules = {name.removesuffix(".weight"): shape for name, shape in shapes.items()}
         biases = {f"{name}.bias": shape[:1] for name, shape in modules.items() if name.endswith(self.biased)}
         return under(prefix, shapes | biases)
@@ -130,8 +132,9 @@ class LayerConfig:
         """Tensors that a checkpoint may store in place of several of `shapes`, with those in row order."""
         stem = f"{prefix}.self_attn."
         fused = {f"{stem}qkv_proj{end}": [f"{stem}{name}_proj{end}" for name in "qkv"] for end in (".weight", ".bias")}
-        for module in (AROUND_MIXER, AROUND_MLP):
-            fused |= self.streams.fused(f"{prefix}.{module}") if self.streams else {}
+        if self.streams:
+            for module in (AROUND_MIXER, AROUND_MLP):
+                fused |= self.streams.fused(f"{prefix}.{module}")
         return fused | (self.experts.fused(f"{prefix}.mlp") if self.experts else {})
 
     def unused(self, prefix: str) -> list[str]:

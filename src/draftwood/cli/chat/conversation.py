@@ -4,6 +4,7 @@ import json
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,7 @@ class Conversation:
         starts = self.turn_starts
         room = context - min(self.params.max_tokens or context // 4, context // 2)
 
+        @cache
         def prompt(turns: int) -> list[int]:
             return encode(self.messages[: starts[0]] + self.messages[starts[turns] :])
 

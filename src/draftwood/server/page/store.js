@@ -16,9 +16,9 @@ function read(key) {
   }
 }
 
-export function newConversation(messages = []) {
+export function newConversation() {
   const id = Date.now().toString(36) + Math.random().toString(36).slice(2, 8);
-  return { version: VERSION, id, updated: Date.now(), messages };
+  return { version: VERSION, id, updated: Date.now(), messages: [] };
 }
 
 export function loadConversation(id) {

@@ -291,9 +291,10 @@ class TritonOps(CudaOps):
     def on_host(self, x: Any, function: Callable[[Floats], Floats], width: int) -> Tensor:
         given = computed(x)
         result: Tensor = given.new_empty(len(given), width)
+        compute = partial(super().on_host, given, function, width)
 
         def step() -> None:
-            result.copy_(torch.from_numpy(function(given.float().cpu().numpy())))
+            result.copy_(compute())
 
         eagerly(step)
         return result
